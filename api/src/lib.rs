@@ -1,0 +1,1 @@
+//! Plans how to split a model across devices, and runs the plan.

@@ -1,0 +1,1 @@
+//! Clusters, the time of collectives and kernels, and routes between layouts.

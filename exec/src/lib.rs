@@ -1,0 +1,1 @@
+//! Runs a sharded program on CPU ranks.

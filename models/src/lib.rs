@@ -1,0 +1,1 @@
+//! Hugging Face models as Shardwright graphs, with their weights and tokenizers.

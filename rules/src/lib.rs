@@ -1,0 +1,1 @@
+//! The ways to split each op over a mesh.

@@ -1,0 +1,1 @@
+//! The search for the fastest sharding plan within a memory budget.
