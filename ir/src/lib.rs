@@ -1,9 +1,55 @@
-//! Graphs, meshes, layouts and plans for Shardwright.
+//! Graphs, meshes, layouts and plans: the vocabulary of Shardwright. This crate does no I/O.
+//!
+//! ```
+//! use shardwright_ir::{Builder, DType, Layout, Mesh};
+//!
+//! let mut b = Builder::new();
+//! let x = b.input("x", DType::F32, [4, 576])?;
+//! let weight = b.parameter("q_proj.weight", DType::Bf16, [576, 576])?;
+//! let q = b.linear(x, weight, None)?;
+//! let heads = b.reshape(q, [4, 9, 64])?;
+//! b.output("heads", heads)?;
+//! let graph = b.finish()?;
+//!
+//! // The weight learns of the heads, and a split can keep them whole: five on one rank and four on the other.
+//! let ty = graph.ty(weight);
+//! assert_eq!(ty.to_string(), "bf16[9x64, 576]");
+//! let mesh: Mesh = "tp=2".parse()?;
+//! let layout = Layout::parse("(tp@9x64, None)", ty, &mesh)?;
+//! assert_eq!(layout.shard(ty, &mesh, 1).ranges(0), [320..576]);
+//! # Ok::<(), shardwright_ir::Error>(())
+//! ```
 
+mod builder;
 mod collective;
 mod dtype;
 mod error;
+mod graph;
+mod layout;
+mod mesh;
+mod op;
+mod pin;
+mod plan;
+mod tensor;
+mod ty;
 
+pub use builder::{Builder, MAX_NODES, Mask};
 pub use collective::Collective;
 pub use dtype::DType;
 pub use error::Error;
+pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
+pub use layout::{Layout, Placement, Reduction, Shard, Split};
+pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
+pub use op::{Binary, Factor, Op, Role, Scalar, Signature, Unary};
+pub use pin::{Demand, Pin};
+pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};
+pub use tensor::{Tensor, Weights};
+pub use ty::{MAX_DIMS, MAX_ELEMENTS, Shape, Size, TensorType};
+
+fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

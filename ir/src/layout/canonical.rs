@@ -1,0 +1,101 @@
+//! The one spelling of a list of splits.
+//!
+//! Splits are taken major first, and each is rewritten knowing only those before it. So every prefix of a canonical
+//! list is canonical, which is what lets a route reach any layout by adding one split at a time.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::Split;
+use crate::{Error, TensorType, gcd};
+
+/// Why a list of splits is no layout. It is cheap to make, since callers try many lists that fail.
+pub(super) enum Flaw {
+    NoSuchDim(usize),
+    AxisTwice,
+    NoSuchFactor(Split),
+}
+
+impl Flaw {
+    pub(super) fn explain(self, ty: &TensorType) -> Error {
+        match self {
+            Self::NoSuchDim(dim) => Error::new(format!("cannot split dim {dim} of {ty}, which has {}", ty.dims())),
+            Self::AxisTwice => Error::new("a layout uses a mesh axis twice"),
+            Self::NoSuchFactor(Split { dim, outer, unit, .. }) => {
+                Error::new(format!("cannot view dim {dim} of {ty} as {outer} x _ x {unit} to split its middle"))
+                    .with_help("the factors must divide the dim, and whatever its earlier splits leave of it")
+            }
+        }
+    }
+}
+
+pub(super) fn splits(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -> Result<SmallVec<[Split; 2]>, Flaw> {
+    let mut given: SmallVec<[Split; 8]> = SmallVec::new();
+    for split in splits {
+        if split.dim >= ty.dims() {
+            return Err(Flaw::NoSuchDim(split.dim));
+        }
+        if given.iter().any(|other| other.axis.overlaps(split.axis)) {
+            return Err(Flaw::AxisTwice);
+        }
+        given.push(split);
+    }
+    given.retain(|split| split.axis.size() > 1);
+    given.sort_by_key(|split| (split.dim, split.outer));
+    let mut canonical = SmallVec::new();
+    for same_dim in given.chunk_by(|a, b| a.dim == b.dim) {
+        one_dim(ty, same_dim, &mut canonical)?;
+    }
+    Ok(canonical)
+}
+
+fn one_dim(ty: &TensorType, given: &[Split], out: &mut SmallVec<[Split; 2]>) -> Result<(), Flaw> {
+    let size = ty.sizes()[given[0].dim];
+    let (mut given_outer, mut outer) = (1, 1);
+    // The distinct non-zero lengths that ranks hold of the factor being cut, largest first.
+    let mut lengths: SmallVec<[usize; 4]> = smallvec![size.bound()];
+    lengths.retain(|length| *length > 0);
+    let mut last_was_even = false;
+    for &split in given {
+        let flaw = Flaw::NoSuchFactor(split);
+        if split.outer == 0 || split.unit == 0 || !size.bound().is_multiple_of(split.outer) {
+            return Err(flaw);
+        }
+        if split.outer != given_outer {
+            let period = size.bound() / split.outer;
+            // A run-time size is cut short at its end, which would tear the last block of a factor.
+            let aligned = split.outer.is_multiple_of(given_outer) && lengths.iter().all(|n| n.is_multiple_of(period));
+            if size.symbol().is_some() || period == 0 || !aligned {
+                return Err(flaw);
+            }
+            // With at most one block left to a rank, cutting inside each block is the same as nesting.
+            if lengths[0] != period {
+                (outer, last_was_even) = (split.outer, false);
+            }
+            (given_outer, lengths) = (split.outer, smallvec![period]);
+        }
+        if !lengths.iter().all(|length| length.is_multiple_of(split.unit)) {
+            return Err(flaw);
+        }
+        let plain = Split { outer, unit: 1, ..split };
+        let unit = if lengths.iter().all(|&length| plain.chunk(length) == split.chunk(length)) {
+            1
+        } else {
+            lengths.iter().fold(0, |unit, &length| gcd(gcd(unit, length), split.chunk(length)))
+        };
+        let even = lengths.iter().all(|&length| split.chunk(length) * split.axis.size() == length);
+        match out.last_mut() {
+            Some(major)
+                if even && last_was_even && major.axis.is_major() && major.axis.index() == split.axis.index() =>
+            {
+                major.axis = major.axis.whole();
+            }
+            _ => out.push(Split { outer, unit, ..split }),
+        }
+        last_was_even = even;
+        lengths = lengths.iter().flat_map(|&length| [split.chunk(length), length % split.chunk(length)]).collect();
+        lengths.retain(|length| *length > 0);
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        lengths.dedup();
+    }
+    Ok(())
+}

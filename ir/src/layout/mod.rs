@@ -1,0 +1,182 @@
+//! Layouts: which elements of a tensor each rank holds.
+//!
+//! A split views a dim as `[outer, count, unit]` and cuts `count` into ceil-sized chunks, one for each position on an
+//! axis. Splits with the same `outer` nest, each cutting the range that the one before left. Splits with a larger
+//! `outer` sit on an inner factor, and cut within every block that the outer ones left.
+//!
+//! Invariant: a [`Layout`] is in canonical form, so that two ways to write the same shards compare equal. (Spellings
+//! that differ only in how they leave ranks empty may still differ.)
+
+mod canonical;
+mod shard;
+mod text;
+
+use smallvec::SmallVec;
+
+pub use self::shard::Shard;
+use crate::error::ensure;
+use crate::{Axis, Error, Shape, TensorType};
+
+/// How terms combine into a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// The largest.
+    Max,
+    /// The smallest.
+    Min,
+}
+
+/// One cut of one dim along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Split {
+    /// The tensor dim that is cut.
+    pub dim: usize,
+    /// The product of the factors before the one that is cut.
+    pub outer: usize,
+    /// The number of neighbouring elements that stay together, such as a head's width.
+    pub unit: usize,
+    /// The axis whose positions get the chunks.
+    pub axis: Axis,
+}
+
+impl Split {
+    /// Cuts a dim into contiguous chunks, as DTensor's `Shard(dim)` does.
+    pub fn new(dim: usize, axis: Axis) -> Self {
+        Self::on_factor(dim, axis, 1, 1)
+    }
+
+    /// Cuts the middle of a dim that is viewed as `[outer, _, unit]`.
+    pub fn on_factor(dim: usize, axis: Axis, outer: usize, unit: usize) -> Self {
+        Self { dim, outer, unit, axis }
+    }
+
+    /// The length of a full chunk when the range to cut has this length.
+    fn chunk(self, length: usize) -> usize {
+        (length / self.unit).div_ceil(self.axis.size()) * self.unit
+    }
+}
+
+/// What a layout does along one axis, leaving out order and factors: DTensor's view of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Placement {
+    /// Every position holds the same elements. Written `R`.
+    Replicate,
+    /// The positions hold different parts of this dim. Written `S0`, `S1` and so on.
+    Split(usize),
+    /// The positions hold terms that have yet to be combined. Written `P`, `P(max)` or `P(min)`.
+    Pending(Reduction),
+}
+
+/// How a tensor lies on a mesh: ordered splits for each dim, and the axes over which it is a pending reduction.
+///
+/// A layout is made for one [`TensorType`]'s shape, and means nothing for another. The default is replicated.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Layout {
+    splits: SmallVec<[Split; 2]>,
+    /// Whole axes of more than one position, in mesh order.
+    pending: SmallVec<[Axis; 1]>,
+    /// Set exactly when `pending` is not empty.
+    reduction: Option<Reduction>,
+}
+
+impl Layout {
+    /// Every rank holds everything.
+    pub fn replicated() -> Self {
+        Self::default()
+    }
+
+    /// A layout with these splits. Where two cut the same factor, the earlier is major.
+    pub fn new(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -> Result<Self, Error> {
+        canonical::splits(ty, splits).map(|splits| Self { splits, ..Self::default() }).map_err(|flaw| flaw.explain(ty))
+    }
+
+    /// This layout with one more split, minor to those it has, or `None` if that is no layout.
+    pub fn with_split(&self, ty: &TensorType, split: Split) -> Option<Self> {
+        if self.is_pending_on(split.axis) {
+            return None;
+        }
+        let splits = canonical::splits(ty, self.splits.iter().copied().chain([split])).ok()?;
+        Some(Self { splits, pending: self.pending.clone(), reduction: self.reduction })
+    }
+
+    /// This layout's splits, with the value pending over `axes` and no others.
+    pub fn with_pending(&self, reduction: Reduction, axes: impl IntoIterator<Item = Axis>) -> Result<Self, Error> {
+        let mut pending: SmallVec<[Axis; 1]> = axes.into_iter().filter(|axis| axis.size() > 1).collect();
+        pending.sort_unstable();
+        ensure!(pending.iter().all(|axis| axis.is_whole()), "a reduction can be pending only over whole axes");
+        let twice = pending.windows(2).any(|pair| pair[0].index() == pair[1].index());
+        ensure!(!twice && !pending.iter().any(|&axis| self.is_split_on(axis)), "a layout uses a mesh axis twice");
+        Ok(Self { splits: self.splits.clone(), reduction: (!pending.is_empty()).then_some(reduction), pending })
+    }
+
+    /// This layout's splits, with nothing pending.
+    #[must_use]
+    pub fn resolved(&self) -> Self {
+        Self { splits: self.splits.clone(), ..Self::default() }
+    }
+
+    /// The splits, by dim and then major first.
+    pub fn splits(&self) -> &[Split] {
+        &self.splits
+    }
+
+    /// The axes over which the value is a pending reduction, in mesh order.
+    pub fn pending(&self) -> &[Axis] {
+        &self.pending
+    }
+
+    /// The reduction that is pending, if any.
+    pub fn reduction(&self) -> Option<Reduction> {
+        self.reduction
+    }
+
+    /// Whether any split uses any part of this axis.
+    pub fn is_split_on(&self, axis: Axis) -> bool {
+        self.splits.iter().any(|split| split.axis.overlaps(axis))
+    }
+
+    /// Whether a reduction is pending over this axis.
+    pub fn is_pending_on(&self, axis: Axis) -> bool {
+        self.pending.iter().any(|pending| pending.index() == axis.index())
+    }
+
+    /// What the layout does along an axis.
+    pub fn placement(&self, axis: Axis) -> Placement {
+        match (self.splits.iter().find(|split| split.axis.overlaps(axis)), self.reduction) {
+            (Some(split), _) => Placement::Split(split.dim),
+            (None, Some(reduction)) if self.is_pending_on(axis) => Placement::Pending(reduction),
+            _ => Placement::Replicate,
+        }
+    }
+
+    /// Whether this layout was made for the shape of `ty` and for axes of `mesh`.
+    pub fn suits(&self, ty: &TensorType, mesh: &crate::Mesh) -> bool {
+        self.splits.iter().map(|split| split.axis).chain(self.pending.iter().copied()).all(|axis| mesh.contains(axis))
+            && canonical::splits(ty, self.splits.iter().copied()).is_ok_and(|splits| splits == self.splits)
+            && (self.pending.is_empty() || ty.dtype().is_float())
+    }
+
+    /// The shape of the largest shard when the run-time sizes have these values; `&[]` gives the bounds.
+    ///
+    /// Chunks are ceil-sized, so rank 0 always holds it.
+    pub fn local_shape(&self, ty: &TensorType, sizes: &[usize]) -> Shape {
+        let length = |(dim, size): (usize, &crate::Size)| {
+            let mut length = size.bound();
+            for (period, range) in shard::levels(&self.splits, dim, size.bound(), |_| 0) {
+                length = (length / period.max(1)) * range.len();
+            }
+            length.min(size.at(sizes))
+        };
+        ty.sizes().iter().enumerate().map(length).collect()
+    }
+
+    /// The bytes of the largest shard when the run-time sizes have these values; `&[]` gives the bounds.
+    pub fn local_bytes(&self, ty: &TensorType, sizes: &[usize]) -> u64 {
+        (self.local_shape(ty, sizes).iter().product::<usize>() * ty.dtype().bytes()) as u64
+    }
+}

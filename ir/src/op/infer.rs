@@ -1,0 +1,174 @@
+//! The type rule of each op: what operands it accepts, and what it then returns.
+
+use super::Op;
+use crate::error::ensure;
+use crate::{DType, Error, Size, TensorType, joined};
+
+impl Op {
+    /// The result's type, for every op whose attributes and operands decide it. `asked` is the type that the caller
+    /// wants of a reshape, and gives the element type of an embedding.
+    pub(crate) fn infer(&self, operands: &[&TensorType], asked: Option<TensorType>) -> Result<TensorType, Error> {
+        self.check_elements(operands)?;
+        let x = operands[0];
+        let mut sizes = x.sizes().to_vec();
+        let mut dtype = x.dtype();
+        let has = |dim: usize| {
+            ensure!(dim < x.dims(), "there is no dim {dim}");
+            Ok(())
+        };
+        match self {
+            Self::Input | Self::Parameter | Self::State | Self::Unary(_) => {}
+            Self::Cast(to) => {
+                ensure!(to.is_float(), "only floating-point types convert");
+                dtype = *to;
+            }
+            Self::Binary(_) => {
+                sizes = broadcast(x.sizes(), operands[1].sizes())?;
+                dtype = if dtype == operands[1].dtype() { dtype } else { DType::F32 };
+            }
+            Self::MatMul { transposed, .. } => sizes = matmul(operands, *transposed)?,
+            Self::Reduce { dims, keep, .. } => {
+                dims.iter().try_for_each(|&dim| has(dim))?;
+                ensure!(dims.windows(2).all(|pair| pair[0] < pair[1]), "a dim is listed twice");
+                let kept = |(dim, size)| if dims.contains(&dim) { keep.then_some(Size::from(1)) } else { Some(size) };
+                sizes = sizes.into_iter().enumerate().filter_map(kept).collect();
+            }
+            Self::Softmax { dim } => has(*dim)?,
+            Self::Norm { .. } => {
+                has(0)?;
+                let fits = operands[1..].iter().all(|weight| weight.sizes() == &sizes[x.dims() - 1..]);
+                ensure!(fits, "the weight and bias must be vectors as long as the last dim");
+            }
+            Self::Reshape => {
+                sizes = asked.map_or(sizes, |asked| asked.sizes().to_vec());
+                ensure!(
+                    blocks(x.sizes()) == blocks(&sizes),
+                    "[{}] must have the same run-time sizes, with as many elements between them",
+                    joined(&sizes, ", ")
+                );
+                ensure!(x.elements() > 0, "an empty tensor cannot be reshaped");
+            }
+            Self::Transpose { order } => {
+                let each_once = order.len() == x.dims() && (0..x.dims()).all(|dim| order.contains(&dim));
+                ensure!(each_once, "the order must list each dim once");
+                sizes = order.iter().map(|&dim| x.sizes()[dim]).collect();
+            }
+            Self::Slice { dim, start, end } => {
+                has(*dim)?;
+                ensure!(sizes[*dim].symbol().is_none(), "a run-time size cannot be sliced");
+                ensure!(start <= end && *end <= sizes[*dim].bound(), "the range is outside the dim");
+                sizes[*dim] = (end - start).into();
+            }
+            Self::Concat { dim } => {
+                has(*dim)?;
+                for part in operands {
+                    let same = |other| other == *dim || part.sizes()[other] == sizes[other];
+                    let fits = part.dtype() == dtype && part.dims() == x.dims() && (0..x.dims()).all(same);
+                    ensure!(fits, "the parts must agree in element type and in every other dim");
+                    ensure!(part.sizes()[*dim].symbol().is_none(), "run-time sizes cannot be joined");
+                }
+                sizes[*dim] = operands.iter().map(|part| part.sizes()[*dim].bound()).sum::<usize>().into();
+            }
+            Self::Embedding => {
+                ensure!(x.dims() == 2, "the table must be a matrix");
+                sizes = operands[1].sizes().iter().chain(&x.sizes()[1..]).copied().collect();
+                dtype = asked.map_or(dtype, |asked| asked.dtype());
+                ensure!(dtype.is_float(), "the result must have a floating-point type");
+            }
+            Self::Select => {
+                ensure!(
+                    x.dims() >= 2 && operands[1].sizes() == &sizes[..1],
+                    "it needs [batch, tokens, ..] and [batch]"
+                );
+                sizes.remove(1);
+            }
+            Self::Rotary { frequencies, .. } => {
+                let fits = x.dims() == 4 && operands[1].sizes() == &sizes[..2];
+                ensure!(fits, "it needs [batch, tokens, heads, width] and [batch, tokens]");
+                ensure!(sizes[3] == (2 * frequencies.len()).into(), "a head must be twice as wide as the frequencies");
+            }
+            Self::Attention { causal, window, .. } => {
+                attention(operands)?;
+                ensure!(*window != Some(0) && (*causal || window.is_none()), "a window must be causal and not empty");
+            }
+            Self::CacheWrite => {
+                let (update, positions) = (operands[1], operands[2].sizes());
+                let fits = x.dims() >= 2 && update.dims() == x.dims() && update.sizes()[2..] == sizes[2..];
+                let fits = fits && update.sizes()[0] == sizes[0] && positions == &update.sizes()[..2];
+                ensure!(fits, "it needs [batch, context, ..], [batch, tokens, ..] and [batch, tokens]");
+                ensure!(update.dtype() == dtype, "the update must have the cache's element type");
+            }
+        }
+        TensorType::new(dtype, sizes)
+    }
+
+    fn check_elements(&self, operands: &[&TensorType]) -> Result<(), Error> {
+        ensure!(!operands.is_empty(), "it needs an operand");
+        let indices = match self {
+            Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => return Ok(()),
+            Self::Embedding | Self::Select | Self::Rotary { .. } => 1,
+            Self::CacheWrite => 2,
+            Self::Attention { .. } => 3,
+            _ => usize::MAX,
+        };
+        for (index, operand) in operands.iter().enumerate() {
+            let wanted = if index == indices { "i32" } else { "floating-point" };
+            ensure!(operand.dtype().is_float() != (index == indices), "operand {index} must be {wanted}");
+        }
+        Ok(())
+    }
+}
+
+fn broadcast(a: &[Size], b: &[Size]) -> Result<Vec<Size>, Error> {
+    let dims = a.len().max(b.len());
+    let at = |sizes: &[Size], dim: usize| (dim + sizes.len()).checked_sub(dims).map_or(1.into(), |dim| sizes[dim]);
+    let size = |dim| {
+        let (a, b): (Size, Size) = (at(a, dim), at(b, dim));
+        ensure!(a == b || a == 1.into() || b == 1.into(), "the sizes {a} and {b} do not broadcast");
+        Ok(if a == 1.into() { b } else { a })
+    };
+    (0..dims).map(size).collect()
+}
+
+fn matmul(operands: &[&TensorType], transposed: bool) -> Result<Vec<Size>, Error> {
+    let ([a_batch @ .., m, k], [b_batch @ .., rows, columns]) = (operands[0].sizes(), operands[1].sizes()) else {
+        return Err(Error::new("both sides need at least two dims"));
+    };
+    let (inner, n) = if transposed { (columns, rows) } else { (rows, columns) };
+    ensure!(k == inner, "the inner sizes {k} and {inner} differ");
+    let mut sizes = broadcast(a_batch, b_batch)?;
+    sizes.extend([*m, *n]);
+    if let Some(addend) = operands.get(2) {
+        ensure!(broadcast(&sizes, addend.sizes())? == sizes, "the addend is larger than the product");
+    }
+    Ok(sizes)
+}
+
+fn attention(operands: &[&TensorType]) -> Result<(), Error> {
+    let (&[batch, tokens, heads, width], &[key_batch, _, kv_heads, key_width]) =
+        (operands[0].sizes(), operands[1].sizes())
+    else {
+        return Err(Error::new("queries and keys must be [batch, tokens, heads, width]"));
+    };
+    ensure!(batch == key_batch && width == key_width, "queries and keys must agree in batch and width");
+    ensure!(operands[1].sizes() == operands[2].sizes(), "keys and values must have the same shape");
+    ensure!(operands[1].dtype() == operands[2].dtype(), "keys and values must have the same element type");
+    let fixed = [heads, kv_heads, width].iter().all(|size| size.symbol().is_none() && size.bound() > 0);
+    ensure!(fixed, "the heads and their width must be constants above zero");
+    ensure!(heads.bound().is_multiple_of(kv_heads.bound()), "{kv_heads} KV heads do not divide {heads} heads");
+    let positions = operands.get(3).is_none_or(|positions| positions.sizes() == [batch, tokens]);
+    ensure!(positions, "positions must be [batch, tokens]");
+    Ok(())
+}
+
+/// The run-time sizes in order, with the product of the constants before each and after the last.
+fn blocks(sizes: &[Size]) -> Vec<Size> {
+    let mut blocks = vec![Size::from(1)];
+    for &size in sizes {
+        match (size.symbol(), blocks.last_mut()) {
+            (None, Some(product)) => *product = (product.bound() * size.bound()).into(),
+            _ => blocks.extend([size, 1.into()]),
+        }
+    }
+    blocks
+}

@@ -1,0 +1,185 @@
+//! Ops. Each has a type rule, a signature and, in a back end, a kernel; nothing else needs to know it.
+
+mod infer;
+mod signature;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::signature::{Factor, Role, Signature};
+use crate::{DType, Reduction};
+
+/// A number in an op's attributes. It compares by its bits, so that ops can be keys.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Scalar(u32);
+
+impl Scalar {
+    /// The number.
+    pub fn get(self) -> f32 {
+        f32::from_bits(self.0)
+    }
+}
+
+impl From<f32> for Scalar {
+    fn from(value: f32) -> Self {
+        Self(value.to_bits())
+    }
+}
+
+impl fmt::Debug for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.get())
+    }
+}
+
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Unary {
+    /// `-x`.
+    Neg,
+    /// `|x|`.
+    Abs,
+    /// `max(x, 0)`.
+    Relu,
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// GELU in its tanh approximation.
+    GeluTanh,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+    /// The hyperbolic tangent.
+    Tanh,
+    /// `e` to the power `x`.
+    Exp,
+    /// The square root.
+    Sqrt,
+    /// `x * c`.
+    Scale(Scalar),
+    /// `x + c`.
+    Offset(Scalar),
+}
+
+/// A function of two elements. Operands broadcast as in NumPy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Binary {
+    /// `a + b`.
+    Add,
+    /// `a - b`.
+    Sub,
+    /// `a * b`.
+    Mul,
+    /// `a / b`.
+    Div,
+    /// The larger.
+    Max,
+    /// The smaller.
+    Min,
+}
+
+/// What a node computes. The [`Builder`](crate::Builder) method of the same name gives its operands and meaning.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the builder's methods document the ops and their attributes")]
+pub enum Op {
+    Input,
+    Parameter,
+    State,
+    Unary(Unary),
+    Binary(Binary),
+    Cast(DType),
+    #[non_exhaustive]
+    MatMul {
+        transposed: bool,
+        alpha: Scalar,
+        beta: Scalar,
+    },
+    #[non_exhaustive]
+    Reduce {
+        reduction: Reduction,
+        mean: bool,
+        dims: Vec<usize>,
+        keep: bool,
+    },
+    #[non_exhaustive]
+    Softmax {
+        dim: usize,
+    },
+    /// Layer normalisation when `centred`, and RMS normalisation otherwise.
+    #[non_exhaustive]
+    Norm {
+        centred: bool,
+        epsilon: Scalar,
+    },
+    Reshape,
+    #[non_exhaustive]
+    Transpose {
+        order: Vec<usize>,
+    },
+    #[non_exhaustive]
+    Slice {
+        dim: usize,
+        start: usize,
+        end: usize,
+    },
+    #[non_exhaustive]
+    Concat {
+        dim: usize,
+    },
+    Embedding,
+    Select,
+    #[non_exhaustive]
+    Rotary {
+        frequencies: Arc<[Scalar]>,
+        scale: Scalar,
+    },
+    #[non_exhaustive]
+    Attention {
+        scale: Scalar,
+        causal: bool,
+        window: Option<usize>,
+    },
+    CacheWrite,
+}
+
+impl Op {
+    /// Whether the value comes from outside the graph: an input, a parameter or state.
+    pub fn is_source(&self) -> bool {
+        matches!(self, Self::Input | Self::Parameter | Self::State)
+    }
+
+    /// Whether the result is the first operand's own buffer, seen anew or updated in place.
+    pub fn reuses_operand(&self) -> bool {
+        matches!(self, Self::Reshape | Self::CacheWrite)
+    }
+
+    /// Whether the op writes into its first operand, which must therefore reach it unconverted.
+    pub fn updates_in_place(&self) -> bool {
+        matches!(self, Self::CacheWrite)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lower = |name: &dyn fmt::Debug| format!("{name:?}").to_lowercase();
+        let text = match self {
+            Self::Unary(function) => lower(function),
+            Self::Binary(function) => lower(function),
+            Self::Cast(dtype) => format!("cast[{dtype}]"),
+            Self::MatMul { transposed, .. } => if *transposed { "linear" } else { "matmul" }.to_owned(),
+            Self::Reduce { mean: true, dims, .. } => format!("mean{dims:?}"),
+            Self::Reduce { reduction, dims, .. } => format!("{reduction}{dims:?}"),
+            Self::Softmax { dim } => format!("softmax[{dim}]"),
+            Self::Norm { centred, .. } => if *centred { "layer_norm" } else { "rms_norm" }.to_owned(),
+            Self::Transpose { order } => format!("transpose{order:?}"),
+            Self::Slice { dim, start, end } => format!("slice[{dim}, {start}..{end}]"),
+            Self::Concat { dim } => format!("concat[{dim}]"),
+            Self::Rotary { .. } => "rotary".to_owned(),
+            Self::Attention { .. } => "attention".to_owned(),
+            Self::CacheWrite => "cache_write".to_owned(),
+            Self::Input | Self::Parameter | Self::State | Self::Reshape | Self::Embedding | Self::Select => lower(self),
+        };
+        f.pad(&text)
+    }
+}

@@ -1,0 +1,260 @@
+//! Each op stated once, by index factors: `matmul: (m k), (k n) -> (m n)`.
+//!
+//! Splitting a factor splits every dim that it appears in. Strategies, the checker and the factors of types all
+//! follow from this, and none of them looks at an op's kind.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Binary, Op, Unary};
+use crate::ty::factors_between;
+use crate::{Reduction, Shape, Size, TensorType, gcd};
+
+/// What splitting a factor does to the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Each rank computes its own part of the result.
+    Free,
+    /// Each rank computes one term of the result.
+    Reduced(Reduction),
+    /// It cannot be split.
+    Whole,
+}
+
+/// An index that an op loops over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Factor {
+    /// Its extent.
+    pub size: Size,
+    /// What splitting it does.
+    pub role: Role,
+    /// The kernel uses the index itself, found from the shard's offset, so a rank's part must be one range.
+    pub positional: bool,
+}
+
+/// The factors of one dim, major first. A dim that is broadcast has none.
+type DimFactors = SmallVec<[usize; 2]>;
+
+/// How an op's operands and result are indexed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Signature {
+    factors: Vec<Factor>,
+    /// The operands, then the result.
+    tensors: Vec<Vec<DimFactors>>,
+    linear: Vec<Vec<usize>>,
+    addend: Option<usize>,
+}
+
+impl Signature {
+    /// The op's factors. Elsewhere a factor is an index into this list.
+    pub fn factors(&self) -> &[Factor] {
+        &self.factors
+    }
+
+    /// The factors of a dim, major first. `tensor` counts the operands and then the result.
+    pub fn dim(&self, tensor: usize, dim: usize) -> &[usize] {
+        &self.tensors[tensor][dim]
+    }
+
+    /// Sets of operands in which the op is jointly linear: when all of one set are pending sums, so is the result.
+    pub fn linear(&self) -> &[Vec<usize>] {
+        &self.linear
+    }
+
+    /// The operand that is added to the result. It must be pending wherever the result is, or every rank would add
+    /// its own copy.
+    pub fn addend(&self) -> Option<usize> {
+        self.addend
+    }
+
+    /// Each place where a factor appears, as (tensor, dim, product of the factors before it, and of those after it).
+    pub fn uses(&self, factor: usize) -> impl Iterator<Item = (usize, usize, usize, usize)> {
+        let product = |factors: &[usize]| factors.iter().map(|&factor| self.factors[factor].size.bound()).product();
+        self.tensors.iter().enumerate().flat_map(move |(tensor, dims)| {
+            dims.iter().enumerate().filter_map(move |(dim, factors)| {
+                let position = factors.iter().position(|&other| other == factor)?;
+                Some((tensor, dim, product(&factors[..position]), product(&factors[position + 1..])))
+            })
+        })
+    }
+
+    /// The finer factors that the types know within a factor, major first. `types` are the operands' and the result's.
+    pub fn parts(&self, factor: usize, types: &[&TensorType]) -> Shape {
+        let mut cuts = Shape::new();
+        for cut in self.cuts(factor, types) {
+            if cuts.iter().all(|&known| known != cut && (known % cut == 0 || cut.is_multiple_of(known))) {
+                cuts.push(cut);
+            }
+        }
+        cuts.sort_unstable();
+        factors_between(self.factors[factor].size.bound(), cuts.into_iter())
+    }
+
+    /// The boundaries that the types know inside a factor, relative to it.
+    pub(crate) fn cuts(&self, factor: usize, types: &[&TensorType]) -> Shape {
+        let size = self.factors[factor].size.bound();
+        let relative = self.uses(factor).flat_map(|(tensor, dim, _, inner)| {
+            types[tensor].cuts(dim).filter(move |cut| cut.is_multiple_of(inner)).map(move |cut| cut / inner)
+        });
+        relative.filter(|&cut| 1 < cut && cut < size && size.is_multiple_of(cut)).collect()
+    }
+
+    fn factor(&mut self, size: Size, role: Role) -> usize {
+        self.factors.push(Factor { size, role, positional: false });
+        self.factors.len() - 1
+    }
+
+    /// A new factor for each size.
+    fn fresh(&mut self, sizes: &[Size], role: impl Fn(usize) -> Role) -> Vec<DimFactors> {
+        sizes.iter().enumerate().map(|(dim, &size)| smallvec![self.factor(size, role(dim))]).collect()
+    }
+
+    /// The dims of a tensor that broadcasts against `dims`.
+    fn broadcast(&self, sizes: &[Size], dims: &[DimFactors]) -> Vec<DimFactors> {
+        let same = |(size, dim): (&Size, &DimFactors)| {
+            if self.factors[dim[0]].size == *size { dim.clone() } else { DimFactors::new() }
+        };
+        sizes.iter().zip(&dims[dims.len() - sizes.len()..]).map(same).collect()
+    }
+
+    /// Shares the leading factors that both shapes have. Where they interleave, as 3 x 8 does with 4 x 6, the dims
+    /// stay whole until the two line up again.
+    fn reshape(&mut self, from: &[Size], to: &[Size]) -> Vec<Vec<DimFactors>> {
+        let mut dims = vec![vec![DimFactors::new(); from.len()], vec![DimFactors::new(); to.len()]];
+        let mut left = [from.to_vec(), to.to_vec()];
+        let mut done = [1, 1];
+        let next = |left: &[Size]| left.iter().position(|&size| size != 1.into());
+        loop {
+            let at = [next(&left[0]), next(&left[1])];
+            if let ([Some(i), Some(j)], true) = (at, done[0] == done[1]) {
+                let (a, b) = (left[0][i], left[1][j]);
+                let common = if a == b { a } else { gcd(a.bound(), b.bound()).into() };
+                if common != 1.into() {
+                    let factor = self.factor(common, Role::Free);
+                    for (side, dim) in [i, j].into_iter().enumerate() {
+                        dims[side][dim].push(factor);
+                        left[side][dim] = (left[side][dim].bound() / common.bound()).into();
+                    }
+                    continue;
+                }
+            }
+            let side = usize::from(done[1] < done[0]);
+            let Some(dim) = at[side] else { return dims };
+            let rest = std::mem::replace(&mut left[side][dim], 1.into());
+            dims[side][dim].push(self.factor(rest, Role::Whole));
+            done[side] *= rest.bound();
+        }
+    }
+}
+
+impl Op {
+    /// The op's signature at these types, which must be those of a node of a graph.
+    pub fn signature(&self, operands: &[&TensorType], result: &TensorType) -> Signature {
+        let mut s = Signature::default();
+        let free = |_| Role::Free;
+        let whole_at = |whole: usize| move |dim| if dim == whole { Role::Whole } else { Role::Free };
+        let last = result.dims().saturating_sub(1);
+        s.tensors = match self {
+            Self::Input | Self::Parameter | Self::State => vec![s.fresh(result.sizes(), free)],
+            Self::Unary(_) | Self::Binary(_) | Self::Cast(_) | Self::Softmax { .. } | Self::Norm { .. } => {
+                let out = match self {
+                    Self::Softmax { dim } => s.fresh(result.sizes(), whole_at(*dim)),
+                    Self::Norm { .. } => s.fresh(result.sizes(), whole_at(last)),
+                    _ => s.fresh(result.sizes(), free),
+                };
+                operands.iter().map(|operand| s.broadcast(operand.sizes(), &out)).chain([out.clone()]).collect()
+            }
+            Self::MatMul { transposed, .. } => {
+                let out = s.fresh(result.sizes(), free);
+                let (a, b) = (operands[0].sizes(), operands[1].sizes());
+                let k: DimFactors = smallvec![s.factor(a[a.len() - 1], Role::Reduced(Reduction::Sum))];
+                let batch = |sizes: &[Size]| s.broadcast(&sizes[..sizes.len() - 2], &out[..last - 1]);
+                let (m, n) = (out[last - 1].clone(), out[last].clone());
+                let right = if *transposed { vec![n, k.clone()] } else { vec![k.clone(), n] };
+                let sides = [[batch(a), vec![m, k]].concat(), [batch(b), right].concat()];
+                let addend = operands.get(2).map(|addend| s.broadcast(addend.sizes(), &out));
+                s.addend = addend.is_some().then_some(2);
+                sides.into_iter().chain(addend).chain([out]).collect()
+            }
+            Self::Reduce { reduction, dims, keep, .. } => {
+                let role = |dim| if dims.contains(&dim) { Role::Reduced(*reduction) } else { Role::Free };
+                let x = s.fresh(operands[0].sizes(), role);
+                let kept = |(dim, factors): (usize, &DimFactors)| {
+                    if dims.contains(&dim) { keep.then(DimFactors::new) } else { Some(factors.clone()) }
+                };
+                let out = x.iter().enumerate().filter_map(kept).collect();
+                vec![x, out]
+            }
+            Self::Reshape => s.reshape(operands[0].sizes(), result.sizes()),
+            Self::Transpose { order } => {
+                let x = s.fresh(operands[0].sizes(), free);
+                let out = order.iter().map(|&dim| x[dim].clone()).collect();
+                vec![x, out]
+            }
+            Self::Slice { dim, .. } | Self::Concat { dim } => {
+                let out = s.fresh(result.sizes(), whole_at(*dim));
+                let part = |operand: &&TensorType| {
+                    let mut part = out.clone();
+                    part[*dim] = smallvec![s.factor(operand.sizes()[*dim], Role::Whole)];
+                    part
+                };
+                operands.iter().map(part).chain([out.clone()]).collect()
+            }
+            Self::Embedding | Self::Select => {
+                let out = s.fresh(result.sizes(), free);
+                let (looked_up, rest, indices) = match self {
+                    Self::Embedding => (0, &out[last..], &out[..last]),
+                    _ => (1, &out[..], &out[..1]),
+                };
+                // A rank answers for the rows that it holds and gives zeros for the others.
+                let row = s.factor(operands[0].sizes()[looked_up], Role::Reduced(Reduction::Sum));
+                s.factors[row].positional = true;
+                let mut source = rest.to_vec();
+                source.insert(looked_up, smallvec![row]);
+                vec![source, indices.to_vec(), out]
+            }
+            Self::Rotary { .. } => {
+                let x = s.fresh(result.sizes(), whole_at(3));
+                vec![x.clone(), x[..2].to_vec(), x]
+            }
+            Self::Attention { .. } => {
+                let key = s.fresh(operands[1].sizes(), |dim| if dim % 2 == 0 { Role::Free } else { Role::Whole });
+                let &[_, tokens, heads, _] = result.sizes() else { unreachable!("the type rule requires four dims") };
+                let token = s.factor(tokens, Role::Free);
+                s.factors[token].positional = true;
+                let member = s.factor((heads.bound() / operands[1].sizes()[2].bound()).into(), Role::Free);
+                let query = vec![key[0].clone(), smallvec![token], smallvec![key[2][0], member], key[3].clone()];
+                let positions = operands.get(3).map(|_| query[..2].to_vec());
+                [query.clone(), key.clone(), key].into_iter().chain(positions).chain([query]).collect()
+            }
+            Self::CacheWrite => {
+                let cache = s.fresh(result.sizes(), whole_at(1));
+                let mut update = cache.clone();
+                update[1] = smallvec![s.factor(operands[1].sizes()[1], Role::Whole)];
+                vec![cache.clone(), update.clone(), update[..2].to_vec(), cache]
+            }
+        };
+        if result.dtype().is_float() {
+            s.linear = self.linear_operands(operands.len());
+        }
+        s
+    }
+
+    fn linear_operands(&self, operands: usize) -> Vec<Vec<usize>> {
+        match self {
+            Self::Unary(Unary::Neg | Unary::Scale(_))
+            | Self::Binary(Binary::Div)
+            | Self::Reduce { reduction: Reduction::Sum, .. }
+            | Self::Reshape
+            | Self::Transpose { .. }
+            | Self::Slice { .. }
+            | Self::Select => vec![vec![0]],
+            Self::Binary(Binary::Add | Binary::Sub) | Self::Concat { .. } => vec![(0..operands).collect()],
+            Self::Binary(Binary::Mul) | Self::MatMul { .. } => {
+                (0..2).map(|side| [side].into_iter().chain(2..operands).collect()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
