@@ -1,0 +1,133 @@
+//! Named hardware: datasheet figures from the tables here, and the constants in `fitted.toml` on top of them.
+
+use std::sync::LazyLock;
+
+use shardwright_ir::Error;
+
+use super::keys::Part;
+use super::section::Section;
+use super::{Cluster, Device, Gpu, Link, Network, Processor, bad_count, suggest};
+
+const DEVICES_PER_NODE: usize = 8;
+
+/// No measurement here covers attention. Fused kernels spend the rest of their time on the softmax and the masks.
+const ATTENTION_EFFICIENCY: f64 = 0.7;
+
+/// The fitted kernel constants of a GPU that has no measurements of its own.
+pub(super) const DEFAULT_KERNELS: &str = "h100";
+
+struct Preset {
+    key: &'static str,
+    name: &'static str,
+    memory_gib: u64,
+    /// Dense TFLOP/s in bf16 and in f32.
+    teraflops: (f64, f64),
+    memory_gbytes: f64,
+    kernels: &'static str,
+    link: &'static str,
+    /// One GPU's share of the node's network: a NIC each, except in the PCIe box.
+    network_gbits: f64,
+}
+
+#[rustfmt::skip]
+const PRESETS: &[Preset] = &[
+    Preset { key: "a100-40g", name: "A100-40G", memory_gib: 40, teraflops: (312.0, 19.5), memory_gbytes: 1555.0,
+             kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
+    Preset { key: "a100-80g", name: "A100-80G", memory_gib: 80, teraflops: (312.0, 19.5), memory_gbytes: 2039.0,
+             kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
+    Preset { key: "h100", name: "H100", memory_gib: 80, teraflops: (989.0, 67.0), memory_gbytes: 3350.0,
+             kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
+    Preset { key: "h200", name: "H200", memory_gib: 141, teraflops: (989.0, 67.0), memory_gbytes: 4800.0,
+             kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
+    Preset { key: "b200", name: "B200", memory_gib: 180, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
+             kernels: "h100", link: "nvlink5", network_gbits: 400.0 },
+    Preset { key: "pcie", name: "RTX PRO 6000", memory_gib: 96, teraflops: (468.0, 117.0), memory_gbytes: 1597.0,
+             kernels: "h100", link: "pcie5", network_gbits: 100.0 },
+];
+
+/// Each kind of link, its nominal GB/s, and the fitted constants that it uses.
+const LINKS: &[(&str, f64, &str)] = &[
+    ("nvlink3", 300.0, "nvlink3"),
+    ("nvlink4", 450.0, "nvlink4"),
+    ("nvlink5", 900.0, "nvlink5"),
+    ("pcie4", 32.0, "pcie5"),
+    ("pcie5", 64.0, "pcie5"),
+];
+
+/// Each kind of network, and the fitted constants that it uses.
+const NETWORKS: &[(&str, &str)] = &[("infiniband", "rdma"), ("roce", "rdma"), ("efa", "efa")];
+
+static FITTED: LazyLock<toml::Table> =
+    LazyLock::new(|| include_str!("fitted.toml").parse().expect("the fit writes valid TOML"));
+
+impl Cluster {
+    /// A named cluster with 8 GPUs a node: `h100:64` has 64 of them, and `h100` is one node.
+    ///
+    /// The names are `a100-40g`, `a100-80g`, `h100`, `h200`, `b200` and `pcie`, in either case.
+    ///
+    /// # Errors
+    /// If the name is unknown, or the count is not from 1 to 1,048,576.
+    pub fn preset(spec: &str) -> Result<Self, Error> {
+        let (name, count) = spec.split_once(':').map_or((spec, None), |(name, count)| (name, Some(count.trim())));
+        let name = name.trim();
+        // NVIDIA's own spelling is A100-80GB.
+        let key = name.to_ascii_lowercase().replace('_', "-").replace("0gb", "0g");
+        let preset = PRESETS.iter().find(|preset| preset.key == key).ok_or_else(|| {
+            let help = suggest(name, &PRESETS.iter().map(|preset| preset.key).collect::<Vec<_>>());
+            Error::new(format!("unknown cluster preset `{name}`")).with_help(format!(
+                "{help} (a count follows a colon, as in `h100:64`; other hardware needs a cluster file)"
+            ))
+        })?;
+        let devices = count.map_or(Ok(DEVICES_PER_NODE), |count| count.parse().map_err(|_| bad_count(count)))?;
+        let gpu = Gpu {
+            matmul_flops: preset.teraflops.0 * 1e12,
+            f32_flops: preset.teraflops.1 * 1e12,
+            memory_bandwidth: preset.memory_gbytes * 1e9,
+            ..gpu(preset.kernels)?
+        };
+        let node = Self {
+            devices: DEVICES_PER_NODE,
+            devices_per_node: DEVICES_PER_NODE,
+            device: Device {
+                name: preset.name.into(),
+                memory: preset.memory_gib << 30,
+                processor: Processor::Gpu(gpu),
+            },
+            link: link(preset.link)?,
+            network: Some(Network { bandwidth: preset.network_gbits * 1e9 / 8.0, ..network("infiniband")? }),
+        };
+        node.with_devices(devices)
+    }
+}
+
+/// A GPU with these fitted constants, and its datasheet figures still at zero.
+pub(super) fn gpu(kernels: &str) -> Result<Gpu, Error> {
+    fitted("device", kernels, Gpu { attention_efficiency: ATTENTION_EFFICIENCY, ..Gpu::default() })
+}
+
+pub(super) fn link(kind: &str) -> Result<Link, Error> {
+    let found = LINKS.iter().find(|link| link.0.eq_ignore_ascii_case(kind));
+    let &(_, gbytes, constants) = found.ok_or_else(|| unknown("link", kind, LINKS.iter().map(|link| link.0)))?;
+    fitted("link", constants, Link { bandwidth: gbytes * 1e9, ..Link::default() })
+}
+
+/// A network of this kind, with its bandwidth still at zero.
+pub(super) fn network(kind: &str) -> Result<Network, Error> {
+    let found = NETWORKS.iter().find(|network| network.0.eq_ignore_ascii_case(kind));
+    let &(_, constants) = found.ok_or_else(|| unknown("network", kind, NETWORKS.iter().map(|network| network.0)))?;
+    fitted("network", constants, Network::default())
+}
+
+fn fitted<P: Part>(section: &'static str, name: &str, mut part: P) -> Result<P, Error> {
+    let constants = FITTED.get(section).and_then(|sets| sets.get(name)).and_then(toml::Value::as_table);
+    let constants = constants.ok_or_else(|| {
+        Error::new(format!("this build has no fitted constants for {section} `{name}`"))
+            .with_help("run `cargo xtask fit` and build again")
+    })?;
+    part.read(&Section::new(section, constants), &[])?;
+    Ok(part)
+}
+
+fn unknown<'a>(what: &str, kind: &str, known: impl Iterator<Item = &'a str>) -> Error {
+    Error::new(format!("unknown kind of {what} `{kind}`")).with_help(suggest(kind, &known.collect::<Vec<_>>()))
+}
