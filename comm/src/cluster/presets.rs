@@ -41,7 +41,7 @@ const PRESETS: &[Preset] = &[
              kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "b200", name: "B200", memory_gib: 180, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
              kernels: "h100", link: "nvlink5", network_gbits: 400.0 },
-    Preset { key: "pcie", name: "RTX PRO 6000", memory_gib: 96, teraflops: (468.0, 117.0), memory_gbytes: 1597.0,
+    Preset { key: "pcie", name: "RTX PRO 6000", memory_gib: 96, teraflops: (468.0, 117.0), memory_gbytes: 1792.0,
              kernels: "h100", link: "pcie5", network_gbits: 100.0 },
 ];
 
