@@ -21,8 +21,10 @@
 
 mod cluster;
 mod cost;
+mod route;
 mod units;
 
 pub use cluster::{Cluster, CpuMeasurements};
 pub use cost::{Kernel, Span};
+pub use route::{Hop, Pricer, Router};
 pub use units::{format_bytes, format_seconds, parse_bytes};

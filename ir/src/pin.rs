@@ -23,6 +23,9 @@ pub enum Demand {
     Layout(Layout),
     /// The value is held this way along one axis. Its users may convert it.
     Held(Axis, Placement),
+    /// The value is held in plain chunks of this dim along one axis, within its other splits and blind to its factors,
+    /// as FSDP stores a weight.
+    Chunked(Axis, usize),
     /// Every op that uses the value reads it this way along one axis.
     Read(Axis, Placement),
 }

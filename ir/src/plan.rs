@@ -3,9 +3,11 @@
 //! A plan holds its routes, so that the steps that were priced are the steps that run, whatever a later route finder
 //! would choose. Nothing here is trusted: lowering a plan checks it against its graph.
 
+use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Axis, Collective, Layout, Mesh};
+use crate::{Axis, Collective, Error, Layout, Mesh};
 
 /// What one step of a route does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +19,28 @@ pub enum Move {
     Defer,
     /// The ranks of each group communicate.
     Collective(Collective),
+}
+
+impl fmt::Display for Move {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Slice => f.pad("slice"),
+            Self::Defer => f.pad("defer"),
+            Self::Collective(kind) => kind.fmt(f),
+        }
+    }
+}
+
+impl FromStr for Move {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text {
+            "slice" => Ok(Self::Slice),
+            "defer" => Ok(Self::Defer),
+            _ => text.parse().map(Self::Collective),
+        }
+    }
 }
 
 /// One change of layout.

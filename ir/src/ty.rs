@@ -83,6 +83,12 @@ impl TensorType {
         self.dtype
     }
 
+    /// The same shape and factors with another element type.
+    #[must_use]
+    pub fn with_dtype(&self, dtype: DType) -> Self {
+        Self { dtype, ..self.clone() }
+    }
+
     /// The size of each dim.
     pub fn sizes(&self) -> &[Size] {
         &self.sizes

@@ -1,1 +1,39 @@
-//! From a sharding plan to a checked program, with its time and memory.
+//! From a sharding plan to the program that every rank runs, with its check, its time and its memory.
+//! This crate does not search.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use shardwright_comm::Cluster;
+//! use shardwright_ir::{Builder, Collective, DType, Layout, Mesh, Move, NodePlan, Plan, Reduction, Route, Step};
+//! use shardwright_passes::Program;
+//!
+//! let mut b = Builder::new();
+//! let x = b.input("x", DType::F32, [10])?;
+//! let sum = b.reduce(Reduction::Sum, x, &[0], false)?;
+//! b.output("sum", sum)?;
+//! let graph = b.finish()?;
+//!
+//! // By hand: each rank sums its half, and an all-reduce finishes the sum.
+//! let mesh: Mesh = "dp=2".parse()?;
+//! let stay = |text, value| Layout::parse(text, graph.ty(value), &mesh).map(|layout| Route::new(layout, vec![]));
+//! let mut finish = stay("P", sum)?;
+//! finish.steps.push(Step::new(Move::Collective(Collective::AllReduce), mesh.axes().collect(), Layout::replicated()));
+//! let nodes = [NodePlan::new(vec![], stay("R", x)?), NodePlan::new(vec![stay("S0", x)?], stay("P", sum)?)];
+//! let plan = Plan::new(mesh.clone(), nodes.map(Arc::new).into(), vec![finish]);
+//!
+//! let program = Program::new(&graph, &plan, &Cluster::cpu(2, 1 << 30)?)?;
+//! assert_eq!(program.count(Collective::AllReduce), 1);
+//! # Ok::<(), shardwright_ir::Error>(())
+//! ```
+
+mod arena;
+mod check;
+mod lower;
+mod program;
+mod time;
+mod widen;
+
+pub use arena::{Memory, padded};
+pub use check::check;
+pub use program::{Action, Buffer, Instruction, Program, Source};
+pub use time::{node_seconds, storage};

@@ -1,0 +1,73 @@
+//! The time of a step on a real cluster.
+
+use std::sync::{Mutex, PoisonError};
+
+use hashbrown::HashMap;
+use shardwright_ir::{Axis, Error, Layout, Mesh, Move, Phase};
+
+use super::Hop;
+use crate::{Cluster, Kernel, Span};
+
+/// Prices work on one mesh of one cluster, over the phases of a step.
+#[derive(Debug)]
+pub struct Pricer<'a> {
+    cluster: &'a Cluster,
+    mesh: Mesh,
+    phases: &'a [Phase],
+    /// For each set of axes, the distinct ways in which its groups lie on the nodes.
+    spans: Mutex<HashMap<Vec<Axis>, Vec<Span>>>,
+}
+
+impl<'a> Pricer<'a> {
+    /// Fails if the mesh has more ranks than the cluster has devices.
+    pub fn new(cluster: &'a Cluster, mesh: &Mesh, phases: &'a [Phase]) -> Result<Self, Error> {
+        if mesh.ranks() > cluster.devices() {
+            let cause = format!("the mesh {mesh} has {} ranks, and the cluster is only {cluster}", mesh.ranks());
+            return Err(Error::new(cause).with_help("use a smaller mesh or a larger cluster"));
+        }
+        Ok(Self { cluster, mesh: mesh.clone(), phases, spans: Mutex::default() })
+    }
+
+    /// The cluster.
+    pub fn cluster(&self) -> &'a Cluster {
+        self.cluster
+    }
+
+    /// Adds up a time over the step, given the time of one run at some sizes.
+    pub fn over_phases(&self, seconds: impl Fn(&[usize]) -> f64) -> f64 {
+        self.phases.iter().map(|phase| phase.repeats as f64 * seconds(&phase.sizes)).sum()
+    }
+
+    /// The seconds that a hop takes over the whole step.
+    pub fn hop(&self, hop: &Hop<'_>) -> f64 {
+        self.over_phases(|sizes| self.hop_at(hop, sizes))
+    }
+
+    /// The seconds that a hop takes once, with its local copies, when the run-time sizes have these values.
+    pub fn hop_at(&self, hop: &Hop<'_>, sizes: &[usize]) -> f64 {
+        let copy = |layout: &Layout| {
+            let bytes = 2.0 * layout.local_bytes(hop.ty, sizes) as f64;
+            self.cluster.kernel_seconds(&Kernel::new(hop.ty.dtype(), 0.0, bytes))
+        };
+        let Move::Collective(kind) = hop.kind else { return copy(hop.to) };
+        let mut spans = self.spans.lock().unwrap_or_else(PoisonError::into_inner);
+        let spans = spans.entry_ref(hop.axes).or_insert_with(|| self.spans_of(hop.axes));
+        let bytes = hop.bytes(sizes);
+        let slowest = spans.iter().map(|&span| self.cluster.collective_seconds(kind, bytes, span)).fold(0.0, f64::max);
+        slowest + if hop.packs() { copy(hop.from) } else { 0.0 } + if hop.unpacks() { copy(hop.to) } else { 0.0 }
+    }
+
+    /// Groups differ when the mesh does not line up with the nodes, as `tp=3` on nodes of 8. The slowest sets the pace.
+    fn spans_of(&self, axes: &[Axis]) -> Vec<Span> {
+        let mesh = &self.mesh;
+        let leaders = (0..mesh.ranks()).filter(|&rank| axes.iter().all(|&axis| mesh.coordinate(rank, axis) == 0));
+        let mut spans = Vec::new();
+        for leader in leaders {
+            let span = self.cluster.span(mesh.group(leader, axes).into_iter().map(|rank| mesh.device(rank)));
+            if !spans.contains(&span) {
+                spans.push(span);
+            }
+        }
+        spans
+    }
+}

@@ -1,0 +1,157 @@
+//! The cheapest route between two layouts.
+//!
+//! A state is a layout of the lattice and a set of pending axes, and Dijkstra's algorithm runs once for each start.
+//! Invariant: a cost is the sum over the very steps that [`Router::route`] returns, and no detour through a third
+//! layout is cheaper.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::OnceLock;
+
+use shardwright_ir::{Error, Layout, Mesh, Reduction, Route, Step, TensorType};
+
+use super::Hop;
+use super::lattice::{Edge, Lattice};
+
+/// Cheapest routes among some layouts of one type, which are named by their place in the list given.
+///
+/// ```
+/// use shardwright_comm::{Cluster, Pricer, Router};
+/// use shardwright_ir::{Collective, DType, Layout, Mesh, Move, Phase, TensorType};
+///
+/// let (cluster, mesh) = (Cluster::preset("h100:8")?, "tp=8".parse::<Mesh>()?);
+/// let phases = [Phase::new("step", vec![], 1)];
+/// let pricer = Pricer::new(&cluster, &mesh, &phases)?;
+/// let ty = TensorType::new(DType::Bf16, [8192, 8192])?;
+/// let layouts = vec![Layout::parse("P", &ty, &mesh)?, Layout::parse("S0", &ty, &mesh)?];
+/// let router = Router::new(&ty, &mesh, layouts, |hop| pricer.hop(hop))?;
+/// assert_eq!(router.route(0, 1).unwrap().steps[0].kind, Move::Collective(Collective::ReduceScatter));
+/// # Ok::<(), shardwright_ir::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Router {
+    lattice: Lattice,
+    /// The cost of each edge of the lattice.
+    costs: Vec<Vec<f64>>,
+    layouts: Vec<Layout>,
+    /// The state of each given layout.
+    states: Vec<usize>,
+    /// How many bits of a state are its pending axes.
+    shift: usize,
+    /// For each given layout, the best way from it to every state.
+    trees: Vec<OnceLock<Vec<Arrival>>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Arrival {
+    cost: f64,
+    steps: u32,
+    previous: u32,
+    edge: u32,
+}
+
+impl Router {
+    /// A router whose steps cost what `cost` says. A step whose cost is infinite is never taken.
+    ///
+    /// Fails if a layout was made for another shape or mesh.
+    pub fn new(
+        ty: &TensorType,
+        mesh: &Mesh,
+        layouts: Vec<Layout>,
+        cost: impl Fn(&Hop<'_>) -> f64,
+    ) -> Result<Self, Error> {
+        if !layouts.iter().all(|layout| layout.suits(ty, mesh)) {
+            return Err(Error::new(format!("a layout was not made for {ty} on {mesh}")));
+        }
+        let lattice = Lattice::new(ty, mesh, &layouts);
+        let price = |(from, edges): (&Layout, &Vec<Edge>)| {
+            let hops = edges.iter().map(|e| Hop { ty, kind: e.kind, axes: &e.axes, from, to: &lattice.layouts[e.to] });
+            hops.map(|hop| cost(&hop).max(0.0)).collect()
+        };
+        let costs = lattice.layouts.iter().zip(&lattice.edges).map(price).collect();
+        let shift = if layouts.iter().any(|layout| layout.reduction().is_some()) { lattice.axes.len() } else { 0 };
+        let state = |layout: &Layout| {
+            let index = lattice.index.get(&layout.resolved());
+            let index = index.ok_or_else(|| Error::new(format!("no route reaches {}", layout.text(ty, mesh))))?;
+            Ok(index << shift | lattice.set(layout.pending().iter().copied()))
+        };
+        let states = layouts.iter().map(state).collect::<Result<_, Error>>()?;
+        Ok(Self { trees: vec![OnceLock::new(); layouts.len()], lattice, costs, layouts, states, shift })
+    }
+
+    /// The layouts that it was given.
+    pub fn layouts(&self) -> &[Layout] {
+        &self.layouts
+    }
+
+    /// The cost of [`route`](Self::route), or infinity if there is none.
+    pub fn cost(&self, from: usize, to: usize) -> f64 {
+        match self.stopover(from, to) {
+            None => self.tree(from)[self.states[to]].cost,
+            Some(state) => self.tree(from)[state].cost + self.grow(state)[self.states[to]].cost,
+        }
+    }
+
+    /// The cheapest route, and among those the one with the fewest steps.
+    pub fn route(&self, from: usize, to: usize) -> Option<Route> {
+        let (before, after) = (self.layouts[from].reduction(), self.layouts[to].reduction());
+        let steps = match self.stopover(from, to) {
+            None => self.steps(self.tree(from), self.states[to], before.or(after))?,
+            Some(state) => {
+                [self.steps(self.tree(from), state, before)?, self.steps(&self.grow(state), self.states[to], after)?]
+                    .concat()
+            }
+        };
+        Some(Route::new(self.layouts[from].clone(), steps))
+    }
+
+    /// One reduction must finish before another can be pending, so such a route stops at the target's splits.
+    fn stopover(&self, from: usize, to: usize) -> Option<usize> {
+        let (before, after) = (self.layouts[from].reduction()?, self.layouts[to].reduction()?);
+        (before != after).then_some(self.states[to] >> self.shift << self.shift)
+    }
+
+    fn tree(&self, from: usize) -> &[Arrival] {
+        self.trees[from].get_or_init(|| self.grow(self.states[from]))
+    }
+
+    fn grow(&self, start: usize) -> Vec<Arrival> {
+        let unreached = Arrival { cost: f64::INFINITY, steps: 0, previous: 0, edge: 0 };
+        let mut tree = vec![unreached; self.lattice.layouts.len() << self.shift];
+        tree[start].cost = 0.0;
+        // The bits of a float that is not negative order as the float does.
+        let mut queue = BinaryHeap::from([Reverse((0u64, 0u32, start))]);
+        while let Some(Reverse((bits, steps, state))) = queue.pop() {
+            if (bits, steps) != (tree[state].cost.to_bits(), tree[state].steps) {
+                continue;
+            }
+            let (layout, pending) = (state >> self.shift, state & ((1 << self.shift) - 1));
+            for (index, (edge, cost)) in self.lattice.edges[layout].iter().zip(&self.costs[layout]).enumerate() {
+                let left = pending & !edge.resolves;
+                if pending & edge.resolves != edge.resolves || left & edge.occupies != 0 {
+                    continue;
+                }
+                let (next, cost) = (edge.to << self.shift | left | edge.defers, f64::from_bits(bits) + cost);
+                if (cost, steps + 1) < (tree[next].cost, tree[next].steps) {
+                    tree[next] = Arrival { cost, steps: steps + 1, previous: state as u32, edge: index as u32 };
+                    queue.push(Reverse((cost.to_bits(), steps + 1, next)));
+                }
+            }
+        }
+        tree
+    }
+
+    fn steps(&self, tree: &[Arrival], end: usize, reduction: Option<Reduction>) -> Option<Vec<Step>> {
+        let (mut steps, mut state) = (Vec::new(), end);
+        while tree[state].steps > 0 {
+            let previous = tree[state].previous as usize;
+            let edge = &self.lattice.edges[previous >> self.shift][tree[state].edge as usize];
+            let pending = self.lattice.members(state & ((1 << self.shift) - 1));
+            let to = self.lattice.layouts[edge.to].with_pending(reduction.unwrap_or(Reduction::Sum), pending).ok()?;
+            steps.push(Step::new(edge.kind, edge.axes.clone(), to));
+            state = previous;
+        }
+        steps.reverse();
+        tree[end].cost.is_finite().then_some(steps)
+    }
+}
