@@ -13,6 +13,10 @@ use crate::cluster::{Link, Network};
 /// The share of a ring's rate that a tree keeps, from NCCL's tuning model.
 const TREE_EFFICIENCY: f64 = 0.92;
 
+/// NCCL's figures for its parallel aggregated trees (PAT): the share of a ring's rate, and the seconds for each rank.
+const PAT_EFFICIENCY: f64 = 0.75;
+const PAT_SECONDS_PER_RANK: f64 = 2.8e-6;
+
 /// Posting one more message of an all-to-all costs this share of a hop: they are in flight together.
 const HOPS_PER_PEER: f64 = 1.0 / 3.0;
 
@@ -29,7 +33,7 @@ impl Cluster {
         let network = self.network.as_ref().filter(|_| span.nodes > 1);
         let transfer = Transfer { link: &self.link, network, span, bytes: bytes as f64 };
         match kind {
-            Collective::AllGather | Collective::ReduceScatter => transfer.ring(1.0),
+            Collective::AllGather | Collective::ReduceScatter => transfer.ring(1.0).min(transfer.aggregated_trees()),
             Collective::AllToAll => transfer.all_to_all(),
             Collective::Permute => transfer.permute(),
             // An all-reduce; and it is the dearest kind, so the safe price for one that this model does not know.
@@ -65,6 +69,17 @@ impl Transfer<'_> {
         let latency = 2.0 * self.hops(f64::from(self.span.most - 1), self.tree_depth());
         let load = f64::from((self.span.most - 1).min(2)) / TREE_EFFICIENCY;
         self.seconds(latency, self.over_link(load), self.tree_network_load())
+    }
+
+    /// Gathers or scatters along a binomial tree for each shard, which spares a long ring's chain of network hops.
+    /// NCCL offers it only to groups with one rank a node.
+    fn aggregated_trees(&self) -> f64 {
+        if self.span.most > 1 {
+            return f64::INFINITY;
+        }
+        let ranks = f64::from(self.span.ranks);
+        let latency = self.hops(0.0, self.tree_depth()) + ranks * PAT_SECONDS_PER_RANK;
+        self.seconds(latency, 0.0, (ranks - 1.0) / (ranks * PAT_EFFICIENCY))
     }
 
     /// The node's switch reduces and broadcasts, so a device sends its buffer once and its reduced shard once.

@@ -69,7 +69,8 @@ fn on_gpu(gpu: &Gpu, kernel: &Kernel) -> f64 {
     };
     let compute = flops / (gpu.compute_efficiency * kernel.rate(peak, gpu.attention_efficiency, gpu.f32_flops));
     let memory = kernel.bytes.max(0.0) / (gpu.memory_bandwidth * gpu.memory_efficiency);
-    gpu.launch + ramped(roofline(compute, memory), gpu.launch, gpu.ramp)
+    // A small matmul has too few tiles to fill the GPU, and a middling one ends on a part-filled wave.
+    gpu.launch + roofline(ramped(compute, gpu.launch, gpu.ramp), memory)
 }
 
 fn on_cpu(cpu: &Cpu, ranks: usize, kernel: &Kernel) -> f64 {
