@@ -60,7 +60,7 @@ impl Cluster {
     /// If there are no ranks or too many, or they have no memory.
     pub fn cpu(ranks: usize, memory_per_rank: u64) -> Result<Self, Error> {
         if memory_per_rank == 0 {
-            return Err(Error::new("a rank cannot have no memory").with_help("give each rank a size such as `4 GiB`"));
+            return Err(Error::new("a rank needs some memory").with_help("give each rank a size such as `4 GiB`"));
         }
         let device = Device { name: "CPU".into(), memory: memory_per_rank, processor: Processor::Cpu(ORDINARY_CORE) };
         Ok(Self { devices: check_count(ranks)?, devices_per_node: ranks, device, link: SHARED_MEMORY, network: None })

@@ -31,9 +31,11 @@ impl Cluster {
     /// ```
     ///
     /// # Errors
-    /// If the text is not TOML, is of a newer version, or has a key that is unknown, missing, ambiguous or out of range.
+    /// If it is not TOML, is of a newer version, or has a key that is unknown, missing, ambiguous or out of range.
     pub fn from_toml(text: &str) -> Result<Self, Error> {
-        let table: toml::Table = text.trim_start_matches('\u{feff}').parse().map_err(|error: toml::de::Error| {
+        // TOML forbids these, but they are invisible: an error that pointed at one would show a line that looks right.
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
+        let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             Error::new(error.to_string().trim_end())
                 .with_help("a cluster file is TOML, with names and units in straight quotes: memory = \"80 GiB\"")
         })?;
@@ -136,6 +138,10 @@ fn gpu_base(top: &Section<'_>, device: &Section<'_>, link: &Section<'_>) -> Resu
     // A misspelt key is reported as that, not as a missing one.
     read_device(&mut cluster.device, device)?;
     read_link(&mut cluster.link, link)?;
+    if !device.is_given() {
+        return Err(Error::new("the cluster file names no hardware")
+            .with_help("start it with a line such as `preset = \"h100\"`, or describe a [device]"));
+    }
     device.require("memory", "\"80 GiB\"")?;
     device.require("memory_bandwidth", "\"3350 GB/s\"")?;
     device.require("matmul_flops", "\"989 TFLOP/s\"")?;
@@ -157,7 +163,7 @@ fn read_device(device: &mut Device, section: &Section<'_>) -> Result<(), Error> 
     }
     device.memory = section.capacity("memory")?.unwrap_or(device.memory);
     if let Some(name) = section.text("name")? {
-        device.name = name.into();
+        device.name = name.split_whitespace().collect::<Vec<_>>().join(" ");
     }
     Ok(())
 }

@@ -63,7 +63,7 @@ impl<'a> Section<'a> {
         }
         let place = if self.name.is_empty() { "at the top".to_string() } else { format!("under [{}]", self.name) };
         Err(Error::new(format!("`{}` is missing", self.path(key)))
-            .with_help(format!("add a line such as `{key} = {example}` {place}, or start from a `preset`")))
+            .with_help(format!("add a line such as `{key} = {example}` {place}")))
     }
 
     pub(super) fn text(&self, key: &str) -> Result<Option<&'a str>, Error> {

@@ -98,7 +98,7 @@ impl Transfer<'_> {
         )
     }
 
-    /// Every piece goes straight to its owner, so a rank's remote pieces all leave through its own share of the network.
+    /// Every piece goes straight to its owner, so a rank's remote pieces all use its own share of the network.
     fn all_to_all(&self) -> f64 {
         let ranks = f64::from(self.span.ranks);
         let (near, far) = (f64::from(self.span.most - 1), f64::from(self.span.ranks - self.span.fewest));

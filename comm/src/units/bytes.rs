@@ -54,7 +54,7 @@ pub(crate) fn parse_capacity(text: &str) -> Result<u64, Error> {
         return Err(Error::new(format!("`{text}` has no unit")).with_help(help));
     }
     match parse_bytes(text)? {
-        0 => Err(Error::new("a device cannot have no memory").with_help(help)),
+        0 => Err(Error::new("a device needs some memory").with_help(help)),
         bytes => Ok(bytes),
     }
 }

@@ -137,9 +137,7 @@ impl Constants {
     pub(crate) fn to_toml(&self) -> String {
         let set = |(set, values): (&Set, &Vec<f64>)| format!("\n[{}.{}]\n{}", set.section, set.name, set.lines(values));
         let sets: String = SETS.iter().zip(&self.0).map(set).collect();
-        format!(
-            "# Written by `cargo xtask fit`. docs/cost-model.md explains the constants and credits the measurements.\n{sets}"
-        )
+        format!("# Written by `cargo xtask fit`. docs/cost-model.md explains it and credits the measurements.\n{sets}")
     }
 
     fn cluster(&self, system: &System) -> Result<Cluster> {

@@ -10,6 +10,8 @@ mod minimize;
 mod plot;
 mod rows;
 mod score;
+#[cfg(test)]
+mod tests;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -39,7 +41,10 @@ struct Arguments {
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+    run(Arguments::parse())
+}
+
+fn run(arguments: Arguments) -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask lies inside the repository")?;
     let folder = arguments.measured.unwrap_or_else(|| root.join("../shared/measured"));
     if !folder.exists() {
