@@ -1,1 +1,42 @@
-//! Runs a sharded program on CPU ranks.
+//! Runs a sharded program on CPU ranks: threads of one process, with collectives through shared memory.
+//!
+//! ```
+//! use std::collections::BTreeMap;
+//! use std::sync::Arc;
+//! use shardwright_comm::Cluster;
+//! use shardwright_exec::Session;
+//! use shardwright_ir::{Builder, DType, Layout, Mesh, NodePlan, Plan, Route, Tensor, Unary};
+//! use shardwright_passes::Program;
+//!
+//! let mut b = Builder::new();
+//! let x = b.input("x", DType::F32, [3])?;
+//! let y = b.unary(Unary::Relu, x)?;
+//! b.batched_output("y", y)?;
+//! let graph = b.finish()?;
+//!
+//! // One rank takes two elements, and the other the third.
+//! let mesh: Mesh = "dp=2".parse()?;
+//! let split = Route::new(Layout::parse("S0", graph.ty(x), &mesh)?, vec![]);
+//! let nodes = [NodePlan::new(vec![], split.clone()), NodePlan::new(vec![split.clone()], split.clone())];
+//! let plan = Plan::new(mesh, nodes.map(Arc::new).into(), vec![split]);
+//! let program = Program::new(&graph, &plan, &Cluster::cpu(2, 1 << 30)?)?;
+//!
+//! let mut session = Session::new(&program, &BTreeMap::new())?;
+//! let outputs = session.run(&[("x", &Tensor::from_f32(&[3], &[1.0, -2.0, 3.0])?)])?;
+//! assert_eq!(outputs[0].to_f32(), [1.0, 0.0, 3.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod communicator;
+mod convert;
+mod copy;
+mod cpu;
+mod error;
+mod load;
+mod rank;
+mod session;
+mod threads;
+mod wait;
+
+pub use error::Error;
+pub use session::Session;

@@ -1,0 +1,131 @@
+//! One rank's side of a change of layout.
+
+use std::ops::Range;
+
+use shardwright_ir::{Collective, DType, Layout, Mesh, Move, Reduction, Shard, Step, TensorType};
+
+use crate::communicator::{Communicator, Exchange};
+use crate::copy::Transfer;
+use crate::error::Halt;
+
+/// A step that needs no peer.
+pub(crate) enum Local {
+    Copy(Transfer),
+    /// Every rank of a group but the first holds zeros once a sum is deferred.
+    Zero,
+}
+
+impl Local {
+    pub(crate) fn new(ty: &TensorType, from: &Layout, step: &Step, mesh: &Mesh, rank: usize) -> Self {
+        let first = step.axes.iter().all(|&axis| mesh.coordinate(rank, axis) == 0);
+        if step.kind == Move::Defer && step.to.reduction() == Some(Reduction::Sum) && !first {
+            return Self::Zero;
+        }
+        Self::Copy(Transfer::new(ty, &from.shard(ty, mesh, rank), &step.to.shard(ty, mesh, rank)))
+    }
+
+    pub(crate) fn run(&self, sizes: &[usize], input: &[u8], output: &mut [u8]) {
+        match self {
+            Self::Copy(transfer) => transfer.copy(sizes, input, output),
+            Self::Zero => output.fill(0),
+        }
+    }
+}
+
+/// The pieces of one shard, one for each peer, and where they lie in a buffer at this run's sizes.
+pub(crate) struct Pieces {
+    /// Between the shard and each piece, in the direction that the data goes.
+    transfers: Vec<Transfer>,
+    outgoing: bool,
+    /// Whether the buffer is a staging one, with the pieces end to end, rather than the shard itself.
+    staged: bool,
+    parts: Vec<Range<usize>>,
+    element_bytes: usize,
+}
+
+impl Pieces {
+    fn new(ty: &TensorType, own: &Shard, peers: impl Iterator<Item = Shard>, outgoing: bool, staged: bool) -> Self {
+        let transfer = |peer: Shard| {
+            let piece = own.intersect(&peer);
+            if outgoing { Transfer::new(ty, own, &piece) } else { Transfer::new(ty, &piece, own) }
+        };
+        let transfers: Vec<Transfer> = peers.map(transfer).collect();
+        Self { parts: vec![0..0; transfers.len()], transfers, outgoing, staged, element_bytes: ty.dtype().bytes() }
+    }
+
+    fn locate(&mut self, sizes: &[usize]) {
+        let mut end = 0;
+        for (transfer, part) in self.transfers.iter().zip(&mut self.parts) {
+            let mut start = if self.staged { end } else { 0 };
+            if !self.staged {
+                let outgoing = self.outgoing;
+                // The piece is one run of the shard, or nothing.
+                transfer
+                    .for_each(sizes, &mut |from, to, _| start = if outgoing { from } else { to } * self.element_bytes);
+            }
+            end = start + transfer.bytes(sizes);
+            *part = start..end;
+        }
+    }
+
+    /// Packs the shard into the staging buffer, or unpacks that into the shard.
+    pub(crate) fn stage(&self, sizes: &[usize], from: &[u8], to: &mut [u8]) {
+        for (transfer, part) in self.transfers.iter().zip(&self.parts) {
+            if self.outgoing {
+                transfer.copy(sizes, from, &mut to[part.clone()]);
+            } else {
+                transfer.copy(sizes, &from[part.clone()], to);
+            }
+        }
+    }
+}
+
+/// A step that is a collective. A peer gets the elements that this rank has before and the peer holds after.
+pub(crate) struct Remote {
+    kind: Collective,
+    reduction: Option<(Reduction, DType)>,
+    group: Vec<usize>,
+    position: usize,
+    pub(crate) sent: Pieces,
+    pub(crate) received: Pieces,
+}
+
+impl Remote {
+    /// `staged` says whether the program has a buffer to pack into, and one to unpack from.
+    pub(crate) fn new(
+        kind: Collective,
+        (ty, from, step): (&TensorType, &Layout, &Step),
+        staged: [bool; 2],
+        mesh: &Mesh,
+        rank: usize,
+    ) -> Self {
+        let group = match (kind, &step.axes[..]) {
+            (Collective::Permute, &[a, b]) => {
+                vec![mesh.moved(mesh.moved(rank, a, mesh.coordinate(rank, b)), b, mesh.coordinate(rank, a))]
+            }
+            _ => mesh.group(rank, &step.axes),
+        };
+        let (before, after) = (|rank| from.shard(ty, mesh, rank), |rank| step.to.shard(ty, mesh, rank));
+        let reduces = matches!(kind, Collective::AllReduce | Collective::ReduceScatter);
+        Self {
+            kind,
+            reduction: from.reduction().filter(|_| reduces).map(|reduction| (reduction, ty.dtype())),
+            position: group.iter().position(|&peer| peer == rank).unwrap_or(0),
+            sent: Pieces::new(ty, &before(rank), group.iter().copied().map(after), true, staged[0]),
+            received: Pieces::new(ty, &after(rank), group.iter().copied().map(before), false, staged[1]),
+            group,
+        }
+    }
+
+    /// Finds the pieces at these run-time sizes. It comes before all else in a run.
+    pub(crate) fn locate(&mut self, sizes: &[usize]) {
+        self.sent.locate(sizes);
+        self.received.locate(sizes);
+    }
+
+    pub(crate) fn exchange(&self, peers: &mut dyn Communicator, send: &[u8], receive: &mut [u8]) -> Result<u64, Halt> {
+        let Self { kind, reduction, position, .. } = *self;
+        let (group, send_parts, receive_parts) = (&self.group, &self.sent.parts, &self.received.parts);
+        peers.exchange(Exchange { kind, reduction, group, position, send, send_parts, receive, receive_parts })
+    }
+}

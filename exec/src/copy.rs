@@ -1,0 +1,133 @@
+//! Copies between two shards of one tensor.
+//!
+//! Slicing an input, reading a weight, packing a peer's piece and assembling an output are all this one copy: a whole
+//! tensor and a packed piece are shards too. It is worked out once, at the bounds, and cut short at run time.
+
+use std::ops::Range;
+
+use shardwright_ir::{Shape, Shard, Size, TensorType};
+
+/// Where a shard lies in each dim: enough to find its shape at any run-time sizes.
+#[derive(Clone, Debug)]
+pub(crate) struct Extent {
+    /// For each dim: its size, the first index held, and how many are held at the bound.
+    dims: Vec<(Size, usize, usize)>,
+}
+
+impl Extent {
+    pub(crate) fn new(ty: &TensorType, shard: &Shard) -> Self {
+        let dims = ty.sizes().iter().zip(shard.offset()).zip(shard.shape());
+        Self { dims: dims.map(|((&size, start), length)| (size, start, length)).collect() }
+    }
+
+    /// The local shape. A dim with a run-time size is one range, which loses its end.
+    pub(crate) fn shape(&self, sizes: &[usize]) -> Shape {
+        self.dims.iter().map(|&(size, start, length)| length.min(size.at(sizes).saturating_sub(start))).collect()
+    }
+
+    pub(crate) fn elements(&self, sizes: &[usize]) -> usize {
+        self.shape(sizes).iter().product()
+    }
+
+    /// The first global index held of a dim.
+    pub(crate) fn start(&self, dim: usize) -> usize {
+        self.dims[dim].1
+    }
+
+    /// The length of a dim of the whole tensor.
+    pub(crate) fn whole(&self, dim: usize, sizes: &[usize]) -> usize {
+        self.dims[dim].0.at(sizes)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    from: usize,
+    to: usize,
+    length: usize,
+}
+
+/// Moves the elements that two shards have in common from one to the other.
+#[derive(Clone, Debug)]
+pub(crate) struct Transfer {
+    from: Extent,
+    to: Extent,
+    common: Extent,
+    /// For each dim, the common indices as local positions on both sides.
+    runs: Vec<Vec<Run>>,
+    element_bytes: usize,
+}
+
+impl Transfer {
+    pub(crate) fn new(ty: &TensorType, from: &Shard, to: &Shard) -> Self {
+        let common = from.intersect(to);
+        let runs = |dim| {
+            let ranges = common.ranges(dim);
+            let starts = positions(from.ranges(dim), ranges).zip(positions(to.ranges(dim), ranges));
+            starts.zip(ranges).map(|((from, to), range)| Run { from, to, length: range.len() }).collect()
+        };
+        Self {
+            runs: (0..ty.dims()).map(runs).collect(),
+            from: Extent::new(ty, from),
+            to: Extent::new(ty, to),
+            common: Extent::new(ty, &common),
+            element_bytes: ty.dtype().bytes(),
+        }
+    }
+
+    /// The bytes that it moves.
+    pub(crate) fn bytes(&self, sizes: &[usize]) -> usize {
+        self.common.elements(sizes) * self.element_bytes
+    }
+
+    pub(crate) fn copy(&self, sizes: &[usize], from: &[u8], to: &mut [u8]) {
+        let width = self.element_bytes;
+        self.for_each(sizes, &mut |source, target, length| {
+            to[target * width..][..length * width].copy_from_slice(&from[source * width..][..length * width]);
+        });
+    }
+
+    /// Calls `run` with the source's first element, the target's and the length of each contiguous run.
+    pub(crate) fn for_each(&self, sizes: &[usize], run: &mut dyn FnMut(usize, usize, usize)) {
+        let shapes = [&self.from, &self.to, &self.common].map(|extent| extent.shape(sizes));
+        if shapes[2].contains(&0) {
+            return;
+        }
+        // Trailing dims that both sides hold in full are one block.
+        let partial = (0..self.runs.len()).rfind(|&d| shapes[0][d] != shapes[2][d] || shapes[1][d] != shapes[2][d]);
+        match partial {
+            None => run(0, 0, shapes[2].iter().product()),
+            Some(last) => {
+                let block: usize = shapes[2][last + 1..].iter().product();
+                self.walk(&shapes, 0..last, [0, 0], &mut |from, to, length| {
+                    run(from * block, to * block, length * block)
+                });
+            }
+        }
+    }
+
+    fn walk(&self, shapes: &[Shape; 3], dims: Range<usize>, at: [usize; 2], emit: &mut dyn FnMut(usize, usize, usize)) {
+        let dim = dims.start;
+        for run in &self.runs[dim] {
+            let (from, to) = (at[0] * shapes[0][dim] + run.from, at[1] * shapes[1][dim] + run.to);
+            let length = run.length.min(shapes[2][dim]);
+            if dims.is_empty() {
+                emit(from, to, length);
+            } else {
+                (0..length).for_each(|index| self.walk(shapes, dim + 1..dims.end, [from + index, to + index], emit));
+            }
+        }
+    }
+}
+
+/// The local position of the start of each of `parts`, among the indices `held`.
+fn positions<'a>(mut held: &'a [Range<usize>], parts: &'a [Range<usize>]) -> impl Iterator<Item = usize> {
+    let mut before = 0;
+    parts.iter().map(move |part| {
+        while held[0].end <= part.start {
+            before += held[0].len();
+            held = &held[1..];
+        }
+        before + part.start - held[0].start
+    })
+}

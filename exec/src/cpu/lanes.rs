@@ -1,0 +1,172 @@
+//! The few vector operations that the kernels are written in, and their portable form.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+/// The most lanes that any instruction set has.
+pub(super) const MAX_WIDTH: usize = 16;
+
+/// An instruction set. Its methods are fast only when inlined into [`enabled`](Self::enabled).
+pub(crate) trait Lanes: Copy {
+    type Vector: Pod;
+    /// The f32 lanes of a vector.
+    const WIDTH: usize;
+    /// The rows of a matmul's tile: as many as leave registers for two vectors a row and the operands.
+    const ROWS: usize;
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, with the instruction set switched on.
+    fn enabled<R>(self, kernel: impl FnOnce() -> R) -> R;
+    fn splat(self, x: f32) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn sum(self, vector: Self::Vector) -> f32;
+    fn load_bf16(self, elements: &[bf16]) -> Self::Vector;
+    fn load_f16(self, elements: &[f16]) -> Self::Vector;
+    /// Widens the first and the second of the two bf16 that each lane holds.
+    fn unzip_bf16(self, pairs: Self::Vector) -> [Self::Vector; 2];
+    /// Transposes the square in the first `WIDTH` vectors.
+    fn transpose(self, rows: &mut [Self::Vector; MAX_WIDTH]);
+    /// Hints that the bytes so far past the start of `elements`, which need not exist, will be read soon.
+    fn prefetch<E>(self, elements: &[E], bytes: usize);
+
+    /// The first vector's worth of bytes.
+    #[inline(always)]
+    fn load_bits<E: Pod>(self, elements: &[E]) -> Self::Vector {
+        read(elements)
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Self::Vector, out: &mut [f32]) {
+        bytemuck::cast_slice_mut(&mut out[..Self::WIDTH]).copy_from_slice(bytemuck::bytes_of(&vector));
+    }
+}
+
+/// Reads a `T` from the start of `elements`, aligned or not.
+#[inline(always)]
+pub(super) fn read<E: Pod, T: Pod>(elements: &[E]) -> T {
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&elements[..size_of::<T>() / size_of::<E>()]))
+}
+
+/// A floating-point type that kernels widen to f32 as they load it.
+pub(super) trait Element: Pod {
+    const IS_BF16: bool = false;
+    fn widen(self) -> f32;
+    fn load<L: Lanes>(lanes: L, elements: &[Self]) -> L::Vector;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn load<L: Lanes>(lanes: L, elements: &[Self]) -> L::Vector {
+        lanes.load_bits(elements)
+    }
+}
+
+impl Element for bf16 {
+    const IS_BF16: bool = true;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn load<L: Lanes>(lanes: L, elements: &[Self]) -> L::Vector {
+        lanes.load_bf16(elements)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline(always)]
+    fn load<L: Lanes>(lanes: L, elements: &[Self]) -> L::Vector {
+        lanes.load_f16(elements)
+    }
+}
+
+/// Evaluates `$body` with `$element` as the [`Element`] of a floating-point `DType`.
+macro_rules! with_element {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match $dtype {
+            shardwright_ir::DType::Bf16 => {
+                type $element = half::bf16;
+                $body
+            }
+            shardwright_ir::DType::F16 => {
+                type $element = half::f16;
+                $body
+            }
+            _ => {
+                type $element = f32;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_element;
+
+/// Plain arrays, which the compiler turns into whatever the target always has: NEON, or SSE2.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+impl Lanes for Portable {
+    type Vector = [f32; 4];
+    const WIDTH: usize = 4;
+    const ROWS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 4 };
+
+    fn enabled<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> [f32; 4] {
+        [x; 4]
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
+        // Without the instruction, a fused multiply-add is a slow library call.
+        let lane = |i: usize| if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] };
+        [lane(0), lane(1), lane(2), lane(3)]
+    }
+
+    #[inline(always)]
+    fn sum(self, [a, b, c, d]: [f32; 4]) -> f32 {
+        (a + c) + (b + d)
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, elements: &[bf16]) -> [f32; 4] {
+        read::<_, [bf16; 4]>(elements).map(Element::widen)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, elements: &[f16]) -> [f32; 4] {
+        read::<_, [f16; 4]>(elements).map(Element::widen)
+    }
+
+    #[inline(always)]
+    fn unzip_bf16(self, pairs: [f32; 4]) -> [[f32; 4]; 2] {
+        let pairs: [[bf16; 2]; 4] = bytemuck::cast(pairs);
+        [pairs.map(|pair| pair[0].widen()), pairs.map(|pair| pair[1].widen())]
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [[f32; 4]; MAX_WIDTH]) {
+        let [a, b, c, d, ..] = *rows;
+        for (i, row) in rows[..4].iter_mut().enumerate() {
+            *row = [a[i], b[i], c[i], d[i]];
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<E>(self, _: &[E], _: usize) {}
+}

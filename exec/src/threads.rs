@@ -1,0 +1,191 @@
+//! Collectives between threads: each rank reads what it needs straight from its peers' buffers.
+//!
+//! A rank posts where its buffers are and advances its clock; it then waits for its peers' clocks, reads, and advances
+//! its clock again. Invariant: a rank writes to nothing that it has posted, and posts nothing new, until every peer's
+//! clock says that the peer has finished reading. A rank that fails or is aborted runs no further instruction, and
+//! the session keeps all memory until every rank has stopped.
+#![expect(unsafe_code, reason = "peers read each other's arenas in place; a staging copy would double the traffic")]
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+
+use shardwright_ir::{Collective, DType, Error, Reduction};
+
+use crate::communicator::{Communicator, Exchange};
+use crate::cpu::Cpu;
+use crate::error::Halt;
+use crate::wait::Patience;
+
+/// What one rank shows the others. It has cache lines of its own, so that waiting on one rank disturbs no other.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+struct Post {
+    clock: AtomicU64,
+    send: AtomicPtr<u8>,
+    send_parts: AtomicPtr<Range<usize>>,
+    parts: AtomicUsize,
+    receive: AtomicPtr<u8>,
+}
+
+/// What the ranks of a session share.
+#[derive(Debug)]
+pub(crate) struct Board {
+    posts: Vec<Post>,
+    aborted: AtomicBool,
+    patience: Patience,
+}
+
+impl Board {
+    pub(crate) fn new(ranks: usize) -> Self {
+        let posts = (0..ranks).map(|_| Post::default()).collect();
+        Self { posts, aborted: AtomicBool::new(false), patience: Patience::new(ranks) }
+    }
+
+    /// Makes every rank that waits for a peer give up.
+    pub(crate) fn abort(&self) {
+        self.aborted.store(true, Release);
+    }
+
+    /// Readies the board for a run. No rank may be running.
+    pub(crate) fn reset(&self) {
+        self.aborted.store(false, Relaxed);
+        self.posts.iter().for_each(|post| post.clock.store(0, Relaxed));
+    }
+}
+
+/// One rank's place at the board.
+pub(crate) struct Threads {
+    board: Arc<Board>,
+    rank: usize,
+    cpu: Cpu,
+}
+
+impl Threads {
+    pub(crate) fn new(board: Arc<Board>, rank: usize) -> Self {
+        Self { board, rank, cpu: Cpu::best() }
+    }
+
+    /// Advances this rank's clock, and waits for the group's to get as far.
+    fn meet(&self, group: &[usize]) -> Result<(), Halt> {
+        let Board { posts, aborted, patience } = &*self.board;
+        let now = posts[self.rank].clock.load(Relaxed) + 1;
+        posts[self.rank].clock.store(now, Release);
+        for &peer in group {
+            let arrived = || posts[peer].clock.load(Acquire) >= now;
+            patience.until(|| arrived() || aborted.load(Acquire));
+            if !arrived() {
+                return Err(Halt::Aborted);
+            }
+        }
+        Ok(())
+    }
+
+    /// The bytes that a peer has posted for the rank at `position`.
+    ///
+    /// # Safety
+    /// The caller has met the peer since it posted, and drops the slice before the meeting that ends the exchange.
+    unsafe fn posted<'a>(&self, peer: usize, position: usize, expected: usize) -> Result<&'a [u8], Halt> {
+        let post = &self.board.posts[peer];
+        // SAFETY: the peer's parts are alive and unchanged, by the module's invariant.
+        let parts = unsafe { std::slice::from_raw_parts(post.send_parts.load(Relaxed), post.parts.load(Relaxed)) };
+        let part = parts.get(position).filter(|part| part.len() == expected);
+        let part = part.ok_or_else(|| Error::new(format!("rank {peer} did not send the {expected} bytes expected")))?;
+        // SAFETY: so is its buffer, and it checked before posting that every part lies within that.
+        Ok(unsafe { std::slice::from_raw_parts(post.send.load(Relaxed).add(part.start), part.len()) })
+    }
+
+    /// Combines `range` of what every peer posted into `out`, in the group's order.
+    ///
+    /// # Safety
+    /// As for [`posted`](Self::posted).
+    unsafe fn reduce(&self, terms: &Terms<'_>, range: Range<usize>, out: &mut [u8]) -> Result<u64, Halt> {
+        // Blocks that stay in the first-level cache, and in f32 until the last term, so that 16-bit sums round once.
+        let mut sum = [0.0; 1024];
+        let block = sum.len() * terms.dtype.bytes();
+        for (index, out) in out.chunks_mut(block).enumerate() {
+            let sum = &mut sum[..out.len() / terms.dtype.bytes()];
+            for (place, &peer) in terms.group.iter().enumerate() {
+                // SAFETY: the caller's promise.
+                let term = unsafe { self.posted(peer, terms.position, terms.length) }?;
+                let term = &term[range.start + index * block..][..out.len()];
+                if place == 0 {
+                    terms.dtype.widen(term, sum)
+                } else {
+                    self.cpu.combine(terms.reduction, terms.dtype, term, sum)
+                }
+            }
+            terms.dtype.narrow(sum, out);
+        }
+        Ok((range.len() * (terms.group.len() - 1)) as u64)
+    }
+
+    /// A reduce-scatter and then an all-gather, so that a rank reads twice the buffer whatever the group's size.
+    ///
+    /// # Safety
+    /// As for [`posted`](Self::posted); and `receive` is this rank's posted buffer of `terms.length` bytes.
+    unsafe fn all_reduce(&self, terms: &Terms<'_>, receive: *mut u8) -> Result<u64, Halt> {
+        let size = (terms.length / terms.dtype.bytes()).div_ceil(terms.group.len()) * terms.dtype.bytes();
+        let chunk = |place: usize| (place * size).min(terms.length)..((place + 1) * size).min(terms.length);
+        let own = chunk(terms.position);
+        // SAFETY: the chunk lies within `receive`, and peers read it only after the next meeting.
+        let mut taken = unsafe {
+            self.reduce(terms, own.clone(), std::slice::from_raw_parts_mut(receive.add(own.start), own.len()))
+        }?;
+        self.meet(terms.group)?;
+        for (place, &peer) in terms.group.iter().enumerate().filter(|&(place, _)| place != terms.position) {
+            let (theirs, from) = (chunk(place), self.board.posts[peer].receive.load(Relaxed));
+            // SAFETY: the peer's buffer is as long as the part that it posted, which `posted` compares with ours. It
+            // has finished this chunk and now writes only the others, while peers read only our own chunk.
+            unsafe {
+                self.posted(peer, terms.position, terms.length)?;
+                std::ptr::copy_nonoverlapping(from.add(theirs.start), receive.add(theirs.start), theirs.len());
+            }
+            taken += theirs.len() as u64;
+        }
+        Ok(taken)
+    }
+}
+
+/// The terms of a reduction: one part of `length` bytes from each of the group.
+struct Terms<'a> {
+    group: &'a [usize],
+    position: usize,
+    length: usize,
+    reduction: Reduction,
+    dtype: DType,
+}
+
+impl Communicator for Threads {
+    fn exchange(&mut self, exchange: Exchange<'_>) -> Result<u64, Halt> {
+        let Exchange { kind, reduction, group, position, send, send_parts, receive, receive_parts } = exchange;
+        let in_two_phases = kind == Collective::AllReduce && group.len() > 2;
+        assert!(
+            send_parts.iter().all(|part| part.end <= send.len() && (!in_two_phases || part.len() == receive.len()))
+        );
+        let (post, length) = (&self.board.posts[self.rank], receive.len());
+        post.send.store(send.as_ptr().cast_mut(), Relaxed);
+        post.send_parts.store(send_parts.as_ptr().cast_mut(), Relaxed);
+        post.parts.store(send_parts.len(), Relaxed);
+        let target = receive.as_mut_ptr();
+        post.receive.store(target, Relaxed);
+        self.meet(group)?;
+        let mut taken = 0;
+        match reduction.map(|(reduction, dtype)| Terms { group, position, length, reduction, dtype }) {
+            // SAFETY: here and below, the group has just met, and no slice outlives the statement.
+            Some(terms) if in_two_phases => taken = unsafe { self.all_reduce(&terms, target) }?,
+            // SAFETY: as above.
+            Some(terms) => taken = unsafe { self.reduce(&terms, 0..length, receive) }?,
+            None => {
+                for (&peer, part) in group.iter().zip(receive_parts) {
+                    // SAFETY: as above.
+                    receive[part.clone()].copy_from_slice(unsafe { self.posted(peer, position, part.len()) }?);
+                    taken += if peer == self.rank { 0 } else { part.len() as u64 };
+                }
+            }
+        }
+        self.meet(group)?;
+        Ok(taken)
+    }
+}
