@@ -1,1 +1,5 @@
 //! The search for the fastest sharding plan within a memory budget.
+
+mod solver;
+
+pub use solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};

@@ -1,0 +1,142 @@
+//! One run of the schedule, on a weighted sum of cost and memory.
+//!
+//! Invariant: a step's table holds, for each choice of its scope, at most the least weighted sum of all that was
+//! eliminated into it, and exactly that unless the step is bounded.
+
+use std::sync::Arc;
+
+use super::kernel::Kernel;
+use super::problem::Choice;
+use super::reduce::Reduced;
+use super::schedule::{Part, Schedule};
+
+#[derive(Clone)]
+pub(super) struct Pass<'a> {
+    pub(super) problem: &'a Reduced,
+    pub(super) schedule: &'a Schedule,
+    /// If not, a cost only says what is forbidden.
+    counts_cost: bool,
+    /// The weight of each kind of memory.
+    pub(super) prices: [f64; 2],
+    /// The problem's tables, then the steps'.
+    tables: Vec<Arc<[f64]>>,
+    /// The least weighted sum of any assignment, or a lower bound on it.
+    pub(super) least: f64,
+}
+
+impl<'a> Pass<'a> {
+    /// Minimises cost alone.
+    pub(super) fn of_cost(problem: &'a Reduced, schedule: &'a Schedule) -> Self {
+        Self { problem, schedule, counts_cost: true, prices: [0.0; 2], tables: problem.tables.clone(), least: 0.0 }
+            .run(None)
+    }
+
+    /// Minimises priced memory alone, over the assignments that are allowed.
+    pub(super) fn of_memory(problem: &'a Reduced, schedule: &'a Schedule, prices: [f64; 2]) -> Self {
+        let mask = |cost: &f64| if cost.is_finite() { 0.0 } else { f64::INFINITY };
+        let tables = problem.tables.iter().map(|table| table.iter().map(mask).collect()).collect();
+        Self { problem, schedule, counts_cost: false, prices, tables, least: 0.0 }.run(None)
+    }
+
+    /// The same pass at other prices. It shares the tables that the change cannot reach.
+    pub(super) fn repriced(&self, prices: [f64; 2]) -> Self {
+        let tables = self.tables[..self.problem.tables.len()].to_vec();
+        Self { prices, tables, ..*self }.run(Some(self))
+    }
+
+    fn run(mut self, earlier: Option<&Self>) -> Self {
+        let mut kernel = Kernel::default();
+        let mut own = Vec::new();
+        for step in &self.schedule.steps {
+            let is_unchanged = |earlier: &&Self| {
+                (0..2).all(|kind| step.depends & 1 << kind == 0 || earlier.prices[kind] == self.prices[kind])
+            };
+            let table = match earlier.filter(is_unchanged) {
+                Some(earlier) => earlier.tables[self.tables.len()].clone(),
+                None => {
+                    own.clear();
+                    if let Some(class) = step.class {
+                        own.extend(self.problem.classes[class].choices.iter().map(|choice| self.weigh(choice)));
+                    }
+                    own.resize(step.options, 0.0);
+                    kernel.run(step, &own, &self.tables)
+                }
+            };
+            self.tables.push(table);
+        }
+        let roots = self.schedule.parts.iter().filter(|part| part.scope.is_empty());
+        self.least = roots.fold(0.0, |sum, part| sum + self.result(part, &[]));
+        self
+    }
+
+    fn weigh(&self, choice: &Choice) -> f64 {
+        let cost = if self.counts_cost { choice.cost } else { 0.0 };
+        cost + self.prices[0] * choice.memory[0] as f64 + self.prices[1] * choice.memory[1] as f64
+    }
+
+    /// The lower bound that this pass puts on the cost of any assignment whose memory is within `room`.
+    pub(super) fn bound(&self, room: [f64; 2]) -> f64 {
+        let refund = self.prices[0] * room[0] + self.prices[1] * room[1];
+        // High prices leave the cost as a small difference of large sums, so their rounding must not count as proof.
+        self.least - refund * (1.0 + 1e-13)
+    }
+
+    /// Where in a part's table the options of its scope are.
+    pub(super) fn entry(&self, part: &Part, options: &[u32]) -> usize {
+        let axes = part.scope.iter().zip(&self.schedule.steps[part.step].shape);
+        axes.fold(0, |entry, (&node, length)| entry * length + options[node as usize] as usize)
+    }
+
+    /// The value of a part's table at the options of its scope.
+    pub(super) fn result(&self, part: &Part, options: &[u32]) -> f64 {
+        self.tables[self.problem.tables.len() + part.step][self.entry(part, options)]
+    }
+
+    /// For each option of a node, the sum of its bucket, given the options of the nodes eliminated after it.
+    pub(super) fn bucket_sums(&self, node: u32, options: &[u32], sums: &mut Vec<f64>) {
+        sums.clear();
+        sums.extend(self.problem.choices(node as usize).iter().map(|choice| self.weigh(choice)));
+        for part in self.schedule.bucket(node) {
+            for input in &self.schedule.steps[part.step].inputs {
+                let axes = part.scope.iter().zip(&input.strides);
+                let start: usize = axes.map(|(&axis, stride)| options[axis as usize] as usize * stride).sum();
+                let table = &self.tables[input.table][start..];
+                sums.iter_mut().enumerate().for_each(|(option, sum)| *sum += table[option * input.stride]);
+            }
+        }
+    }
+
+    /// Gives each open node its best option, last eliminated first. Ties go to less memory, then to the lower index.
+    ///
+    /// With bounded tables the result may miss the least sum, or even be forbidden.
+    pub(super) fn complete(&self, options: &mut [u32], is_open: impl Fn(u32) -> bool) {
+        let mut sums = Vec::new();
+        // Layers mostly repeat their neighbour's choices, so each step remembers the last one that it made.
+        let mut remembered: Vec<Option<(&Part, u32)>> = vec![None; self.schedule.steps.len()];
+        for &node in self.schedule.order.iter().rev().filter(|&&node| is_open(node)) {
+            let bucket = self.schedule.bucket(node);
+            if let [part] = bucket
+                && let Some((twin, option)) = remembered[part.step]
+                && part.scope.iter().zip(&twin.scope).all(|(&a, &b)| options[a as usize] == options[b as usize])
+            {
+                options[node as usize] = option;
+                continue;
+            }
+            self.bucket_sums(node, options, &mut sums);
+            let choices = self.problem.choices(node as usize);
+            let key = |option: usize| (sums[option], choices[option].memory);
+            let best = (1..sums.len()).fold(0, |best, option| if key(option) < key(best) { option } else { best });
+            options[node as usize] = best as u32;
+            if let [part] = bucket {
+                remembered[part.step] = Some((part, best as u32));
+            }
+        }
+    }
+
+    /// The options that reach the least sum.
+    pub(super) fn best_options(&self) -> Vec<u32> {
+        let mut options = vec![0; self.schedule.order.len()];
+        self.complete(&mut options, |_| true);
+        options
+    }
+}
