@@ -9,6 +9,7 @@
 //! the least bound that was cut.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 
@@ -35,6 +36,16 @@ struct Candidate {
     bound: u64,
     parent: u32,
     step: u32,
+}
+
+/// What one run of the beam may spend.
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    pub(super) width: usize,
+    /// Past this much work, the beam finishes at `least_width`.
+    pub(super) work: usize,
+    pub(super) least_width: usize,
+    pub(super) deadline: Option<Instant>,
 }
 
 /// What one run of the beam found.
@@ -87,8 +98,8 @@ impl<'a> Beam<'a> {
     }
 
     /// Looks for an assignment that fits and costs less than `ceiling`, which must not rise between runs.
-    /// Gives nothing if `should_stop` says so first.
-    pub(super) fn run(&mut self, width: usize, ceiling: f64, should_stop: impl Fn() -> bool) -> Option<Outcome> {
+    /// Gives nothing if the deadline comes first.
+    pub(super) fn run(&mut self, effort: Effort, ceiling: f64) -> Option<Outcome> {
         self.work = 0;
         self.live.clear();
         self.states.clear();
@@ -97,12 +108,13 @@ impl<'a> Beam<'a> {
         let mut cut_bound = f64::INFINITY;
         let mut trail_starts = Vec::with_capacity(self.visits());
         for visit in 0..self.visits() {
-            if should_stop() {
+            if effort.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return None;
             }
             self.survey(visit, ceiling);
             self.expand(visit, ceiling);
             self.drop_dominated();
+            let width = if self.work <= effort.work { effort.width } else { effort.least_width };
             cut_bound = cut_bound.min(self.cut(width));
             if self.candidates.is_empty() {
                 return Some(Outcome { options: None, cut_bound, work: self.work });

@@ -1,5 +1,6 @@
 //! The problem file.
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::problem::{Choice, Problem, ProblemError, check_costs};
@@ -7,8 +8,12 @@ use super::problem::{Choice, Problem, ProblemError, check_costs};
 /// `null` forbids an option or a pair.
 type Costs = Vec<Option<f64>>;
 
+/// Unknown keys are refused, or a misspelt `budget` would mean none.
 #[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
 struct File {
+    #[serde(rename = "optimum", default, skip_serializing)]
+    _optimum: IgnoredAny,
     budget: Option<u64>,
     nodes: Vec<FileNode>,
     edges: Vec<FileEdge>,
@@ -62,7 +67,7 @@ impl Problem {
             let cost = rows.map(|row| row.iter().copied().map(allowed).collect()).collect();
             FileEdge { from: edge.from, to: edge.to, cost }
         });
-        let file = File { budget: Some(budget), nodes: nodes.collect(), edges: edges.collect() };
+        let file = File { _optimum: IgnoredAny, budget: Some(budget), nodes: nodes.collect(), edges: edges.collect() };
         serde_json::to_string(&file).expect("numbers and lists always serialise")
     }
 

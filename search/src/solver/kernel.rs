@@ -10,7 +10,7 @@ use std::sync::Arc;
 use pulp::{Arch, Simd, WithSimd};
 use smallvec::SmallVec;
 
-use super::schedule::Step;
+use super::schedule::{Input, Step};
 
 /// Operands are padded to a multiple of this: the widest vector, and the rows that one tile keeps in registers.
 const TILE: usize = 8;
@@ -39,26 +39,36 @@ impl Kernel {
         let entries = Arc::get_mut(&mut result).expect("it was just made");
         let mut index: SmallVec<[usize; 4]> = SmallVec::from_elem(0, step.shape.len());
         self.product.resize(height * width, 0.0);
+        let is_left = |input: &&Input| column_axis.is_none_or(|axis| input.strides[axis] == 0);
+        let (lefts, rights) = (step.inputs.iter().filter(is_left), step.inputs.iter().filter(|input| !is_left(input)));
+        // An operand that no outer axis reaches is added up only once.
+        let varies = |input: &Input| outer.iter().any(|&axis| input.strides[axis] != 0);
+        let (left_varies, right_varies) = (lefts.clone().any(varies), rights.clone().any(varies));
+        let mut is_first = true;
         loop {
-            self.left.clear();
-            own.iter().for_each(|&cost| self.left.extend(std::iter::repeat_n(cost, height)));
-            self.right.clear();
-            self.right.resize(step.options * width, 0.0);
-            for input in &step.inputs {
+            let source = |input: &Input, along: Option<usize>| {
                 let start: usize = outer.iter().map(|&axis| index[axis] * input.strides[axis]).sum();
-                let source = &tables[input.table][start..];
-                let stride = |axis: Option<usize>| axis.map_or(0, |axis| input.strides[axis]);
-                match stride(column_axis) {
-                    0 => accumulate(&mut self.left, rows, source, [input.stride, stride(row_axis)]),
-                    along => accumulate(&mut self.right, columns, source, [input.stride, along]),
-                }
+                (&tables[input.table][start..], [input.stride, along.map_or(0, |axis| input.strides[axis])])
+            };
+            if is_first || left_varies {
+                self.left.clear();
+                own.iter().for_each(|&cost| self.left.extend(std::iter::repeat_n(cost, height)));
+                lefts.clone().for_each(|input| accumulate(&mut self.left, rows, source(input, row_axis)));
             }
+            if is_first || right_varies {
+                self.right.clear();
+                self.right.resize(step.options * width, 0.0);
+                rights.clone().for_each(|input| accumulate(&mut self.right, columns, source(input, column_axis)));
+            }
+            is_first = false;
             Arch::new().dispatch(Product { kernel: self, height, width });
 
             let start: usize = outer.iter().map(|&axis| index[axis] * result_stride(axis)).sum();
             for (row, values) in self.product.chunks_exact(width).take(rows).enumerate() {
-                for (column, &value) in values[..columns].iter().enumerate() {
-                    entries[start + row * row_stride + column * column_stride] = value;
+                let (line, values) = (&mut entries[start + row * row_stride..], &values[..columns]);
+                match column_stride {
+                    0 | 1 => line[..columns].copy_from_slice(values),
+                    _ => values.iter().enumerate().for_each(|(column, &value)| line[column * column_stride] = value),
                 }
             }
             let Some(carry) = outer.iter().rposition(|&axis| index[axis] + 1 < step.shape[axis]) else { break };
@@ -82,7 +92,7 @@ fn matrix_axes(step: &Step) -> (Option<usize>, Option<usize>) {
 }
 
 /// Adds a strided matrix to an operand that has a padded line of `length` values for each option.
-fn accumulate(operand: &mut [f64], length: usize, source: &[f64], strides: [usize; 2]) {
+fn accumulate(operand: &mut [f64], length: usize, (source, strides): (&[f64], [usize; 2])) {
     for (option, line) in operand.chunks_exact_mut(length.next_multiple_of(TILE)).enumerate() {
         let (line, source) = (&mut line[..length], &source[option * strides[0]..]);
         match strides[1] {

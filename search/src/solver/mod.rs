@@ -2,7 +2,7 @@
 //!
 //! The solver knows nothing of tensors or devices. Its stages, in order:
 //!
-//! 1. `reduce` drops options that cannot win, and gives equal nodes and edges one identity.
+//! 1. `reduce` and `hubs` drop options that cannot win, and give equal nodes and edges one identity.
 //! 2. `order` and `schedule` plan a bucket elimination in which repeated layers share their steps.
 //! 3. `pass` runs that plan, through `kernel`, on cost plus priced memory.
 //! 4. `prices` finds the prices that give the highest lower bound.
@@ -11,6 +11,7 @@
 //! `solve` drives them. Nothing depends on a hash map's order, on the vector width or, without a deadline, on time.
 
 mod beam;
+mod hubs;
 mod json;
 mod kernel;
 mod moves;
@@ -20,10 +21,11 @@ mod prices;
 mod problem;
 mod reduce;
 mod schedule;
+mod solution;
 mod solve;
 #[cfg(test)]
 mod tests;
 mod walk;
 
 pub use problem::{Choice, Problem, ProblemError};
-pub use solve::{Solution, SolveSettings, Unsolved};
+pub use solution::{Solution, SolveSettings, Unsolved};

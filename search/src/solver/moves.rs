@@ -133,17 +133,18 @@ impl<'a> Moves<'a> {
     /// Fills `fresh` with a move for every option, and returns the work that it took.
     fn list_all(&mut self, node: u32, options: &[u32]) -> usize {
         let Pass { problem, schedule, .. } = self.priced[BEST];
+        let bucket = schedule.bucket(node);
         let count = problem.choices(node as usize).len() as u32;
         self.fresh.clear();
         self.fresh.extend((0..count).map(|option| Move { option, rise: Estimate::default() }));
         let leanest = self.leanest.iter().enumerate().filter_map(|(kind, pass)| Some((BOUNDS + kind, pass.as_ref()?)));
         for (lane, pass) in self.priced.iter().enumerate().chain(leanest) {
-            pass.bucket_sums(node, options, &mut self.sums);
-            let expected: f64 = schedule.bucket(node).iter().map(|part| pass.result(part, options)).sum();
+            pass.bucket_sums(node, bucket, options, &mut self.sums);
+            let expected: f64 = bucket.iter().map(|part| pass.result(part, options)).sum();
             // The kernel adds in another order, so its least can differ from this one by a rounding error. An exact
             // bucket is measured from its own least, which makes the best move free and keeps ties tied.
             let least = self.sums.iter().copied().fold(f64::INFINITY, f64::min);
-            let base = if schedule.bucket(node).len() == 1 { least } else { expected.min(least) };
+            let base = if bucket.len() == 1 { least } else { expected.min(least) };
             for (step, sum) in self.fresh.iter_mut().zip(&self.sums) {
                 let rise = if sum.is_finite() { sum - base } else { f64::INFINITY };
                 match lane.checked_sub(BOUNDS) {
@@ -152,7 +153,7 @@ impl<'a> Moves<'a> {
                 }
             }
         }
-        let inputs: usize = schedule.bucket(node).iter().map(|part| schedule.steps[part.step].inputs.len()).sum();
+        let inputs: usize = bucket.iter().map(|part| schedule.steps[part.step].inputs.len()).sum();
         self.fresh.len() * (1 + inputs / 4)
     }
 }

@@ -69,7 +69,7 @@ impl<'a> Pass<'a> {
         self
     }
 
-    fn weigh(&self, choice: &Choice) -> f64 {
+    pub(super) fn weigh(&self, choice: &Choice) -> f64 {
         let cost = if self.counts_cost { choice.cost } else { 0.0 };
         cost + self.prices[0] * choice.memory[0] as f64 + self.prices[1] * choice.memory[1] as f64
     }
@@ -93,10 +93,10 @@ impl<'a> Pass<'a> {
     }
 
     /// For each option of a node, the sum of its bucket, given the options of the nodes eliminated after it.
-    pub(super) fn bucket_sums(&self, node: u32, options: &[u32], sums: &mut Vec<f64>) {
+    pub(super) fn bucket_sums(&self, node: u32, bucket: &[Part], options: &[u32], sums: &mut Vec<f64>) {
         sums.clear();
         sums.extend(self.problem.choices(node as usize).iter().map(|choice| self.weigh(choice)));
-        for part in self.schedule.bucket(node) {
+        for part in bucket {
             for input in &self.schedule.steps[part.step].inputs {
                 let axes = part.scope.iter().zip(&input.strides);
                 let start: usize = axes.map(|(&axis, stride)| options[axis as usize] as usize * stride).sum();
@@ -106,7 +106,15 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Gives each open node its best option, last eliminated first. Ties go to less memory, then to the lower index.
+    /// The option with the least sum. Ties go to less memory, then to the lower index.
+    fn best_option(&self, node: u32, bucket: &[Part], options: &[u32], sums: &mut Vec<f64>) -> u32 {
+        self.bucket_sums(node, bucket, options, sums);
+        let choices = self.problem.choices(node as usize);
+        let key = |option: usize| (sums[option], choices[option].memory);
+        (1..sums.len()).fold(0, |best, option| if key(option) < key(best) { option } else { best }) as u32
+    }
+
+    /// Gives each open node its best option, last eliminated first.
     ///
     /// With bounded tables the result may miss the least sum, or even be forbidden.
     pub(super) fn complete(&self, options: &mut [u32], is_open: impl Fn(u32) -> bool) {
@@ -122,13 +130,9 @@ impl<'a> Pass<'a> {
                 options[node as usize] = option;
                 continue;
             }
-            self.bucket_sums(node, options, &mut sums);
-            let choices = self.problem.choices(node as usize);
-            let key = |option: usize| (sums[option], choices[option].memory);
-            let best = (1..sums.len()).fold(0, |best, option| if key(option) < key(best) { option } else { best });
-            options[node as usize] = best as u32;
+            options[node as usize] = self.best_option(node, bucket, options, &mut sums);
             if let [part] = bucket {
-                remembered[part.step] = Some((part, best as u32));
+                remembered[part.step] = Some((part, options[node as usize]));
             }
         }
     }
@@ -137,6 +141,15 @@ impl<'a> Pass<'a> {
     pub(super) fn best_options(&self) -> Vec<u32> {
         let mut options = vec![0; self.schedule.order.len()];
         self.complete(&mut options, |_| true);
+        options
+    }
+
+    /// The options that would be best without the tables that split buckets set apart.
+    pub(super) fn best_options_of_first_parts(&self) -> Vec<u32> {
+        let (mut options, mut sums) = (vec![0; self.schedule.order.len()], Vec::new());
+        for &node in self.schedule.order.iter().rev() {
+            options[node as usize] = self.best_option(node, &self.schedule.bucket(node)[..1], &options, &mut sums);
+        }
         options
     }
 }

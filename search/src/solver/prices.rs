@@ -7,7 +7,7 @@
 //!
 //! Invariant: no prices within the box give a bound above the peak.
 
-/// Passes that one search may take. One budget needs under ten, and two about twice that.
+/// Passes that one search may take. Most need a quarter of them.
 pub(super) const MOST_PASSES: usize = 40;
 /// How much the box widens when the peak is near its edge.
 const GROWTH: f64 = 16.0;
@@ -82,7 +82,8 @@ impl Planes {
                     clipped.push(here);
                 }
                 if (near >= 0.0) != (far >= 0.0) {
-                    clipped.push([0, 1].map(|kind| (near * next[kind] - far * here[kind]) / (near - far)));
+                    let shares = [far / (far - near), near / (near - far)];
+                    clipped.push([0, 1].map(|kind| shares[0] * here[kind] + shares[1] * next[kind]));
                 }
             }
             std::mem::swap(&mut polygon, &mut clipped);

@@ -7,14 +7,9 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
+use super::hubs::{find_hubs, reduce_hubs};
 use super::problem::{Choice, Problem, address, check_costs};
-use super::solve::Unsolved;
-
-/// A node with this many edges is a hub. A hub ends up in the scope of most tables, so each option that it loses
-/// shrinks them all; at other nodes, looking for dominated options costs more than it saves.
-const HUB_EDGES: usize = 6;
-/// The most table entries to compare for one hub.
-const HUB_WORK: usize = 1 << 28;
+use super::solution::Unsolved;
 
 /// What equal nodes have in common.
 pub(super) struct Class {
@@ -35,6 +30,7 @@ pub(super) struct Link {
 pub(super) struct Reduced {
     pub(super) classes: Vec<Class>,
     pub(super) class_of: Vec<usize>,
+    pub(super) is_hub: Vec<bool>,
     pub(super) tables: Vec<Arc<[f64]>>,
     pub(super) links: Vec<Link>,
     /// The sum of the nodes' floors. All other memory in the solver is counted above it.
@@ -55,33 +51,27 @@ impl Reduced {
     pub(super) fn new(problem: &Problem) -> Result<Self, Unsolved> {
         let (mut classes, mut class_of) = classify(problem)?;
         let (table_of, originals) = intern(problem.edges.iter().map(|edge| &edge.cost));
-        reduce_hubs(problem, &table_of, &originals, &mut classes, &mut class_of);
+        let is_hub = find_hubs(problem);
+        reduce_hubs(problem, &is_hub, &table_of, &originals, &mut classes, &mut class_of);
 
-        let mut tables: Vec<_> = originals.into_iter().cloned().collect();
-        let mut restricted = HashMap::new();
-        let mut links = Vec::with_capacity(table_of.len());
-        for (edge, mut table) in problem.edges.iter().zip(table_of) {
-            let (rows, columns) = (&classes[class_of[edge.from]].kept, &classes[class_of[edge.to]].kept);
-            if rows.len() * columns.len() < edge.cost.len() {
-                let width = problem.nodes[edge.to].len();
-                table = *restricted.entry((table, width, rows, columns)).or_insert_with(|| {
-                    let entries = rows.iter().flat_map(|row| columns.iter().map(move |column| row * width + column));
-                    tables.push(entries.map(|entry| edge.cost[entry]).collect());
-                    tables.len() - 1
-                });
-            }
-            links.push(Link { from: edge.from, to: edge.to, table });
-        }
-
+        let (tables, links) = link(problem, table_of, originals, |node| &classes[class_of[node]].kept);
         let spans: Vec<_> = classes.iter().map(Class::span).collect();
         let floor = class_of.iter().map(|&class| classes[class].floor).fold([0; 2], add_memory);
         let span = class_of.iter().map(|&class| spans[class]).fold([0; 2], add_memory);
-        drop(restricted);
-        Ok(Self { classes, class_of, tables, links, floor, span })
+        Ok(Self { classes, class_of, is_hub, tables, links, floor, span })
     }
 
     pub(super) fn choices(&self, node: usize) -> &[Choice] {
         &self.classes[self.class_of[node]].choices
+    }
+
+    /// A cost that no allowed assignment reaches.
+    pub(super) fn cost_ceiling(&self) -> f64 {
+        let dearest = |most: f64, cost: f64| if cost.is_finite() { most.max(cost) } else { most };
+        let tables: Vec<f64> = self.tables.iter().map(|table| table.iter().copied().fold(0.0, dearest)).collect();
+        let node = |node: usize| self.choices(node).iter().map(|choice| choice.cost).fold(0.0, dearest);
+        let nodes = (0..self.class_of.len()).map(node);
+        2.0 * nodes.chain(self.links.iter().map(|link| tables[link.table])).sum::<f64>() + f64::MIN_POSITIVE
     }
 
     /// Adds up what these options cost and take.
@@ -100,7 +90,7 @@ impl Reduced {
 }
 
 impl Class {
-    fn new(original: &[Choice], kept: Vec<usize>) -> Self {
+    pub(super) fn new(original: &[Choice], kept: Vec<usize>) -> Self {
         let floor = [0, 1].map(|kind| kept.iter().map(|&option| original[option].memory[kind]).min().unwrap_or(0));
         let above_floor = |&option: &usize| {
             let Choice { cost, memory } = original[option];
@@ -136,85 +126,29 @@ fn classify(problem: &Problem) -> Result<(Vec<Class>, Vec<usize>), Unsolved> {
     Ok((classes, class_of))
 }
 
-/// Equal edges at a hub, seen from the hub.
-struct Spokes<'a> {
-    table: &'a [f64],
-    count: f64,
-    /// The table's strides along the hub's options and along its neighbour's.
-    strides: [usize; 2],
-    neighbours_options: usize,
-}
-
-impl Spokes<'_> {
-    /// The most that these edges can charge for the hub's change from one option to another.
-    fn regret(&self, from: usize, to: usize) -> f64 {
-        let entry = |own: usize, other: usize| self.table[own * self.strides[0] + other * self.strides[1]];
-        let allowed = (0..self.neighbours_options).filter(|&other| entry(from, other).is_finite());
-        self.count * allowed.map(|other| entry(to, other) - entry(from, other)).fold(f64::NEG_INFINITY, f64::max)
-    }
-}
-
-/// Drops each option of a hub that another matches or beats in memory and in cost, whatever the neighbours take.
-fn reduce_hubs(
+/// The edges, with their tables cut down to the options that each node has `kept`.
+fn link<'a>(
     problem: &Problem,
-    table_of: &[usize],
-    tables: &[&Arc<[f64]>],
-    classes: &mut Vec<Class>,
-    class_of: &mut [usize],
-) {
-    let mut degrees = vec![0; class_of.len()];
-    for edge in &problem.edges {
-        degrees[edge.from] += 1;
-        degrees[edge.to] += 1;
-    }
-    let mut ends = Vec::new();
-    for (edge, &table) in problem.edges.iter().zip(table_of) {
-        let both = [(edge.from, (table, true)), (edge.to, (table, false))];
-        ends.extend(both.into_iter().filter(|&(node, _)| degrees[node] >= HUB_EDGES));
-    }
-    ends.sort_unstable();
-
-    let mut known = HashMap::new();
-    for ends in ends.chunk_by(|left, right| left.0 == right.0) {
-        let hub = ends[0].0;
-        let surroundings: Vec<_> = ends.iter().map(|end| end.1).collect();
-        class_of[hub] = *known.entry((class_of[hub], surroundings)).or_insert_with(|| {
-            let original = &problem.nodes[hub];
-            let spokes = ends.chunk_by(|left, right| left == right).map(|equal| {
-                let (table, leaves_hub) = equal[0].1;
-                let neighbours_options = tables[table].len() / original.len();
-                let strides = if leaves_hub { [neighbours_options, 1] } else { [1, original.len()] };
-                Spokes { table: tables[table], count: equal.len() as f64, strides, neighbours_options }
+    table_of: Vec<usize>,
+    originals: Vec<&Arc<[f64]>>,
+    kept: impl Fn(usize) -> &'a [usize],
+) -> (Vec<Arc<[f64]>>, Vec<Link>) {
+    let mut tables: Vec<_> = originals.into_iter().cloned().collect();
+    let mut restricted = HashMap::new();
+    let mut links = Vec::with_capacity(table_of.len());
+    for (edge, mut table) in problem.edges.iter().zip(table_of) {
+        let (rows, columns) = (kept(edge.from), kept(edge.to));
+        if rows.len() * columns.len() < edge.cost.len() {
+            let width = problem.nodes[edge.to].len();
+            table = *restricted.entry((table, width, rows, columns)).or_insert_with(|| {
+                let entries = rows.iter().flat_map(|row| columns.iter().map(move |column| row * width + column));
+                tables.push(entries.map(|entry| edge.cost[entry]).collect());
+                tables.len() - 1
             });
-            let kept = undominated(original, &classes[class_of[hub]].kept, &spokes.collect::<Vec<_>>());
-            if kept == classes[class_of[hub]].kept {
-                return class_of[hub];
-            }
-            classes.push(Class::new(original, kept));
-            classes.len() - 1
-        });
-    }
-}
-
-fn undominated(choices: &[Choice], allowed: &[usize], spokes: &[Spokes]) -> Vec<usize> {
-    let entries: usize = spokes.iter().map(|spokes| spokes.table.len()).sum();
-    if entries.saturating_mul(allowed.len()) > HUB_WORK {
-        return allowed.to_vec();
-    }
-    let replaces = |new: usize, old: usize| {
-        // An option that is forbidden with everything on one edge and rivals one so forbidden on another gives NaN,
-        // and is kept.
-        (0..2).all(|kind| choices[new].memory[kind] <= choices[old].memory[kind])
-            && choices[new].cost + spokes.iter().map(|spokes| spokes.regret(old, new)).sum::<f64>() <= choices[old].cost
-    };
-    let mut kept: Vec<usize> = Vec::new();
-    for &option in allowed {
-        if !kept.iter().any(|&rival| replaces(rival, option)) {
-            kept.retain(|&rival| !replaces(option, rival));
-            kept.push(option);
         }
+        links.push(Link { from: edge.from, to: edge.to, table });
     }
-    kept
+    (tables, links)
 }
 
 /// A value that can be compared and hashed by its bits.

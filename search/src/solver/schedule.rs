@@ -75,6 +75,16 @@ impl Schedule {
         }
     }
 
+    pub(super) fn is_bounded(&self) -> bool {
+        self.parts.len() > self.order.len()
+    }
+
+    /// The size of the tables that each change of prices makes anew.
+    pub(super) fn priced_entries(&self) -> usize {
+        let priced = self.steps.iter().filter(|step| step.depends & !BOUNDED != 0);
+        priced.map(|step| step.shape.iter().product::<usize>()).sum()
+    }
+
     pub(super) fn bucket(&self, node: u32) -> &[Part] {
         &self.parts[self.buckets[node as usize].clone()]
     }
@@ -233,12 +243,19 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Packs a bucket's factors into parts under the cap: widest first, each into the first part with room.
+    /// Packs a bucket's factors into parts under the cap, each into the first part with room.
+    ///
+    /// Those that reach a hub go last, and so end up apart. Cutting a layer's tie to a hub loses little; cutting the
+    /// chain would let each layer ignore the next.
     fn split(&self, node: u32, bucket: &[u32]) -> Vec<Vec<u32>> {
-        let mut widest_first = bucket.to_vec();
-        widest_first.sort_by_key(|&factor| std::cmp::Reverse(self.factors[factor as usize].scope.len()));
+        let mut factors = bucket.to_vec();
+        factors.sort_by_key(|&factor| {
+            let scope = &self.factors[factor as usize].scope;
+            let reaches_hub = scope.iter().any(|&member| member != node && self.problem.is_hub[member as usize]);
+            (reaches_hub, std::cmp::Reverse(scope.len()))
+        });
         let mut parts: Vec<(Scope, Vec<u32>)> = Vec::new();
-        for factor in widest_first {
+        for factor in factors {
             let has_room = |(scope, _): &(Scope, _)| {
                 let mut wider = scope.clone();
                 self.widen(&mut wider, factor, node);

@@ -4,76 +4,23 @@
 
 use std::time::Instant;
 
-use super::beam::Beam;
+use super::beam::{Beam, Effort};
+use super::hubs::pin_hubs;
 use super::moves::Moves;
 use super::pass::Pass;
 use super::prices::{MOST_PASSES, Planes};
-use super::problem::{Problem, ProblemError};
+use super::problem::Problem;
 use super::reduce::{Assignment, Reduced, add_memory};
 use super::schedule::{BOUNDED, Schedule};
+use super::solution::{Solution, SolveSettings, Unsolved};
 use super::walk::Walk;
 
 /// Costs this close, as a fraction, differ only by rounding.
 const ROUNDING: f64 = 1e-11;
 /// A gap this small, as a fraction of the cost, is worth only a little more work.
 const SMALL_GAP: f64 = 5e-4;
-
-/// When to stop early.
-#[non_exhaustive]
-#[derive(Clone, Debug, Default)]
-pub struct SolveSettings {
-    /// From then on, return as soon as there is an assignment that fits.
-    pub deadline: Option<Instant>,
-    /// Give up with [`Unsolved::Cutoff`] once nothing can cost less than this.
-    pub cutoff: Option<f64>,
-}
-
-/// An assignment that fits the budgets.
-#[non_exhaustive]
-#[derive(Clone, Debug, PartialEq)]
-pub struct Solution {
-    /// The option that each node takes.
-    pub choices: Vec<usize>,
-    /// The sum over nodes and edges.
-    pub cost: f64,
-    /// Nothing that fits costs less. Equal to `cost` when that is proven optimal.
-    pub lower_bound: f64,
-    /// The memory of each kind that the choices take.
-    pub memory: [u64; 2],
-    /// Whether the deadline cut the search short.
-    pub timed_out: bool,
-}
-
-/// Why there is no [`Solution`].
-#[non_exhaustive]
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Unsolved {
-    /// No assignment has a finite cost.
-    #[error("every assignment takes a forbidden option or pair")]
-    Forbidden,
-    /// No allowed assignment fits the budgets.
-    #[error("no assignment fits the memory budget")]
-    OverBudget {
-        /// The least memory of each kind, taken alone, so both may be within budgets that cannot be met together.
-        /// A lower bound if the graph is too dense for exact tables.
-        smallest: [u64; 2],
-    },
-    /// Nothing costs less than [`SolveSettings::cutoff`].
-    #[error("no assignment costs less than {lower_bound}")]
-    Cutoff {
-        /// At least the cutoff.
-        lower_bound: f64,
-    },
-    /// The search found nothing, but did not prove that nothing fits. It takes two tight budgets or a dense graph.
-    #[error("found no assignment that fits, though one may exist")]
-    NotFound {
-        /// Nothing that fits costs less.
-        lower_bound: f64,
-    },
-    /// A node has a cost that is negative, NaN or too large.
-    #[error(transparent)]
-    Invalid(ProblemError),
-}
+/// A gap this large is worth several times the usual work.
+const LARGE_GAP: f64 = 5e-3;
 
 /// Caps on memory and time. They count entries and candidates, so the result is the same on every machine.
 #[derive(Clone, Copy, Debug)]
@@ -124,12 +71,15 @@ impl Problem {
             (budgets[kind] != u64::MAX && room < problem.span[kind]).then_some(room)
         });
         let mut search = Search {
+            original: self,
+            budgets,
             settings,
             limits,
             room,
             lower_bound: free.least,
             free,
             best: None,
+            out_of_reach: f64::INFINITY,
             planes: Planes::default(),
             timed_out: false,
         };
@@ -139,6 +89,8 @@ impl Problem {
 }
 
 struct Search<'a> {
+    original: &'a Problem,
+    budgets: [u64; 2],
     settings: &'a SolveSettings,
     limits: Limits,
     /// Each budget less the memory that every assignment takes, if it can bind at all.
@@ -147,6 +99,8 @@ struct Search<'a> {
     free: Pass<'a>,
     best: Option<Assignment>,
     lower_bound: f64,
+    /// No allowed assignment costs this much, so a bound this high proves that nothing fits.
+    out_of_reach: f64,
     planes: Planes,
     timed_out: bool,
 }
@@ -161,7 +115,13 @@ impl<'a> Search<'a> {
             return Ok(());
         }
         let leanest = self.leanest_passes()?;
+        if self.best.is_none() {
+            self.out_of_reach = self.free.problem.cost_ceiling();
+        }
         let priced = self.find_prices();
+        if self.free.schedule.is_bounded() && !self.is_over() {
+            self.try_pinned_hubs(&priced);
+        }
         if !self.is_over() {
             self.widen_beam(priced, leanest);
         }
@@ -235,12 +195,26 @@ impl<'a> Search<'a> {
         best
     }
 
+    /// With its hubs fixed, a problem that needed bounded tables can often be solved exactly.
+    fn try_pinned_hubs(&mut self, priced: &Pass) {
+        let Some(pinned) = pin_hubs(self.original, priced) else { return };
+        let cutoff = self.best_cost().min(self.settings.cutoff.unwrap_or(f64::INFINITY));
+        let settings = SolveSettings { cutoff: Some(cutoff), ..self.settings.clone() };
+        if let Ok(Solution { choices, .. }) = pinned.solve_within(self.budgets, &settings, self.limits) {
+            let Reduced { classes, class_of, .. } = self.free.problem;
+            let reduced =
+                |(&class, option): (&usize, usize)| classes[class].kept.partition_point(|&kept| kept < option);
+            self.offer(class_of.iter().zip(choices).map(|pair| reduced(pair) as u32).collect());
+        }
+    }
+
     /// Runs ever wider beams, until the gap is closed or no longer worth the work.
     fn widen_beam(&mut self, priced: Pass<'a>, leanest: [Option<Pass<'a>>; 2]) {
         let room = self.room_or_zero();
         let nearby = nearby_prices(priced.prices);
         let mut passes = vec![priced, self.free.clone()];
-        for prices in nearby {
+        let affordable = 16 * self.limits.table / self.free.schedule.priced_entries().max(1);
+        for prices in nearby.into_iter().take(2 * (affordable / 2).max(1)) {
             passes.push(self.free.repriced(prices));
             if self.is_over() {
                 return;
@@ -249,13 +223,14 @@ impl<'a> Search<'a> {
         let matters = BOUNDED | u8::from(self.room[0].is_some()) | u8::from(self.room[1].is_some()) << 1;
         let mut beam = Beam::new(Walk::new(self.free.schedule, matters), Moves::new(passes, leanest, room), room);
 
-        let mut allowance = self.limits.work + self.limits.work_per_visit * beam.visits();
         let (mut width, mut spent) = (self.limits.width, 0);
-        let mut ceiling = self.settings.cutoff.unwrap_or(f64::INFINITY).min(f64::INFINITY);
+        let mut ceiling = self.out_of_reach.min(self.settings.cutoff.unwrap_or(f64::INFINITY));
         loop {
             ceiling = ceiling.min(self.best_cost() * (1.0 - ROUNDING));
             let deadline = self.settings.deadline.filter(|_| self.best.is_some());
-            let Some(outcome) = beam.run(width, ceiling, || deadline.is_some_and(|at| Instant::now() >= at)) else {
+            let effort =
+                Effort { width, work: self.allowance(beam.visits()) - spent, least_width: self.limits.width, deadline };
+            let Some(outcome) = beam.run(effort, ceiling) else {
                 self.timed_out = true;
                 return;
             };
@@ -265,14 +240,24 @@ impl<'a> Search<'a> {
                 self.offer(options);
             }
             self.lower_bound = self.lower_bound.max(bound);
-            spent += outcome.work;
-            if self.lower_bound >= self.best_cost() * (1.0 - SMALL_GAP) {
-                allowance = allowance.min(self.limits.work / 16);
-            }
-            if self.is_over() || outcome.cut_bound.is_infinite() || spent + 4 * outcome.work > allowance {
+            // The first run lists the moves, under a loose ceiling, so its work says little about the next one's.
+            let first = width == self.limits.width;
+            spent += if first { 0 } else { outcome.work };
+            let next = if first { 16 * width * beam.visits() } else { 4 * outcome.work };
+            if self.is_over() || outcome.cut_bound.is_infinite() || spent + next > self.allowance(beam.visits()) {
                 return;
             }
             width *= 4;
+        }
+    }
+
+    /// The work that the gap is worth, in all, on a beam with this many visits.
+    fn allowance(&self, visits: usize) -> usize {
+        let usual = self.limits.work + self.limits.work_per_visit * visits;
+        match 1.0 - self.lower_bound / self.best_cost() {
+            ..=SMALL_GAP => self.limits.work / 16,
+            ..=LARGE_GAP => usual,
+            _ => 4 * usual,
         }
     }
 
@@ -294,7 +279,7 @@ impl<'a> Search<'a> {
     }
 
     fn is_over(&mut self) -> bool {
-        if self.is_optimal() || self.is_cut_off() {
+        if self.is_optimal() || self.is_cut_off() || self.lower_bound >= self.out_of_reach {
             return true;
         }
         self.timed_out = self.best.is_some() && self.settings.deadline.is_some_and(|at| Instant::now() >= at);
@@ -306,7 +291,7 @@ impl<'a> Search<'a> {
             self.lower_bound = self.best_cost();
         }
         let (problem, lower_bound) = (self.free.problem, self.lower_bound);
-        if lower_bound.is_infinite() {
+        if lower_bound >= self.out_of_reach {
             return Err(if self.room == [None; 2] { Unsolved::Forbidden } else { over_budget(&self.free) });
         }
         if self.is_cut_off() {
@@ -325,13 +310,13 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Prices around the best ones. A label that has used too little of a budget, or too much, looks as good as any at
+/// Prices around the best ones, in pairs, most useful first. A label that has used too little of a budget, or too much, looks as good as any at
 /// the best prices, but not at these.
 fn nearby_prices(best: [f64; 2]) -> Vec<[f64; 2]> {
     let factors: &[[f64; 2]] = match best.map(|price| price > 0.0) {
         [false, false] => &[],
         [true, true] => &[[0.9, 0.9], [1.1, 1.1], [0.7, 1.0], [1.4, 1.0], [1.0, 0.7], [1.0, 1.4]],
-        _ => &[[0.97; 2], [1.03; 2], [0.8; 2], [1.25; 2], [0.5; 2], [2.5; 2]],
+        _ => &[[0.8; 2], [1.25; 2], [0.97; 2], [1.03; 2], [0.5; 2], [2.5; 2]],
     };
     factors.iter().map(|factors| [best[0] * factors[0], best[1] * factors[1]]).collect()
 }

@@ -8,6 +8,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::reduce::Reduced;
+use super::schedule::Schedule;
 use super::solve::Limits;
 use super::{Choice, Problem, Solution, SolveSettings, Unsolved};
 
@@ -134,6 +136,43 @@ impl Case {
         }
         result
     }
+}
+
+/// A ring of residual blocks, each with a weight. No two edges share an `Arc`, as in a file.
+fn residual_ring(blocks: usize) -> Problem {
+    let mut problem = Problem::new();
+    for role in (0..blocks).flat_map(|_| 0..4) {
+        let choice = |option| Choice { cost: role as f64, memory: [if role == 3 { option } else { 0 }, 0] };
+        problem.add_node((0..3).map(choice).collect());
+    }
+    for start in (0..blocks).map(|block| 4 * block) {
+        for (from, to) in [(0, 1), (1, 2), (3, 2), (2, 4), (0, 4)] {
+            let table = (0..9).map(|entry| (entry * (from + to) % 7) as f64).collect();
+            problem.add_edge(start + from, (start + to) % (4 * blocks), table).unwrap();
+        }
+    }
+    problem
+}
+
+#[test]
+fn repeated_layers_share_their_steps() {
+    let steps = |blocks| Schedule::new(&Reduced::new(&residual_ring(blocks)).unwrap(), 1 << 10).steps.len();
+    // Halving the ring takes one more step each time.
+    assert_eq!(steps(256), steps(16) + 4);
+}
+
+#[test]
+fn tables_stay_within_the_cap() {
+    let mut dense = Problem::new();
+    for to in 0..40 {
+        dense.add_node([Choice { cost: 0.0, memory: [0; 2] }; 3].into());
+        (0..to)
+            .for_each(|from| dense.add_edge(from, to, [1.0, 2.0, 3.0, 3.0, 1.0, 2.0, 2.0, 3.0, 1.0].into()).unwrap());
+    }
+    let schedule = Schedule::new(&Reduced::new(&dense).unwrap(), 1000);
+    let sizes = || schedule.steps.iter().map(|step| step.shape.iter().product::<usize>());
+    assert!(schedule.is_bounded() && sizes().all(|size| size <= 1000));
+    assert!(sizes().sum::<usize>() <= 8 * 1000 + 4 * 9);
 }
 
 proptest! {

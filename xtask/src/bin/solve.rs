@@ -2,20 +2,21 @@
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
-use std::time::Instant;
+use std::process::{Command, ExitCode, Output, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use shardwright_search::{Problem, Solution, SolveSettings, Unsolved};
 
 const USAGE: &str = "usage: solve FILE [--budget N]
-       solve --check FILE... --python PATH --highs solve_highs.py [--budgets N]";
+       solve --check FILE... --python PATH --highs solve_highs.py [--budgets N] [--highs-seconds N]";
 
 /// How far above HiGHS's optimum a cost may be.
 const COST_TOLERANCE: f64 = 1e-3;
 /// How far from the true optimum HiGHS's own tolerances may leave it.
 const HIGHS_TOLERANCE: f64 = 1e-6;
+const HIGHS_SECONDS: u64 = 30;
 const MEAN_SPEEDUP: f64 = 200.0;
 const LEAST_SPEEDUP: f64 = 30.0;
 /// The solver takes about a millisecond, which one interruption would double, so its time is a median.
@@ -29,6 +30,7 @@ struct Arguments {
     python: Option<PathBuf>,
     highs: Option<PathBuf>,
     budgets: u64,
+    highs_seconds: Option<u64>,
 }
 
 fn main() -> ExitCode {
@@ -59,6 +61,7 @@ fn parse_arguments() -> Result<Arguments> {
             "--check" => arguments.check = true,
             "--budget" => arguments.budget = Some(number(value()?)?),
             "--budgets" => arguments.budgets = number(value()?)?,
+            "--highs-seconds" => arguments.highs_seconds = Some(number(value()?)?),
             "--python" => arguments.python = Some(value()?.into()),
             "--highs" => arguments.highs = Some(value()?.into()),
             _ if flag.starts_with('-') => bail!("unknown flag {flag}\n{USAGE}"),
@@ -106,20 +109,20 @@ fn check(arguments: &Arguments) -> Result<bool> {
     };
     ensure!(!arguments.files.is_empty(), "--check needs a problem file\n{USAGE}");
     ensure!(arguments.budget.is_none(), "--check takes --budgets, not --budget\n{USAGE}");
-    let highs = Highs { python, script };
+    let highs = Highs { python, script, limit: Duration::from_secs(arguments.highs_seconds.unwrap_or(HIGHS_SECONDS)) };
     println!(
         "{:<28} {:>14} {:>13} {:>9} {:>8} {:>9} {:>9} {:>8}",
         "problem", "budget", "cost", "excess", "gap", "ours ms", "HiGHS ms", "ratio"
     );
-    let (mut ratios, mut misses) = (Vec::new(), 0);
+    let (mut ratios, mut verdicts) = (Vec::new(), Vec::new());
     for file in &arguments.files {
         let (problem, budget) = read(file)?;
         let name = file.file_stem().unwrap_or_default().to_string_lossy();
-        let (is_good, ratio) = compare(&name, &problem, budget, &highs)?;
+        let (verdict, ratio) = compare(&name, &problem, budget, &highs)?;
         ratios.push(ratio);
-        misses += usize::from(!is_good);
+        verdicts.push(verdict);
         for budget in sweep(&problem, arguments.budgets) {
-            misses += usize::from(!compare("", &problem, budget, &highs)?.0);
+            verdicts.push(compare("", &problem, budget, &highs)?.0);
         }
     }
 
@@ -129,8 +132,12 @@ fn check(arguments: &Arguments) -> Result<bool> {
     println!("speed at the files' own budgets:");
     println!("  geometric mean {mean:.0}x (target {MEAN_SPEEDUP}x: {})", verdict(mean >= MEAN_SPEEDUP));
     println!("  least {least:.0}x (target {LEAST_SPEEDUP}x: {})", verdict(least >= LEAST_SPEEDUP));
-    println!("within {}% of HiGHS, with no bound above it: {}", 100.0 * COST_TOLERANCE, verdict(misses == 0));
-    Ok(misses == 0)
+    let [good, missed, unchecked] = [Verdict::Good, Verdict::Missed, Verdict::Unchecked]
+        .map(|wanted| verdicts.iter().filter(|&&verdict| verdict == wanted).count());
+    let passes = missed == 0 && good > 0;
+    println!("within {}% of HiGHS, with no bound above it: {}", 100.0 * COST_TOLERANCE, verdict(passes));
+    println!("  {good} good, {missed} missed, {unchecked} unchecked after {:?} of HiGHS", highs.limit);
+    Ok(passes)
 }
 
 /// `count` budgets, from the smallest that fits to the one that no longer binds, closer together at the tight end.
@@ -148,44 +155,68 @@ fn sweep(problem: &Problem, count: u64) -> Vec<u64> {
     budgets
 }
 
-/// Prints one row. Returns whether the answer is good enough, and how many times faster than HiGHS it came.
-fn compare(name: &str, problem: &Problem, budget: u64, highs: &Highs) -> Result<(bool, f64)> {
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Good,
+    Missed,
+    /// HiGHS ran out of time.
+    Unchecked,
+}
+
+/// Prints one row. Returns how good the answer is, and how many times faster than HiGHS it came, at least.
+fn compare(name: &str, problem: &Problem, budget: u64, highs: &Highs) -> Result<(Verdict, f64)> {
     let mut runs: Vec<_> = (0..REPEATS).map(|_| timed(problem, budget)).collect();
     runs.sort_by(|a, b| a.1.total_cmp(&b.1));
     let (result, seconds) = runs.swap_remove(REPEATS / 2);
-    let (optimum, highs_seconds) = highs.solve(problem, budget, result.as_ref().map_or(0.0, |found| found.cost))?;
+    let (answer, highs_seconds) = highs.solve(problem, budget, result.as_ref().map_or(0.0, |found| found.cost))?;
 
-    let percent = |over: f64, base: f64| if over == 0.0 { 0.0 } else { 100.0 * over / base };
-    let (is_good, quality) = match (&result, optimum) {
-        (Ok(Solution { cost, lower_bound, memory, .. }), Some(optimum)) => (
+    let good_if = |holds: bool| if holds { Verdict::Good } else { Verdict::Missed };
+    let verdict = match (&result, answer) {
+        (_, Answer::TimedOut) => Verdict::Unchecked,
+        (Ok(Solution { cost, lower_bound, memory, .. }), Answer::Optimum(optimum)) => good_if(
             memory[0] <= budget
                 && (cost - optimum).abs() <= optimum * COST_TOLERANCE
                 && *lower_bound <= optimum * (1.0 + HIGHS_TOLERANCE),
-            format!(
-                "{cost:>13.6e} {:>8.4}% {:>7.3}%",
-                percent(cost - optimum, optimum),
-                percent(cost - lower_bound, *cost)
-            ),
         ),
-        (Err(Unsolved::OverBudget { .. } | Unsolved::Forbidden), None) => (true, "nothing fits".into()),
-        (Err(error), _) => (false, error.to_string()),
-        (Ok(_), None) => (false, "HiGHS found no optimum".into()),
+        (Err(Unsolved::OverBudget { .. } | Unsolved::Forbidden), Answer::Infeasible) => Verdict::Good,
+        _ => Verdict::Missed,
+    };
+
+    let percent = |over: f64, base: f64| format!("{:.4}%", if over == 0.0 { 0.0 } else { 100.0 * over / base });
+    let (cost, gap) = result.as_ref().map_or(("none".into(), "-".into()), |found| {
+        (format!("{:.6e}", found.cost), percent(found.cost - found.lower_bound, found.cost))
+    });
+    let excess = match (&result, answer) {
+        (Ok(found), Answer::Optimum(optimum)) => percent(found.cost - optimum, optimum),
+        _ => "-".into(),
+    };
+    let note = match verdict {
+        Verdict::Good => String::new(),
+        Verdict::Missed => format!("  MISSED: HiGHS says {answer:?}"),
+        Verdict::Unchecked => "  HiGHS timed out".into(),
     };
     let budget = if budget == u64::MAX { "none".into() } else { budget.to_string() };
     let (ours, theirs, ratio) = (1e3 * seconds, 1e3 * highs_seconds, highs_seconds / seconds);
-    let flag = if is_good { "" } else { "  MISSED" };
-    println!("{name:<28} {budget:>14} {quality:>32} {ours:>9.3} {theirs:>9.1} {ratio:>7.0}x{flag}");
-    Ok((is_good, ratio))
+    println!("{name:<28} {budget:>14} {cost:>13} {excess:>9} {gap:>8} {ours:>9.3} {theirs:>9.1} {ratio:>7.0}x{note}");
+    Ok((verdict, ratio))
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Answer {
+    Optimum(f64),
+    Infeasible,
+    TimedOut,
 }
 
 struct Highs<'a> {
     python: &'a Path,
     script: &'a Path,
+    limit: Duration,
 }
 
 impl Highs<'_> {
-    /// The optimum, if there is one, and HiGHS's own time. `rough_cost` is only used to choose a unit.
-    fn solve(&self, problem: &Problem, budget: u64, rough_cost: f64) -> Result<(Option<f64>, f64)> {
+    /// What HiGHS says, and its own time. `rough_cost` is only used to choose a unit.
+    fn solve(&self, problem: &Problem, budget: u64, rough_cost: f64) -> Result<(Answer, f64)> {
         let mut file: Value = serde_json::from_str(&problem.to_json(budget))?;
         // The script expects bytes and rounds its answer to a whole number, which would wipe out costs in seconds.
         // A power of two rescales them exactly.
@@ -197,13 +228,30 @@ impl Highs<'_> {
 
         let path = std::env::temp_dir().join(format!("shardwright-problem-{}.json", std::process::id()));
         std::fs::write(&path, file.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
-        let output = Command::new(self.python).arg(self.script).arg(&path).output();
+        let output = self.run(&path);
         std::fs::remove_file(&path)?;
-        let output = output.with_context(|| format!("cannot run {}", self.python.display()))?;
+        let Some(output) = output? else { return Ok((Answer::TimedOut, self.limit.as_secs_f64())) };
         ensure!(output.status.success(), "HiGHS failed: {}", String::from_utf8_lossy(&output.stderr));
         let report: Value = serde_json::from_slice(&output.stdout).context("HiGHS printed no JSON")?;
         let seconds = report["seconds"].as_f64().context("HiGHS printed no `seconds`")?;
-        Ok((report["cost"].as_f64().map(|cost| cost / scale), seconds))
+        Ok((report["cost"].as_f64().map_or(Answer::Infeasible, |cost| Answer::Optimum(cost / scale)), seconds))
+    }
+
+    /// Nothing if the script runs past the limit. Equal layers can keep it branching for a very long time.
+    fn run(&self, problem: &Path) -> Result<Option<Output>> {
+        let mut command = Command::new(self.python);
+        command.arg(self.script).arg(problem).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().with_context(|| format!("cannot run {}", self.python.display()))?;
+        let start = Instant::now();
+        while child.try_wait()?.is_none() {
+            if start.elapsed() > self.limit {
+                child.kill()?;
+                child.wait()?;
+                return Ok(None);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(Some(child.wait_with_output()?))
     }
 }
 
