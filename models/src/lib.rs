@@ -1,1 +1,44 @@
-//! Hugging Face models as Shardwright graphs, with their weights and tokenizers.
+//! Hugging Face models as Shardwright graphs, with their recipes, weights and tokenizers.
+//!
+//! ```
+//! use shardwright_ir::{DType, Mesh};
+//! use shardwright_models::{DecoderShape, Model, Progress, Recipe};
+//!
+//! // A preset needs no files. A folder, a `config.json` or a Hub name opens the same way.
+//! let model = Model::open("llama-3.1-8b", Progress::default())?;
+//! let decoder = model.decoder(&DecoderShape::new(1, 128, 192, DType::Bf16), None)?;
+//!
+//! let graph = decoder.graph();
+//! let parameters: usize = graph.parameters().map(|weight| graph.ty(weight).elements()).sum();
+//! assert_eq!(parameters, 8_030_261_248);
+//!
+//! // Megatron's tensor parallelism, as constraints for the search.
+//! let mesh: Mesh = "tp=8".parse()?;
+//! let pins = decoder.pins(Recipe::Tp, &mesh)?;
+//! assert!(pins.iter().any(|pin| graph.node(pin.value).path() == "lm_head.weight"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod checkpoint;
+mod decoder;
+mod error;
+mod files;
+mod hub;
+mod json;
+mod llama;
+mod model;
+mod net;
+mod presets;
+mod progress;
+mod recipe;
+mod rotary;
+mod spec;
+mod tokenizer;
+
+pub use checkpoint::Checkpoint;
+pub use decoder::{Decoder, DecoderShape};
+pub use error::Error;
+pub use model::Model;
+pub use progress::Progress;
+pub use recipe::Recipe;
+pub use tokenizer::{TextStream, Tokenizer};

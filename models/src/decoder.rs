@@ -1,0 +1,76 @@
+//! The graph that generates text.
+
+use shardwright_ir::{DType, Graph, Mesh, Pin};
+
+use crate::error::{Result, ensure};
+use crate::recipe::Roles;
+use crate::{Error, Recipe};
+
+const MAX_BATCH: usize = 1 << 24;
+
+/// The bounds of a [`Decoder`], and the type that it computes in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DecoderShape {
+    /// The number of sequences.
+    pub batch: usize,
+    /// The most tokens of a sequence in one run: the longest prompt.
+    pub tokens: usize,
+    /// The most tokens of a sequence in all: the length of the KV cache.
+    pub context: usize,
+    /// The type of the activations, the cache and the logits.
+    pub dtype: DType,
+}
+
+impl DecoderShape {
+    /// A shape, which [`Model::decoder`](crate::Model::decoder) checks against the model.
+    pub fn new(batch: usize, tokens: usize, context: usize, dtype: DType) -> Self {
+        Self { batch, tokens, context, dtype }
+    }
+
+    pub(crate) fn check(&self, max_positions: usize) -> Result<()> {
+        let Self { batch, tokens, context, dtype } = *self;
+        ensure!(dtype.is_float(), "a model cannot compute in {dtype}"; "use f32, bf16 or f16");
+        ensure!((1..=MAX_BATCH).contains(&batch), "the batch is {batch}, but must be from 1 to {MAX_BATCH}");
+        ensure!(tokens > 0, "a prompt needs at least 1 token");
+        ensure!(tokens <= context, "a prompt of {tokens} tokens does not fit in a context of {context}");
+        ensure!(
+            context <= max_positions,
+            "a context of {context} tokens ({tokens} of them the prompt) is over the model's limit of {max_positions}";
+            "shorten the prompt, or ask for fewer new tokens"
+        );
+        Ok(())
+    }
+}
+
+/// One graph for both prefill and decode, and what its recipes need to know about it.
+///
+/// - Its run-time sizes are `tokens` and `context`, in that order.
+/// - Its inputs, all i32, are `input_ids` and `positions`, both `[batch, tokens]`, and `last`, `[batch]`: the index of
+///   the token whose logits are wanted.
+/// - Each layer has the states `self_attn.key_cache` and `self_attn.value_cache`, `[batch, context, KV heads, width]`.
+/// - Its output is `logits`, `[batch, vocabulary]`.
+///
+/// Parameters have the checkpoint's names, and modules have transformers' paths.
+#[derive(Clone, Debug)]
+pub struct Decoder {
+    pub(crate) graph: Graph,
+    pub(crate) roles: Roles,
+}
+
+impl Decoder {
+    /// The graph.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The graph alone.
+    pub fn into_graph(self) -> Graph {
+        self.graph
+    }
+
+    /// A recipe as constraints on the search. The mesh needs the axes that the recipe names; others are left free.
+    pub fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
+        self.roles.pins(recipe, mesh)
+    }
+}

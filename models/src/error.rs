@@ -1,0 +1,66 @@
+//! The error of this crate, and the wording that its messages share.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+/// Why a model could not be used. It prints its cause, then a `help:` line if it has one.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A name, file or size is wrong or unsupported, and trying again will not help.
+    #[error(transparent)]
+    BadInput(#[from] shardwright_ir::Error),
+    /// The input may be right, but the work failed, as a download can.
+    #[error(transparent)]
+    Failed(shardwright_ir::Error),
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn bad(cause: impl Into<String>) -> Self {
+        Self::BadInput(shardwright_ir::Error::new(cause))
+    }
+
+    pub(crate) fn failed(cause: impl Into<String>) -> Self {
+        Self::Failed(shardwright_ir::Error::new(cause))
+    }
+
+    pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Self {
+        Self::bad(format!("cannot read {}: {error}", path.display()))
+    }
+
+    pub(crate) fn help(self, help: impl Into<String>) -> Self {
+        self.map(|error| error.with_help(help))
+    }
+
+    pub(crate) fn within(self, context: impl Display) -> Self {
+        self.map(|error| error.within(context))
+    }
+
+    fn map(self, change: impl FnOnce(shardwright_ir::Error) -> shardwright_ir::Error) -> Self {
+        match self {
+            Self::BadInput(error) => Self::BadInput(change(error)),
+            Self::Failed(error) => Self::Failed(change(error)),
+        }
+    }
+}
+
+/// Returns [`Error::BadInput`] with a formatted cause, and a way out after a `;`, unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $cause:literal $(, $argument:expr)* $(; $help:literal)?) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::bad(format!($cause $(, $argument)*))$(.help(format!($help)))?);
+        }
+    };
+}
+pub(crate) use ensure;
+
+/// The candidate that `typed` most resembles, if it is at most `edits` edits away, case aside.
+pub(crate) fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>, edits: usize) -> Option<S> {
+    let typed = typed.trim().to_lowercase();
+    let distance = |candidate: &S| strsim::osa_distance(&typed, &candidate.as_ref().to_lowercase());
+    candidates.into_iter().min_by_key(distance).filter(|candidate| distance(candidate) <= edits)
+}

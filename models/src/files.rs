@@ -1,0 +1,75 @@
+//! Where a model's files come from.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::hub::Repo;
+use crate::json::Fields;
+
+/// The files of one model, by their names inside it.
+#[derive(Clone, Debug)]
+pub(crate) enum Files {
+    Folder(PathBuf),
+    Hub(Arc<Repo>),
+}
+
+impl Files {
+    /// A file that is already on this machine.
+    pub(crate) fn local(&self, name: &str) -> Option<PathBuf> {
+        match self {
+            // A dangling link counts, so that reading it fails and it is not mistaken for an absent optional file.
+            Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok()),
+            Self::Hub(repo) => repo.cached(name),
+        }
+    }
+
+    /// A file that the model may lack, downloaded if need be.
+    pub(crate) fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(_) => Ok(self.local(name)),
+            Self::Hub(repo) => repo.fetch(name),
+        }
+    }
+
+    /// The fields of a JSON file, or none if the model lacks it.
+    pub(crate) fn optional_fields(&self, name: &str) -> Result<Fields> {
+        self.optional(name)?.map_or_else(|| Ok(Fields::default()), |path| Fields::read(&path))
+    }
+
+    /// A file that the model must have, downloaded if need be. `help` is the way out if it has none.
+    pub(crate) fn required(&self, name: &str, help: &str) -> Result<PathBuf> {
+        self.optional(name)?.ok_or_else(|| self.missing(name, help))
+    }
+
+    pub(crate) fn missing(&self, name: &str, help: &str) -> Error {
+        match self {
+            Self::Folder(folder) => Error::bad(format!("{} has no {name}", folder.display())).help(help),
+            Self::Hub(repo) => repo.missing(name, help),
+        }
+    }
+
+    /// Whether there are weights in any format, so that ones we cannot read are never taken for none.
+    pub(crate) fn has_weights(&self) -> bool {
+        const ENDINGS: [&str; 9] =
+            [".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"];
+        match self {
+            Self::Folder(folder) => list(folder).iter().any(|name| ENDINGS.iter().any(|ending| name.ends_with(ending))),
+            Self::Hub(_) => true,
+        }
+    }
+}
+
+/// The names in a folder, sorted. An unreadable folder has none.
+pub(crate) fn list(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+/// Whether a name, joined to a folder, stays inside that folder on every platform.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    !name.contains(['\\', ':', '\0']) && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}

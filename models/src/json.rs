@@ -1,0 +1,198 @@
+//! The one place that reads a model's text files, and the fields of its JSON.
+//!
+//! Spellings with one meaning are accepted (a byte order mark, `"4096"`, `4096.0`). Ambiguous ones are errors.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result, ensure};
+
+/// Several times the largest real tokenizer.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// Opens a regular file, and gives its length. Opening a pipe could wait for ever.
+pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
+    let unreadable = |error| Error::unreadable(path, &error);
+    let metadata = fs::metadata(path).map_err(unreadable)?;
+    ensure!(metadata.is_file(), "{} is not a regular file", path.display());
+    Ok((File::open(path).map_err(unreadable)?, metadata.len()))
+}
+
+/// Refuses the stub that a clone without Git LFS leaves in place of a large file.
+pub(crate) fn refuse_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    ensure!(
+        !start.starts_with(b"version https://git-lfs"),
+        "{} is a Git LFS pointer, not the file itself", path.display();
+        "run `git lfs pull` in its folder"
+    );
+    Ok(())
+}
+
+/// Reads UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let (mut file, length) = open(path)?;
+    ensure!(length <= MAX_TEXT_BYTES, "{} has {length} bytes, over the limit of 256 MiB for text", path.display());
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).map_err(|error| Error::unreadable(path, &error))?;
+    refuse_pointer(path, &bytes)?;
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
+    };
+    text.ok_or_else(|| Error::bad(format!("{} is not UTF-8 text", path.display())).help("save it as UTF-8"))
+}
+
+/// A JSON object. Its typed getters treat `null` as absent, and name the field when it has the wrong type.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Fields(Map<String, Value>);
+
+impl Fields {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Self::parse(read_text(path)?.as_bytes()).map_err(|error| error.within(path.display()))
+    }
+
+    pub(crate) fn parse(text: &[u8]) -> Result<Self> {
+        ensure!(!text.trim_ascii().is_empty(), "it is empty");
+        match serde_json::from_slice(text) {
+            Ok(Unambiguous(Value::Object(fields))) => Ok(Self(fields)),
+            Ok(_) => Err(Error::bad("it must be one JSON object, in braces")),
+            Err(error) => Err(Error::bad(format!("invalid JSON: {error}"))),
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
+    /// Whether the key is there, even as `null`.
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.typed(key, "a list of strings", |value| one_or_many(value).iter().map(Value::as_str).collect())
+    }
+
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
+        self.typed(key, "an object", |value| value.as_object().cloned().map(Self))
+    }
+
+    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", |value| match value {
+            Value::Bool(flag) => Some(*flag),
+            Value::String(text) => text.trim().to_ascii_lowercase().parse().ok(),
+            _ => whole(value).filter(|&number| number <= 1).map(|number| number == 1),
+        })
+    }
+
+    /// A number above zero that f32 can hold.
+    pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>> {
+        let fits = |number: &f64| *number > 0.0 && (*number as f32).is_normal();
+        self.typed(key, "a number above 0, in the range of f32", |value| number(value).filter(fits))
+    }
+
+    pub(crate) fn count(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
+        let wanted = format!("a whole number from {least} to {most}");
+        self.typed(key, &wanted, |value| whole(value).filter(|count| (least..=most).contains(count)))
+    }
+
+    /// One token id, or a list of them.
+    pub(crate) fn ids(&self, key: &str) -> Result<Option<Vec<u32>>> {
+        let id = |value| u32::try_from(whole(value)?).ok();
+        self.typed(key, "a token id or a list of them", |value| one_or_many(value).iter().map(id).collect())
+    }
+
+    fn typed<'a, T>(&'a self, key: &str, wanted: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+        let wrong = |value| Error::bad(format!("`{key}` is {}, but must be {wanted}", brief(value)));
+        self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
+    }
+}
+
+/// A value as an error quotes it.
+pub(crate) fn brief(value: &Value) -> String {
+    let text = value.to_string();
+    text.char_indices().nth(60).map_or(text.clone(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+pub(crate) fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
+}
+
+fn whole(value: &Value) -> Option<usize> {
+    // As text, "32.000" is 32 to some people and 32000 to others.
+    let grouped = value.as_str().and_then(|text| text.trim().rsplit_once('.')).is_some_and(|(_, end)| end.len() == 3);
+    let exact = |number: &f64| number.fract() == 0.0 && (0.0..9e15).contains(number);
+    number(value).filter(|number| exact(number) && !grouped).map(|number| number as usize)
+}
+
+fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// JSON in which no key has two different values. `serde_json` alone would keep the last in silence.
+struct Unambiguous(Value);
+
+impl<'de> Deserialize<'de> for Unambiguous {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(UnambiguousVisitor).map(Self)
+    }
+}
+
+struct UnambiguousVisitor;
+
+macro_rules! visit_scalars {
+    ($($method:ident: $ty:ty),*) => {
+        $(fn $method<E>(self, value: $ty) -> Result<Value, E> {
+            Ok(value.into())
+        })*
+    };
+}
+
+impl<'de> Visitor<'de> for UnambiguousVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("JSON")
+    }
+
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let mut list = Vec::new();
+        while let Some(Unambiguous(item)) = items.next_element()? {
+            list.push(item);
+        }
+        Ok(list.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut fields = Map::new();
+        while let Some((key, Unambiguous(value))) = entries.next_entry::<String, _>()? {
+            if let Some(first) = fields.get(&key).filter(|&first| *first != value) {
+                return Err(de::Error::custom(format!("`{key}` is both {} and {}", brief(first), brief(&value))));
+            }
+            fields.insert(key, value);
+        }
+        Ok(fields.into())
+    }
+}

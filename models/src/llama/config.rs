@@ -1,0 +1,157 @@
+//! Reads a `config.json`, with the defaults that transformers gives each family.
+
+use shardwright_ir::{DType, Mask, Unary};
+
+use super::{Family, Llama};
+use crate::error::{Error, Result, ensure};
+use crate::json::Fields;
+use crate::rotary::{MAX_POSITIONS, Rotary};
+
+// Within these limits a graph stays under the limit on nodes, and a model's bytes fit in 64 bits with room to spare.
+const MAX_LAYERS: usize = 1 << 12;
+const MAX_WIDTH: usize = 1 << 20;
+const MAX_HEAD_WIDTH: usize = 1 << 12;
+const MAX_VOCABULARY: usize = 1 << 24;
+
+impl Llama {
+    pub(crate) fn new(config: &Fields) -> Result<Self> {
+        let family = Family::of(config)?;
+        let (vocabulary, inner, kv_heads, positions) = match family {
+            Family::Llama => (32000, 11008, None, 2048),
+            Family::Mistral => (32000, 14336, Some(8), 131072),
+            Family::Qwen2 | Family::Qwen3 => (151936, 22016, Some(32), 32768),
+        };
+        let size = |key, default, most| -> Result<usize> {
+            ensure!(!config.has(key) || config.get(key).is_some(), "`{key}` is null, but must be a whole number");
+            Ok(config.count(key, 1, most)?.unwrap_or(default))
+        };
+        let hidden = size("hidden_size", 4096, MAX_WIDTH)?;
+        let heads = size("num_attention_heads", 32, MAX_WIDTH)?;
+        let kv_heads = nullable(config, "num_key_value_heads", kv_heads, MAX_WIDTH)?.unwrap_or(heads);
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads})"
+        );
+        let head_width = head_width(config, family, hidden, heads)?;
+        let rotary = Rotary::new(config, head_width, size("max_position_embeddings", positions, MAX_POSITIONS)?)?;
+        let [qkv_bias, output_bias, mlp_bias] = biases(config, family)?;
+        Ok(Self {
+            family,
+            vocabulary: size("vocab_size", vocabulary, MAX_VOCABULARY)?,
+            max_positions: rotary.max_positions,
+            hidden,
+            inner: size("intermediate_size", inner, MAX_WIDTH)?,
+            heads,
+            kv_heads,
+            head_width,
+            masks: masks(config, family, size("num_hidden_layers", 32, MAX_LAYERS)?, rotary.max_positions)?,
+            activation: activation(config)?,
+            epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            rotary,
+            qkv_bias,
+            output_bias,
+            mlp_bias,
+            tied: config.flag("tie_word_embeddings")?.unwrap_or(false),
+            stored: stored_type(config)?,
+        })
+    }
+
+    pub(crate) fn end_tokens(&self, config: &Fields) -> Result<Vec<u32>> {
+        let has_default = matches!(self.family, Family::Llama | Family::Mistral) && !config.has("eos_token_id");
+        Ok(config.ids("eos_token_id")?.unwrap_or_else(|| if has_default { vec![2] } else { Vec::new() }))
+    }
+}
+
+/// A count for which `null` means "none", while leaving it out means the family's default.
+fn nullable(config: &Fields, key: &str, default: Option<usize>, most: usize) -> Result<Option<usize>> {
+    if config.has(key) { config.count(key, 1, most) } else { Ok(default) }
+}
+
+fn head_width(config: &Fields, family: Family, hidden: usize, heads: usize) -> Result<usize> {
+    let given = nullable(config, "head_dim", (family == Family::Qwen3).then_some(128), MAX_HEAD_WIDTH)?;
+    ensure!(
+        given.is_some() || hidden.is_multiple_of(heads),
+        "`num_attention_heads` ({heads}) must divide `hidden_size` ({hidden}), unless `head_dim` is given"
+    );
+    let width = given.unwrap_or(hidden / heads);
+    ensure!(
+        width.is_multiple_of(2) && width <= MAX_HEAD_WIDTH,
+        "a head is {width} wide, but `head_dim` must be even and at most {MAX_HEAD_WIDTH}"
+    );
+    ensure!(heads <= MAX_WIDTH / width, "{heads} heads of width {width} are over the limit of {MAX_WIDTH} in all");
+    Ok(width)
+}
+
+/// Whether there are biases on the q, k and v projections, on the output projection, and in the MLP.
+fn biases(config: &Fields, family: Family) -> Result<[bool; 3]> {
+    let flag = |key, fixed: Option<bool>| -> Result<bool> {
+        let value = config.flag(key)?.or(fixed).unwrap_or(false);
+        ensure!(
+            fixed.is_none_or(|fixed| fixed == value),
+            "`{key}` is {value}, which a {family:?} model cannot be";
+            "remove `{key}`, or correct `model_type`"
+        );
+        Ok(value)
+    };
+    let (attention, mlp) = match family {
+        Family::Llama => (None, None),
+        Family::Mistral => (Some(false), Some(false)),
+        Family::Qwen2 => (Some(true), Some(false)),
+        Family::Qwen3 => (None, Some(false)),
+    };
+    let attention = flag("attention_bias", attention)?;
+    Ok([attention, attention && family != Family::Qwen2, flag("mlp_bias", mlp)?])
+}
+
+fn masks(config: &Fields, family: Family, layers: usize, max_positions: usize) -> Result<Vec<Mask>> {
+    let window = |default| nullable(config, "sliding_window", default, MAX_POSITIONS);
+    let (window, first) = match family {
+        Family::Llama => {
+            ensure!(
+                window(None)?.is_none_or(|window| window >= max_positions),
+                "`sliding_window` is set, but a Llama model has no window";
+                "remove it, or make the model a mistral"
+            );
+            (None, 0)
+        }
+        Family::Mistral => (window(Some(4096))?, 0),
+        Family::Qwen2 | Family::Qwen3 if config.flag("use_sliding_window")? == Some(true) => {
+            (window(Some(4096))?, config.count("max_window_layers", 0, MAX_POSITIONS)?.unwrap_or(28))
+        }
+        Family::Qwen2 | Family::Qwen3 => (None, 0),
+    };
+    let Some(kinds) = config.texts("layer_types")? else {
+        return Ok((0..layers)
+            .map(|layer| window.filter(|_| layer >= first).map_or(Mask::Causal, Mask::Window))
+            .collect());
+    };
+    ensure!(kinds.len() == layers, "`layer_types` lists {} layers, but `num_hidden_layers` is {layers}", kinds.len());
+    let mask = |kind| match (kind, window) {
+        ("full_attention", _) => Ok(Mask::Causal),
+        ("sliding_attention", Some(window)) => Ok(Mask::Window(window)),
+        ("sliding_attention", None) => Err(Error::bad("`layer_types` has sliding layers, but the model has no window")
+            .help("set `sliding_window`, and for Qwen `use_sliding_window` too")),
+        _ => Err(Error::bad(format!("`layer_types` has `{kind}`, which is not supported"))
+            .help("the supported layers are full_attention and sliding_attention")),
+    };
+    kinds.into_iter().map(mask).collect()
+}
+
+fn activation(config: &Fields) -> Result<Unary> {
+    match config.text("hidden_act")?.unwrap_or("silu") {
+        "silu" | "swish" => Ok(Unary::Silu),
+        "relu" => Ok(Unary::Relu),
+        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Unary::GeluTanh),
+        "sigmoid" => Ok(Unary::Sigmoid),
+        "tanh" => Ok(Unary::Tanh),
+        other => Err(Error::bad(format!("`hidden_act` is `{other}`, which is not supported"))
+            .help("the supported activations are silu, relu, gelu_pytorch_tanh, sigmoid and tanh")),
+    }
+}
+
+fn stored_type(config: &Fields) -> Result<DType> {
+    let key = if config.get("dtype").is_some() { "dtype" } else { "torch_dtype" };
+    let text = config.text(key)?.unwrap_or("float32");
+    let dtype = text.parse::<DType>().ok().filter(|dtype| dtype.is_float());
+    dtype.ok_or_else(|| Error::bad(format!("`{key}` is `{text}`, but must be bfloat16, float16 or float32")))
+}

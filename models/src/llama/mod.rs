@@ -1,0 +1,131 @@
+//! Llama and the families that differ from it only in details: Mistral, Qwen2 and Qwen3.
+
+mod config;
+mod family;
+
+use shardwright_ir::{Binary, DType, Mask, Size, Unary, ValueId};
+
+use self::family::Family;
+use crate::error::Result;
+use crate::net::{Net, Types};
+use crate::recipe::Role;
+use crate::rotary::Rotary;
+use crate::{Checkpoint, Decoder, DecoderShape};
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+/// A checked config.
+#[derive(Clone, Debug)]
+pub(crate) struct Llama {
+    family: Family,
+    pub(crate) vocabulary: usize,
+    pub(crate) max_positions: usize,
+    hidden: usize,
+    inner: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_width: usize,
+    /// One for each layer.
+    masks: Vec<Mask>,
+    activation: Unary,
+    epsilon: f32,
+    rotary: Rotary,
+    qkv_bias: bool,
+    output_bias: bool,
+    mlp_bias: bool,
+    tied: bool,
+    stored: DType,
+}
+
+/// What every layer reads.
+#[derive(Clone, Copy)]
+struct Sequence {
+    batch: Size,
+    tokens: Size,
+    context: Size,
+    positions: ValueId,
+}
+
+impl Llama {
+    pub(crate) fn decoder(&self, shape: &DecoderShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
+        let shared = self.shared_table(checkpoint)?;
+        let types = Types { checkpoint, declared: self.stored, compute: shape.dtype };
+        let (graph, roles) = Net::build(types, |net| {
+            let batch = Size::from(shape.batch);
+            let (tokens, context) = (net.b.size("tokens", shape.tokens)?, net.b.size("context", shape.context)?);
+            let ids = net.b.input("input_ids", DType::I32, [batch, tokens])?;
+            let positions = net.b.input("positions", DType::I32, [batch, tokens])?;
+            let last = net.b.input("last", DType::I32, [batch])?;
+            let sequence = Sequence { batch, tokens, context, positions };
+
+            let table = net.parameter(shared.unwrap_or(EMBEDDING), &[self.vocabulary, self.hidden], Role::Column)?;
+            let x = net.module("model", |net| {
+                let mut x = net.b.module("embed_tokens", |b| b.embedding(table, ids, shape.dtype))?;
+                for (index, &mask) in self.masks.iter().enumerate() {
+                    x = net.module(&format!("layers.{index}"), |net| self.layer(net, x, sequence, mask))?;
+                }
+                let x = net.b.select(x, last)?;
+                net.rms_norm("norm", x, self.epsilon)
+            })?;
+            let logits = match shared {
+                Some(_) => net.module("lm_head", |net| net.project(x, table, None))?,
+                None => net.linear("lm_head", x, self.vocabulary, Role::Column, false)?,
+            };
+            Ok(net.b.batched_output("logits", logits)?)
+        })?;
+        if let Some(checkpoint) = checkpoint {
+            // Old checkpoints store the rotary frequencies, which transformers also computes afresh.
+            checkpoint.check(&graph, |name| name.ends_with("rotary_emb.inv_freq") || name == HEAD)?;
+        }
+        Ok(Decoder { graph, roles })
+    }
+
+    /// The name of the one table that is both embedding and head, if there is one.
+    ///
+    /// As in transformers, a tied table may be stored under either name, and two that differ stay apart.
+    fn shared_table(&self, checkpoint: Option<&Checkpoint>) -> Result<Option<&'static str>> {
+        Ok(match checkpoint.filter(|checkpoint| checkpoint.has(HEAD)) {
+            _ if !self.tied => None,
+            None => Some(EMBEDDING),
+            Some(checkpoint) if !checkpoint.has(EMBEDDING) => Some(HEAD),
+            Some(checkpoint) => checkpoint.equal(EMBEDDING, HEAD)?.then_some(EMBEDDING),
+        })
+    }
+
+    fn layer(&self, net: &mut Net<'_>, x: ValueId, sequence: Sequence, mask: Mask) -> Result<ValueId> {
+        let normed = net.rms_norm("input_layernorm", x, self.epsilon)?;
+        let attended = net.module("self_attn", |net| self.attention(net, normed, sequence, mask))?;
+        let x = net.b.binary(Binary::Add, x, attended)?;
+        let normed = net.rms_norm("post_attention_layernorm", x, self.epsilon)?;
+        let mixed = net.module("mlp", |net| self.mlp(net, normed))?;
+        Ok(net.b.binary(Binary::Add, x, mixed)?)
+    }
+
+    fn attention(&self, net: &mut Net<'_>, x: ValueId, sequence: Sequence, mask: Mask) -> Result<ValueId> {
+        let Sequence { batch, tokens, context, positions } = sequence;
+        let mut project = |name, heads: usize| -> Result<ValueId> {
+            let flat = net.linear(name, x, heads * self.head_width, Role::Column, self.qkv_bias)?;
+            Ok(net.b.reshape(flat, [batch, tokens, heads.into(), self.head_width.into()])?)
+        };
+        let q = project("q_proj", self.heads)?;
+        let k = project("k_proj", self.kv_heads)?;
+        let v = project("v_proj", self.kv_heads)?;
+        let mut rotate = |norm, x| -> Result<ValueId> {
+            let x = if self.family == Family::Qwen3 { net.rms_norm(norm, x, self.epsilon)? } else { x };
+            Ok(net.b.rotary(x, positions, &self.rotary.frequencies, self.rotary.scale)?)
+        };
+        let (q, k) = (rotate("q_norm", q)?, rotate("k_norm", k)?);
+        let heads = net.cached_attention([q, k, v], positions, context, mask)?;
+        let flat = net.b.reshape(heads, [batch, tokens, (self.heads * self.head_width).into()])?;
+        net.linear("o_proj", flat, self.hidden, Role::Row, self.output_bias)
+    }
+
+    fn mlp(&self, net: &mut Net<'_>, x: ValueId) -> Result<ValueId> {
+        let gate = net.linear("gate_proj", x, self.inner, Role::Column, self.mlp_bias)?;
+        let up = net.linear("up_proj", x, self.inner, Role::Column, self.mlp_bias)?;
+        let gate = net.b.module("act_fn", |b| b.unary(self.activation, gate))?;
+        let gated = net.b.binary(Binary::Mul, gate, up)?;
+        net.linear("down_proj", gated, self.hidden, Role::Row, self.mlp_bias)
+    }
+}

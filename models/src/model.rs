@@ -1,0 +1,107 @@
+//! A model, from its name to its graphs and files.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::files::Files;
+use crate::hub::{Repo, Settings};
+use crate::json::Fields;
+use crate::llama::Llama;
+use crate::spec::Spec;
+use crate::{Checkpoint, Decoder, DecoderShape, Error, Progress, Tokenizer};
+
+/// A model whose config has been read and checked. Its weights and tokenizer are read only when asked for.
+#[derive(Clone, Debug)]
+pub struct Model {
+    name: String,
+    files: Option<Files>,
+    config: Fields,
+    network: Llama,
+}
+
+impl Model {
+    /// Opens a model folder, a bare config (any `.json` file), a preset such as `llama-3.1-8b`, or a Hub name:
+    /// `org/name` or `org/name@revision`. Downloads, now and later, report to `progress`.
+    pub fn open(spec: &str, progress: Progress) -> Result<Self, Error> {
+        match Spec::parse(spec)? {
+            Spec::Preset(preset) => Self::new(preset.name, None, preset.config()?),
+            Spec::Config(path) => Self::read(spec, None, &path),
+            Spec::Folder(folder) => Self::from_files(spec, Files::Folder(folder)),
+            Spec::Hub { name, revision } => {
+                let repo = Repo::new(Settings::from_environment()?, name, revision, progress);
+                Self::from_files(spec.trim(), Files::Hub(Arc::new(repo)))
+            }
+        }
+    }
+
+    pub(crate) fn from_files(name: &str, files: Files) -> Result<Self> {
+        let path = files.required("config.json", "use a model in the format that transformers saves")?;
+        Self::read(name, Some(files), &path)
+    }
+
+    fn read(name: &str, files: Option<Files>, config: &Path) -> Result<Self> {
+        Self::new(name, files, Fields::read(config)?).map_err(|error| error.within(name))
+    }
+
+    fn new(name: &str, files: Option<Files>, config: Fields) -> Result<Self> {
+        Ok(Self { name: name.to_owned(), files, network: Llama::new(&config)?, config })
+    }
+
+    /// The name or path that it was opened by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The number of token ids, and so of logits.
+    pub fn vocabulary(&self) -> usize {
+        self.network.vocabulary
+    }
+
+    /// The most tokens that one sequence may have, prompt and answer together.
+    pub fn max_positions(&self) -> usize {
+        self.network.max_positions
+    }
+
+    /// Whether it comes with weights. A preset, a bare config and a folder with no weights in any format do not.
+    pub fn has_files(&self) -> bool {
+        self.files.as_ref().is_some_and(Files::has_weights)
+    }
+
+    /// Opens its safetensors files, downloading them if need be.
+    pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
+        Checkpoint::open(self.files("weights")?)
+    }
+
+    /// Reads its `tokenizer.json`, downloading it if need be.
+    pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
+        Tokenizer::open(self.files("tokenizer")?, self.vocabulary())
+    }
+
+    /// The tokens that end a text: those of `generation_config.json`, or else of the config. There may be none.
+    pub fn end_tokens(&self) -> Result<Vec<u32>, Error> {
+        const FILE: &str = "generation_config.json";
+        if let Some(files) = &self.files
+            && let Some(ids) = files.optional_fields(FILE)?.ids("eos_token_id").map_err(|error| error.within(FILE))?
+        {
+            return Ok(ids);
+        }
+        self.network.end_tokens(&self.config).map_err(|error| error.within(&self.name))
+    }
+
+    /// Builds the graph that serves both prefill and decode.
+    ///
+    /// A weight is held in its stored type, or in the compute type if that is narrower. With a checkpoint, the stored
+    /// types are its own, and it must hold exactly the weights that the config describes.
+    pub fn decoder(&self, shape: &DecoderShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder, Error> {
+        let decoder = shape.check(self.max_positions()).and_then(|()| self.network.decoder(shape, checkpoint));
+        decoder.map_err(|error| error.within(&self.name))
+    }
+
+    fn files(&self, wanted: &str) -> Result<&Files> {
+        self.files.as_ref().ok_or_else(|| {
+            Error::bad(format!("{} gives only a model's sizes, and has no {wanted}", self.name))
+                .help("give a model folder or a Hub name, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The usual hand-written plans, as pins. They follow from the role of each value, so they know no model family.
+
+use std::fmt;
+use std::str::FromStr;
+
+use shardwright_ir::{Axis, Demand, Mesh, Pin, Placement, ValueId};
+
+use crate::error::{Error, Result};
+
+/// A plan that people write by hand, over mesh axes named `dp` and `tp`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Recipe {
+    /// Data parallelism: the batch is split along `dp`, and every rank holds all the weights.
+    Ddp,
+    /// As [`Ddp`](Self::Ddp), but the weights are held split along `dp`, and gathered for each use.
+    Fsdp,
+    /// Megatron's tensor parallelism along `tp`: column-parallel projections, then row-parallel ones.
+    Tp,
+    /// [`Fsdp`](Self::Fsdp) along `dp` and [`Tp`](Self::Tp) along `tp`.
+    FsdpTp,
+}
+
+impl Recipe {
+    /// Every recipe.
+    pub const ALL: &'static [Self] = &[Self::Ddp, Self::Fsdp, Self::Tp, Self::FsdpTp];
+
+    fn axis(self, mesh: &Mesh, name: &str) -> Result<Axis> {
+        mesh.axis(name).map_err(|_| {
+            let example =
+                if self == Self::FsdpTp { "dp=2,tp=2".to_owned() } else { format!("{name}={}", mesh.ranks()) };
+            Error::bad(format!("the recipe {self} needs a mesh axis named `{name}`, but the mesh is {mesh}"))
+                .help(format!("use a mesh such as {example}"))
+        })
+    }
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ddp => "ddp",
+            Self::Fsdp => "fsdp",
+            Self::Tp => "tp",
+            Self::FsdpTp => "fsdp+tp",
+        })
+    }
+}
+
+impl FromStr for Recipe {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let found = Self::ALL.iter().find(|recipe| recipe.to_string().eq_ignore_ascii_case(text.trim()));
+        found
+            .copied()
+            .ok_or_else(|| Error::bad(format!("unknown recipe `{text}`")).help("use ddp, fsdp, tp or fsdp+tp"))
+    }
+}
+
+/// What tensor parallelism does with a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Split by its outputs: a projection into heads, the MLP or the vocabulary, with its bias; an embedding.
+    Column,
+    /// Split by its inputs: a projection back to the hidden size.
+    Row,
+    /// The bias of a [`Row`](Self::Row) projection. Its op may read it as a pending sum, so that it is added once.
+    RowBias,
+    /// Not split: a norm's weight.
+    Whole,
+}
+
+/// What recipes need to know about a graph, recorded while it is built.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Roles {
+    pub(crate) parameters: Vec<(ValueId, Role)>,
+    /// The values that data parallelism splits by dim 0: the results of the heavy ops, and the caches.
+    pub(crate) batched: Vec<ValueId>,
+}
+
+impl Roles {
+    pub(crate) fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>> {
+        let mut pins = Vec::new();
+        if recipe != Recipe::Tp {
+            let dp = recipe.axis(mesh, "dp")?;
+            let held = if recipe == Recipe::Ddp { Placement::Replicate } else { Placement::Split(0) };
+            for &(value, _) in &self.parameters {
+                pins.push(Pin::new(value, Demand::Held(dp, held)));
+                pins.push(Pin::new(value, Demand::Read(dp, Placement::Replicate)));
+            }
+            pins.extend(self.batched.iter().map(|&value| Pin::new(value, Demand::Held(dp, Placement::Split(0)))));
+        }
+        if matches!(recipe, Recipe::Tp | Recipe::FsdpTp) {
+            let tp = recipe.axis(mesh, "tp")?;
+            for &(value, role) in &self.parameters {
+                let placement = match role {
+                    Role::Column => Placement::Split(0),
+                    Role::Row => Placement::Split(1),
+                    Role::RowBias | Role::Whole => Placement::Replicate,
+                };
+                pins.push(Pin::new(value, Demand::Held(tp, placement)));
+                if role != Role::RowBias {
+                    pins.push(Pin::new(value, Demand::Read(tp, placement)));
+                }
+            }
+        }
+        Ok(pins)
+    }
+}

@@ -1,0 +1,165 @@
+//! The frequencies of rotary position embeddings.
+//!
+//! They are rounded to f32 at the same steps as in transformers: a position in the tens of thousands magnifies the
+//! last bit of a frequency into a visible angle.
+
+use std::f64::consts::TAU;
+
+use crate::error::{Error, Result, ensure, nearest};
+use crate::json::{Fields, number};
+
+pub(crate) const MAX_POSITIONS: usize = 1 << 30;
+const ORIGINAL: &str = "original_max_position_embeddings";
+const COMMON_KEYS: [&str; 5] = ["rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL];
+/// `finetuned` is left over from the YaRN authors' code, where it changes nothing at a fixed factor.
+const YARN_KEYS: [&str; 8] =
+    ["factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"];
+
+/// The attributes of a model's rotary ops.
+#[derive(Clone, Debug)]
+pub(crate) struct Rotary {
+    pub(crate) frequencies: Vec<f32>,
+    pub(crate) scale: f32,
+    /// How many positions they serve.
+    pub(crate) max_positions: usize,
+}
+
+impl Rotary {
+    /// Reads `rope_theta` and `rope_scaling`, or the `rope_parameters` that replace them in transformers 5.
+    pub(crate) fn new(config: &Fields, head_width: usize, max_positions: usize) -> Result<Self> {
+        let scaling = config.object("rope_scaling")?.filter(|scaling| scaling.iter().next().is_some());
+        let parameters = config.object("rope_parameters")?.unwrap_or_default();
+        let (key, rope) = scaling.as_ref().map_or(("rope_parameters", &parameters), |rope| ("rope_scaling", rope));
+        let theta = rope.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(1e4);
+        // Versions of transformers disagree on which spelling wins, so a config must not depend on it.
+        for other in [config, &parameters] {
+            ensure!(
+                other.positive("rope_theta")?.is_none_or(|other| other == theta),
+                "`rope_theta`, `rope_scaling` and `rope_parameters` disagree on the rotary base";
+                "put all rotary settings in `rope_parameters`, and remove the other two"
+            );
+        }
+        let original = config.count(ORIGINAL, 1, MAX_POSITIONS)?;
+        Self::scaled(rope, theta, head_width, max_positions, original).map_err(|error| error.within(format!("`{key}`")))
+    }
+
+    fn scaled(rope: &Fields, theta: f64, width: usize, max_positions: usize, original: Option<usize>) -> Result<Self> {
+        let kind = rope.text("rope_type")?.or(rope.text("type")?).unwrap_or("default");
+        check_keys(rope, kind)?;
+        ensure!(theta > 1.0, "`rope_theta` is {theta}, but must be above 1");
+        let original = original.or(rope.count(ORIGINAL, 1, MAX_POSITIONS)?).unwrap_or(max_positions) as f64;
+        let needed = |key| rope.positive(key)?.ok_or_else(|| Error::bad(format!("{kind} scaling needs `{key}`")));
+
+        let power = |i: usize| f64::from(theta as f32).powf(f64::from((2 * i) as f32 / width as f32)) as f32;
+        let powers: Vec<f32> = (0..width / 2).map(power).collect();
+        let mut rotary = Self { frequencies: powers.iter().map(|x| x.recip()).collect(), scale: 1.0, max_positions };
+        match kind {
+            "linear" => {
+                let factor = needed("factor")? as f32;
+                rotary.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+            }
+            "llama3" => {
+                let (low, high) = (needed("low_freq_factor")?, needed("high_freq_factor")?);
+                ensure!(low <= high, "`high_freq_factor` must not be below `low_freq_factor`");
+                rotary.llama3(needed("factor")? as f32, low, high, original);
+            }
+            "yarn" => {
+                let implied = rope.has("factor") && rope.get("factor").is_none();
+                let factor = if implied { max_positions as f64 / original } else { needed("factor")? };
+                rotary.yarn(rope, &powers, theta, factor, original)?;
+            }
+            // Dynamic scaling starts past `max_positions`, where no decoder may go.
+            _ => {}
+        }
+        let finite = rotary.frequencies.iter().chain([&rotary.scale]).all(|value| value.is_finite());
+        ensure!(finite, "these settings give frequencies that are not finite");
+        Ok(rotary)
+    }
+
+    /// Slows the long waves by `factor`, keeps the short ones, and blends those between.
+    fn llama3(&mut self, factor: f32, low: f64, high: f64, original: f64) {
+        for frequency in &mut self.frequencies {
+            let wavelength = frequency.recip() * TAU as f32;
+            if wavelength > (original / low) as f32 {
+                *frequency /= factor;
+            } else if wavelength >= (original / high) as f32 {
+                let blend = (wavelength.recip() * original as f32 - low as f32) / (high - low) as f32;
+                *frequency = (1.0 - blend) * *frequency / factor + blend * *frequency;
+            }
+        }
+    }
+
+    /// As [`llama3`](Self::llama3), but blending by index, and with a scale that sharpens the attention.
+    fn yarn(&mut self, rope: &Fields, powers: &[f32], theta: f64, factor: f64, original: f64) -> Result<()> {
+        // transformers reads a zero in these fields as absent.
+        let setting = |key| if rope.get(key).and_then(number) == Some(0.0) { Ok(None) } else { rope.positive(key) };
+        let gain = |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 };
+        self.scale = match (rope.positive("attention_factor")?, setting("mscale")?, setting("mscale_all_dim")?) {
+            (Some(scale), ..) => scale,
+            (None, Some(above), Some(below)) => gain(above) / gain(below),
+            _ => gain(1.0),
+        } as f32;
+
+        let width = 2.0 * powers.len() as f64;
+        let index = |turns: f64| width * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let mut low = index(setting("beta_fast")?.unwrap_or(32.0));
+        let mut high = index(setting("beta_slow")?.unwrap_or(1.0));
+        if rope.flag("truncate")?.unwrap_or(!rope.has("truncate")) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        (low, high) = (low.max(0.0), high.min(width - 1.0));
+        let span = if low == high { 0.001 } else { high - low };
+        for (i, (frequency, power)) in self.frequencies.iter_mut().zip(powers).enumerate() {
+            let kept = 1.0 - ((i as f32 - low as f32) / span as f32).clamp(0.0, 1.0);
+            *frequency = (factor as f32 * power).recip() * (1.0 - kept) + *frequency * kept;
+        }
+        // Qwen's instructions for long texts add this scaling and leave `max_position_embeddings` as it was.
+        self.max_positions = self.max_positions.max((original * factor) as usize).min(MAX_POSITIONS);
+        Ok(())
+    }
+}
+
+fn check_keys(rope: &Fields, kind: &str) -> Result<()> {
+    let own: &[&str] = match kind {
+        "default" => &[],
+        "linear" | "dynamic" => &["factor"],
+        "llama3" => &["factor", "low_freq_factor", "high_freq_factor"],
+        "yarn" => &YARN_KEYS,
+        _ => {
+            return Err(Error::bad(format!("the rotary type `{kind}` is not supported"))
+                .help("the supported types are default, linear, dynamic, llama3 and yarn"));
+        }
+    };
+    let known: Vec<&str> = COMMON_KEYS.iter().chain(own).copied().collect();
+    if let Some((key, _)) = rope.iter().find(|(key, value)| !value.is_null() && !known.contains(key)) {
+        let help = nearest(key, &known, 2)
+            .map_or_else(|| format!("its keys are {}", known.join(", ")), |near| format!("did you mean `{near}`?"));
+        return Err(Error::bad(format!("the rotary type `{kind}` has no key `{key}`")).help(help));
+    }
+    let part = rope.positive("partial_rotary_factor")?.unwrap_or(1.0);
+    ensure!(part == 1.0, "`partial_rotary_factor` is {part}, but only whole heads can be rotated");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn frequencies_are_those_of_transformers() {
+        let cases: Vec<Value> = serde_json::from_str(include_str!("../tests/fixtures/rotary.json")).unwrap();
+        assert_eq!(cases.len(), 9);
+        for case in cases {
+            let config = Fields::parse(case["config"].to_string().as_bytes()).unwrap();
+            let expected: Vec<f32> = serde_json::from_value(case["frequencies"].clone()).unwrap();
+            let rotary = Rotary::new(&config, 2 * expected.len(), 131072).unwrap();
+            assert_eq!(rotary.scale, case["scale"].as_f64().unwrap() as f32, "{config:?}");
+            // PyTorch's vectorised `pow` is now and then one bit from the correctly rounded result.
+            let pairs = rotary.frequencies.iter().zip(&expected);
+            let bits: Vec<u32> = pairs.map(|(a, b)| a.to_bits().abs_diff(b.to_bits())).filter(|&d| d > 0).collect();
+            assert!(bits.len() <= 2 && bits.iter().all(|&bits| bits <= 2), "{bits:?} in {config:?}");
+        }
+    }
+}

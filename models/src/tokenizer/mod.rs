@@ -1,0 +1,81 @@
+//! Text to token ids and back, by the model's own `tokenizer.json`.
+
+mod chat;
+mod stream;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::IgnoredAny;
+
+pub use self::stream::TextStream;
+use crate::error::{Error, Result};
+use crate::files::Files;
+use crate::json::read_text;
+
+/// A model's tokenizer. Clones share it.
+#[derive(Clone)]
+pub struct Tokenizer {
+    inner: Arc<tokenizers::Tokenizer>,
+    files: Files,
+    /// The model's, which a tokenizer with added tokens can outgrow.
+    vocabulary: usize,
+}
+
+impl Tokenizer {
+    pub(crate) fn open(files: &Files, vocabulary: usize) -> Result<Self> {
+        let help = "transformers writes one: `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`";
+        let path = files.required("tokenizer.json", help)?;
+        let text = read_text(&path)?;
+        let invalid = |error: &dyn fmt::Display| {
+            Error::bad(format!("{} is not a valid tokenizer: {error}", path.display()))
+                .help("delete it, and download or copy it again")
+        };
+        // The library panics on some syntax errors, such as a file that ends inside its decoder.
+        serde_json::from_str::<IgnoredAny>(&text).map_err(|error| invalid(&error))?;
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(|error| invalid(&error))?;
+        // Settings left over from training would cut or pad a prompt in silence.
+        inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&error))?;
+        Ok(Self { inner: Arc::new(inner), files: files.clone(), vocabulary })
+    }
+
+    /// The ids of a text, with the special tokens that the tokenizer adds by default, such as Llama's BOS.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.ids(text, true)
+    }
+
+    /// The ids of a user's message in the model's chat template, up to where the answer starts.
+    ///
+    /// This reads the template, and downloads it if need be.
+    pub fn encode_chat(&self, user_text: &str) -> Result<Vec<u32>, Error> {
+        // The template writes its own special tokens.
+        self.ids(&chat::render(&self.files, user_text)?, false)
+    }
+
+    /// The text of some ids, special tokens included. Ids that only pad the model's vocabulary have no text.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        self.inner.decode(ids, false).map_err(|error| Error::bad(format!("cannot decode the tokens: {error}")))
+    }
+
+    /// Starts to decode, token by token, the text that follows a prompt.
+    pub fn stream(&self, prompt_ids: &[u32]) -> TextStream {
+        TextStream::new(self.clone(), prompt_ids)
+    }
+
+    fn ids(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, add_special);
+        let encoding = encoding.map_err(|error| Error::bad(format!("cannot tokenize the text: {error}")))?;
+        if let Some(&id) = encoding.get_ids().iter().find(|&&id| id as usize >= self.vocabulary) {
+            let (token, size) = (self.inner.id_to_token(id).unwrap_or_default(), self.vocabulary);
+            return Err(Error::bad(format!("the token `{token}` has id {id}, but the model has only {size} tokens"))
+                .help("use the tokenizer that was saved with this model"));
+        }
+        Ok(encoding.get_ids().to_vec())
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("vocabulary", &self.vocabulary).finish_non_exhaustive()
+    }
+}
