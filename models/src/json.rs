@@ -64,7 +64,11 @@ impl Fields {
         match serde_json::from_slice(text) {
             Ok(Unambiguous(Value::Object(fields))) => Ok(Self(fields)),
             Ok(_) => Err(Error::bad("it must be one JSON object, in braces")),
-            Err(error) => Err(Error::bad(format!("invalid JSON: {error}"))),
+            Err(error) => {
+                let line = text.split(|&byte| byte == b'\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+                let line = shortened(String::from_utf8_lossy(line).trim());
+                Err(Error::bad(format!("invalid JSON: {error}, in `{line}`")))
+            }
         }
     }
 
@@ -126,8 +130,12 @@ impl Fields {
 
 /// A value as an error quotes it.
 pub(crate) fn brief(value: &Value) -> String {
-    let text = value.to_string();
-    text.char_indices().nth(60).map_or(text.clone(), |(end, _)| format!("{}...", &text[..end]))
+    shortened(&value.to_string())
+}
+
+fn shortened(text: &str) -> String {
+    let shown: String = text.chars().take(60).map(|c| if c.is_control() { ' ' } else { c }).collect();
+    if text.chars().nth(60).is_some() { shown + "..." } else { shown }
 }
 
 pub(crate) fn number(value: &Value) -> Option<f64> {

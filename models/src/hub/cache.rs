@@ -26,11 +26,15 @@ impl Cache {
         Self { folder: root.join(&folder), locks: root.join(".locks").join(folder) }
     }
 
+    pub(super) fn reference(&self, revision: &str) -> PathBuf {
+        self.folder.join("refs").join(revision)
+    }
+
     pub(super) fn commit(&self, revision: &str) -> Option<String> {
         if is_commit(revision) {
             return Some(revision.to_owned());
         }
-        let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        let text = fs::read_to_string(self.reference(revision)).ok()?;
         Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
@@ -38,7 +42,7 @@ impl Cache {
         if revision == commit {
             return Ok(());
         }
-        replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
+        replace(&self.reference(revision), |path| fs::write(path, commit))
     }
 
     pub(super) fn file(&self, commit: &str, name: &str) -> PathBuf {
@@ -61,17 +65,21 @@ impl Cache {
     }
 
     /// Waits for the sole right to write a blob, which lasts until the file is dropped or the process ends.
-    pub(super) fn lock(&self, hash: &str, mut waiting: impl FnMut()) -> io::Result<File> {
+    ///
+    /// It gives up, and returns none, as soon as `keep_waiting` says no.
+    pub(super) fn lock(&self, hash: &str, mut keep_waiting: impl FnMut() -> bool) -> io::Result<Option<File>> {
         fs::create_dir_all(&self.locks)?;
         fs::create_dir_all(self.folder.join("blobs"))?;
         let file =
             File::options().create(true).append(true).read(true).open(self.locks.join(format!("{hash}.lock")))?;
         // Some cluster file systems have no locks. The hash check still keeps a jumbled blob out of the cache.
         while let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
-            waiting();
+            if !keep_waiting() {
+                return Ok(None);
+            }
             std::thread::sleep(std::time::Duration::from_millis(100));
         }
-        Ok(file)
+        Ok(Some(file))
     }
 
     /// Makes a blob a file of a commit.

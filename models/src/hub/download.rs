@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
+use std::time::Instant;
 
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
@@ -13,6 +14,8 @@ use super::{Remote, Repo};
 use crate::error::{Error, Result};
 
 const BUFFER_BYTES: usize = 1 << 18;
+/// How many times longer than a server another process may be silent. Python's downloads grow where we cannot see.
+const LOCK_PATIENCE: u32 = 40;
 
 impl Repo {
     pub(super) fn download(&self, name: &str, remote: &Remote) -> Result<()> {
@@ -23,12 +26,19 @@ impl Repo {
         let done = || length(&partial).unwrap_or(0);
 
         // While another process downloads the same blob, its progress is ours.
-        let mut waited = false;
-        let waiting = || {
+        let (mut waited, mut seen, mut since) = (false, done(), Instant::now());
+        let keep_waiting = || {
             waited = true;
-            self.progress.report(name, done().min(remote.size.saturating_sub(1)), remote.size);
+            if std::mem::replace(&mut seen, done()) != seen {
+                since = Instant::now();
+            }
+            self.progress.report(name, seen.min(remote.size.saturating_sub(1)), remote.size);
+            since.elapsed() < LOCK_PATIENCE * self.client.settings.patience
         };
-        let _lock = self.cache.lock(&remote.hash, waiting).map_err(unwritable)?;
+        let Some(_lock) = self.cache.lock(&remote.hash, keep_waiting).map_err(unwritable)? else {
+            return Err(Error::failed("another process is downloading it, and shows no progress")
+                .help("let that process finish, or stop it, and run again"));
+        };
         if length(&blob) == Some(remote.size) {
             if waited {
                 self.progress.report(name, remote.size, remote.size);
@@ -99,9 +109,10 @@ fn has_hash(path: &Path, remote: &Remote) -> io::Result<bool> {
     if file.metadata()?.len() != remote.size {
         return Ok(false);
     }
+    let is_hex = remote.hash.bytes().all(|byte| byte.is_ascii_hexdigit());
     let found = match remote.hash.len() {
-        64 => hex(Sha256::new(), file)?,
-        40 => hex(Sha1::new_with_prefix(format!("blob {}\0", remote.size)), file)?,
+        64 if is_hex => hex(Sha256::new(), file)?,
+        40 if is_hex => hex(Sha1::new_with_prefix(format!("blob {}\0", remote.size)), file)?,
         _ => return Ok(true),
     };
     Ok(found.eq_ignore_ascii_case(&remote.hash))

@@ -6,7 +6,11 @@
 mod cache;
 mod download;
 mod http;
+#[cfg(test)]
+mod mock;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -124,12 +128,16 @@ impl Repo {
             (Some("GatedRepo"), _) => {
                 Error::failed("the model is gated").help(format!("accept its terms at {page}, and {access}"))
             }
-            (Some("RevisionNotFound"), _) => {
-                let revision = self.commit.get().unwrap_or(&self.revision);
-                Error::failed(format!("the model has no revision `{revision}`")).help(format!("see those at {page}"))
+            (Some("RevisionNotFound"), _) => match self.commit.get().filter(|&commit| *commit != self.revision) {
+                Some(commit) => Error::failed(format!("the cached commit {commit} is no longer on the Hub"))
+                    .help(format!("delete {}, and run again", self.cache.reference(&self.revision).display())),
+                None => Error::failed(format!("the model has no revision `{}`", self.revision))
+                    .help(format!("see its branches and tags at {page}")),
+            },
+            (Some("RepoNotFound"), _) | (_, 404) => {
+                Error::failed("it is neither a folder nor a public model on the Hub")
+                    .help(format!("check the name; for a private model, {access}"))
             }
-            (Some("RepoNotFound"), _) | (_, 404) => Error::failed("the Hub has no such model, or it is private")
-                .help(format!("check the name; for a private model, {access}")),
             (_, 401 | 403) => Error::failed(format!("access is refused ({status})"))
                 .help(format!("check the name; for a private or gated model, {access}")),
             _ => Error::failed(format!("the server answered {status}")).help("check HF_ENDPOINT and any proxy"),

@@ -138,7 +138,7 @@ fn masks(config: &Fields, family: Family, layers: usize, max_positions: usize) -
 }
 
 fn activation(config: &Fields) -> Result<Unary> {
-    match config.text("hidden_act")?.unwrap_or("silu") {
+    match config.text("hidden_act")?.unwrap_or("silu").trim().to_lowercase().as_str() {
         "silu" | "swish" => Ok(Unary::Silu),
         "relu" => Ok(Unary::Relu),
         "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Unary::GeluTanh),

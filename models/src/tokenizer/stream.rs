@@ -3,6 +3,8 @@
 //! A token has no text of its own: it may hold part of a character, and SentencePiece drops the space that starts a
 //! text. So new tokens are decoded behind the ones before them, and the stream returns what they added.
 
+use std::char::REPLACEMENT_CHARACTER;
+
 use super::Tokenizer;
 use crate::error::{Error, Result};
 
@@ -25,35 +27,37 @@ impl TextStream {
     /// Adds a token, and returns the text that it completes. That is empty in the middle of a character.
     pub fn push(&mut self, id: u32) -> Result<String, Error> {
         self.window.push(id);
-        let text = self.tokenizer.decode(&self.window)?;
-        let whole = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
-        let new = self.beyond_known(whole)?;
-        if new.is_empty() {
-            return Ok(new);
-        }
-        if whole.len() == text.len() {
+        let (text, known) = self.decode()?;
+        let whole = text.trim_end_matches(REPLACEMENT_CHARACTER);
+        let new = whole.get(known..).unwrap_or_default();
+        if !new.is_empty() && whole.len() == text.len() {
             self.window.drain(..self.settled);
             (self.settled, self.known) = (self.window.len(), None);
-        } else {
+        } else if !new.is_empty() {
             self.known = Some(whole.to_owned());
         }
-        Ok(new)
+        Ok(new.to_owned())
     }
 
     /// Returns what was held back: U+FFFD for a character that was never completed.
     pub fn finish(mut self) -> Result<String, Error> {
-        let text = self.tokenizer.decode(&self.window)?;
-        self.beyond_known(&text)
+        let (text, known) = self.decode()?;
+        Ok(text[known..].to_owned())
     }
 
-    fn beyond_known(&mut self, text: &str) -> Result<String> {
-        let known = match self.known.take() {
+    /// The window's text, and how many of its bytes the caller already has.
+    fn decode(&mut self) -> Result<(String, usize)> {
+        let (context, fresh) = self.window.split_at(self.settled);
+        let known = match &mut self.known {
             Some(known) => known,
-            None => self.tokenizer.decode(&self.window[..self.settled])?,
+            unknown => unknown.insert(self.tokenizer.decode(context)?),
         };
-        let common: usize =
-            text.chars().zip(known.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
-        self.known = Some(known);
-        Ok(text[common..].to_owned())
+        let mut text = self.tokenizer.decode(&self.window)?;
+        // One stray byte makes SentencePiece's decoder spoil its whole run of bytes, finished characters too.
+        if !text.starts_with(&**known) && !known.ends_with(REPLACEMENT_CHARACTER) {
+            text = format!("{known}{}", self.tokenizer.decode(fresh)?);
+        }
+        let common = text.chars().zip(known.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+        Ok((text, common))
     }
 }

@@ -22,8 +22,12 @@ pub(crate) fn open(spec: impl AsRef<Path>) -> Result<Model, Error> {
 pub(crate) struct Scratch(TempDir);
 
 impl Scratch {
+    pub(crate) fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
     pub(crate) fn of(name: &str) -> Self {
-        let folder = TempDir::new().unwrap();
+        let Self(folder) = Self::empty();
         for entry in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
             fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
         }
