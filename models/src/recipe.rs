@@ -83,9 +83,10 @@ impl Roles {
         let mut pins = Vec::new();
         if recipe != Recipe::Tp {
             let dp = recipe.axis(mesh, "dp")?;
-            let held = if recipe == Recipe::Ddp { Placement::Replicate } else { Placement::Split(0) };
+            let held =
+                if recipe == Recipe::Ddp { Demand::Held(dp, Placement::Replicate) } else { Demand::Chunked(dp, 0) };
             for &(value, _) in &self.parameters {
-                pins.push(Pin::new(value, Demand::Held(dp, held)));
+                pins.push(Pin::new(value, held.clone()));
                 pins.push(Pin::new(value, Demand::Read(dp, Placement::Replicate)));
             }
             pins.extend(self.batched.iter().map(|&value| Pin::new(value, Demand::Held(dp, Placement::Split(0)))));

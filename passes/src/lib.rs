@@ -36,4 +36,4 @@ mod widen;
 pub use arena::{Memory, padded};
 pub use check::check;
 pub use program::{Action, Buffer, Instruction, Program, Source};
-pub use time::{node_seconds, storage};
+pub use time::{is_lasting, node_seconds, storage};

@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 use shardwright_comm::{Cluster, Hop};
 use shardwright_ir::{DType, Error, Graph, Layout, NodePlan, Op, Plan, Route, TensorType, ValueId};
 
-use crate::time::is_cold;
+use crate::time::is_lasting;
 use crate::widen::is_widened;
 use crate::{Action, Buffer, Instruction, Memory, Program, Source, arena, check};
 
@@ -75,7 +75,7 @@ impl Lowering<'_> {
                 if widened { self.cast(value, output, ty.dtype()) } else { output }
             }
         };
-        self.program.buffers[produced].cold = is_cold(self.graph, value);
+        self.program.buffers[produced].cold = is_lasting(self.graph, value);
         Some(self.convert(value, produced, &plan.result))
     }
 
@@ -98,7 +98,7 @@ impl Lowering<'_> {
             let pack = hop.packs().then(|| self.buffer(ty, from, None));
             let unpack = hop.unpacks().then(|| self.buffer(ty, &step.to, None));
             let output = self.buffer(ty, &step.to, None);
-            self.program.buffers[output].cold = is_cold(self.graph, value);
+            self.program.buffers[output].cold = is_lasting(self.graph, value);
             buffer = self.emit(value, Action::Convert { step: step.clone(), pack, unpack }, vec![buffer], output);
         }
         buffer

@@ -1,7 +1,7 @@
 //! The predicted time of ops and programs. Work is counted on the largest shard, which sets the pace.
 
 use shardwright_comm::{Cluster, Kernel, Pricer};
-use shardwright_ir::{Binary, DType, Error, Graph, Layout, Op, TensorType, Unary, ValueId};
+use shardwright_ir::{Binary, DType, Error, Graph, Layout, Op, Phase, TensorType, Unary, ValueId};
 
 use crate::widen::is_widened;
 use crate::{Action, Program};
@@ -14,8 +14,8 @@ pub fn storage(graph: &Graph, mut value: ValueId) -> ValueId {
     value
 }
 
-/// Whether a value is weights or state, which stream from memory.
-pub(crate) fn is_cold(graph: &Graph, value: ValueId) -> bool {
+/// Whether a value is weights or state, which last from run to run outside the arena and outside any cache.
+pub fn is_lasting(graph: &Graph, value: ValueId) -> bool {
     matches!(graph.node(storage(graph, value)).op(), Op::Parameter | Op::State)
 }
 
@@ -38,7 +38,7 @@ pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands
     let values = node.operands().iter().zip(operands).chain([(&value, result)]);
     let access = |(index, (&tensor, layout))| {
         let (ty, operand) = (graph.ty(tensor), (index < operands.len()).then_some(index));
-        let stored = Access { ty, layout, dtype: ty.dtype(), cold: is_cold(graph, tensor) };
+        let stored = Access { ty, layout, dtype: ty.dtype(), cold: is_lasting(graph, tensor) };
         if !(pricer.cluster().is_cpu() && is_widened(node.op(), operand, ty)) {
             return stored;
         }
@@ -54,6 +54,13 @@ pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands
 }
 
 impl Program {
+    /// The predicted seconds of a whole step. Fails if the cluster is smaller than the mesh.
+    pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
+        let seconds =
+            |phase: &Phase| Ok(phase.repeats as f64 * self.seconds(cluster, &phase.sizes)?.iter().sum::<f64>());
+        phases.iter().map(seconds).sum()
+    }
+
     /// The predicted seconds of each instruction in one run, when the run-time sizes have these values.
     ///
     /// Instructions run one after another, so a run takes their sum. Fails if the cluster is smaller than the mesh.

@@ -33,9 +33,8 @@ pub(crate) fn choices(signature: &Signature, types: &[&TensorType], axis: Axis) 
             continue;
         }
         let parts = signature.parts(factor, types);
-        let leading = leading(signature, types, factor, axis);
-        choices.extend(leading.iter().cloned());
-        if parts.len() > 1 {
+        choices.extend(leading(signature, types, factor, axis));
+        if parts.len() > 1 || axis.halves(size).is_some() {
             choices.push(Choice::Split(vec![Cut { factor, axis, outer: 1, unit: 1 }]));
         }
         // The last part, such as a head's width, is left out: the op that made it a factor needs it whole.

@@ -1,5 +1,37 @@
-//! The search for the fastest sharding plan within a memory budget.
+//! The search for the fastest sharding plan within a memory budget. It never looks at an op's kind or a model's name.
+//!
+//! ```
+//! use shardwright_comm::Cluster;
+//! use shardwright_ir::{Builder, Collective, DType, Phase, Unary};
+//! use shardwright_search::{Candidate, Limits, Search, meshes};
+//!
+//! let mut b = Builder::new();
+//! let x = b.input("x", DType::Bf16, [16, 8192])?;
+//! let up = b.parameter("up", DType::Bf16, [32768, 8192])?;
+//! let down = b.parameter("down", DType::Bf16, [8192, 32768])?;
+//! let hidden = b.linear(x, up, None)?;
+//! let hidden = b.unary(Unary::Relu, hidden)?;
+//! let y = b.linear(hidden, down, None)?;
+//! b.output("y", y)?;
+//! let graph = b.finish()?;
+//!
+//! let (cluster, phases) = (Cluster::preset("h100:8")?, [Phase::new("step", vec![], 1)]);
+//! let candidates: Vec<Candidate> = meshes(&cluster).into_iter().map(Candidate::new).collect();
+//! let found = Search::new(&graph, &cluster, &phases).best(&candidates, &Limits::default())?;
+//!
+//! // Column parallel and then row parallel, with one all-reduce; and the bound proves that nothing is faster.
+//! assert_eq!(found.program.count(Collective::AllReduce), 1);
+//! assert_eq!(found.lower_bound, found.objective);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+mod budget;
+mod meshes;
+mod parallel;
+mod search;
 mod solver;
+mod space;
 
+pub use meshes::meshes;
+pub use search::{Candidate, Found, Limits, Search, SearchError};
 pub use solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};

@@ -33,6 +33,11 @@ impl<'a> Pricer<'a> {
         self.cluster
     }
 
+    /// The phases of a step.
+    pub fn phases(&self) -> &'a [Phase] {
+        self.phases
+    }
+
     /// Adds up a time over the step, given the time of one run at some sizes.
     pub fn over_phases(&self, seconds: impl Fn(&[usize]) -> f64) -> f64 {
         self.phases.iter().map(|phase| phase.repeats as f64 * seconds(&phase.sizes)).sum()

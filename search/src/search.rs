@@ -1,0 +1,256 @@
+//! The search over meshes, and what it takes and returns.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Instant;
+
+use shardwright_comm::{Cluster, Pricer};
+use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan};
+use shardwright_passes::{Memory, Program};
+
+use crate::budget::{Budgets, Fitter, Outcome};
+use crate::space::{Aim, Space};
+use crate::{Problem, parallel};
+
+/// The most axes of more than one position that a mesh may have in a search.
+const MAX_AXES: usize = 4;
+/// With more such axes than this, they are tied into two groups, in every way, to keep the tables small.
+const FREE_AXES: usize = 3;
+/// So many candidates are solved in full, and the best of them is the one that the rest must beat. The number is
+/// fixed, so that the result does not depend on the threads.
+const FIRST_WAVE: usize = 2;
+
+/// A mesh to try, and the pins that hold on it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The mesh.
+    pub mesh: Mesh,
+    /// Constraints that the plan must meet.
+    pub pins: Vec<Pin>,
+}
+
+impl Candidate {
+    /// A mesh with no pins.
+    pub fn new(mesh: Mesh) -> Self {
+        Self { mesh, pins: Vec::new() }
+    }
+}
+
+/// What a search may use.
+#[derive(Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct Limits<'a> {
+    /// Bytes for everything on one rank. The default is the device's memory.
+    pub memory: Option<u64>,
+    /// Bytes for the weights on one rank.
+    pub param_memory: Option<u64>,
+    /// From then on, return as soon as there is a plan that fits.
+    pub deadline: Option<Instant>,
+    /// The default is one a core. The plan does not depend on it.
+    pub threads: Option<usize>,
+    /// Told how many of how many meshes are done.
+    pub progress: Option<&'a (dyn Fn(usize, usize) + Sync)>,
+}
+
+/// A plan that fits.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Found {
+    /// The plan.
+    pub plan: Plan,
+    /// Its program.
+    pub program: Program,
+    /// The predicted seconds of a step: the sum over the program's instructions, in every phase.
+    pub objective: f64,
+    /// No plan on any of the candidates that fits the budgets has a lower objective.
+    pub lower_bound: f64,
+    /// Whether the deadline cut the search short.
+    pub timed_out: bool,
+}
+
+/// Why a search has no plan.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SearchError {
+    /// A mesh or a pin cannot be used.
+    #[error(transparent)]
+    BadInput(#[from] Error),
+    /// No plan that fits was found. [`Search::smallest`] says what one would need.
+    #[error("no plan fits the memory budget")]
+    NoFit,
+}
+
+/// What a space depends on: the mesh but for its names, the pins that add options, and the ties.
+type SpaceKey = (Vec<Axis>, Vec<usize>, Vec<Pin>, Option<Vec<bool>>);
+
+/// Searches for plans of one graph on one cluster. Later searches reuse the tables of earlier ones.
+pub struct Search<'a> {
+    graph: &'a Graph,
+    cluster: &'a Cluster,
+    phases: &'a [Phase],
+    spaces: Mutex<Vec<(SpaceKey, Arc<OnceLock<Space<'a>>>)>>,
+}
+
+struct Job<'c> {
+    candidate: &'c Candidate,
+    ties: Option<Vec<bool>>,
+}
+
+impl<'a> Search<'a> {
+    /// A search for the least total time over `phases`.
+    pub fn new(graph: &'a Graph, cluster: &'a Cluster, phases: &'a [Phase]) -> Self {
+        Self { graph, cluster, phases, spaces: Mutex::default() }
+    }
+
+    /// The fastest plan on any of the candidates. Of equals, the earlier candidate wins.
+    pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
+        let jobs = self.jobs(candidates)?;
+        let (mut best, mut lower_bound, mut timed_out) = (None::<Found>, f64::INFINITY, false);
+        let (mut conflicts, done) = (Vec::new(), AtomicUsize::new(0));
+        let (first, rest) = jobs.split_at(jobs.len().min(FIRST_WAVE));
+        for wave in [first, rest] {
+            let cutoff = best.as_ref().map(|best| best.objective);
+            let outcomes = parallel::map(wave, threads(limits), |job| {
+                let outcome = self.fastest(job, limits, cutoff);
+                let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+                limits.progress.inspect(|progress| progress(done, jobs.len()));
+                outcome
+            });
+            for outcome in outcomes {
+                match outcome {
+                    Err(conflict) => conflicts.push(conflict),
+                    Ok((Outcome::TooLarge, _)) => {}
+                    Ok((Outcome::Beaten(bound), late)) => {
+                        (lower_bound, timed_out) = (lower_bound.min(bound), timed_out | late)
+                    }
+                    Ok((Outcome::Found(found), _)) => {
+                        (lower_bound, timed_out) = (lower_bound.min(found.lower_bound), timed_out | found.timed_out);
+                        // Rounding must not decide between two spellings of one plan.
+                        best = best.filter(|best| best.objective <= found.objective * (1.0 + 1e-9)).or(Some(*found));
+                    }
+                }
+            }
+        }
+        match best {
+            Some(best) if lower_bound >= best.objective * (1.0 - 1e-9) => {
+                Ok(Found { lower_bound: best.objective, timed_out, ..best })
+            }
+            Some(best) => Ok(Found { lower_bound, timed_out, ..best }),
+            None if conflicts.len() == jobs.len() => Err(conflicts.swap_remove(0).into()),
+            None => Err(SearchError::NoFit),
+        }
+    }
+
+    /// The memory of the plan with the lowest peak that is found, within `limits.param_memory` if any plan is. A search
+    /// with its peak and weights as the budgets succeeds.
+    pub fn smallest(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Memory, SearchError> {
+        let weights = self.budgets(limits)[1];
+        let smallest = |job: &Job<'_>| {
+            self.with_space(job, |space| {
+                let pinned = space.pinned(&job.candidate.mesh, &job.candidate.pins)?;
+                let weights = weights.max(pinned.least_memory().0[1]);
+                Ok(Fitter { pinned: &pinned, deadline: None }.smallest(weights)?.map(|found| found.program.memory()))
+            })
+        };
+        let found = parallel::map(&self.jobs(candidates)?, threads(limits), smallest);
+        let found = found.into_iter().filter_map(|found| found.ok().flatten());
+        found.min_by_key(|memory| (memory.parameters.max(weights), memory.peak)).ok_or(SearchError::NoFit)
+    }
+
+    /// The problem that the solver is given for a candidate: costs in seconds, and the bytes of weights and state.
+    pub fn problem(&self, candidate: &Candidate) -> Result<Problem, SearchError> {
+        let jobs = self.jobs(std::slice::from_ref(candidate))?;
+        let problem =
+            |space: &Space<'a>| space.pinned(&candidate.mesh, &candidate.pins)?.problem(Aim::Seconds, u64::MAX);
+        Ok(self.with_space(&jobs[0], problem)?)
+    }
+
+    /// The outcome on one mesh, and whether it was skipped for lack of time.
+    fn fastest(&self, job: &Job<'_>, limits: &Limits<'_>, cutoff: Option<f64>) -> Result<(Outcome, bool), Error> {
+        self.with_space(job, |space| {
+            let bound = space.compute_bound();
+            let late = limits.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
+                return Ok((Outcome::Beaten(bound), bound < cutoff));
+            }
+            let pinned = space.pinned(&job.candidate.mesh, &job.candidate.pins)?;
+            let mut outcome =
+                Fitter { pinned: &pinned, deadline: limits.deadline }.fastest(self.budgets(limits), cutoff)?;
+            // The solver's bound holds only among the options that the ties leave.
+            match &mut outcome {
+                Outcome::Found(found) if job.ties.is_some() => found.lower_bound = bound,
+                Outcome::Beaten(beaten) if job.ties.is_some() => *beaten = bound,
+                _ => {}
+            }
+            Ok((outcome, false))
+        })
+    }
+
+    fn budgets(&self, limits: &Limits<'_>) -> Budgets {
+        [limits.memory.unwrap_or(self.cluster.memory()), limits.param_memory.unwrap_or(u64::MAX)]
+    }
+
+    fn with_space<R>(&self, job: &Job<'_>, work: impl FnOnce(&Space<'a>) -> Result<R, Error>) -> Result<R, Error> {
+        let Candidate { mesh, pins } = job.candidate;
+        let pricer = Pricer::new(self.cluster, mesh, self.phases)?;
+        let shaping: Vec<Pin> = pins.iter().filter(|pin| Space::is_shaped_by(self.graph, pin)).cloned().collect();
+        let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
+        let key = (mesh.axes().collect(), devices, shaping.clone(), job.ties.clone());
+        let cell = {
+            let mut spaces = self.spaces.lock().unwrap_or_else(PoisonError::into_inner);
+            let place = spaces.iter().position(|(known, _)| *known == key).unwrap_or(spaces.len());
+            if place == spaces.len() {
+                spaces.push((key, Arc::default()));
+            }
+            spaces[place].1.clone()
+        };
+        work(cell.get_or_init(|| Space::new(self.graph, pricer, mesh, &shaping, job.ties.clone())))
+    }
+
+    fn jobs<'c>(&self, candidates: &'c [Candidate]) -> Result<Vec<Job<'c>>, Error> {
+        if candidates.is_empty() {
+            return Err(Error::new("there is no mesh to search"));
+        }
+        let mut jobs = Vec::new();
+        for candidate in candidates {
+            let mesh = &candidate.mesh;
+            Pricer::new(self.cluster, mesh, self.phases)?;
+            candidate.pins.iter().try_for_each(|pin| self.check(pin, mesh))?;
+            let wide: Vec<Axis> = mesh.axes().filter(|axis| axis.size() > 1).collect();
+            if wide.len() > MAX_AXES {
+                let cause =
+                    format!("the mesh {mesh} has {} axes above size 1, and the limit is {MAX_AXES}", wide.len());
+                return Err(Error::new(cause).with_help("merge axes that play one role"));
+            }
+            if wide.len() <= FREE_AXES {
+                jobs.push(Job { candidate, ties: None });
+                continue;
+            }
+            for set in 1..1usize << (wide.len() - 1) {
+                let group = |axis| wide.iter().position(|&other| other == axis).is_some_and(|at| set >> at & 1 == 1);
+                jobs.push(Job { candidate, ties: Some(mesh.axes().map(group).collect()) });
+            }
+        }
+        Ok(jobs)
+    }
+
+    fn check(&self, pin: &Pin, mesh: &Mesh) -> Result<(), Error> {
+        if pin.value.index() >= self.graph.values().len() {
+            return Err(Error::new("a pin names a value of another graph"));
+        }
+        let suits = match &pin.demand {
+            Demand::Layout(layout) => layout.suits(self.graph.ty(pin.value), mesh),
+            Demand::Held(axis, _) | Demand::Read(axis, _) | Demand::Chunked(axis, _) => {
+                mesh.contains(*axis) && axis.is_whole()
+            }
+            _ => false,
+        };
+        let foreign = || format!("the pin on {} was not made for its shape on {mesh}", self.graph.describe(pin.value));
+        if suits { Ok(()) } else { Err(Error::new(foreign())) }
+    }
+}
+
+fn threads(limits: &Limits<'_>) -> usize {
+    limits.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
