@@ -1,1 +1,50 @@
-//! Plans how to split a model across devices, and runs the plan.
+//! Plans how to split a model across devices, says how close to optimal that is, and runs the plan.
+//!
+//! ```
+//! use shardwright::{Cluster, Model, Options, Progress};
+//!
+//! let model = Model::open("llama-3.1-70b", Progress::default())?;
+//! let mut options = Options::default();
+//! options.cluster = Some(Cluster::preset("h100:8")?);
+//!
+//! let report = shardwright::plan(&model, &options)?.report()?;
+//! assert_eq!(report.placements["model.layers.0.mlp.up_proj.weight"], ["S0"]);
+//! assert_eq!(report.placements["model.layers.0.mlp.down_proj.weight"], ["S1"]);
+//! assert!(report.objective <= 1.01 * report.lower_bound);
+//! println!("{report}");
+//! # Ok::<(), shardwright::Error>(())
+//! ```
+//!
+//! [`plan_graph`] does the same for a graph of your own, made with [`ir::Builder`]; [`Planned::session`] runs it.
+
+mod calibrate;
+mod error;
+mod files;
+mod generate;
+mod generator;
+mod machine;
+mod options;
+mod plan_file;
+mod planned;
+mod planning;
+mod report;
+mod seeded;
+mod verify;
+mod workload;
+
+pub use calibrate::calibrate;
+pub use error::{Error, ErrorKind};
+pub use files::{open_cluster, save_cluster};
+pub use generate::{Generated, Generation, Sequence, generate};
+pub use generator::Generator;
+pub use options::{Options, SearchProgress};
+pub use plan_file::PlanFile;
+pub use planned::Planned;
+pub use planning::{plan, plan_graph};
+pub use report::{AxisReport, PhaseReport, RecipeReport, Report};
+pub use seeded::SeededWeights;
+pub use shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes};
+pub use shardwright_exec::Session;
+pub use shardwright_ir as ir;
+pub use shardwright_models::{Model, Progress, Recipe};
+pub use verify::{Verified, verify};

@@ -69,7 +69,8 @@ impl Decoder {
         self.graph
     }
 
-    /// A recipe as constraints on the search. The mesh needs the axes that the recipe names; others are left free.
+    /// A recipe as constraints on the search. The mesh needs the axes that the recipe names.
+    /// Along any other, the weights are replicated.
     pub fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
         self.roles.pins(recipe, mesh)
     }

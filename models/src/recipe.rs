@@ -105,6 +105,18 @@ impl Roles {
                 }
             }
         }
+        // Left free, an axis that the recipe does not name would turn it into another recipe.
+        let named = |axis: Axis| match mesh.name(axis).as_str() {
+            "dp" => recipe != Recipe::Tp,
+            "tp" => matches!(recipe, Recipe::Tp | Recipe::FsdpTp),
+            _ => false,
+        };
+        for axis in mesh.axes().filter(|&axis| axis.size() > 1 && !named(axis)) {
+            for &(value, role) in &self.parameters {
+                pins.push(Pin::new(value, Demand::Held(axis, Placement::Replicate)));
+                pins.extend((role != Role::RowBias).then(|| Pin::new(value, Demand::Read(axis, Placement::Replicate))));
+            }
+        }
         Ok(pins)
     }
 }

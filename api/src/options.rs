@@ -1,0 +1,116 @@
+//! What to plan for.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardwright_comm::Cluster;
+use shardwright_ir::{DType, Mesh};
+use shardwright_models::Recipe;
+
+use crate::{Error, PlanFile, machine};
+
+/// Told how many of how many meshes a search has tried. The default tells no one.
+#[derive(Clone, Default)]
+pub struct SearchProgress(Option<Arc<dyn Fn(usize, usize) + Send + Sync>>);
+
+impl SearchProgress {
+    /// Reports to a function, from any thread.
+    pub fn new(report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(report)))
+    }
+
+    pub(crate) fn report(&self, done: usize, total: usize) {
+        self.0.iter().for_each(|report| report(done, total));
+    }
+}
+
+impl fmt::Debug for SearchProgress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SearchProgress").finish_non_exhaustive()
+    }
+}
+
+/// The planning flags of the command line. Start from the default, and set what you need.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The number of ranks on this machine. The default is one a core.
+    pub ranks: Option<usize>,
+    /// The devices to plan for, in place of this machine.
+    pub cluster: Option<Cluster>,
+    /// Fixes the mesh, and with it the number of ranks. Without it the mesh is searched.
+    pub mesh: Option<Mesh>,
+    /// The number of sequences. The default is 1.
+    pub batch: Option<usize>,
+    /// The longest prompt, in tokens. The default is 2048, or as much as the model allows.
+    pub seq: Option<usize>,
+    /// The number of decode steps. The default is 64, or as many as the model allows.
+    pub max_new_tokens: Option<usize>,
+    /// The compute type. The default is f32 on a CPU and bf16 on a GPU.
+    pub dtype: Option<DType>,
+    /// Bytes for everything on one rank. The default is the device's memory.
+    pub memory: Option<u64>,
+    /// Bytes for the weights on one rank, in the type that they are held in.
+    pub param_memory: Option<u64>,
+    /// A hand-written plan to follow. The search fills in what it leaves open.
+    pub recipe: Option<Recipe>,
+    /// After this long, settle for the best plan so far.
+    pub time_limit: Option<Duration>,
+    /// A saved plan, in place of all the above. A generation may still set `max_new_tokens`.
+    pub plan: Option<PlanFile>,
+    /// The threads that search. The default is one a core. The plan does not depend on it.
+    pub threads: Option<usize>,
+    /// Where a search reports its progress.
+    pub progress: SearchProgress,
+}
+
+impl Options {
+    /// The devices that the plan will use.
+    pub(crate) fn devices(&self) -> Result<Cluster, Error> {
+        let by_mesh = self.mesh.as_ref().map(Mesh::ranks);
+        if let (Some(ranks), Some(mesh)) = (self.ranks, &self.mesh)
+            && ranks != mesh.ranks()
+        {
+            let cause = format!("the mesh {mesh} has {} ranks, but {ranks} were asked for", mesh.ranks());
+            return Err(Error::bad(cause).help("drop --ranks: the mesh fixes the count"));
+        }
+        let count = by_mesh.or(self.ranks);
+        let Some(cluster) = &self.cluster else { return machine::cluster(count.unwrap_or_else(machine::cores)) };
+        if self.ranks.is_some() && !cluster.is_cpu() {
+            let cause = format!("--ranks counts ranks on this machine, and conflicts with the cluster {cluster}");
+            return Err(Error::bad(cause).help("give the count with the cluster, as in --cluster h100:16"));
+        }
+        match count {
+            Some(count) if count > cluster.devices() && !cluster.is_cpu() => {
+                let cause = format!("the mesh has {count} ranks, and the cluster is only {cluster}");
+                Err(Error::bad(cause).help("use a smaller mesh or a larger cluster"))
+            }
+            Some(count) => Ok(cluster.with_devices(count)?),
+            None => Ok(cluster.clone()),
+        }
+    }
+
+    /// Fails if a saved plan comes with options that it has already settled.
+    pub(crate) fn check_beside_a_plan(&self) -> Result<(), Error> {
+        let given = [
+            ("--ranks", self.ranks.is_some()),
+            ("--cluster", self.cluster.is_some()),
+            ("--mesh", self.mesh.is_some()),
+            ("--batch", self.batch.is_some()),
+            ("--seq", self.seq.is_some()),
+            ("--max-new-tokens", self.max_new_tokens.is_some()),
+            ("--dtype", self.dtype.is_some()),
+            ("--memory", self.memory.is_some()),
+            ("--param-memory", self.param_memory.is_some()),
+            ("--recipe", self.recipe.is_some()),
+            ("--time-limit", self.time_limit.is_some()),
+        ];
+        let given: Vec<&str> = given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect();
+        if given.is_empty() {
+            return Ok(());
+        }
+        Err(Error::bad(format!("--plan conflicts with {}", given.join(", ")))
+            .help("drop them, or plan anew without --plan"))
+    }
+}

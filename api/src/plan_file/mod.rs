@@ -1,0 +1,149 @@
+//! Plans on disk. A file is only ever a claim: loading checks it against the model and against its own budgets.
+
+mod nodes;
+mod v1;
+
+use std::path::Path;
+
+use serde::Deserialize;
+use shardwright_comm::{Cluster, format_bytes};
+use shardwright_ir::{Graph, Phase};
+use shardwright_models::{Checkpoint, Model};
+use shardwright_passes::Program;
+
+use crate::files::{read_text, write_whole};
+use crate::planned::{Subject, Verdict};
+use crate::workload::Workload;
+use crate::{Error, Planned, RecipeReport};
+
+const FORMAT: &str = "shardwright-plan";
+const VERSION: u64 = 1;
+const MAX_BYTES: u64 = 256 << 20;
+
+/// A saved plan. Set it as [`Options::plan`](crate::Options::plan) to use it.
+#[derive(Clone, Debug)]
+pub struct PlanFile(v1::File);
+
+impl PlanFile {
+    /// Reads a plan file.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        Self::from_json(&read_text(path, MAX_BYTES)?).map_err(|error| error.within(path.display()))
+    }
+
+    /// Reads the text of a plan file, of this or any earlier version.
+    pub fn from_json(text: &str) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: Option<String>,
+            version: Option<u64>,
+        }
+        let remake = "make one with `shardwright plan MODEL -o FILE`";
+        let unreadable = |error| Error::bad(format!("not a valid plan file: {error}")).help(remake);
+        match serde_json::from_str(text).map_err(unreadable)? {
+            Header { format, .. } if format.as_deref() != Some(FORMAT) => {
+                Err(Error::bad("not a plan file").help(remake))
+            }
+            Header { version: Some(VERSION), .. } => serde_json::from_str(text).map(Self).map_err(unreadable),
+            Header { version: Some(newer @ 2..), .. } => {
+                let cause = format!("the plan has version {newer}, and this release reads up to {VERSION}");
+                Err(Error::bad(cause).help("upgrade Shardwright, or plan again"))
+            }
+            _ => Err(Error::bad("the plan has no valid `version`").help(remake)),
+        }
+    }
+
+    /// The text of the file.
+    pub fn to_json(&self) -> String {
+        // Only maps with keys other than strings fail to serialise, and there are none.
+        serde_json::to_string_pretty(&self.0).unwrap_or_default() + "\n"
+    }
+
+    /// Writes the file, whole or not at all.
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        write_whole(path, &self.to_json())
+    }
+
+    pub(crate) fn workload(&self) -> Result<Workload, Error> {
+        let stored = self.0.workload.as_ref();
+        let stored = stored.ok_or_else(|| Error::bad("the plan was made for a graph, not for a language model"))?;
+        let v1::Workload { batch, seq, max_new_tokens: new_tokens, ref dtype } = *stored;
+        Ok(Workload { batch, seq, new_tokens, dtype: dtype.parse()? })
+    }
+
+    pub(crate) fn cluster(&self) -> Result<Cluster, Error> {
+        Ok(Cluster::from_toml(&self.0.cluster.join("\n")).map_err(|error| error.within("in the plan's cluster"))?)
+    }
+
+    pub(crate) fn for_model(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
+        let workload = self.workload()?;
+        let mut planned = self.for_graph(workload.decoder(model, checkpoint)?.into_graph())?;
+        (planned.subject.name, planned.subject.workload) = (model.name().to_owned(), Some(workload));
+        Ok(planned)
+    }
+
+    pub(crate) fn for_graph(&self, graph: Graph) -> Result<Planned, Error> {
+        let v1::File { model, phases, memory, param_memory, search, stages, .. } = &self.0;
+        let plan = nodes::read(stages, &graph).map_err(|error| {
+            error.within(format!("the plan for {model} does not suit this model")).help("plan again for this model")
+        })?;
+        let cluster = self.cluster()?;
+        let program = Program::new(&graph, &plan, &cluster)?;
+        let used = program.memory();
+        if used.peak > *memory || param_memory.is_some_and(|budget| used.parameters > budget) {
+            let (peak, weights) = (format_bytes(used.peak), format_bytes(used.parameters));
+            let cause =
+                format!("the plan needs {peak} per rank with {weights} of weights, which is over its own budget");
+            return Err(Error::bad(cause).help("plan again; the weights may be stored in a wider type than it assumed"));
+        }
+        let phases: Vec<Phase> = phases.iter().map(|p| Phase::new(&p.name, p.sizes.clone(), p.repeats)).collect();
+        // What the search proved holds only while the plan still costs what it did then.
+        let priced = program.step_seconds(&cluster, &phases)?;
+        let same = (priced - search.objective).abs() <= 1e-9 * priced;
+        let recipe = |stored: &v1::Recipe| {
+            let v1::Recipe { name, mesh, fits, objective, step_seconds, peak_bytes } = stored.clone();
+            RecipeReport { name, mesh, fits, objective, step_seconds, peak_bytes }
+        };
+        let verdict = Verdict {
+            objective: if same { search.objective } else { priced },
+            lower_bound: if same { search.lower_bound.min(search.objective).max(0.0) } else { 0.0 },
+            timed_out: search.timed_out,
+            recipe: search.recipe.clone(),
+            recipes: search.recipes.iter().filter(|_| same).map(recipe).collect(),
+        };
+        let (name, memory, param_memory) = (model.clone(), *memory, *param_memory);
+        let subject = Subject { name, workload: None, cluster, phases, memory, param_memory };
+        Ok(Planned { graph, subject, plan, program, verdict })
+    }
+}
+
+impl Planned {
+    /// The plan as a file, with repeated layers folded.
+    pub fn to_file(&self) -> PlanFile {
+        let Self { graph, subject, plan, verdict, .. } = self;
+        let workload = |Workload { batch, seq, new_tokens, dtype }| v1::Workload {
+            batch,
+            seq,
+            max_new_tokens: new_tokens,
+            dtype: dtype.to_string(),
+        };
+        let phase = |p: &Phase| v1::Phase { name: p.name.clone(), sizes: p.sizes.clone(), repeats: p.repeats };
+        let recipe = |report: &RecipeReport| {
+            let RecipeReport { name, mesh, fits, objective, step_seconds, peak_bytes } = report.clone();
+            v1::Recipe { name, mesh, fits, objective, step_seconds, peak_bytes }
+        };
+        let Verdict { objective, lower_bound, timed_out, .. } = *verdict;
+        let recipes = verdict.recipes.iter().map(recipe).collect();
+        PlanFile(v1::File {
+            format: FORMAT.to_owned(),
+            version: VERSION,
+            model: subject.name.clone(),
+            workload: subject.workload.map(workload),
+            phases: subject.phases.iter().map(phase).collect(),
+            cluster: subject.cluster.to_toml().lines().map(str::to_owned).collect(),
+            memory: subject.memory,
+            param_memory: subject.param_memory,
+            search: v1::Search { objective, lower_bound, timed_out, recipe: verdict.recipe.clone(), recipes },
+            stages: plan.stages.iter().map(|stage| nodes::write(stage, graph)).collect(),
+        })
+    }
+}

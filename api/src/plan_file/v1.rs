@@ -1,0 +1,97 @@
+//! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct File {
+    pub(super) format: String,
+    pub(super) version: u64,
+    pub(super) model: String,
+    pub(super) workload: Option<Workload>,
+    pub(super) phases: Vec<Phase>,
+    /// The lines of a cluster file, which has a version of its own.
+    pub(super) cluster: Vec<String>,
+    pub(super) memory: u64,
+    pub(super) param_memory: Option<u64>,
+    pub(super) search: Search,
+    pub(super) stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Workload {
+    pub(super) batch: usize,
+    pub(super) seq: usize,
+    pub(super) max_new_tokens: usize,
+    pub(super) dtype: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Phase {
+    pub(super) name: String,
+    pub(super) sizes: Vec<usize>,
+    pub(super) repeats: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Search {
+    pub(super) objective: f64,
+    pub(super) lower_bound: f64,
+    pub(super) timed_out: bool,
+    pub(super) recipe: Option<String>,
+    pub(super) recipes: Vec<Recipe>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Recipe {
+    pub(super) name: String,
+    pub(super) mesh: String,
+    pub(super) fits: bool,
+    pub(super) objective: f64,
+    pub(super) step_seconds: f64,
+    pub(super) peak_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Stage {
+    pub(super) first_device: usize,
+    pub(super) mesh: String,
+    pub(super) blocks: Vec<Block>,
+    /// A route for each output.
+    pub(super) outputs: Vec<String>,
+}
+
+/// Neighbouring nodes. With `layers`, they stand once for each of those, with its number after `prefix`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Block {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) layers: Option<Layers>,
+    pub(super) nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Layers {
+    pub(super) prefix: String,
+    pub(super) first: usize,
+    pub(super) last: usize,
+}
+
+/// A route is its layouts and steps in turn: `(None, tp) -> all-gather[tp] -> (None, None)`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Node {
+    pub(super) path: String,
+    pub(super) op: String,
+    /// Its shape, with `<=` before a bound.
+    pub(super) shape: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) operands: Vec<String>,
+    pub(super) result: String,
+}

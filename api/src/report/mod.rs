@@ -1,0 +1,161 @@
+//! What a plan does and costs, as data.
+
+mod fold;
+mod text;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use shardwright_ir::Collective;
+use shardwright_models::Recipe;
+use shardwright_search::Found;
+
+pub(crate) use self::fold::layer_of;
+pub(crate) use self::text::breakdown;
+use crate::{Error, Planned};
+
+/// A plan in figures. It prints as one screen of text, and serialises as the `--json` of `shardwright plan`.
+///
+/// Times are predictions. Bytes are those of the fullest rank.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The model's name.
+    pub model: String,
+    /// The devices.
+    pub cluster: String,
+    /// The number of weights' elements, with tied ones counted once.
+    pub parameters: u64,
+    /// The mesh's axes, major first.
+    pub mesh: Vec<AxisReport>,
+    /// The seconds of one step: all its phases.
+    pub step_seconds: f64,
+    /// The sum that the search minimised, in seconds. Nothing overlaps in inference, so it equals `step_seconds`.
+    pub objective: f64,
+    /// No plan on the meshes tried that fits the budgets and meets the pins has a lower objective.
+    pub lower_bound: f64,
+    /// Whether the time limit cut the search short.
+    pub timed_out: bool,
+    /// The phases of a step.
+    pub phases: Vec<PhaseReport>,
+    /// All that a rank allocates.
+    pub peak_bytes: u64,
+    /// Its weights.
+    pub parameter_bytes: u64,
+    /// Its weights, gradients and optimizer state. In inference these are the weights alone.
+    pub state_bytes: u64,
+    /// Its KV cache.
+    pub cache_bytes: u64,
+    /// Its arena of activations and other transients.
+    pub activation_bytes: u64,
+    /// How many collectives of each kind one run of the graph makes: the prefill, or one decode step.
+    pub collectives: BTreeMap<&'static str, usize>,
+    /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`.
+    pub placements: BTreeMap<String, Vec<String>>,
+    /// For each weight, its layout in full, with the order of nested splits and their factors.
+    pub layouts: BTreeMap<String, String>,
+    /// The usual hand-written plans, priced the same way.
+    pub recipes: Vec<RecipeReport>,
+    #[serde(skip)]
+    text: String,
+}
+
+/// One axis of the mesh.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AxisReport {
+    /// Its name.
+    pub name: String,
+    /// Its size.
+    pub size: usize,
+}
+
+/// One phase of a step.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct PhaseReport {
+    /// Its name: `prefill` or `decode` for a language model.
+    pub name: String,
+    /// How many times the graph runs.
+    pub repeats: usize,
+    /// The seconds of one run.
+    pub seconds: f64,
+    /// The part of them that is spent in collectives.
+    pub collective_seconds: f64,
+}
+
+/// What a recipe would cost.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct RecipeReport {
+    /// Its name, as `--recipe` takes it.
+    pub name: String,
+    /// The mesh that suits it best.
+    pub mesh: String,
+    /// Whether it fits the budgets. If not, the other figures are what it would be with no budget.
+    pub fits: bool,
+    /// As [`Report::objective`].
+    pub objective: f64,
+    /// As [`Report::step_seconds`].
+    pub step_seconds: f64,
+    /// As [`Report::peak_bytes`].
+    pub peak_bytes: u64,
+}
+
+impl RecipeReport {
+    pub(crate) fn new(recipe: Recipe, found: &Found, fits: bool) -> Self {
+        let (name, mesh, objective) = (recipe.to_string(), found.program.mesh().to_string(), found.objective);
+        Self { name, mesh, fits, objective, step_seconds: objective, peak_bytes: found.program.memory().peak }
+    }
+}
+
+impl Planned {
+    /// The plan in figures.
+    pub fn report(&self) -> Result<Report, Error> {
+        let Self { graph, subject, plan, program, verdict } = self;
+        let (mesh, memory) = (program.mesh(), program.memory());
+        let mut phases = Vec::new();
+        for phase in &subject.phases {
+            let seconds = program.seconds(&subject.cluster, &phase.sizes)?;
+            let collectives = seconds.iter().zip(program.instructions()).filter(|pair| pair.1.collective().is_some());
+            let collective_seconds = collectives.fold(0.0, |sum, pair| sum + pair.0);
+            let (name, repeats) = (phase.name.clone(), phase.repeats);
+            phases.push(PhaseReport { name, repeats, seconds: seconds.iter().sum(), collective_seconds });
+        }
+        let (mut placements, mut layouts) = (BTreeMap::new(), BTreeMap::new());
+        for value in graph.parameters() {
+            let (node, layout) = (graph.node(value), &plan.stages[0].nodes[value.index()].result.from);
+            placements.insert(node.path().into(), layout.placements(mesh).iter().map(ToString::to_string).collect());
+            layouts.insert(node.path().into(), layout.text(node.ty(), mesh));
+        }
+        let mut report = Report {
+            model: subject.name.clone(),
+            cluster: subject.cluster.to_string(),
+            parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
+            mesh: mesh.axes().map(|axis| AxisReport { name: mesh.name(axis), size: axis.size() }).collect(),
+            step_seconds: verdict.objective,
+            objective: verdict.objective,
+            lower_bound: verdict.lower_bound,
+            timed_out: verdict.timed_out,
+            phases,
+            peak_bytes: memory.peak,
+            parameter_bytes: memory.parameters,
+            state_bytes: memory.parameters,
+            cache_bytes: memory.cache,
+            activation_bytes: memory.arena,
+            collectives: Collective::ALL.iter().map(|&kind| (kind.key(), program.count(kind))).collect(),
+            placements,
+            layouts,
+            recipes: verdict.recipes.clone(),
+            text: String::new(),
+        };
+        report.text = text::screen(self, &report);
+        Ok(report)
+    }
+}
+
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}

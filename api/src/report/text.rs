@@ -1,0 +1,127 @@
+//! A plan as one screen of text.
+
+use shardwright_comm::{format_bytes, format_seconds};
+use shardwright_ir::{Layout, Mesh, Op, TensorType};
+use shardwright_passes::Memory;
+
+use super::Report;
+use super::fold::fold;
+use crate::Planned;
+
+/// The most rows of weights, and of collectives, that are listed.
+const MOST_ROWS: usize = 24;
+
+pub(super) fn screen(planned: &Planned, report: &Report) -> String {
+    let Planned { subject, program, verdict, .. } = planned;
+    let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
+    text += &format!(" on {}, mesh {}\n", report.cluster, program.mesh());
+    text.extend(subject.workload.map(|workload| format!("{workload}\n")));
+    text += &format!("\n{}\n{}", tensors(planned), collectives(planned));
+
+    let budget = format_bytes(subject.memory);
+    text += &format!("\nper rank   {} (of {budget})\n", breakdown(&program.memory()));
+    let phase = |phase: &super::PhaseReport| match phase.repeats {
+        1 => format!("{} {}", phase.name, format_seconds(phase.seconds)),
+        repeats => format!("{} {repeats} x {}", phase.name, format_seconds(phase.seconds)),
+    };
+    let phases: Vec<String> = report.phases.iter().map(phase).collect();
+    let phases = if phases.len() > 1 { format!(": {}", phases.join(", ")) } else { String::new() };
+    text += &format!("predicted  {} a step{phases}\n", format_seconds(report.step_seconds));
+    let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
+    let quality =
+        if gap > 0.0 { format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0) } else { "optimal".into() };
+    let under = verdict.recipe.as_ref().map(|recipe| format!(" under the recipe {recipe}")).unwrap_or_default();
+    let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
+    text += &format!("search     {quality}{under}{stopped}");
+
+    if program.mesh().ranks() > 1 && !report.recipes.is_empty() {
+        let row = |recipe: &super::RecipeReport| {
+            let ratio = format!("{:.2}x", recipe.step_seconds / report.step_seconds);
+            let peak = format_bytes(recipe.peak_bytes) + if recipe.fits { "" } else { ", does not fit" };
+            vec![recipe.name.clone(), recipe.mesh.clone(), format_seconds(recipe.step_seconds), ratio, peak]
+        };
+        let rows = table(&["recipe", "mesh", "step", "vs plan", "per rank"], report.recipes.iter().map(row).collect());
+        text += &format!("\n\n{}", rows.trim_end());
+    }
+    text
+}
+
+/// A peak, and what it is made of.
+pub(crate) fn breakdown(memory: &Memory) -> String {
+    let parts = [("weights", memory.parameters), ("KV cache", memory.cache), ("activations", memory.arena)];
+    let parts = parts.iter().filter(|part| part.1 > 0).map(|(name, bytes)| format!("{name} {}", format_bytes(*bytes)));
+    format!("{}: {}", format_bytes(memory.peak), parts.collect::<Vec<_>>().join(", "))
+}
+
+fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
+    let mesh = program.mesh();
+    let lasting = graph.values().filter(|&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
+    let rows = lasting.map(|value| {
+        let (node, layout) = (graph.node(value), &plan.stages[0].nodes[value.index()].result.from);
+        let tied = *node.op() == Op::Parameter && graph.users(value).count() > 1;
+        (node.path(), (layout, node.ty().shape(&[]), tied, node.ty().dtype()))
+    });
+    let folded = fold(rows, graph.values().map(|value| graph.node(value).path()));
+    let rows = folded.into_iter().filter_map(|folded| {
+        let (layout, shape, tied, dtype) = folded.row;
+        let ty = TensorType::new(dtype, shape).ok()?;
+        let name = folded.path + if tied { " (tied)" } else { "" };
+        let bytes = format_bytes(layout.local_bytes(&ty, &[]) * folded.count as u64);
+        Some(vec![name, layout.text(&ty, mesh), shards(layout, &ty, mesh), bytes])
+    });
+    table(&["tensor", "layout", "shards", "per rank"], rows.collect())
+}
+
+/// The local shape. An uneven dim shows each share, as in `384+192 x 576`, or the largest if there are many.
+fn shards(layout: &Layout, ty: &TensorType, mesh: &Mesh) -> String {
+    let largest = layout.local_shape(ty, &[]);
+    let dim = |dim: usize| {
+        let axes: Vec<_> = layout.splits().iter().filter(|split| split.dim == dim).map(|split| split.axis).collect();
+        let parts: usize = axes.iter().map(|axis| axis.size()).product();
+        let share = |rank: usize| layout.shard(ty, mesh, rank).shape()[dim].to_string();
+        match parts {
+            _ if largest[dim] * parts == ty.sizes()[dim].bound() => largest[dim].to_string(),
+            ..=4 => mesh.group(0, &axes).into_iter().map(share).collect::<Vec<_>>().join("+"),
+            _ => format!("<={}", largest[dim]),
+        }
+    };
+    (0..ty.dims()).map(dim).collect::<Vec<_>>().join(" x ")
+}
+
+fn collectives(Planned { graph, program, .. }: &Planned) -> String {
+    let rows = program.instructions().iter().filter_map(|instruction| {
+        let (kind, hop, node) = (instruction.collective()?, program.hop(instruction)?, graph.node(instruction.value));
+        let axes: Vec<String> = hop.axes.iter().map(|&axis| program.mesh().name(axis)).collect();
+        Some((node.path(), (kind, axes.join(", "), node.op().to_string(), hop.bytes(&[]))))
+    });
+    let row = |folded: super::fold::Folded<(_, String, String, u64)>| {
+        let (kind, axes, op, bytes) = folded.row;
+        let value = if folded.path.is_empty() { op } else { format!("{} ({op})", folded.path) };
+        vec![format!("{} x {kind}", folded.count), axes, value, format_bytes(bytes)]
+    };
+    let rows: Vec<_> = fold(rows, graph.values().map(|value| graph.node(value).path())).into_iter().map(row).collect();
+    if rows.is_empty() {
+        "no collectives\n".into()
+    } else {
+        table(&["collectives in a run", "over", "of", "at most"], rows)
+    }
+}
+
+fn table(header: &[&str], mut rows: Vec<Vec<String>>) -> String {
+    let hidden = rows.len().saturating_sub(MOST_ROWS);
+    rows.truncate(MOST_ROWS);
+    rows.insert(0, header.iter().map(ToString::to_string).collect());
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..header.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells: String = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    let more = (hidden > 0).then(|| format!("and {hidden} more rows; the plan file has them all\n"));
+    rows.iter().map(line).chain(more).collect()
+}
+
+fn count(count: u64) -> String {
+    let unit = [(1e12, "T"), (1e9, "B"), (1e6, "M")].into_iter().find(|unit| count as f64 >= unit.0);
+    unit.map_or(count.to_string(), |(scale, name)| format!("{:.1}{name}", count as f64 / scale))
+}

@@ -1,0 +1,63 @@
+//! The sizes that a decoder is planned for.
+
+use std::fmt;
+
+use shardwright_comm::Cluster;
+use shardwright_ir::{DType, Phase};
+use shardwright_models::{Checkpoint, Decoder, DecoderShape, Model};
+
+use crate::{Error, Options};
+
+const DEFAULT_SEQ: usize = 2048;
+const DEFAULT_NEW_TOKENS: usize = 64;
+
+/// One prefill of up to `seq` tokens for each of `batch` sequences, and then `new_tokens` decode steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Workload {
+    pub(crate) batch: usize,
+    pub(crate) seq: usize,
+    pub(crate) new_tokens: usize,
+    pub(crate) dtype: DType,
+}
+
+impl Workload {
+    /// What the options leave open shrinks to fit the model's limit. What they state is never changed.
+    pub(crate) fn new(model: &Model, options: &Options, cluster: &Cluster) -> Result<Self, Error> {
+        let limit = model.max_positions();
+        let wanted = options.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS.min(limit / 2));
+        let seq = options.seq.unwrap_or(DEFAULT_SEQ.min(limit.saturating_sub(wanted)).max(1));
+        let new_tokens = options.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS.min(limit.saturating_sub(seq)));
+        if seq.saturating_add(new_tokens) > limit {
+            let more = if new_tokens > 0 { format!(" and {new_tokens} new ones") } else { String::new() };
+            let cause = format!("a prompt of {seq} tokens{more} is too long: {} has {limit} positions", model.name());
+            return Err(Error::bad(cause).help("shorten the prompt, or lower --seq or --max-new-tokens"));
+        }
+        let dtype = options.dtype.unwrap_or(if cluster.is_cpu() { DType::F32 } else { DType::Bf16 });
+        Ok(Self { batch: options.batch.unwrap_or(1), seq, new_tokens, dtype })
+    }
+
+    /// The length of the KV cache.
+    pub(crate) fn context(&self) -> usize {
+        self.seq.saturating_add(self.new_tokens)
+    }
+
+    pub(crate) fn decoder(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Decoder, Error> {
+        Ok(model.decoder(&DecoderShape::new(self.batch, self.seq, self.context(), self.dtype), checkpoint)?)
+    }
+
+    /// Decoding is priced at the mean length of its cache.
+    pub(crate) fn phases(&self) -> Vec<Phase> {
+        let decode = Phase::new("decode", vec![1, self.seq + self.new_tokens.div_ceil(2)], self.new_tokens);
+        [Phase::new("prefill", vec![self.seq; 2], 1)]
+            .into_iter()
+            .chain((self.new_tokens > 0).then_some(decode))
+            .collect()
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { batch, seq, new_tokens, dtype } = self;
+        write!(f, "batch {batch}, {seq} prompt tokens, {new_tokens} decode steps, {dtype}")
+    }
+}

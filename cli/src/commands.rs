@@ -1,0 +1,100 @@
+//! What each command calls, and what it prints.
+
+use std::process::ExitCode;
+
+use serde_json::{Value, json};
+use shardwright::{Generation, Model, Options, format_bytes, format_seconds, open_cluster, save_cluster};
+
+use crate::args::{Command, Planning};
+use crate::{Failure, log, print, progress};
+
+pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
+    let show = |value: Value, text: String| print(&if json { format!("{value}\n") } else { text + "\n" });
+    match command {
+        Command::Plan { output, planning } => {
+            let (model, options) = open(&planning)?;
+            let planned = shardwright::plan(&model, &options)?;
+            let report = planned.report()?;
+            if let Some(path) = output {
+                planned.to_file().save(&path)?;
+                log(&format!("wrote {}", path.display()));
+            }
+            show(json!(report), report.to_string())?;
+        }
+        Command::Verify { tolerance, planning } => {
+            let (model, options) = open(&planning)?;
+            let verified = shardwright::verify(&model, &options, tolerance)?;
+            let verdict = format!(
+                "{} one rank: the logits differ by at most {:.1e}, with a tolerance of {}{}",
+                if verified.matches { "matches" } else { "DIFFERS from" },
+                verified.max_abs_error,
+                verified.tolerance,
+                if verified.seeded_weights { " (seeded weights)" } else { "" },
+            );
+            let mut value = json!(verified);
+            if !verified.matches {
+                log(&format!("error: the plan {verdict}"));
+                value["error"] = json!(format!("the plan {verdict}"));
+            }
+            show(value, format!("{}\n\n{verdict}", verified.plan))?;
+            return Ok(ExitCode::from(u8::from(!verified.matches)));
+        }
+        Command::Generate { prompt, ignore_eos, chat, temperature, seed, planning } => {
+            let mut generation = Generation::new(prompt);
+            (generation.ignore_eos, generation.chat) = (ignore_eos, chat);
+            (generation.temperature, generation.seed) = (temperature, seed);
+            generate(&planning, &generation, json)?;
+        }
+        Command::Cost { collective, bytes, cluster } => {
+            let cluster = open_cluster(&cluster)?;
+            let seconds = cluster.collective_seconds(collective, bytes, cluster.span(0..cluster.devices()));
+            let text = format!("{collective} of {} on {cluster}: {}", format_bytes(bytes), format_seconds(seconds));
+            show(json!({ "seconds": seconds }), text + " (predicted)")?;
+        }
+        Command::Calibrate { output, ranks, .. } => {
+            log("measuring this machine; keep it idle for a few seconds");
+            let cluster = shardwright::calibrate(ranks)?;
+            if let Some(path) = &output {
+                save_cluster(&cluster, path)?;
+                log(&format!("wrote {0}; plan with --cluster {0}", path.display()));
+            }
+            show(json!({ "cluster": cluster.to_toml() }), cluster.to_toml().trim_end().to_owned())?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open(planning: &Planning) -> Result<(Model, Options), Failure> {
+    let mut options = planning.options()?;
+    let model = Model::open(&planning.model, progress::downloads()).map_err(shardwright::Error::from)?;
+    options.progress = progress::search();
+    Ok((model, options))
+}
+
+/// The first prompt's text streams, and the others' follow it.
+fn generate(planning: &Planning, generation: &Generation, json: bool) -> Result<(), Failure> {
+    let (model, options) = open(planning)?;
+    let mut written = Ok(());
+    let generated = shardwright::generate(&model, &options, generation, |prompt, text| {
+        if !json && prompt == 0 && written.is_ok() {
+            written = print(text);
+        }
+    })?;
+    written?;
+    if json {
+        return Ok(print(&format!("{}\n", json!(generated)))?);
+    }
+    let others = generated.sequences.iter().enumerate().skip(1);
+    print(
+        &(others.map(|(index, other)| format!("\n\n[prompt {}]\n{}", index + 1, other.text)).collect::<String>()
+            + "\n"),
+    )?;
+    let (prefill, decode) =
+        (format_seconds(generated.prefill_seconds), format_seconds(generated.decode_seconds_per_token));
+    log(&format!(
+        "{} tokens on {}: prefill {prefill}, then {decode} a token",
+        generated.first.ids.len(),
+        generated.plan.cluster
+    ));
+    Ok(())
+}
