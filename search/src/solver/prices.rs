@@ -7,7 +7,7 @@
 //!
 //! Invariant: no prices within the box give a bound above the peak.
 
-/// Passes that one search may take. Most need a quarter of them.
+/// The most passes that one search for prices may take.
 pub(super) const MOST_PASSES: usize = 40;
 /// How much the box widens when the peak is near its edge.
 const GROWTH: f64 = 16.0;

@@ -227,6 +227,23 @@ proptest! {
     }
 
     #[test]
+    fn costs_and_sizes_may_span_twelve_orders_of_magnitude(mut case in case(), share in 0.0..1.0_f64) {
+        let spread = |cost: f64| if cost.is_finite() { 10.0_f64.powf((cost + 1.0).ln() * 1e9 % 12.0 - 9.0) } else { cost };
+        let widen = |choice: &Choice| Choice { cost: spread(choice.cost), memory: choice.memory.map(|size| size.pow(8)) };
+        case.problem.nodes.iter_mut().for_each(|node| *node = node.iter().map(widen).collect());
+        case.problem.edges.iter_mut().for_each(|edge| edge.cost = edge.cost.iter().copied().map(spread).collect());
+        let all = enumerate(&case.problem);
+        if all.is_empty() {
+            return Ok(());
+        }
+        case.budgets = all[(share * all.len() as f64) as usize].1;
+
+        let solution = case.problem.solve(case.budgets, &SolveSettings::default()).unwrap();
+        assert!(case.fits(solution.memory) && solution.lower_bound == solution.cost);
+        assert!((solution.cost / case.optimum() - 1.0).abs() < 1e-10, "{solution:?} against {}", case.optimum());
+    }
+
+    #[test]
     fn a_file_keeps_the_problem(mut case in case()) {
         case.budgets[1] = u64::MAX;
         let (problem, budget) = Problem::from_json(&case.problem.to_json(case.budgets[0])).unwrap();
