@@ -108,6 +108,7 @@ fn templates_are_found_and_rendered_as_in_transformers() {
     check("a\r\n  {% if tools is none %}\r\nb\r\n{% endif %}\r\n{{ pad_token }}c\n", "a\nb\nc");
     check("{%- generation -%} {{ messages[::-1][0].content.split(' ')[-1] }}{% endgeneration %}", "<b>");
     check("{% set n = namespace(x=0) %}{% for i in range(9) %}{% set n.x = 7 %}{% break %}{% endfor %}{{ n.x }}", "7");
+    check("{% for x in [tools, 3, messages, 'a'] %}{{ 'y' if x is iterable else 'n' }}{% endfor %}", "nnyy");
     check("{{ strftime_now('%d %b %Y') | length }}", "11");
     scratch.remove(CONFIG).write("special_tokens_map.json", r#"{"eos_token": "</s>"}"#);
     check("{{ eos_token }}", "</s>");
@@ -126,6 +127,8 @@ fn bad_tokenizers_and_templates_are_refused() {
     refusals.push(scratch.refusal(tokenizer(scratch.set("config.json", json!({"vocab_size": 50}))).encode("z")));
 
     let whole = fs::read_to_string(scratch.path("tokenizer.json")).unwrap();
+    scratch.write("tokenizer.json", whole.replace(r#""special_tokens":{"<|begin|>""#, r#""special_tokens":{"other""#));
+    refusals.push(scratch.refusal(tokenizer(&scratch).encode("!")));
     let cut = &whole[..whole.find("\"decoder\"").unwrap() + 20];
     for text in [cut, "{}"] {
         refusals.push(scratch.refusal(scratch.write("tokenizer.json", text).open().unwrap().tokenizer()));

@@ -125,7 +125,11 @@ fn masks(config: &Fields, family: Family, layers: usize, max_positions: usize) -
             .map(|layer| window.filter(|_| layer >= first).map_or(Mask::Causal, Mask::Window))
             .collect());
     };
-    ensure!(kinds.len() == layers, "`layer_types` lists {} layers, but `num_hidden_layers` is {layers}", kinds.len());
+    ensure!(
+        kinds.len() == layers,
+        "the length of `layer_types` is {}, but `num_hidden_layers` is {layers}",
+        kinds.len()
+    );
     let mask = |kind| match (kind, window) {
         ("full_attention", _) => Ok(Mask::Causal),
         ("sliding_attention", Some(window)) => Ok(Mask::Window(window)),

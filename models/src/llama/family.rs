@@ -113,8 +113,11 @@ fn refuse_features(config: &Fields) -> Result<()> {
     for (key, neutral, feature) in REFUSED {
         let harmless = |value| neutral.map_or_else(|| is_off(value), |neutral| number(value) == Some(neutral));
         if let Some(value) = config.get(key).filter(|&value| !harmless(value)) {
-            let help =
-                if feature.ends_with("weights") { "use the model's bf16, f16 or f32 release" } else { SUPPORTED };
+            let help = if feature.ends_with("weights") {
+                "use the model's bf16, f16 or f32 release"
+            } else {
+                "use a model without it"
+            };
             let cause = format!("`{key}` is {}, but there is no support for {feature}", brief(value));
             return Err(Error::bad(cause).help(help));
         }

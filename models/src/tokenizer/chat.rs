@@ -74,6 +74,8 @@ fn environment() -> Environment<'static> {
     environment.set_lstrip_blocks(true);
     environment.set_fuel(Some(MAX_STEPS));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    // In Python `None` is not iterable, and templates use that to ask whether there are tools.
+    environment.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| failure(error.to_string()))

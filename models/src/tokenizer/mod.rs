@@ -4,6 +4,7 @@ mod chat;
 mod stream;
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use serde::de::IgnoredAny;
@@ -33,7 +34,7 @@ impl Tokenizer {
         };
         // The library panics on some syntax errors, such as a file that ends inside its decoder.
         serde_json::from_str::<IgnoredAny>(&text).map_err(|error| invalid(&error))?;
-        let mut inner: tokenizers::Tokenizer = text.parse().map_err(|error| invalid(&error))?;
+        let mut inner: tokenizers::Tokenizer = guarded(|| text.parse()).map_err(|error| invalid(&error))?;
         // Settings left over from training would cut or pad a prompt in silence.
         inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&error))?;
         Ok(Self { inner: Arc::new(inner), files: files.clone(), vocabulary })
@@ -54,7 +55,8 @@ impl Tokenizer {
 
     /// The text of some ids, special tokens included. Ids that only pad the model's vocabulary have no text.
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
-        self.inner.decode(ids, false).map_err(|error| Error::bad(format!("cannot decode the tokens: {error}")))
+        guarded(|| self.inner.decode(ids, false))
+            .map_err(|error| Error::bad(format!("cannot decode the tokens: {error}")))
     }
 
     /// Starts to decode, token by token, the text that follows a prompt.
@@ -63,7 +65,7 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, add_special);
+        let encoding = guarded(|| self.inner.encode_fast(text, add_special));
         let encoding = encoding.map_err(|error| Error::bad(format!("cannot tokenize the text: {error}")))?;
         if let Some(&id) = encoding.get_ids().iter().find(|&&id| id as usize >= self.vocabulary) {
             let (token, size) = (self.inner.id_to_token(id).unwrap_or_default(), self.vocabulary);
@@ -72,6 +74,11 @@ impl Tokenizer {
         }
         Ok(encoding.get_ids().to_vec())
     }
+}
+
+/// The library panics on a few inconsistent files, such as one whose post-processor adds a token that it never defines.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err("tokenizer.json is inconsistent".into()))
 }
 
 impl fmt::Debug for Tokenizer {
