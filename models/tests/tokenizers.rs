@@ -27,10 +27,11 @@ fn sentencepiece() -> Scratch {
     let vocabulary: Map<String, Value> = tokens.enumerate().map(|(id, token)| (token, id.into())).collect();
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let strip = json!({"type": "Strip", "content": " ", "start": 1, "stop": 0});
+    let decoders = json!([replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]);
     let file = json!({
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]},
         "model": {"type": "BPE", "byte_fallback": true, "vocab": vocabulary, "merges": ["▁ a", "▁ b"]},
-        "decoder": {"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]},
+        "decoder": {"type": "Sequence", "decoders": decoders},
     });
     let scratch = Scratch::of("llama3");
     scratch.write("tokenizer.json", file.to_string());
@@ -57,7 +58,7 @@ fn ids_are_those_of_transformers_whatever_padding_is_stored() {
     let scratch = Scratch::of("llama3");
     let stored = json!({
         "truncation": {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0},
-        "padding": {"strategy": {"Fixed": 64}, "direction": "Left", "pad_id": 1, "pad_type_id": 0, "pad_token": "<|end|>"},
+        "padding": {"strategy": {"Fixed": 64}, "direction": "Left", "pad_id": 1, "pad_type_id": 0, "pad_token": "x"},
     });
     let tokenizer = tokenizer(scratch.set("tokenizer.json", stored));
     for Case { text, ids, chat_ids } in serde_json::from_slice::<[Case; 4]>(&cases).unwrap() {

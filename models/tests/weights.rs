@@ -129,7 +129,7 @@ fn every_mismatch_with_the_config_is_reported_at_once() {
 #[test]
 fn a_damaged_file_is_refused_when_it_is_opened() {
     let whole = fs::read(fixture("qwen3").join(SINGLE)).unwrap();
-    let entry = |dtype, shape: &[u64], start: u64, end: u64| json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
+    let entry = |dtype, shape: &[u64], a: u64, b: u64| json!({"dtype": dtype, "shape": shape, "data_offsets": [a, b]});
     let files = [
         Vec::new(),
         whole[..100].to_vec(),

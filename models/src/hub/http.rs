@@ -95,9 +95,8 @@ impl Client {
             failures = if reached > best { 1 } else { failures + 1 };
             best = best.max(reached);
             if failures == TRIES {
-                return Err(Error::failed(cause).help(
-                    "check the network and run again, which resumes the download; HF_HUB_OFFLINE=1 uses the cache alone",
-                ));
+                return Err(Error::failed(cause)
+                    .help("check the network and run again to resume; HF_HUB_OFFLINE=1 uses the cache alone"));
             }
             std::thread::sleep(self.settings.pause * failures);
         }
