@@ -2,7 +2,7 @@
 
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_exec::Session;
-use shardwright_ir::{Graph, Phase, Plan, Weights};
+use shardwright_ir::{Graph, Phase, Pin, Plan, Weights};
 use shardwright_passes::Program;
 
 use crate::workload::Workload;
@@ -38,6 +38,8 @@ pub struct Planned {
     pub(crate) graph: Graph,
     pub(crate) subject: Subject,
     pub(crate) plan: Plan,
+    /// The pins that the plan was held to, on its own mesh.
+    pub(crate) pins: Vec<Pin>,
     pub(crate) program: Program,
     pub(crate) verdict: Verdict,
 }

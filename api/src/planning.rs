@@ -33,7 +33,8 @@ pub(crate) fn plan_stored(model: &Model, options: &Options, checkpoint: Option<&
     let subject = subject(model.name(), Some(workload), cluster, workload.phases(), options);
     let (found, verdict) =
         Planner { graph: decoder.graph(), decoder: Some(&decoder), pins: &[], subject: &subject, options }.run()?;
-    Ok(Planned { graph: decoder.into_graph(), subject, plan: found.plan, program: found.program, verdict })
+    let pins = options.recipe.map(|recipe| decoder.pins(recipe, found.program.mesh())).transpose()?.unwrap_or_default();
+    Ok(Planned { graph: decoder.into_graph(), subject, pins, plan: found.plan, program: found.program, verdict })
 }
 
 /// Finds the fastest plan for a graph of your own, or loads `options.plan`.
@@ -55,7 +56,7 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
     let phases = if phases.is_empty() { vec![Phase::new("run", Vec::new(), 1)] } else { phases.to_vec() };
     let subject = subject("graph", None, options.devices()?, phases, options);
     let (found, verdict) = Planner { graph: &graph, decoder: None, pins, subject: &subject, options }.run()?;
-    Ok(Planned { graph, subject, plan: found.plan, program: found.program, verdict })
+    Ok(Planned { graph, subject, pins: pins.to_vec(), plan: found.plan, program: found.program, verdict })
 }
 
 fn subject(name: &str, workload: Option<Workload>, cluster: Cluster, phases: Vec<Phase>, options: &Options) -> Subject {

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 use shardwright::{Generation, Model, Options, format_bytes, format_seconds, open_cluster, save_cluster};
 
-use crate::args::{Command, Planning};
+use crate::args::Command;
+use crate::planning::Planning;
 use crate::{Failure, log, print, progress};
 
 pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {

@@ -4,6 +4,7 @@
 
 mod args;
 mod commands;
+mod planning;
 mod progress;
 
 use std::io::{self, Write};

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use shardwright_ir::Error;
 
-use crate::space::{Aim, Pinned};
+use crate::space::{Aim, Pinned, TIE_BREAK};
 use crate::{Found, SolveSettings, Unsolved};
 
 /// How many caps are tried, and how many tightenings under each.
@@ -96,8 +96,7 @@ impl Fitter<'_, '_, '_> {
     /// The last resort, which makes sure that a budget equal to the reported smallest is met.
     fn from_the_smallest(&self, budgets: Budgets) -> Result<Option<Found>, Error> {
         let smallest = self.smallest_attempt(budgets[1])?;
-        let Some(Attempt { mut found, working }) = smallest.filter(|a| a.found.program.memory().peak <= budgets[0])
-        else {
+        let Some(Attempt { found, working }) = smallest.filter(|a| a.found.program.memory().peak <= budgets[0]) else {
             return Ok(None);
         };
         let left = budgets[0] - found.program.memory().arena;
@@ -106,11 +105,10 @@ impl Fitter<'_, '_, '_> {
         {
             return Ok(Some(faster));
         }
-        found.objective = self.pinned.seconds(&found.program)?;
         Ok(Some(found))
     }
 
-    /// The plan with the lowest peak that is found within a budget for the weights. Its objective is not in seconds.
+    /// The plan with the lowest peak that is found within a budget for the weights. Its lower bound means nothing.
     pub(crate) fn smallest(&self, weights: u64) -> Result<Option<Found>, Error> {
         Ok(self.smallest_attempt(weights)?.map(|attempt| attempt.found))
     }
@@ -144,7 +142,10 @@ impl Fitter<'_, '_, '_> {
             Err(unsolved) => return Ok(Err(unsolved)),
         };
         let (plan, program) = self.pinned.lower(&solution.choices)?;
-        let (objective, lower_bound, timed_out) = (solution.cost, solution.lower_bound, solution.timed_out);
+        let (objective, timed_out) = (self.pinned.seconds(&program)?, solution.timed_out);
+        debug_assert!(aim == Aim::Bytes || (solution.cost - objective).abs() <= 2.0 * TIE_BREAK * objective);
+        let lower_bound =
+            if solution.lower_bound < solution.cost { solution.lower_bound / (1.0 + TIE_BREAK) } else { objective };
         let found = Found { plan, program, objective, lower_bound, timed_out };
         Ok(Ok(Attempt { found, working: self.pinned.working(&solution.choices) }))
     }

@@ -76,7 +76,11 @@ impl PlanFile {
 
     pub(crate) fn for_model(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
         let workload = self.workload()?;
-        let mut planned = self.for_graph(workload.decoder(model, checkpoint)?.into_graph())?;
+        let decoder = workload.decoder(model, checkpoint)?;
+        let mut planned = self.for_graph(decoder.graph().clone())?;
+        if let Some(recipe) = &self.0.search.recipe {
+            planned.pins = decoder.pins(recipe.parse()?, planned.program.mesh())?;
+        }
         (planned.subject.name, planned.subject.workload) = (model.name().to_owned(), Some(workload));
         Ok(planned)
     }
@@ -112,7 +116,7 @@ impl PlanFile {
         };
         let (name, memory, param_memory) = (model.clone(), *memory, *param_memory);
         let subject = Subject { name, workload: None, cluster, phases, memory, param_memory };
-        Ok(Planned { graph, subject, plan, program, verdict })
+        Ok(Planned { graph, subject, pins: Vec::new(), plan, program, verdict })
     }
 }
 

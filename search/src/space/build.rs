@@ -8,7 +8,7 @@ use shardwright_rules::{Rules, Strategy};
 use smallvec::SmallVec;
 
 use super::plan::input_route;
-use super::{End, Link, Menu, Pool, Port, Space, TableKey, Variable};
+use super::{End, Link, Menu, Pool, Port, Space, TIE_BREAK, TableKey, Variable};
 use crate::Choice;
 
 /// All that an op's menu depends on about one of its tensors.
@@ -201,6 +201,9 @@ impl<'a> Builder<'a> {
                     working += if usage.lasting || usage.shared { 0 } else { padded(layout.local_bytes(ty, &[])) };
                 }
                 least_seconds = least_seconds.min(seconds);
+                if strategy.operands().iter().any(|layout| layout.reduction().is_some()) {
+                    seconds *= 1.0 + TIE_BREAK;
+                }
                 options.push((layouts, Choice { cost: seconds, memory: [0; 2] }, working));
             }
             options.retain(|option| builder.is_tied(&option.0));

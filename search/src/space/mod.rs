@@ -20,6 +20,10 @@ use shardwright_ir::{Error, Graph, Layout, Mesh, TensorType, ValueId};
 pub(crate) use self::problem::{Aim, Pinned};
 use crate::Choice;
 
+/// The solver sees an op on a pending sum as dearer by this share. Putting a reduction off often costs exactly nothing,
+/// and rounding would otherwise choose the layer where it starts.
+pub(crate) const TIE_BREAK: f64 = 1e-7;
+
 /// The layouts of one type that any option uses.
 struct Pool<'a> {
     ty: &'a TensorType,
