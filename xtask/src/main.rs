@@ -1,3 +1,76 @@
-//! Builds, tests and benchmarks the workspace.
+//! Builds, tests and benchmarks the workspace: `cargo xtask TASK`.
+#![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
-fn main() {}
+mod ci;
+mod shell;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+use crate::shell::{cargo, root, run};
+
+const USAGE: &str = "\
+usage: cargo xtask TASK [ARGUMENTS]
+
+  build              build the optimised `shardwright` command
+  test               run the tests; they need no network and no files outside the checkout
+  ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
+  run-example NAME   build an example optimised, and run it
+  bench [run|search] measure beside the peers, and compare with the targets
+  solve FILE         solve a problem file
+  fit                fit the cost models to published measurements";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    task(&arguments).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn task(arguments: &[&str]) -> Result<ExitCode> {
+    match arguments {
+        ["build", rest @ ..] => run(cargo("build --locked --release --package shardwright-cli").args(rest))?,
+        ["test", rest @ ..] => run(cargo("test --locked --workspace").args(rest))?,
+        ["ci"] => ci::run_all()?,
+        ["run-example", rest @ ..] => return example(rest),
+        ["bench", rest @ ..] => {
+            task(&["build"])?;
+            return forward(cargo("run --locked --release --package xtask --features bench --bin bench --"), rest);
+        }
+        [name @ ("solve" | "fit"), rest @ ..] => return forward(shell::tool(name), rest),
+        [] | ["help" | "--help" | "-h"] => println!("{USAGE}"),
+        _ => bail!("unknown task `{}`\n\n{USAGE}", arguments.join(" ")),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn examples() -> Result<Vec<String>> {
+    let files = std::fs::read_dir(root().join("api/examples"))?.collect::<Result<Vec<_>, _>>()?;
+    let mut names: Vec<String> =
+        files.iter().filter_map(|file| Some(file.path().file_stem()?.to_str()?.into())).collect();
+    names.sort();
+    Ok(names)
+}
+
+fn example(arguments: &[&str]) -> Result<ExitCode> {
+    let names = examples()?;
+    match arguments {
+        [name, rest @ ..] if names.iter().any(|known| known == name) => {
+            forward(example_command(name), rest.strip_prefix(&["--"]).unwrap_or(rest))
+        }
+        _ => bail!("name an example: {}", names.join(", ")),
+    }
+}
+
+/// Runs a program whose output and exit status are the task's own.
+fn forward(mut command: std::process::Command, arguments: &[&str]) -> Result<ExitCode> {
+    let status = command.args(arguments).status()?;
+    Ok(ExitCode::from(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1)))
+}
+
+fn example_command(name: &str) -> std::process::Command {
+    cargo(&format!("run --locked --release --package shardwright --example {name} --"))
+}

@@ -1,0 +1,29 @@
+//! Measures Shardwright beside its peers in one run, and compares the ratios with the targets.
+#![expect(clippy::print_stdout, reason = "a program that reports on a terminal")]
+
+mod run;
+mod search;
+#[path = "../../shell.rs"]
+mod shell;
+mod targets;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::targets::Targets;
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let peers = !arguments.iter().any(|argument| argument == "--no-peers");
+    let names: Vec<&str> = arguments.iter().map(String::as_str).filter(|&word| word != "--no-peers").collect();
+    let mut targets = Targets::default();
+    for &name in if names.is_empty() { &["search", "run"] } else { &names[..] } {
+        match name {
+            "run" => run::bench(&mut targets, peers)?,
+            "search" => search::bench(&mut targets, peers)?,
+            _ => bail!("unknown benchmark `{name}`\nusage: cargo xtask bench [run|search] [--no-peers]"),
+        }
+    }
+    let missed = targets.report();
+    ensure!(missed == 0, "{missed} targets were missed; on a busy machine, run it again");
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! The search: whole commands, growth with depth, gaps under tight budgets, and the solver against HiGHS.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use shardwright::ir::{DType, Phase};
+use shardwright::{Cluster, Model, Options, Progress, format_bytes};
+use shardwright_models::DecoderShape;
+use shardwright_search::{Candidate, Search};
+
+use crate::shell::{against_highs, run, shared, target};
+use crate::targets::{Targets, median, status_bytes};
+
+const GIB: f64 = (1u64 << 30) as f64;
+
+/// A Llama's hidden size, MLP size, heads, KV heads, vocabulary, and whether its embedding is tied.
+type Shape = (usize, usize, usize, usize, usize, bool);
+const SMALL: Shape = (576, 1536, 9, 3, 49152, true);
+const MEDIUM: Shape = (4096, 14336, 32, 8, 128_256, false);
+const LARGE: Shape = (8192, 28672, 64, 8, 128_256, false);
+
+pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
+    let folder = target().join("bench");
+    fs::create_dir_all(folder.join("problems"))?;
+    let on_64 = "--cluster h100:64 --mesh dp=8,tp=8";
+    let [seconds, _] = command("llama-3.1-8b", on_64)?;
+    targets.at_most("Llama-3.1-8B on dp=8,tp=8: seconds over 0.15", seconds / 0.15, 1.0);
+    let [seconds, bytes] = command("llama-3.1-405b", "--cluster h100:4096")?;
+    targets.at_most("Llama-3.1-405B on 4096, mesh searched: seconds over 5", seconds / 5.0, 1.0);
+    targets.at_most("Llama-3.1-405B on 4096, mesh searched: memory over 1 GiB", bytes / GIB, 1.0);
+    command("llama-3.1-405b", "--cluster h100:4096 --batch 512 --seq 8192")?;
+    command("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=4,c=8 --batch 16")?;
+    command("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=2,c=4,d=4 --batch 16")?;
+    let [shallow, deep] = [32, 320].map(|layers| command(&config(&folder, MEDIUM, layers)?.to_string_lossy(), on_64));
+    let (shallow, deep) = (shallow?, deep?);
+    targets.at_most("ten times the layers: times the seconds", deep[0] / shallow[0], 10.0);
+    targets.at_most("ten times the layers: times the memory", deep[1] / shallow[1], 10.0);
+    gaps(targets)?;
+
+    let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
+    println!("\nThe solver beside HiGHS, on the reference problems");
+    run(&mut against_highs(&shared, &shared.join("problems"))?)?;
+    println!("\nThe solver beside HiGHS, on our own problems");
+    write_problems(&folder)?;
+    run(against_highs(&shared, &folder.join("problems"))?.args(["--budgets", "5"]))
+}
+
+/// The median seconds of `shardwright plan`, and its peak resident bytes.
+fn command(model: &str, flags: &str) -> Result<[f64; 2]> {
+    let mut command = Command::new(target().join("release/shardwright"));
+    command.args(["plan", model]).args(flags.split(' ')).stdout(Stdio::null());
+    let mut times = Vec::new();
+    while times.len() < 3 || (times.len() < 9 && times.iter().sum::<f64>() < 2.0) {
+        let start = Instant::now();
+        run(&mut command)?;
+        times.push(start.elapsed().as_secs_f64());
+    }
+    // Memory is watched in a run of its own, since watching takes a core.
+    let (mut child, mut bytes) = (command.spawn()?, 0.0);
+    while child.try_wait()?.is_none() {
+        bytes = status_bytes(&child.id().to_string(), "VmHWM:").unwrap_or(bytes);
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    let (seconds, name) = (median(times), model.rsplit('/').next().unwrap_or(model));
+    println!("{seconds:7.3} s {:>9}  plan {name} {flags}", format_bytes(bytes as u64));
+    Ok([seconds, bytes])
+}
+
+/// The reported gap of deep models, from budgets that barely hold a plan to ones that do not bind.
+fn gaps(targets: &mut Targets) -> Result<()> {
+    let cases = [
+        ("llama-3.1-8b", "h100:8", "tp=8", 1),
+        ("llama-3.1-8b", "h100:64", "dp=8,tp=8", 64),
+        ("qwen3-8b", "a100-80g:6", "dp=2,tp=3", 4),
+        ("llama-3.1-70b", "h100:16", "dp=2,tp=8", 16),
+    ];
+    for (name, cluster, mesh, batch) in cases {
+        let model = Model::open(name, Progress::default())?;
+        let mut options = Options::default();
+        (options.cluster, options.mesh, options.batch) =
+            (Some(Cluster::preset(cluster)?), Some(mesh.parse()?), Some(batch));
+        let loose = shardwright::plan(&model, &options)?.report()?;
+        for (flag, unbound) in [("--memory", loose.peak_bytes), ("--param-memory", loose.parameter_bytes)] {
+            let (mut worst, mut slowest, mut budgets) = (0.0, 0.0, 0);
+            for step in 0.. {
+                let (mut options, budget) = (options.clone(), (unbound as f64 * 0.93f64.powi(step)) as u64);
+                *if flag == "--memory" { &mut options.memory } else { &mut options.param_memory } = Some(budget);
+                let start = Instant::now();
+                let Ok(planned) = shardwright::plan(&model, &options) else { break };
+                let report = planned.report()?;
+                ensure!(report.lower_bound <= report.objective, "a bound is above its plan");
+                (worst, budgets) = (f64::max(worst, report.objective / report.lower_bound - 1.0), budgets + 1);
+                slowest = f64::max(slowest, start.elapsed().as_secs_f64());
+            }
+            println!("{slowest:7.3} s at most over {budgets:2} values of {flag}: {name} on {mesh} at batch {batch}");
+            targets.at_most(&format!("{name} on {mesh} under {flag}: worst gap in %"), 100.0 * worst, 1.0);
+        }
+    }
+    Ok(())
+}
+
+/// Problems small enough for HiGHS, whose linear program has a variable for every pair of options.
+fn write_problems(folder: &Path) -> Result<()> {
+    let cases = [
+        (SMALL, 4, "a100-40g:2", "tp=2", 2),
+        (MEDIUM, 4, "h100:8", "tp=8", 8),
+        (LARGE, 3, "h100:16", "tp=16", 1),
+        (SMALL, 1, "a100-40g:4", "dp=2,tp=2", 1),
+        (MEDIUM, 1, "h100:16", "dp=2,tp=8", 4),
+    ];
+    for (shape, layers, cluster, mesh, batch) in cases {
+        let path = config(folder, shape, layers)?;
+        let model = Model::open(&path.to_string_lossy(), Progress::default())?;
+        let decoder = model.decoder(&DecoderShape::new(batch, 2048, 2056, DType::Bf16), None)?;
+        let (cluster, phases) =
+            (Cluster::preset(cluster)?, [Phase::new("prefill", vec![], 1), Phase::new("decode", vec![1], 8)]);
+        let problem = Search::new(decoder.graph(), &cluster, &phases).problem(&Candidate::new(mesh.parse()?))?;
+        let name = format!(
+            "{}-{}.json",
+            path.file_stem().context("a config has a name")?.display(),
+            mesh.replace(['=', ','], "")
+        );
+        fs::write(folder.join("problems").join(name), problem.to_json(cluster.memory()))?;
+    }
+    Ok(())
+}
+
+fn config(folder: &Path, (hidden, mlp, heads, kv_heads, vocabulary, tied): Shape, layers: usize) -> Result<PathBuf> {
+    let config = serde_json::json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16",
+        "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
+        "tie_word_embeddings": tied, "max_position_embeddings": 8192,
+    });
+    let path = folder.join(format!("llama-{hidden}x{layers}.json"));
+    fs::write(&path, config.to_string())?;
+    Ok(path)
+}

@@ -1,0 +1,29 @@
+//! The checks beyond `cargo xtask test`. They need the network, Python and Chromium.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{against_highs, cargo, python, root, run, shared, tool};
+
+pub(crate) fn run_all() -> Result<()> {
+    std::env::set_current_dir(root())?;
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- --deny warnings"))?;
+    run(cargo("doc --locked --no-deps --workspace --exclude xtask").env("RUSTDOCFLAGS", "--deny warnings"))?;
+    let python = python(&["ruff", "mypy"])?;
+    for words in ["ruff check .", "ruff format --check .", "mypy"] {
+        run(Command::new(&python).arg("-m").args(words.split(' ')))?;
+    }
+    run(&mut cargo("test --locked --package xtask --features tools --bins"))?;
+
+    let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
+    let mut slow = cargo("test --locked --workspace --tests -- --ignored");
+    run(slow.envs(shared.iter().map(|folder| ("SHARDWRIGHT_SHARED", folder))))?;
+    crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
+    if let Some(shared) = shared {
+        run(tool("fit").arg("--check").arg(shared.join("measured")))?;
+        run(against_highs(&shared, &shared.join("problems"))?.args(["--budgets", "10", "--highs-seconds", "10"]))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! Running other programs, and finding what they need. The benchmarks share this file.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
+}
+
+pub(crate) fn target() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), PathBuf::from)
+}
+
+/// The folder of reference problems, measurements and peers' drivers, which is not part of the repository.
+pub(crate) fn shared(needed_for: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("SHARDWRIGHT_SHARED").map_or_else(|| root().join("../shared"), PathBuf::from);
+    let found = folder.canonicalize().ok();
+    if found.is_none() {
+        println!("skipped {needed_for}: there is no folder {}; SHARDWRIGHT_SHARED names another", folder.display());
+    }
+    found
+}
+
+/// Cargo with these words. It keeps the caller's folder, so that relative paths in arguments still hold.
+pub(crate) fn cargo(words: &str) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.args(words.split_whitespace());
+    command
+}
+
+/// One of the programs in `src/bin`, optimised.
+pub(crate) fn tool(name: &str) -> Command {
+    cargo(&format!("run --locked --release --package xtask --features tools --bin {name} --"))
+}
+
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    let words: Vec<_> =
+        [command.get_program()].into_iter().chain(command.get_args()).map(|w| w.to_string_lossy()).collect();
+    let line = words.join(" ");
+    let status = command.status().with_context(|| format!("cannot start `{line}`"))?;
+    ensure!(status.success(), "`{line}` ended with {status}");
+    Ok(())
+}
+
+/// A Python with these packages: `SHARDWRIGHT_PYTHON` as it is, or else one in `target/` that gets them from pip.
+pub(crate) fn python(packages: &[&str]) -> Result<PathBuf> {
+    if let Some(python) = std::env::var_os("SHARDWRIGHT_PYTHON") {
+        return Ok(python.into());
+    }
+    let (folder, python) = (target().join("python"), target().join("python/bin/python"));
+    if !python.exists() {
+        run(Command::new("python3").args(["-m", "venv"]).arg(&folder))?;
+    }
+    run(Command::new(&python).args(["-m", "pip", "install", "--quiet"]).args(packages))?;
+    Ok(python)
+}
+
+/// `solve --check`, which compares the solver with HiGHS on the problem files in a folder.
+pub(crate) fn against_highs(shared: &Path, problems: &Path) -> Result<Command> {
+    let mut files = std::fs::read_dir(problems)?.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
+    files.sort();
+    let mut command = tool("solve");
+    command.arg("--check").args(files).arg("--python").arg(python(&["highspy", "numpy"])?);
+    command.arg("--highs").arg(shared.join("peers/solve_highs.py"));
+    Ok(command)
+}
