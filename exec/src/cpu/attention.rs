@@ -11,7 +11,7 @@ use super::gemm::{Product, Rows};
 use super::lanes::{Element, Lanes, with_element};
 use super::{Call, Scratch, math};
 
-const QUERIES: usize = 32;
+const QUERIES: usize = 36;
 const KEYS: usize = 256;
 
 pub(super) type Scores = [f32; QUERIES * KEYS];

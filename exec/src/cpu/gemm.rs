@@ -2,17 +2,22 @@
 //!
 //! B is the large side (weights, or the KV cache), so it is read once, where it lies, and widened on the way. With few
 //! rows in A, memory sets the pace, and B streams straight through the registers. With many, a strip of B is widened
-//! into a panel that stays in the first-level cache while every row of A passes over it.
+//! into a panel that stays in the cache while every row of A passes over it.
 
 use super::lanes::{Element, Lanes, MAX_WIDTH};
 
-/// Room for a strip of B: two vectors wide, and as deep as fits.
-pub(super) type Panel = [f32; 192 * 2 * MAX_WIDTH];
+/// The most rows of a strip of B. Deep strips are best, since C is loaded and stored once for each.
+const DEPTH: usize = 768;
+/// The rows of C that are held in registers at once: with two vectors each they fill 16 registers, with four 32.
+const TILE_ROWS: usize = 6;
+/// Up to so many rows of A, streaming B beats widening it into a panel: when B is transposed, and when it is not.
+const FEW_ROWS: [usize; 2] = [16, 8];
+/// How many places of B are streamed at once, and how many bytes ahead each is fetched.
+const STREAMS: usize = 2;
+const STREAM_AHEAD: usize = 512;
 
-/// Up to this many rows, streaming B beats widening it into a panel.
-const FEW_ROWS: usize = 8;
-/// How far ahead of the stream B is fetched.
-const STREAM_AHEAD: usize = 4096;
+/// Room for a strip of B, up to four vectors wide.
+pub(super) type Panel = [f32; DEPTH * 4 * MAX_WIDTH];
 
 /// The rows of a matrix, `stride` elements apart.
 #[derive(Clone, Copy)]
@@ -56,68 +61,87 @@ pub(super) struct Product<'a, E> {
 
 impl<E: Element> Product<'_, E> {
     pub(super) fn compute<L: Lanes>(&self, lanes: L, c: &mut [f32], panel: &mut Panel) {
-        let streams_rows = self.k == 0 || (self.m <= FEW_ROWS && !self.transposed);
         if self.m == 0 || self.n == 0 {
             return;
         }
-        if streams_rows {
-            lanes.enabled(
-                #[inline(always)]
-                || self.by_rows(lanes, c),
-            );
-        } else if self.m <= FEW_ROWS {
-            lanes.enabled(
-                #[inline(always)]
-                || self.by_dots(lanes, c),
-            );
-        } else {
-            lanes.enabled(
-                #[inline(always)]
-                || self.by_panels(lanes, c, bytemuck::cast_slice_mut(panel)),
-            );
+        // Each is a function of its own, with the registers to itself.
+        macro_rules! enabled {
+            ($kernel:expr) => {
+                lanes.enabled(
+                    #[inline(always)]
+                    || $kernel,
+                )
+            };
+        }
+        match (self.transposed, self.m <= FEW_ROWS[usize::from(!self.transposed)] || self.k == 0) {
+            (true, true) => enabled!(self.by_dots(lanes, c)),
+            (false, true) => enabled!(self.by_rows(lanes, c)),
+            _ if L::REGISTERS >= 32 => enabled!(self.by_panels::<L, 4>(lanes, c, bytemuck::cast_slice_mut(panel))),
+            _ => enabled!(self.by_panels::<L, 2>(lanes, c, bytemuck::cast_slice_mut(panel))),
         }
     }
 
-    /// Few rows, B transposed: dot products of rows of A with four rows of B at a time.
+    /// Few rows, B transposed: dot products of rows of A with `STREAMS` rows of B at a time.
+    ///
+    /// Those rows are far apart, each in a stream that only moves forward. Neighbouring rows read side by side defeat
+    /// the processor's prefetcher, and get less than half of the memory's speed.
     #[inline(always)]
     fn by_dots<L: Lanes>(&self, lanes: L, c: &mut [f32]) {
-        for column in (0..self.n).step_by(4) {
+        let apart = self.n.div_ceil(STREAMS);
+        for first in 0..apart {
+            let columns: [usize; STREAMS] = std::array::from_fn(|stream| first + stream * apart);
             let mut row = 0;
             while row < self.m {
                 row += match self.m - row {
-                    4.. if L::ROWS >= 8 => self.dots::<L, 4>(lanes, row, column, c),
-                    3 if L::ROWS >= 8 => self.dots::<L, 3>(lanes, row, column, c),
-                    2.. => self.dots::<L, 2>(lanes, row, column, c),
-                    _ => self.dots::<L, 1>(lanes, row, column, c),
+                    4.. => self.dots::<L, 4, 1>(lanes, row, columns, c),
+                    3 => self.dots::<L, 3, 1>(lanes, row, columns, c),
+                    2 => self.dots::<L, 2, 2>(lanes, row, columns, c),
+                    _ => self.dots::<L, 1, 2>(lanes, row, columns, c),
                 };
             }
         }
     }
 
+    /// `R` rows of A, each with `U` sums for a row of B, which together hide the latency of a multiply-add.
     #[inline(always)]
-    fn dots<L: Lanes, const R: usize>(&self, lanes: L, row: usize, column: usize, c: &mut [f32]) -> usize {
+    fn dots<L: Lanes, const R: usize, const U: usize>(
+        &self,
+        lanes: L,
+        row: usize,
+        columns: [usize; STREAMS],
+        c: &mut [f32],
+    ) -> usize {
         let a: [&[f32]; R] = self.a.several(row, self.m - 1, 0, self.k);
-        let b: [&[E]; 4] = self.b.several(column, self.n - 1, 0, self.k);
-        let mut sums = [[lanes.splat(0.0); 4]; R];
-        let whole = self.k - self.k % L::WIDTH;
-        let ahead = STREAM_AHEAD.next_multiple_of(4 * self.b.stride * size_of::<E>());
-        for at in (0..whole).step_by(L::WIDTH) {
+        let mut b = [&self.b.elements[..0]; STREAMS];
+        for (b, column) in b.iter_mut().zip(columns) {
+            *b = self.b.row(column.min(self.n - 1), 0, self.k);
+        }
+        let mut sums = [[[lanes.splat(0.0); U]; STREAMS]; R];
+        let (step, mut at) = (U * L::WIDTH, 0);
+        while self.k - at >= step {
             for (j, b) in b.iter().enumerate() {
-                lanes.prefetch(&b[at..], ahead);
-                let b = E::load(lanes, &b[at..]);
-                for (a, sums) in a.iter().zip(&mut sums) {
-                    sums[j] = lanes.mul_add(f32::load(lanes, &a[at..]), b, sums[j]);
+                let b = &b[at..][..step];
+                lanes.prefetch::<true, _>(b, STREAM_AHEAD);
+                for u in 0..U {
+                    let b = E::load(lanes, &b[u * L::WIDTH..]);
+                    for (a, sums) in a.iter().zip(&mut sums) {
+                        sums[j][u] = lanes.mul_add(f32::load(lanes, &a[at..][..step][u * L::WIDTH..]), b, sums[j][u]);
+                    }
                 }
             }
+            at += step;
         }
         for (i, (a, sums)) in a.iter().zip(sums).enumerate() {
-            let mut dots = [0.0; 4];
-            for ((dot, sum), b) in dots.iter_mut().zip(sums).zip(b) {
-                *dot = a[whole..].iter().zip(&b[whole..]).fold(lanes.sum(sum), |dot, (a, b)| dot + a * b.widen());
-            }
-            let out = &mut c[(row + i) * self.c_stride + column..][..(self.n - column).min(4)];
-            for (out, dot) in out.iter_mut().zip(dots) {
-                *out = self.alpha * dot + if self.accumulate { *out } else { 0.0 };
+            for ((sums, b), column) in sums.into_iter().zip(b).zip(columns) {
+                let mut sum = sums[0];
+                for &other in &sums[1..] {
+                    sum = lanes.mul_add(other, lanes.splat(1.0), sum);
+                }
+                let dot = a[at..].iter().zip(&b[at..]).fold(lanes.sum(sum), |dot, (a, b)| dot + a * b.widen());
+                if column < self.n {
+                    let out = &mut c[(row + i) * self.c_stride + column];
+                    *out = self.alpha * dot + if self.accumulate { *out } else { 0.0 };
+                }
             }
         }
         R
@@ -142,13 +166,13 @@ impl<E: Element> Product<'_, E> {
     fn add_rows<L: Lanes, const N: usize>(&self, lanes: L, first: usize, c: &mut [f32]) {
         let b: [&[E]; N] = self.b.several(first, self.k - 1, 0, self.n);
         let whole = self.n - self.n % L::WIDTH;
-        let ahead = STREAM_AHEAD.next_multiple_of(N * self.b.stride * size_of::<E>());
+        let ahead = (4 * STREAM_AHEAD).next_multiple_of((N * self.b.stride * size_of::<E>()).max(1));
         for row in 0..self.m {
             let (a, c) = (self.a.row(row, first, N), &mut c[row * self.c_stride..][..self.n]);
             for at in (0..whole).step_by(L::WIDTH) {
                 let mut sum = f32::load(lanes, &c[at..]);
                 for (a, b) in a.iter().zip(b) {
-                    lanes.prefetch(&b[at..], ahead);
+                    lanes.prefetch::<true, _>(&b[at..], ahead);
                     sum = lanes.mul_add(lanes.splat(self.alpha * a), E::load(lanes, &b[at..]), sum);
                 }
                 lanes.store(sum, &mut c[at..]);
@@ -159,11 +183,12 @@ impl<E: Element> Product<'_, E> {
         }
     }
 
+    /// Many rows: strips of B that are `V` vectors wide.
     #[inline(always)]
-    fn by_panels<L: Lanes>(&self, lanes: L, c: &mut [f32], panel: &mut [[L::Vector; 2]]) {
+    fn by_panels<L: Lanes, const V: usize>(&self, lanes: L, c: &mut [f32], panel: &mut [[L::Vector; V]]) {
         // Rows are taken in blocks, so that their part of A stays in the second-level cache from strip to strip.
-        let (block, width) = (L::ROWS * 32, 2 * L::WIDTH);
-        let depth = self.k.div_ceil(self.k.div_ceil(panel.len())).next_multiple_of(width).min(panel.len());
+        let (block, width) = (TILE_ROWS * 32, V * L::WIDTH);
+        let depth = self.k.div_ceil(self.k.div_ceil(DEPTH)).next_multiple_of(2 * L::WIDTH);
         for first in (0..self.m).step_by(block) {
             let end = self.m.min(first + block);
             for column in (0..self.n).step_by(width) {
@@ -177,13 +202,18 @@ impl<E: Element> Product<'_, E> {
                     let next = if start + depth < self.k { (column, start + depth) } else { (column + width, 0) };
                     let mut row = first;
                     while row < end {
-                        self.prefetch_strip(lanes, next, depth, (row - first) / L::ROWS, (end - first) / L::ROWS);
+                        self.prefetch_strip::<L, V>(
+                            lanes,
+                            next,
+                            depth,
+                            (row - first) / TILE_ROWS,
+                            (end - first) / TILE_ROWS,
+                        );
                         row += match end - row {
-                            8.. if L::ROWS == 8 => self.tile::<L, 8>(lanes, [row, column, start], panel, c),
-                            6.. if L::ROWS == 6 => self.tile::<L, 6>(lanes, [row, column, start], panel, c),
-                            4.. => self.tile::<L, 4>(lanes, [row, column, start], panel, c),
-                            2.. => self.tile::<L, 2>(lanes, [row, column, start], panel, c),
-                            _ => self.tile::<L, 1>(lanes, [row, column, start], panel, c),
+                            TILE_ROWS.. => self.tile::<L, TILE_ROWS, V>(lanes, [row, column, start], panel, c),
+                            4.. => self.tile::<L, 4, V>(lanes, [row, column, start], panel, c),
+                            2.. => self.tile::<L, 2, V>(lanes, [row, column, start], panel, c),
+                            _ => self.tile::<L, 1, V>(lanes, [row, column, start], panel, c),
                         };
                     }
                 }
@@ -193,7 +223,7 @@ impl<E: Element> Product<'_, E> {
 
     /// Fetches one of `shares` parts of the next strip of B, so that memory works while the tiles compute.
     #[inline(always)]
-    fn prefetch_strip<L: Lanes>(
+    fn prefetch_strip<L: Lanes, const V: usize>(
         &self,
         lanes: L,
         (column, start): (usize, usize),
@@ -201,38 +231,46 @@ impl<E: Element> Product<'_, E> {
         share: usize,
         shares: usize,
     ) {
-        let width = 2 * L::WIDTH;
+        let width = V * L::WIDTH;
         let (first, rows, offset, length) =
             if self.transposed { (column, width, start, depth) } else { (start, depth, column, width) };
         let each = rows.div_ceil(shares.max(1));
         for row in share * each..rows.min((share + 1) * each) {
             let from = ((first + row) * self.b.stride + offset) * size_of::<E>();
             for line in (from..from + length * size_of::<E>()).step_by(64) {
-                lanes.prefetch(self.b.elements, line);
+                lanes.prefetch::<false, _>(self.b.elements, line);
             }
         }
     }
 
     #[inline(always)]
-    fn pack<L: Lanes>(&self, lanes: L, column: usize, start: usize, panel: &mut [[L::Vector; 2]]) {
-        let width = (self.n - column).min(2 * L::WIDTH);
+    fn pack<L: Lanes, const V: usize>(&self, lanes: L, column: usize, start: usize, panel: &mut [[L::Vector; V]]) {
+        let width = (self.n - column).min(V * L::WIDTH);
         for (depth, out) in panel.iter_mut().enumerate() {
             let row = self.b.row(start + depth, column, width);
-            if width == 2 * L::WIDTH {
-                *out = [E::load(lanes, row), E::load(lanes, &row[L::WIDTH..])];
+            if width == V * L::WIDTH {
+                for (out, row) in out.iter_mut().zip(row.chunks_exact(L::WIDTH)) {
+                    *out = E::load(lanes, row);
+                }
             } else {
-                *out = [lanes.splat(0.0); 2];
+                *out = [lanes.splat(0.0); V];
                 bytemuck::cast_slice_mut::<_, f32>(out).iter_mut().zip(row).for_each(|(out, b)| *out = b.widen());
             }
         }
     }
 
     #[inline(always)]
-    fn pack_transposed<L: Lanes>(&self, lanes: L, column: usize, start: usize, panel: &mut [[L::Vector; 2]]) {
+    fn pack_transposed<L: Lanes, const V: usize>(
+        &self,
+        lanes: L,
+        column: usize,
+        start: usize,
+        panel: &mut [[L::Vector; V]],
+    ) {
         // A pair of bf16 moves as one lane, which halves the shuffles.
         let (depth, step) = (panel.len(), if E::IS_BF16 { 2 * L::WIDTH } else { L::WIDTH });
-        for half in 0..2 {
-            let rows: [&[E]; MAX_WIDTH] = self.b.several(column + half * L::WIDTH, self.n - 1, start, depth);
+        for part in 0..V {
+            let rows: [&[E]; MAX_WIDTH] = self.b.several(column + part * L::WIDTH, self.n - 1, start, depth);
             for (index, out) in panel.chunks_exact_mut(step).enumerate() {
                 let mut square = [lanes.splat(0.0); MAX_WIDTH];
                 for (vector, row) in square.iter_mut().zip(rows).take(L::WIDTH) {
@@ -242,14 +280,14 @@ impl<E: Element> Product<'_, E> {
                 lanes.transpose(&mut square);
                 for (at, &vector) in square.iter().enumerate().take(L::WIDTH) {
                     if E::IS_BF16 {
-                        [out[2 * at][half], out[2 * at + 1][half]] = lanes.unzip_bf16(vector);
+                        [out[2 * at][part], out[2 * at + 1][part]] = lanes.unzip_bf16(vector);
                     } else {
-                        out[at][half] = vector;
+                        out[at][part] = vector;
                     }
                 }
             }
             for at in depth - depth % step..depth {
-                let out: &mut [f32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut panel[at][half]));
+                let out: &mut [f32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut panel[at][part]));
                 out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[at].widen());
             }
         }
@@ -257,25 +295,27 @@ impl<E: Element> Product<'_, E> {
 
     /// `R` rows of C by the panel's width, held in registers for the panel's whole depth.
     #[inline(always)]
-    fn tile<L: Lanes, const R: usize>(
+    fn tile<L: Lanes, const R: usize, const V: usize>(
         &self,
         lanes: L,
         [row, column, start]: [usize; 3],
-        panel: &[[L::Vector; 2]],
+        panel: &[[L::Vector; V]],
         c: &mut [f32],
     ) -> usize {
         let a: [&[f32]; R] = self.a.several(row, self.m - 1, start, panel.len());
-        let mut sums = [[lanes.splat(0.0); 2]; R];
+        let mut sums = [[lanes.splat(0.0); V]; R];
         for (at, b) in panel.iter().enumerate() {
             for (a, sums) in a.iter().zip(&mut sums) {
                 let a = lanes.splat(a[at]);
-                *sums = [lanes.mul_add(a, b[0], sums[0]), lanes.mul_add(a, b[1], sums[1])];
+                for (sum, &b) in sums.iter_mut().zip(b) {
+                    *sum = lanes.mul_add(a, b, *sum);
+                }
             }
         }
-        let (width, adds) = ((self.n - column).min(2 * L::WIDTH), self.accumulate || start > 0);
+        let (width, adds) = ((self.n - column).min(V * L::WIDTH), self.accumulate || start > 0);
         for (i, sums) in sums.into_iter().enumerate() {
             let out = &mut c[(row + i) * self.c_stride + column..][..width];
-            if width == 2 * L::WIDTH {
+            if width == V * L::WIDTH {
                 for (out, sum) in out.chunks_exact_mut(L::WIDTH).zip(sums) {
                     let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
                     lanes.store(lanes.mul_add(lanes.splat(self.alpha), sum, before), out);

@@ -11,8 +11,8 @@ pub(crate) trait Lanes: Copy {
     type Vector: Pod;
     /// The f32 lanes of a vector.
     const WIDTH: usize;
-    /// The rows of a matmul's tile: as many as leave registers for two vectors a row and the operands.
-    const ROWS: usize;
+    /// The number of vector registers.
+    const REGISTERS: usize;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, with the instruction set switched on.
     fn enabled<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -26,8 +26,9 @@ pub(crate) trait Lanes: Copy {
     fn unzip_bf16(self, pairs: Self::Vector) -> [Self::Vector; 2];
     /// Transposes the square in the first `WIDTH` vectors.
     fn transpose(self, rows: &mut [Self::Vector; MAX_WIDTH]);
-    /// Hints that the bytes so far past the start of `elements`, which need not exist, will be read soon.
-    fn prefetch<E>(self, elements: &[E], bytes: usize);
+    /// Hints that the bytes so far past the start of `elements`, which need not exist, will be read: at once if
+    /// `NEAR`, and otherwise too late for the first-level cache to keep them.
+    fn prefetch<const NEAR: bool, E>(self, elements: &[E], bytes: usize);
 
     /// The first vector's worth of bytes.
     #[inline(always)]
@@ -120,7 +121,7 @@ pub(crate) struct Portable;
 impl Lanes for Portable {
     type Vector = [f32; 4];
     const WIDTH: usize = 4;
-    const ROWS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 4 };
+    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
 
     fn enabled<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
@@ -168,5 +169,5 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
-    fn prefetch<E>(self, _: &[E], _: usize) {}
+    fn prefetch<const NEAR: bool, E>(self, _: &[E], _: usize) {}
 }

@@ -11,8 +11,6 @@ mod matmul;
 mod movement;
 mod pointwise;
 mod rowwise;
-#[cfg(test)]
-mod tests;
 mod walk;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -56,7 +54,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A rank's fixed working room: about 64 KiB, whatever the model.
+/// A rank's fixed working room: about 230 KiB, whatever the model.
 #[repr(C, align(64))]
 pub(crate) struct Scratch {
     panel: gemm::Panel,
@@ -155,3 +153,7 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
 fn no_kernel(what: &dyn std::fmt::Debug) -> Error {
     Error::new(format!("there is no CPU kernel for {what:?}"))
 }
+
+// Last, so that it sees `with_lanes`.
+#[cfg(test)]
+mod tests;

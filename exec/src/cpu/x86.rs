@@ -1,9 +1,10 @@
 //! [`Lanes`] for AVX-512 and AVX2. A value of either type proves that the processor has the instructions.
 
-use std::arch::x86_64::{__m256, __m512, _MM_HINT_T0};
+use std::arch::x86_64::{__m256, __m512, _MM_HINT_T0, _MM_HINT_T1};
 
 use bytemuck::cast;
 use half::{bf16, f16};
+use pulp::core_arch::x86::Sse;
 use pulp::x86::V4;
 
 use super::lanes::{Lanes, MAX_WIDTH, read};
@@ -20,7 +21,7 @@ impl Avx512 {
 impl Lanes for Avx512 {
     type Vector = __m512;
     const WIDTH: usize = 16;
-    const ROWS: usize = 8;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     fn enabled<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -82,8 +83,8 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn prefetch<E>(self, elements: &[E], bytes: usize) {
-        self.0.sse._mm_prefetch::<_MM_HINT_T0>(elements.as_ptr().cast::<i8>().wrapping_add(bytes));
+    fn prefetch<const NEAR: bool, E>(self, elements: &[E], bytes: usize) {
+        prefetch::<NEAR, E>(self.0.sse, elements, bytes);
     }
 }
 
@@ -107,7 +108,7 @@ impl Avx2 {
 impl Lanes for Avx2 {
     type Vector = __m256;
     const WIDTH: usize = 8;
-    const ROWS: usize = 6;
+    const REGISTERS: usize = 16;
 
     #[inline(always)]
     fn enabled<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -166,7 +167,13 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn prefetch<E>(self, elements: &[E], bytes: usize) {
-        self.sse._mm_prefetch::<_MM_HINT_T0>(elements.as_ptr().cast::<i8>().wrapping_add(bytes));
+    fn prefetch<const NEAR: bool, E>(self, elements: &[E], bytes: usize) {
+        prefetch::<NEAR, E>(self.sse, elements, bytes);
     }
+}
+
+#[inline(always)]
+fn prefetch<const NEAR: bool, E>(sse: Sse, elements: &[E], bytes: usize) {
+    let address = elements.as_ptr().cast::<i8>().wrapping_add(bytes);
+    if NEAR { sse._mm_prefetch::<_MM_HINT_T0>(address) } else { sse._mm_prefetch::<_MM_HINT_T1>(address) }
 }
