@@ -1,9 +1,10 @@
 //! Fits one mesh's plan into a budget for the true peak of memory.
 //!
-//! The solver budgets what adds up: weights and state. The arena does not add up, and is known only once a plan is
-//! lowered. So a plan that overshoots is solved again in two ways: with less left for weights and state, and with a
-//! cap on what any one op may need at once. Invariant: the first solve is a relaxation of the user's own budgets, and
-//! the lower bound comes from it alone.
+//! The solver budgets what adds up: weights and state. The arena does not add up, but every plan has a need, the most
+//! that it is certain to use at once. So the plans are divided into bands by their need. A band's top is a cap on the
+//! options, and its bottom comes off the budget. The band with the lowest bound is solved next, and if its plan
+//! overshoots, it is cut in two at that plan's need. Invariant: every plan that fits is in some band's relaxation, so
+//! the least of the bands' bounds holds for the user's own budgets.
 
 use std::time::Instant;
 
@@ -12,26 +13,47 @@ use shardwright_ir::Error;
 use crate::space::{Aim, Pinned, TIE_BREAK};
 use crate::{Found, SolveSettings, Unsolved};
 
-/// How many caps are tried, and how many tightenings under each.
-const CAPS: usize = 6;
-const TIGHTENINGS: usize = 4;
-/// A plan this close to the bound is not worth more solves.
+/// The most bands that are solved, and the most of them whose plans are tightened.
+const BANDS: usize = 24;
+const TIGHTENED_BANDS: usize = 8;
+/// A band is not worth solving for less than this share of the objective.
 const CLOSE: f64 = 1e-3;
+/// How often a plan whose arena is larger than its need is solved again.
+const TIGHTENINGS: usize = 3;
+/// The multiples of the price of memory at which bystanders are charged.
+const FRUGALITY: [f64; 4] = [0.25, 1.0, 8.0, 64.0];
 
 /// Bytes for everything, and for weights alone.
 pub(crate) type Budgets = [u64; 2];
 
 pub(crate) enum Outcome {
     Found(Box<Found>),
-    /// No plan was found below the cutoff, and none can take less than this.
-    Beaten(f64),
+    /// No plan was found, and none can take less than this.
+    Bound(f64),
     TooLarge,
+}
+
+/// The plans that need at least `least` bytes of the arena and at most `cap`. None of them takes less than `bound`.
+#[derive(Clone, Copy)]
+struct Band {
+    least: u64,
+    cap: Option<u64>,
+    bound: f64,
 }
 
 struct Attempt {
     found: Found,
-    working: u64,
+    choices: Vec<usize>,
 }
+
+impl Attempt {
+    fn peak(&self) -> u64 {
+        self.found.program.memory().peak
+    }
+}
+
+/// A plan, or else the least that one could take: infinity if there is none.
+type Solved = Result<Attempt, f64>;
 
 pub(crate) struct Fitter<'p, 's, 'a> {
     pub(crate) pinned: &'p Pinned<'s, 'a>,
@@ -39,73 +61,127 @@ pub(crate) struct Fitter<'p, 's, 'a> {
 }
 
 impl Fitter<'_, '_, '_> {
+    /// One solve: the fastest plan if it happens to fit, and otherwise a bound.
+    pub(crate) fn glance(&self, [memory, weights]: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
+        let Some((_, floor)) = self.room([memory, weights]) else { return Ok(Outcome::TooLarge) };
+        Ok(match self.solve(Aim::Seconds, None, [memory - floor, weights], cutoff)? {
+            Ok(attempt) if attempt.peak() <= memory => Outcome::Found(Box::new(attempt.found)),
+            Ok(attempt) => Outcome::Bound(attempt.found.lower_bound),
+            Err(bound) if bound.is_finite() => Outcome::Bound(bound),
+            Err(_) => Outcome::TooLarge,
+        })
+    }
+
+    /// The least that any plan has of weights and state, and needs of the arena; unless that is already too much.
+    fn room(&self, [memory, weights]: Budgets) -> Option<(u64, u64)> {
+        let ([lasting, least_weights], floor) = self.pinned.least_memory();
+        (lasting.saturating_add(floor) <= memory && least_weights <= weights).then_some((lasting, floor))
+    }
+
     /// The fastest plan within the budgets, unless none can take less than `cutoff`.
     pub(crate) fn fastest(&self, [memory, weights]: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
-        let ([lasting, least_weights], floor) = self.pinned.least_memory();
-        if lasting.saturating_add(floor) > memory || least_weights > weights {
-            return Ok(Outcome::TooLarge);
-        }
-        let relaxed = [memory - floor, weights];
-        let mut attempt = match self.solve(Aim::Seconds, memory - lasting, relaxed, cutoff)? {
-            Ok(attempt) => attempt,
-            Err(Unsolved::Cutoff { lower_bound }) => return Ok(Outcome::Beaten(lower_bound)),
-            Err(_) => return Ok(Outcome::TooLarge),
-        };
-        let (lower_bound, mut cap) = (attempt.found.lower_bound, memory - lasting);
-        let mut best: Option<Found> = None;
-        let limit = |best: &Option<Found>| best.as_ref().map(|best| best.objective).or(cutoff);
-        for _ in 0..CAPS {
-            let working = attempt.working;
-            let fitted = self.tighten(attempt.found, cap, [memory, weights], limit(&best))?;
-            best = fitted.filter(|found| limit(&best).is_none_or(|limit| found.objective < limit)).or(best);
-            let enough = |best: &Found| best.timed_out || best.objective <= lower_bound * (1.0 + CLOSE);
-            if working <= floor || best.as_ref().is_some_and(enough) {
+        let Some((lasting, floor)) = self.room([memory, weights]) else { return Ok(Outcome::TooLarge) };
+        let mut bands = vec![Band { least: floor, cap: None, bound: 0.0 }];
+        let (mut best, mut settled, mut tightened, mut timed_out) = (None::<Found>, f64::INFINITY, 0, false);
+        let mut fastest = None;
+        for solved in 0..BANDS {
+            let limit = best.as_ref().map(|best| best.objective).or(cutoff);
+            bands.sort_by(|a, b| b.bound.total_cmp(&a.bound));
+            let Some(band) = bands.last().copied() else { break };
+            let close = limit.is_some_and(|limit| band.bound * (1.0 + CLOSE) >= limit);
+            timed_out = solved > 0 && !close && self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if close || timed_out {
                 break;
             }
-            cap = floor.max(working - working.div_ceil(4));
-            let Ok(next) = self.solve(Aim::Seconds, cap, relaxed, limit(&best))? else { break };
-            attempt = next;
+            bands.pop();
+            let attempt = match self.solve(Aim::Seconds, band.cap, [memory - band.least, weights], limit)? {
+                Ok(attempt) => attempt,
+                Err(bound) => {
+                    settled = settled.min(bound);
+                    continue;
+                }
+            };
+            let (bound, objective) = (attempt.found.lower_bound.max(band.bound), attempt.found.objective);
+            let saved = objective - *fastest.get_or_insert(objective);
+            let need = if attempt.peak() <= memory { 0 } else { self.pinned.need(&attempt.choices)? };
+            // Later cuts go further below the need, so that a long run of near-equal needs does not use up the bands.
+            let cut = (need - need / 64 * (solved as u64 / 6)).min(memory - lasting + 1);
+            if cut > band.least {
+                bands.push(Band { cap: Some(cut - 1), bound, ..band });
+                let cap = band.cap.or(Some(memory - lasting));
+                bands.extend((cut <= memory - lasting).then_some(Band { least: cut, cap, bound }));
+                continue;
+            }
+            settled = settled.min(bound);
+            if attempt.peak() <= memory || tightened < TIGHTENED_BANDS {
+                tightened += usize::from(attempt.peak() > memory);
+                let price = (saved / (band.least - floor).max(1) as f64).max(objective / memory as f64);
+                best = faster(best, self.tighten(attempt, [memory, weights], price, limit)?);
+            }
         }
-        if best.is_none() && cutoff.is_none() {
-            best = self.from_the_smallest([memory, weights])?;
+        let lower_bound = bands.iter().fold(settled, |least, band| least.min(band.bound));
+        if best.is_none() && cutoff.is_none() && lower_bound.is_finite() {
+            best = self.last_resort([memory, weights])?;
         }
         Ok(match best {
-            Some(best) => Outcome::Found(Box::new(Found { lower_bound: lower_bound.min(best.objective), ..best })),
-            None if cutoff.is_some() => Outcome::Beaten(lower_bound),
+            Some(best) => {
+                let (lower_bound, timed_out) = (lower_bound.min(best.objective), timed_out || best.timed_out);
+                Outcome::Found(Box::new(Found { lower_bound, timed_out, ..best }))
+            }
+            None if lower_bound.is_finite() => Outcome::Bound(lower_bound),
             None => Outcome::TooLarge,
         })
     }
 
-    /// Gives the arena what it took last time, until the plan fits.
+    /// Makes a plan fit whose arena is larger than its need, because bystanders are larger than they might be.
+    ///
+    /// It is solved again with no need allowed to grow, and with bystanders charged for, from `price` seconds a byte
+    /// up. Each result is then given the room for weights and state that its own arena leaves.
     fn tighten(
         &self,
-        mut found: Found,
-        cap: u64,
-        budgets: Budgets,
+        attempt: Attempt,
+        [memory, weights]: Budgets,
+        price: f64,
         cutoff: Option<f64>,
     ) -> Result<Option<Found>, Error> {
-        for _ in 0..TIGHTENINGS {
-            let memory = found.program.memory();
-            let Some(left) = budgets[0].checked_sub(memory.arena).filter(|_| memory.peak > budgets[0]) else { break };
-            let Ok(next) = self.solve(Aim::Seconds, cap, [left, budgets[1]], cutoff)? else { break };
-            found = next.found;
+        if attempt.peak() <= memory {
+            return Ok(Some(attempt.found));
         }
-        Ok(Some(found).filter(|found| found.program.memory().peak <= budgets[0]))
+        let need = self.pinned.need(&attempt.choices)?;
+        let mut best = None::<Found>;
+        for aim in FRUGALITY.map(|factor| Aim::Frugal(factor * price)) {
+            let mut arena = need;
+            for _ in 0..TIGHTENINGS {
+                let budgets = [memory.saturating_sub(arena), weights];
+                let Ok(next) = self.solve(aim, Some(need), budgets, None)? else { break };
+                let beaten =
+                    best.as_ref().map(|best| best.objective).or(cutoff).is_some_and(|c| next.found.objective >= c);
+                if beaten && arena == need {
+                    return Ok(best);
+                }
+                arena = next.found.program.memory().arena;
+                if next.peak() <= memory || beaten {
+                    best = faster(best, (next.peak() <= memory).then_some(next.found));
+                    break;
+                }
+            }
+            if arena <= need {
+                break;
+            }
+        }
+        Ok(best)
     }
 
-    /// The last resort, which makes sure that a budget equal to the reported smallest is met.
-    fn from_the_smallest(&self, budgets: Budgets) -> Result<Option<Found>, Error> {
-        let smallest = self.smallest_attempt(budgets[1])?;
-        let Some(Attempt { found, working }) = smallest.filter(|a| a.found.program.memory().peak <= budgets[0]) else {
+    /// Starts from the smallest plan, which makes sure that a budget equal to its reported peak is met.
+    fn last_resort(&self, budgets: Budgets) -> Result<Option<Found>, Error> {
+        let Some(smallest) = self.smallest_attempt(budgets[1])?.filter(|a| a.peak() <= budgets[0]) else {
             return Ok(None);
         };
-        let left = budgets[0] - found.program.memory().arena;
-        if let Ok(faster) = self.solve(Aim::Seconds, working, [left, budgets[1]], None)?
-            && let Some(faster) = self.tighten(faster.found, working, budgets, None)?
-        {
-            return Ok(Some(faster));
-        }
-        Ok(Some(found))
+        let (cap, left) = (self.pinned.need(&smallest.choices)?, budgets[0] - smallest.found.program.memory().arena);
+        let price = smallest.found.objective / budgets[0] as f64;
+        let quicker = self.solve(Aim::Seconds, Some(cap), [left, budgets[1]], None)?.ok();
+        let quicker = quicker.map(|attempt| self.tighten(attempt, budgets, price, None)).transpose()?.flatten();
+        Ok(faster(Some(smallest.found), quicker))
     }
 
     /// The plan with the lowest peak that is found within a budget for the weights. Its lower bound means nothing.
@@ -114,39 +190,36 @@ impl Fitter<'_, '_, '_> {
     }
 
     fn smallest_attempt(&self, weights: u64) -> Result<Option<Attempt>, Error> {
-        let (floor, mut cap, mut best) = (self.pinned.least_memory().1, u64::MAX, None::<Attempt>);
-        for _ in 0..CAPS {
+        let (mut cap, mut best) = (None, None::<Attempt>);
+        for stride in [0.0, 0.0, 0.02, 0.05, 0.1, 0.25] {
             let Ok(attempt) = self.solve(Aim::Bytes, cap, [u64::MAX, weights], None)? else { break };
-            let working = attempt.working;
-            let peak = |attempt: &Attempt| attempt.found.program.memory().peak;
-            best = best.filter(|best| peak(best) <= peak(&attempt)).or(Some(attempt));
-            if working <= floor {
-                break;
-            }
-            cap = floor.max(working / 2);
+            let need = self.pinned.need(&attempt.choices)?;
+            best = best.filter(|best| best.peak() <= attempt.peak()).or(Some(attempt));
+            let Some(lower) = need.checked_sub(1 + (need as f64 * stride) as u64) else { break };
+            cap = Some(lower);
         }
         Ok(best)
     }
 
-    fn solve(
-        &self,
-        aim: Aim,
-        cap: u64,
-        budgets: Budgets,
-        cutoff: Option<f64>,
-    ) -> Result<Result<Attempt, Unsolved>, Error> {
+    fn solve(&self, aim: Aim, cap: Option<u64>, budgets: Budgets, cutoff: Option<f64>) -> Result<Solved, Error> {
         let settings = SolveSettings { deadline: self.deadline, cutoff };
         let solution = match self.pinned.problem(aim, cap)?.solve(budgets, &settings) {
             Ok(solution) => solution,
             Err(Unsolved::Invalid(error)) => return Err(Error::new(format!("a cost is out of range: {error}"))),
-            Err(unsolved) => return Ok(Err(unsolved)),
+            Err(Unsolved::Cutoff { lower_bound } | Unsolved::NotFound { lower_bound }) => return Ok(Err(lower_bound)),
+            Err(Unsolved::Forbidden | Unsolved::OverBudget { .. }) => return Ok(Err(f64::INFINITY)),
         };
         let (plan, program) = self.pinned.lower(&solution.choices)?;
         let (objective, timed_out) = (self.pinned.seconds(&program)?, solution.timed_out);
-        debug_assert!(aim == Aim::Bytes || (solution.cost - objective).abs() <= 2.0 * TIE_BREAK * objective);
-        let lower_bound =
-            if solution.lower_bound < solution.cost { solution.lower_bound / (1.0 + TIE_BREAK) } else { objective };
-        let found = Found { plan, program, objective, lower_bound, timed_out };
-        Ok(Ok(Attempt { found, working: self.pinned.working(&solution.choices) }))
+        debug_assert!(aim != Aim::Seconds || (solution.cost - objective).abs() <= 2.0 * TIE_BREAK * objective);
+        debug_assert!(self.pinned.need(&solution.choices)? <= program.memory().arena);
+        let proven = solution.lower_bound >= solution.cost;
+        let lower_bound = if proven { objective } else { solution.lower_bound / (1.0 + TIE_BREAK) };
+        Ok(Ok(Attempt { found: Found { plan, program, objective, lower_bound, timed_out }, choices: solution.choices }))
     }
+}
+
+/// The faster of two plans, and of equals the first.
+fn faster(first: Option<Found>, second: Option<Found>) -> Option<Found> {
+    first.into_iter().chain(second).min_by(|a, b| a.objective.total_cmp(&b.objective))
 }

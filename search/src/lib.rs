@@ -28,6 +28,7 @@
 mod budget;
 mod meshes;
 mod parallel;
+mod race;
 mod search;
 mod solver;
 mod space;

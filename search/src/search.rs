@@ -9,6 +9,7 @@ use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan};
 use shardwright_passes::{Memory, Program};
 
 use crate::budget::{Budgets, Fitter, Outcome};
+use crate::race::{Lap, Race};
 use crate::space::{Aim, Space};
 use crate::{Problem, parallel};
 
@@ -16,9 +17,9 @@ use crate::{Problem, parallel};
 const MAX_AXES: usize = 4;
 /// With more such axes than this, they are tied into two groups, in every way, to keep the tables small.
 const FREE_AXES: usize = 3;
-/// So many candidates are solved in full, and the best of them is the one that the rest must beat. The number is
-/// fixed, so that the result does not depend on the threads.
-const FIRST_WAVE: usize = 2;
+/// So many meshes are solved at once when the best so far is what they must beat. The number is fixed, so that the
+/// result does not depend on the threads.
+const WAVE: usize = 2;
 
 /// A mesh to try, and the pins that hold on it.
 #[derive(Clone, Debug)]
@@ -103,40 +104,60 @@ impl<'a> Search<'a> {
         Self { graph, cluster, phases, spaces: Mutex::default() }
     }
 
-    /// The fastest plan on any of the candidates. Of equals, the earlier candidate wins.
+    /// The fastest plan on any of the candidates. Of equals, the one found first wins.
+    ///
+    /// Every mesh gets one solve, which settles it unless its fastest plan overshoots the budget. Those that are left
+    /// are then fitted in the order of their bounds, for as long as a bound can win.
     pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
         let jobs = self.jobs(candidates)?;
-        let (mut best, mut lower_bound, mut timed_out) = (None::<Found>, f64::INFINITY, false);
-        let (mut conflicts, done) = (Vec::new(), AtomicUsize::new(0));
-        let (first, rest) = jobs.split_at(jobs.len().min(FIRST_WAVE));
+        let mut race = Race::new(jobs.len());
+        let (mut conflicts, mut open, done) = (Vec::new(), Vec::new(), AtomicUsize::new(0));
+        let count = |total: usize| {
+            let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+            limits.progress.inspect(|progress| progress(done, total));
+        };
+        let places: Vec<usize> = (0..jobs.len()).collect();
+        let (first, rest) = places.split_at(jobs.len().min(WAVE));
         for wave in [first, rest] {
-            let cutoff = best.as_ref().map(|best| best.objective);
-            let outcomes = parallel::map(wave, threads(limits), |job| {
-                let outcome = self.fastest(job, limits, cutoff);
-                let done = done.fetch_add(1, Ordering::Relaxed) + 1;
-                limits.progress.inspect(|progress| progress(done, jobs.len()));
+            let glance = |&job: &usize| {
+                let outcome =
+                    self.attempt(&jobs[job], limits, race.cutoff(), |fitter, b, cutoff| fitter.glance(b, cutoff));
+                count(jobs.len());
                 outcome
-            });
-            for outcome in outcomes {
+            };
+            for (&job, outcome) in wave.iter().zip(parallel::map(wave, threads(limits), glance)) {
                 match outcome {
+                    Ok(outcome) => {
+                        open.extend(if let Outcome::Bound(bound) = outcome.outcome {
+                            Some((bound, job))
+                        } else {
+                            None
+                        });
+                        race.record(job, outcome);
+                    }
                     Err(conflict) => conflicts.push(conflict),
-                    Ok((Outcome::TooLarge, _)) => {}
-                    Ok((Outcome::Beaten(bound), late)) => {
-                        (lower_bound, timed_out) = (lower_bound.min(bound), timed_out | late)
-                    }
-                    Ok((Outcome::Found(found), _)) => {
-                        (lower_bound, timed_out) = (lower_bound.min(found.lower_bound), timed_out | found.timed_out);
-                        // Rounding must not decide between two spellings of one plan.
-                        best = best.filter(|best| best.objective <= found.objective * (1.0 + 1e-9)).or(Some(*found));
-                    }
                 }
             }
         }
-        match best {
-            Some(best) if lower_bound >= best.objective * (1.0 - 1e-9) => {
-                Ok(Found { lower_bound: best.objective, timed_out, ..best })
+        open.retain(|&(bound, _)| race.cutoff().is_none_or(|cutoff| bound < cutoff));
+        open.sort_by(|a, b| a.0.total_cmp(&b.0));
+        // The likeliest goes alone, since it usually rules the others out.
+        let (first, rest) = open.split_at(open.len().min(1));
+        for wave in [first].into_iter().chain(rest.chunks(WAVE)) {
+            let fit = |&(bound, job): &(f64, usize)| {
+                let beaten = race.cutoff().is_some_and(|cutoff| bound >= cutoff);
+                let fit =
+                    || self.attempt(&jobs[job], limits, race.cutoff(), |fitter, b, cutoff| fitter.fastest(b, cutoff));
+                let outcome = (!beaten).then(fit);
+                count(jobs.len() + open.len());
+                outcome
+            };
+            for (&(_, job), outcome) in wave.iter().zip(parallel::map(wave, threads(limits), fit)) {
+                outcome.transpose()?.into_iter().for_each(|outcome| race.record(job, outcome));
             }
-            Some(best) => Ok(Found { lower_bound, timed_out, ..best }),
+        }
+        match race.winner() {
+            Some(best) => Ok(best),
             None if conflicts.len() == jobs.len() => Err(conflicts.swap_remove(0).into()),
             None => Err(SearchError::NoFit),
         }
@@ -161,29 +182,26 @@ impl<'a> Search<'a> {
     /// The problem that the solver is given for a candidate: costs in seconds, and the bytes of weights and state.
     pub fn problem(&self, candidate: &Candidate) -> Result<Problem, SearchError> {
         let jobs = self.jobs(std::slice::from_ref(candidate))?;
-        let problem =
-            |space: &Space<'a>| space.pinned(&candidate.mesh, &candidate.pins)?.problem(Aim::Seconds, u64::MAX);
+        let problem = |space: &Space<'a>| space.pinned(&candidate.mesh, &candidate.pins)?.problem(Aim::Seconds, None);
         Ok(self.with_space(&jobs[0], problem)?)
     }
 
-    /// The outcome on one mesh, and whether it was skipped for lack of time.
-    fn fastest(&self, job: &Job<'_>, limits: &Limits<'_>, cutoff: Option<f64>) -> Result<(Outcome, bool), Error> {
+    fn attempt(
+        &self,
+        job: &Job<'_>,
+        limits: &Limits<'_>,
+        cutoff: Option<f64>,
+        fit: impl FnOnce(&Fitter<'_, '_, 'a>, Budgets, Option<f64>) -> Result<Outcome, Error>,
+    ) -> Result<Lap, Error> {
         self.with_space(job, |space| {
             let bound = space.compute_bound();
             let late = limits.deadline.is_some_and(|deadline| Instant::now() >= deadline);
             if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
-                return Ok((Outcome::Beaten(bound), bound < cutoff));
+                return Ok(Lap { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
             }
             let pinned = space.pinned(&job.candidate.mesh, &job.candidate.pins)?;
-            let mut outcome =
-                Fitter { pinned: &pinned, deadline: limits.deadline }.fastest(self.budgets(limits), cutoff)?;
-            // The solver's bound holds only among the options that the ties leave.
-            match &mut outcome {
-                Outcome::Found(found) if job.ties.is_some() => found.lower_bound = bound,
-                Outcome::Beaten(beaten) if job.ties.is_some() => *beaten = bound,
-                _ => {}
-            }
-            Ok((outcome, false))
+            let outcome = fit(&Fitter { pinned: &pinned, deadline: limits.deadline }, self.budgets(limits), cutoff)?;
+            Ok(Lap { outcome, untied: job.ties.is_some().then_some(bound), late: false })
         })
     }
 

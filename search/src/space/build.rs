@@ -82,10 +82,23 @@ impl<'a> Space<'a> {
             let layouts = pinned.entry(pin.value).or_default();
             layouts.extend(if let Demand::Layout(layout) = &pin.demand { Some(layout.clone()) } else { None });
         }
-        let (menus, variables, outputs, links, tables, routes) = Default::default();
+        let (menus, variables, outputs, links, tables, routes, needs) = Default::default();
         let (mesh, producers, holders) = (mesh.clone(), vec![None; count], vec![None; count]);
-        let space =
-            Self { graph, pricer, mesh, pools, menus, variables, producers, holders, outputs, links, tables, routes };
+        let space = Self {
+            graph,
+            pricer,
+            mesh,
+            pools,
+            menus,
+            variables,
+            producers,
+            holders,
+            outputs,
+            links,
+            tables,
+            routes,
+            needs,
+        };
         let (menus, tables) = Default::default();
         let mut builder = Builder { space, rules: Rules::new(), ties, pool_of, menus, tables, pinned };
         builder.variables();

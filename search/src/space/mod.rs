@@ -8,6 +8,7 @@
 //! Variables that are alike share one menu and links one table, so the work here does not grow with the layers.
 
 mod build;
+mod needs;
 mod plan;
 mod problem;
 
@@ -17,6 +18,7 @@ use hashbrown::HashMap;
 use shardwright_comm::{Pricer, Router};
 use shardwright_ir::{Error, Graph, Layout, Mesh, TensorType, ValueId};
 
+use self::needs::Needs;
 pub(crate) use self::problem::{Aim, Pinned};
 use crate::Choice;
 
@@ -94,6 +96,8 @@ pub(crate) struct Space<'a> {
     links: Vec<Link>,
     tables: Vec<TableKey>,
     routes: OnceLock<Result<Routes, Error>>,
+    /// Found only once a budget binds.
+    needs: OnceLock<Result<Needs, Error>>,
 }
 
 impl Space<'_> {

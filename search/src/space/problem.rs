@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use shardwright_ir::{Demand, Error, Mesh, Pin};
-use shardwright_passes::padded;
 use shardwright_rules::Rules;
 
-use super::{Space, TableKey};
+use super::{Link, Space};
 use crate::{Choice, Problem};
 
 /// What the solver minimises.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Aim {
     Seconds,
+    /// Seconds, with so many more for each byte that a value holds while other ops run. Layers share that price,
+    /// since they share the arena.
+    Frugal(f64),
     /// Lasting bytes, and then working bytes.
     Bytes,
 }
@@ -82,66 +84,54 @@ impl Pinned<'_, '_> {
         (lasting, least.iter().map(|least| least.1).max().unwrap_or(0))
     }
 
-    /// The most working memory that any one of these choices is certain to need.
-    pub(crate) fn working(&self, choices: &[usize]) -> u64 {
-        let space = self.space;
-        let variables = choices.iter().enumerate().map(|(variable, &option)| space.menu(variable).working[option]);
-        let links = space.links.iter().map(|l| self.copied(&space.tables[l.table], choices[l.from], choices[l.to]));
-        variables.chain(links).max().unwrap_or(0)
-    }
-
-    /// The bytes of the converted copy of a lasting value, such as a gathered weight.
-    fn copied(&self, key: &TableKey, from: usize, to: usize) -> u64 {
-        let (source, target) = (self.space.port(key.from), self.space.port(key.to));
-        if !key.lasting || source.layouts[from] == target.layouts[to] {
-            return 0;
-        }
-        let pool = &self.space.pools[target.pool];
-        padded(pool.layouts[target.layouts[to]].local_bytes(pool.ty, &[]))
-    }
-
-    /// The problem in which no option or link needs more than `cap` bytes of working memory.
-    pub(crate) fn problem(&self, aim: Aim, cap: u64) -> Result<Problem, Error> {
-        let space = self.space;
-        // Only one op's working memory is needed at a time, so all of it together weighs about as one would.
-        let share = |bytes: u64| bytes as f64 / space.variables.len() as f64;
-        let node = |(menu, allowed): &(usize, Vec<bool>)| -> Arc<[Choice]> {
-            let menu = &space.menus[*menu];
-            let choice = |((choice, &working), &allowed): ((&Choice, &u64), &bool)| {
-                let cost = if aim == Aim::Seconds { choice.cost } else { choice.memory[0] as f64 + share(working) };
-                Choice { cost: if allowed && working <= cap { cost } else { f64::INFINITY }, ..*choice }
-            };
-            menu.choices.iter().zip(&menu.working).zip(allowed).map(choice).collect()
+    /// The most of the arena that these choices are certain to need at once.
+    pub(crate) fn need(&self, choices: &[usize]) -> Result<u64, Error> {
+        let (space, needs) = (self.space, self.space.needs()?);
+        let own = |(variable, &option): (usize, &usize)| {
+            space.menu(variable).working[option].saturating_add(needs.bystanders[variable])
         };
-        let table = |(key, seconds): (&TableKey, &Arc<[f64]>)| -> Arc<[f64]> {
-            let (source, target) = (space.port(key.from), space.port(key.to));
-            let pool = &space.pools[target.pool];
-            let bytes = |port: &super::Port| -> Vec<u64> {
-                port.layouts.iter().map(|&layout| padded(pool.layouts[layout].local_bytes(pool.ty, &[]))).collect()
-            };
-            let (before, after) = (bytes(source), bytes(target));
-            if aim == Aim::Seconds && (!key.lasting || after.iter().all(|&bytes| bytes <= cap)) {
-                return seconds.clone();
-            }
-            let cost = |(index, &seconds): (usize, &f64)| {
-                let (from, to) = (index / after.len(), index % after.len());
-                match aim {
-                    _ if source.layouts[from] == target.layouts[to] => 0.0,
-                    _ if seconds.is_infinite() || (key.lasting && after[to] > cap) => f64::INFINITY,
-                    Aim::Seconds => seconds,
-                    Aim::Bytes => share(before[from] + after[to]),
+        let pair = |(link, &table): (&Link, &usize)| {
+            needs.tables[table].1[choices[link.from] * space.menu(link.to).choices.len() + choices[link.to]]
+        };
+        let pairs = space.links.iter().zip(&needs.table_of).map(pair);
+        Ok(choices.iter().enumerate().map(own).chain(pairs).max().unwrap_or(0))
+    }
+
+    /// The problem, without the options and pairs that need more of the arena than `cap`.
+    pub(crate) fn problem(&self, aim: Aim, cap: Option<u64>) -> Result<Problem, Error> {
+        let (space, seconds) = (self.space, &self.space.routes()?.tables);
+        let needs = if cap.is_some() || aim != Aim::Seconds { Some(space.needs()?) } else { None };
+        let cost = |seconds: f64, lasting: u64, need: u64| match aim {
+            _ if seconds.is_infinite() || cap.is_some_and(|cap| need > cap) => f64::INFINITY,
+            Aim::Seconds | Aim::Frugal(_) => seconds,
+            // Only one need is met at a time, so all of them together weigh about as one would.
+            Aim::Bytes => lasting as f64 + need as f64 / space.variables.len() as f64,
+        };
+        let (mut problem, mut nodes) = (Problem::new(), HashMap::new());
+        for (variable, &mask) in self.mask_of.iter().enumerate() {
+            let (menu, allowed) = (space.menu(variable), &self.masks[mask].1);
+            let bystanders = needs.map_or(0, |needs| needs.bystanders[variable]);
+            let waiting = needs.and_then(|needs| needs.waiting[variable]);
+            let choice = |(option, choice): (usize, &Choice)| {
+                let mut seconds = if allowed[option] { choice.cost } else { f64::INFINITY };
+                if let (Aim::Frugal(price), Some(alike), Some(held)) = (aim, waiting, menu.ports.last()) {
+                    seconds += price * space.bytes(held.pool, held.layouts[option]) as f64 / alike as f64;
+                }
+                Choice {
+                    cost: cost(seconds, choice.memory[0], menu.working[option].saturating_add(bystanders)),
+                    ..*choice
                 }
             };
-            seconds.iter().enumerate().map(cost).collect()
-        };
-        let nodes: Vec<_> = self.masks.iter().map(node).collect();
-        let tables: Vec<_> = space.tables.iter().zip(&space.routes()?.tables).map(table).collect();
-        let mut problem = Problem::new();
-        for &mask in &self.mask_of {
-            problem.add_node(nodes[mask].clone());
+            let choices = || menu.choices.iter().enumerate().map(choice).collect::<Arc<[Choice]>>();
+            problem.add_node(nodes.entry((mask, bystanders, waiting)).or_insert_with(choices).clone());
         }
-        for link in &space.links {
-            problem.add_edge(link.from, link.to, tables[link.table].clone()).map_err(|e| Error::new(e.to_string()))?;
+        let capped = |(table, needs): &(usize, Vec<u64>)| -> Arc<[f64]> {
+            seconds[*table].iter().zip(needs).map(|(&seconds, &need)| cost(seconds, 0, need)).collect()
+        };
+        let capped: Vec<_> = needs.iter().flat_map(|needs| &needs.tables).map(capped).collect();
+        for (index, link) in space.links.iter().enumerate() {
+            let table = needs.map_or(&seconds[link.table], |needs| &capped[needs.table_of[index]]);
+            problem.add_edge(link.from, link.to, table.clone()).map_err(|error| Error::new(error.to_string()))?;
         }
         Ok(problem)
     }

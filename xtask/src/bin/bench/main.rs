@@ -1,5 +1,5 @@
 //! Measures Shardwright beside its peers in one run, and compares the ratios with the targets.
-#![expect(clippy::print_stdout, reason = "a program that reports on a terminal")]
+#![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod run;
 mod search;
@@ -7,11 +7,23 @@ mod search;
 mod shell;
 mod targets;
 
+use std::process::ExitCode;
+
 use anyhow::{Result, bail, ensure};
 
 use crate::targets::Targets;
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    bench().map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn bench() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let peers = !arguments.iter().any(|argument| argument == "--no-peers");
     let names: Vec<&str> = arguments.iter().map(String::as_str).filter(|&word| word != "--no-peers").collect();
