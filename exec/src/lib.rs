@@ -31,6 +31,7 @@ mod communicator;
 mod convert;
 mod copy;
 mod cpu;
+pub mod eager;
 mod error;
 mod load;
 mod rank;

@@ -19,7 +19,7 @@ use crate::wait::Patience;
 use crate::{Error, load};
 
 /// The most ranks that run as threads of one process.
-const MAX_THREADS: usize = 512;
+pub(crate) const MAX_THREADS: usize = 512;
 /// The run number that tells the threads to end.
 const CLOSED: u64 = u64::MAX;
 
@@ -66,20 +66,8 @@ impl Session {
             }
         }
         let board = Arc::new(Board::new(count));
-        let no_thread = |rank, error| Error::Rank { rank, cause: ir::Error::new(format!("no thread: {error}")) };
-        let ranks = thread::scope(|scope| {
-            let start = |rank| {
-                let peers = Box::new(Threads::new(board.clone(), rank));
-                let load = move || Rank::load(program, rank, weights, peers);
-                thread::Builder::new().spawn_scoped(scope, load).map_err(|error| no_thread(rank, error))
-            };
-            // Every thread is joined before any error is returned, or the scope would panic for one that did.
-            let loading: Vec<_> = (0..count).map(start).collect();
-            let finish = |(rank, thread): (usize, Result<thread::ScopedJoinHandle<'_, _>, Error>)| {
-                let loaded = thread?.join().unwrap_or_else(|panic| Err(panicked(&*panic)));
-                loaded.map(Mutex::new).map_err(|cause| Error::Rank { rank, cause })
-            };
-            loading.into_iter().enumerate().map(finish).collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()
+        let ranks = on_every_rank(&board, |rank| {
+            Ok(Mutex::new(Rank::load(program, rank, weights, Box::new(Threads::new(board.clone(), rank)))?))
         })?;
         let (started, running, failure) = Default::default();
         let output_types: Vec<_> = program.outputs().iter().map(|o| program.buffers()[o.1].ty.clone()).collect();
@@ -205,8 +193,45 @@ impl std::fmt::Debug for Session {
     }
 }
 
+/// Does `work` for every rank at once, each on a thread of its own. If one fails, those that wait for it give up.
+pub(crate) fn on_every_rank<T: Send>(
+    board: &Board,
+    work: impl Fn(usize) -> Result<T, Halt> + Sync,
+) -> Result<Vec<T>, Error> {
+    let guarded = |rank| {
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| work(rank))).unwrap_or_else(|panic| Err(panicked(&*panic).into()));
+        outcome.inspect_err(|_| board.abort())
+    };
+    let outcomes = thread::scope(|scope| {
+        let start = |rank| {
+            let thread = thread::Builder::new().spawn_scoped(scope, move || guarded(rank));
+            thread.map_err(|error| no_thread(rank, error)).inspect_err(|_| board.abort())
+        };
+        let threads: Vec<_> = (0..board.ranks()).map(start).collect();
+        threads
+            .into_iter()
+            .map(|thread| Ok(thread?.join().unwrap_or(Err(Halt::Aborted))))
+            .collect::<Result<Vec<_>, Error>>()
+    })?;
+    let mut results = Vec::new();
+    for (rank, outcome) in outcomes.into_iter().enumerate() {
+        match outcome {
+            Ok(result) => results.push(result),
+            Err(Halt::Failed(cause)) => return Err(Error::Rank { rank, cause }),
+            // The rank that caused this comes later.
+            Err(Halt::Aborted) => {}
+        }
+    }
+    Ok(results)
+}
+
+fn no_thread(rank: usize, error: std::io::Error) -> Error {
+    Error::Rank { rank, cause: ir::Error::new(format!("its thread did not start: {error}")) }
+}
+
 /// A rank that panicked holds only bytes, which the next run overwrites, so poison means nothing here.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

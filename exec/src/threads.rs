@@ -43,6 +43,10 @@ impl Board {
         Self { posts, aborted: AtomicBool::new(false), patience: Patience::new(ranks) }
     }
 
+    pub(crate) fn ranks(&self) -> usize {
+        self.posts.len()
+    }
+
     /// Makes every rank that waits for a peer give up.
     pub(crate) fn abort(&self) {
         self.aborted.store(true, Release);

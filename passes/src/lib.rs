@@ -37,3 +37,4 @@ pub use arena::{Memory, padded};
 pub use check::check;
 pub use program::{Action, Buffer, Instruction, Program, Source};
 pub use time::{is_lasting, node_seconds, storage};
+pub use widen::is_widened;

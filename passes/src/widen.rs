@@ -7,7 +7,7 @@
 use shardwright_ir::{DType, Op, TensorType};
 
 /// Whether an operand, or the result when `operand` is `None`, goes through an f32 copy on a CPU.
-pub(crate) fn is_widened(op: &Op, operand: Option<usize>, ty: &TensorType) -> bool {
+pub fn is_widened(op: &Op, operand: Option<usize>, ty: &TensorType) -> bool {
     let native = match op {
         Op::Cast(_) | Op::Reshape | Op::Transpose { .. } | Op::Slice { .. } | Op::Concat { .. } => true,
         Op::CacheWrite | Op::Select => true,
