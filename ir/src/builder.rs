@@ -61,6 +61,7 @@ impl Builder {
     /// Builds inside a module, whose name joins the path of every node and parameter made meanwhile.
     pub fn module<T>(&mut self, name: &str, build: impl FnOnce(&mut Self) -> T) -> T {
         let inner = self.qualified(name);
+        self.graph.calls.push((inner.clone(), self.graph.values().len()));
         let outer = std::mem::replace(&mut self.path, inner);
         let built = build(self);
         self.path = outer;

@@ -105,6 +105,8 @@ pub struct Graph {
     pub(crate) nodes: DiGraph<Node, usize>,
     pub(crate) outputs: Vec<Output>,
     pub(crate) sizes: Vec<RunTimeSize>,
+    /// Each time that a module was entered: its path, and the index of the next node.
+    pub(crate) calls: Vec<(Arc<str>, usize)>,
 }
 
 impl Graph {

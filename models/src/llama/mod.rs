@@ -65,6 +65,8 @@ impl Llama {
                 for (index, &mask) in self.masks.iter().enumerate() {
                     x = net.module(&format!("layers.{index}"), |net| self.layer(net, x, sequence, mask))?;
                 }
+                // Attention rotates for itself here, but a pattern must select the same modules as in transformers.
+                net.b.module("rotary_emb", |_| ());
                 let x = net.b.select(x, last)?;
                 net.rms_norm("norm", x, self.epsilon)
             })?;

@@ -1,0 +1,74 @@
+//! The modules of a graph, and the values that cross their edges.
+
+use hashbrown::{HashMap, HashSet};
+
+use crate::{Graph, Op, ValueId};
+
+/// A part of a graph with a dotted path, like PyTorch's `nn.Module`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Module {
+    /// Its path. The root's is empty.
+    pub path: String,
+    /// Its ops and those of its submodules, in order.
+    pub ops: Vec<ValueId>,
+    /// The parameters that are named under it, or that its ops read.
+    pub parameters: Vec<ValueId>,
+    /// For each time that it is called, the first value that it reads from outside, weights and state aside.
+    pub inputs: Vec<ValueId>,
+    /// The values that it computes, and that are used or returned after it ends.
+    pub outputs: Vec<ValueId>,
+}
+
+impl Graph {
+    /// Every module, each before its submodules. A dotted name such as `layers.0` makes a module of `layers` too.
+    pub fn modules(&self) -> Vec<Module> {
+        let (mut modules, mut places) = (Vec::new(), HashMap::new());
+        let mut enter = |modules: &mut Vec<Module>, path| {
+            *places.entry(path).or_insert_with(|| {
+                modules.push(Module { path: str::to_owned(path), ..Module::default() });
+                modules.len() - 1
+            })
+        };
+        let mut starts: HashMap<usize, Vec<usize>> = HashMap::new();
+        for (path, start) in &self.calls {
+            let own = lineage(path).map(|path| enter(&mut modules, path)).last();
+            starts.entry(own.unwrap_or_default()).or_default().push(*start);
+        }
+        for value in self.values() {
+            let node = self.node(value);
+            let owner = if node.op.is_source() { node.path.rsplit_once('.').unwrap_or_default().0 } else { &node.path };
+            for path in lineage(owner) {
+                let place = enter(&mut modules, path);
+                modules[place].ops.extend((!node.op.is_source()).then_some(value));
+                modules[place].parameters.extend((node.op == Op::Parameter).then_some(value));
+            }
+        }
+        let returned = self.outputs.iter().map(|output| output.value).collect();
+        for (place, module) in modules.iter_mut().enumerate() {
+            self.find_edges(module, starts.get(&place).map_or(&[], Vec::as_slice), &returned);
+        }
+        modules
+    }
+
+    /// `starts` holds the index of the first node of each call.
+    fn find_edges(&self, module: &mut Module, starts: &[usize], returned: &HashSet<ValueId>) {
+        let call = |value: &ValueId| starts.partition_point(|&start| start <= value.index());
+        for ops in module.ops.chunk_by(|a, b| call(a) == call(b)) {
+            let outside = |value: &ValueId| ops.binary_search(value).is_err();
+            let mut read = ops.iter().flat_map(|&op| self.node(op).operands()).copied().filter(outside);
+            module.parameters.extend(read.clone().filter(|&value| self.node(value).op == Op::Parameter));
+            module.inputs.extend(read.find(|&value| !matches!(self.node(value).op, Op::Parameter | Op::State)));
+            let leaves = |op: &ValueId| returned.contains(op) || self.users(*op).any(|(user, _)| outside(&user));
+            module.outputs.extend(ops.iter().copied().filter(leaves));
+        }
+        module.parameters.sort_unstable();
+        module.parameters.dedup();
+    }
+}
+
+/// The root, and then each module down to this one.
+fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    let parents = path.match_indices('.').map(|(end, _)| &path[..end]);
+    [""].into_iter().chain(parents.chain([path]).filter(|path| !path.is_empty()))
+}
