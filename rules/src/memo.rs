@@ -57,7 +57,9 @@ impl Rules {
     pub fn meets(&mut self, layout: &Layout, demand: &Demand, ty: &TensorType, mesh: &Mesh) -> bool {
         let (axis, placement) = match *demand {
             Demand::Layout(ref exact) => return layout == exact,
-            Demand::Held(axis, placement) | Demand::Read(axis, placement) => (axis, placement),
+            Demand::Held(axis, placement) | Demand::Reached(axis, placement) | Demand::Read(axis, placement) => {
+                (axis, placement)
+            }
             Demand::Chunked(axis, dim) => (axis, Placement::Split(dim)),
             _ => return false,
         };

@@ -241,7 +241,7 @@ impl<'a> Search<'a> {
         }
         let suits = match &pin.demand {
             Demand::Layout(layout) => layout.suits(self.graph.ty(pin.value), mesh),
-            Demand::Held(axis, _) | Demand::Read(axis, _) | Demand::Chunked(axis, _) => {
+            Demand::Held(axis, _) | Demand::Reached(axis, _) | Demand::Read(axis, _) | Demand::Chunked(axis, _) => {
                 mesh.contains(*axis) && axis.is_whole()
             }
             _ => false,

@@ -1,6 +1,6 @@
 //! Makes the variables, menus and links of a graph on a mesh.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use shardwright_comm::{Hop, Pricer};
 use shardwright_ir::{Demand, Graph, Layout, Mesh, Op, Pin, ValueId};
 use shardwright_passes::{node_seconds, padded, storage};
@@ -34,6 +34,8 @@ enum MenuKey<'a> {
         pool: usize,
         ports: Vec<End>,
         pinned: Vec<Layout>,
+        /// Whether it may be held in any layout, and not only in those of its ports.
+        open: bool,
     },
     Output {
         pool: usize,
@@ -51,13 +53,15 @@ struct Builder<'a> {
     menus: HashMap<MenuKey<'a>, usize>,
     tables: HashMap<TableKey, usize>,
     pinned: HashMap<ValueId, Vec<Layout>>,
+    /// The values that a pin may need converted to a layout that no op around them uses.
+    reached: HashSet<ValueId>,
 }
 
 impl<'a> Space<'a> {
     /// Whether a pin adds options, and so is needed by [`new`](Self::new). All others only rule options out.
     pub(crate) fn is_shaped_by(graph: &Graph, pin: &Pin) -> bool {
         let held_input = *graph.node(pin.value).op() == Op::Input && !matches!(pin.demand, Demand::Read(..));
-        held_input || matches!(pin.demand, Demand::Layout(_))
+        held_input || matches!(pin.demand, Demand::Layout(_) | Demand::Reached(..))
     }
 
     pub(crate) fn new(
@@ -82,12 +86,14 @@ impl<'a> Space<'a> {
             let layouts = pinned.entry(pin.value).or_default();
             layouts.extend(if let Demand::Layout(layout) = &pin.demand { Some(layout.clone()) } else { None });
         }
+        let reached =
+            pins.iter().filter(|pin| matches!(pin.demand, Demand::Reached(..))).map(|pin| pin.value).collect();
         let (menus, variables, outputs, links, tables, routes) = Default::default();
         let (mesh, producers, holders) = (mesh.clone(), vec![None; count], vec![None; count]);
         let space =
             Self { graph, pricer, mesh, pools, menus, variables, producers, holders, outputs, links, tables, routes };
         let (menus, tables) = Default::default();
-        let mut builder = Builder { space, rules: Rules::new(), ties, pool_of, menus, tables, pinned };
+        let mut builder = Builder { space, rules: Rules::new(), ties, pool_of, menus, tables, pinned, reached };
         builder.variables();
         builder.links();
         builder.space
@@ -219,8 +225,10 @@ impl<'a> Builder<'a> {
         let pinned = self.pinned.get(&value).cloned().unwrap_or_default();
         ports.sort_unstable();
         ports.dedup();
-        self.menu(MenuKey::Value { source, lasting, pool, ports: ports.clone(), pinned: pinned.clone() }, |builder| {
-            let mut layouts = if source.is_some() { builder.tied_layouts(pool) } else { Vec::new() };
+        let open = source.is_some() || self.reached.contains(&value);
+        let key = MenuKey::Value { source, lasting, pool, ports: ports.clone(), pinned: pinned.clone(), open };
+        self.menu(key, |builder| {
+            let mut layouts = if open { builder.tied_layouts(pool) } else { Vec::new() };
             layouts.extend(ports.iter().flat_map(|&port| builder.layouts(port)).cloned().chain(pinned));
             layouts.retain(|layout| source.is_none() || layout.reduction().is_none());
             let stored = [lasting && source.is_some(), source == Some(&Op::Parameter)];
@@ -240,7 +248,7 @@ impl<'a> Builder<'a> {
     /// `stored` says which of the two budgets the value counts against.
     fn layout_menu(&mut self, pool: usize, layouts: Vec<Layout>, stored: [bool; 2], lasting: bool) -> Menu {
         let ty = self.space.pools[pool].ty;
-        let mut seen = hashbrown::HashSet::new();
+        let mut seen = HashSet::new();
         let option = |layout: Layout| {
             let bytes = layout.local_bytes(ty, &[]);
             let memory = [padded(bytes) * u64::from(stored[0]), bytes * u64::from(stored[1])];

@@ -32,9 +32,9 @@ impl<'a> Space<'a> {
     /// Fails if the pins leave some variable no option.
     pub(crate) fn pinned<'s>(&'s self, mesh: &'s Mesh, pins: &[Pin]) -> Result<Pinned<'s, 'a>, Error> {
         let mut demands: Vec<Vec<(usize, &Demand)>> = vec![Vec::new(); self.variables.len()];
-        for Pin { value, demand, .. } in pins {
+        for pin @ Pin { value, demand, .. } in pins {
             if matches!(demand, Demand::Read(..)) {
-                for (user, port) in self.graph.users(*value) {
+                for (user, port) in pin.readers(self.graph) {
                     self.producers[user.index()].into_iter().for_each(|user| demands[user].push((port, demand)));
                 }
             } else if let Some(holder) = self.holders[value.index()] {
