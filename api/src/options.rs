@@ -8,7 +8,7 @@ use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh};
 use shardwright_models::Recipe;
 
-use crate::{Error, PlanFile, machine};
+use crate::{Error, Hints, PlanFile, machine};
 
 /// Told how many of how many meshes a search has tried. The default tells no one.
 #[derive(Clone, Default)]
@@ -55,6 +55,8 @@ pub struct Options {
     pub param_memory: Option<u64>,
     /// A hand-written plan to follow. The search fills in what it leaves open.
     pub recipe: Option<Recipe>,
+    /// Styles and marks that the plan must meet. Where they overlap the recipe, they win.
+    pub hints: Hints,
     /// After this long, settle for the best plan so far.
     pub time_limit: Option<Duration>,
     /// A saved plan, in place of all the above. A generation may still set `max_new_tokens`.
@@ -104,6 +106,7 @@ impl Options {
             ("--memory", self.memory.is_some()),
             ("--param-memory", self.param_memory.is_some()),
             ("--recipe", self.recipe.is_some()),
+            ("--style, --mark and --hints", !self.hints.is_empty()),
             ("--time-limit", self.time_limit.is_some()),
         ];
         let given: Vec<&str> = given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect();

@@ -6,7 +6,7 @@ use shardwright_ir::{Graph, Phase, Pin, Plan, Weights};
 use shardwright_passes::Program;
 
 use crate::workload::Workload;
-use crate::{Error, ErrorKind, RecipeReport, machine};
+use crate::{Error, ErrorKind, HintReport, Hints, RecipeReport, machine};
 
 /// What is being planned.
 #[derive(Clone, Debug)]
@@ -30,6 +30,9 @@ pub(crate) struct Verdict {
     /// The recipe that it was held to.
     pub(crate) recipe: Option<String>,
     pub(crate) recipes: Vec<RecipeReport>,
+    /// The hints that it was held to, and what became of each.
+    pub(crate) hints: Hints,
+    pub(crate) outcomes: Vec<HintReport>,
 }
 
 /// A checked plan that fits its budgets, with its graph and its program.

@@ -8,6 +8,7 @@ use shardwright_models::{Checkpoint, Decoder, Model, Recipe};
 use shardwright_passes::Memory;
 use shardwright_search::{Candidate, Found, Limits, Search, SearchError, meshes};
 
+use crate::hints::{Bound, Resolved, culprits};
 use crate::planned::{Subject, Verdict};
 use crate::report::breakdown;
 use crate::workload::Workload;
@@ -31,15 +32,16 @@ pub(crate) fn plan_stored(model: &Model, options: &Options, checkpoint: Option<&
     let workload = Workload::new(model, options, &cluster)?;
     let decoder = workload.decoder(model, checkpoint)?;
     let subject = subject(model.name(), Some(workload), cluster, workload.phases(), options);
-    let (found, verdict) =
-        Planner { graph: decoder.graph(), decoder: Some(&decoder), pins: &[], subject: &subject, options }.run()?;
-    let pins = options.recipe.map(|recipe| decoder.pins(recipe, found.program.mesh())).transpose()?.unwrap_or_default();
+    let (graph, hints) = (decoder.graph(), &Bound::new(&options.hints, decoder.graph())?);
+    let (found, pins, verdict) =
+        Planner { graph, decoder: Some(&decoder), pins: &[], hints, subject: &subject, options }.run()?;
     Ok(Planned { graph: decoder.into_graph(), subject, pins, plan: found.plan, program: found.program, verdict })
 }
 
 /// Finds the fastest plan for a graph of your own, or loads `options.plan`.
 ///
 /// A step is `phases`, or one run at the bounds if there are none. Pins name axes, so they need `options.mesh`.
+/// They hold beside `options.hints`, which cannot override them.
 pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Options) -> Result<Planned, Error> {
     let Options { batch, seq, max_new_tokens, dtype, recipe, .. } = options;
     if batch.or(*seq).or(*max_new_tokens).is_some() || dtype.is_some() || recipe.is_some() {
@@ -55,8 +57,10 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
     }
     let phases = if phases.is_empty() { vec![Phase::new("run", Vec::new(), 1)] } else { phases.to_vec() };
     let subject = subject("graph", None, options.devices()?, phases, options);
-    let (found, verdict) = Planner { graph: &graph, decoder: None, pins, subject: &subject, options }.run()?;
-    Ok(Planned { graph, subject, pins: pins.to_vec(), plan: found.plan, program: found.program, verdict })
+    let hints = &Bound::new(&options.hints, &graph)?;
+    let (found, pins, verdict) =
+        Planner { graph: &graph, decoder: None, pins, hints, subject: &subject, options }.run()?;
+    Ok(Planned { graph, subject, pins, plan: found.plan, program: found.program, verdict })
 }
 
 fn subject(name: &str, workload: Option<Workload>, cluster: Cluster, phases: Vec<Phase>, options: &Options) -> Subject {
@@ -68,12 +72,13 @@ struct Planner<'a> {
     graph: &'a Graph,
     decoder: Option<&'a Decoder>,
     pins: &'a [Pin],
+    hints: &'a Bound<'a>,
     subject: &'a Subject,
     options: &'a Options,
 }
 
-impl Planner<'_> {
-    fn run(&self) -> Result<(Found, Verdict), Error> {
+impl<'a> Planner<'a> {
+    fn run(&self) -> Result<(Found, Vec<Pin>, Verdict), Error> {
         let Subject { cluster, phases, .. } = self.subject;
         let search = Search::new(self.graph, cluster, phases);
         let mut limits = self.limits();
@@ -81,19 +86,19 @@ impl Planner<'_> {
         let progress = |done, total| self.options.progress.report(done, total);
         let mut watched = limits;
         watched.progress = Some(&progress);
-        let candidates = self.candidates(self.options.recipe, cluster)?;
-        let mut best = match search.best(&candidates, &watched) {
-            Err(SearchError::NoFit) => return Err(self.no_fit(&search, &candidates)),
-            other => other?,
-        };
+        let resolved = self.resolved(cluster)?;
+        let candidates = self.candidates(&resolved, |_| true);
+        let mut best = search.best(&candidates, &watched).map_err(|error| self.failure(error, &search, &resolved))?;
+        let unhinted = self.options.hints.is_empty();
         let mut recipes = Vec::new();
         for &recipe in if self.decoder.is_some() { Recipe::ALL } else { &[] } {
             // A recipe that the mesh has no axes for is left out.
-            let Ok(candidates) = self.candidates(Some(recipe), cluster) else { continue };
+            let Ok(candidates) = self.of_recipe(recipe, cluster) else { continue };
             let Some((found, fits)) = try_recipe(&search, &candidates, &limits) else { continue };
             recipes.push(RecipeReport::new(recipe, &found, fits));
-            // A search that is cut short or bounded may miss a plan that a recipe finds.
-            if fits && self.options.recipe.is_none() && found.objective < best.objective * (1.0 - 1e-9) {
+            // A search that is cut short or bounded may miss a plan that a recipe finds. But these recipes are
+            // priced without the hints, so that they show what the hints gain or cost, and may well break them.
+            if fits && unhinted && self.options.recipe.is_none() && found.objective < best.objective * (1.0 - 1e-9) {
                 let (lower_bound, timed_out) = (best.lower_bound.min(found.objective), best.timed_out);
                 best = found;
                 (best.lower_bound, best.timed_out) = (lower_bound, timed_out);
@@ -105,7 +110,11 @@ impl Planner<'_> {
         tied.for_each(|recipe| (recipe.objective, recipe.step_seconds) = (best.objective, best.objective));
         let Found { objective, lower_bound, timed_out, .. } = best;
         let recipe = self.options.recipe.map(|recipe| recipe.to_string());
-        Ok((best, Verdict { objective, lower_bound, timed_out, recipe, recipes }))
+        let chosen = self.resolve(best.program.mesh())?;
+        chosen.check(&best.plan)?;
+        let (hints, outcomes) = (self.hints.as_applied(), chosen.outcomes());
+        let pins = self.candidate(&chosen, |_| true).pins;
+        Ok((best, pins, Verdict { objective, lower_bound, timed_out, recipe, recipes, hints, outcomes }))
     }
 
     fn limits(&self) -> Limits<'static> {
@@ -115,31 +124,91 @@ impl Planner<'_> {
         limits
     }
 
-    fn candidates(&self, recipe: Option<Recipe>, cluster: &Cluster) -> Result<Vec<Candidate>, Error> {
-        let devices = cluster.devices();
-        let meshes = match (&self.options.mesh, recipe) {
+    fn meshes(&self, recipe: Option<Recipe>, cluster: &Cluster) -> Result<Vec<Mesh>, Error> {
+        Ok(match (&self.options.mesh, recipe) {
             (Some(mesh), _) => vec![mesh.clone()],
-            (None, Some(Recipe::Ddp | Recipe::Fsdp)) => vec![Mesh::new([("dp", devices)])?],
-            (None, Some(Recipe::Tp)) => vec![Mesh::new([("tp", devices)])?],
+            (None, Some(Recipe::Ddp | Recipe::Fsdp)) => vec![Mesh::new([("dp", cluster.devices())])?],
+            (None, Some(Recipe::Tp)) => vec![Mesh::new([("tp", cluster.devices())])?],
             (None, Some(_)) => two_axes(cluster)?,
             (None, None) => meshes(cluster),
-        };
-        let candidate = |mesh: Mesh| {
-            let of_recipe =
-                self.decoder.zip(recipe).map(|(decoder, recipe)| decoder.pins(recipe, &mesh)).transpose()?;
-            let mut candidate = Candidate::new(mesh);
-            candidate.pins = of_recipe.into_iter().flatten().chain(self.pins.iter().cloned()).collect();
-            Ok(candidate)
-        };
-        meshes.into_iter().map(candidate).collect()
+        })
     }
 
-    fn no_fit(&self, search: &Search<'_>, candidates: &[Candidate]) -> Error {
-        let Subject { cluster, memory, param_memory, .. } = self.subject;
-        let smallest = match search.smallest(candidates, &self.limits()) {
-            Ok(smallest) => smallest,
-            Err(_) => return Error::bad("no plan meets all the pins together").help("drop some of them"),
+    fn recipe_pins(&self, recipe: Option<Recipe>, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
+        Ok(self
+            .decoder
+            .zip(recipe)
+            .map(|(decoder, recipe)| decoder.pins(recipe, mesh))
+            .transpose()?
+            .unwrap_or_default())
+    }
+
+    /// A recipe alone, on each mesh that suits it.
+    fn of_recipe(&self, recipe: Recipe, cluster: &Cluster) -> Result<Vec<Candidate>, Error> {
+        let candidate = |mesh| {
+            let mut candidate = Candidate::new(mesh);
+            candidate.pins = self.recipe_pins(Some(recipe), &candidate.mesh)?;
+            Ok(candidate)
         };
+        self.meshes(Some(recipe), cluster)?.into_iter().map(candidate).collect()
+    }
+
+    fn resolve(&self, mesh: &Mesh) -> Result<Resolved<'a>, Error> {
+        self.hints.resolve(mesh, self.recipe_pins(self.options.recipe, mesh)?)
+    }
+
+    /// The user's recipe and hints, on each mesh to search.
+    fn resolved(&self, cluster: &Cluster) -> Result<Vec<Resolved<'a>>, Error> {
+        let mut meshes = self.meshes(self.options.recipe, cluster)?;
+        if self.options.mesh.is_none() {
+            meshes = self.hints.meshes(meshes, self.options.recipe.is_some(), cluster)?;
+        }
+        meshes.iter().map(|mesh| self.resolve(mesh)).collect()
+    }
+
+    /// `keep` picks among the hints, by their place.
+    fn candidate(&self, resolved: &Resolved<'_>, keep: impl Fn(usize) -> bool) -> Candidate {
+        let mut candidate = Candidate::new(resolved.mesh().clone());
+        candidate.pins = [&resolved.pins(keep), self.pins].concat();
+        candidate
+    }
+
+    fn candidates(&self, resolved: &[Resolved<'_>], keep: impl Fn(usize) -> bool) -> Vec<Candidate> {
+        resolved.iter().map(|resolved| self.candidate(resolved, &keep)).collect()
+    }
+
+    fn fits(&self, used: &Memory) -> bool {
+        used.peak <= self.subject.memory && self.subject.param_memory.is_none_or(|budget| used.parameters <= budget)
+    }
+
+    /// Why a search failed, naming the hints without which it would not have.
+    fn failure(&self, error: SearchError, search: &Search<'_>, resolved: &[Resolved<'_>]) -> Error {
+        let smallest = |keep: &dyn Fn(usize) -> bool| search.smallest(&self.candidates(resolved, keep), &self.limits());
+        let count = self.options.hints.list().len();
+        if let Ok(least) = smallest(&|_| true) {
+            let blamed = culprits(count, |keep| smallest(keep).is_ok_and(|least| self.fits(&least)));
+            let lines = blamed.iter().map(|culprit| format!("\n  {}", self.hints.blame(culprit, "does not fit")));
+            return self.no_fit(&least, &lines.collect::<String>());
+        }
+        let blamed = culprits(count, |keep| smallest(keep).is_ok());
+        if blamed.is_empty() {
+            return match error {
+                SearchError::NoFit => Error::bad("no plan meets all the pins together").help("drop some of them"),
+                other => other.into(),
+            };
+        }
+        let lines: String =
+            blamed.iter().map(|one| format!("\n  {}", self.hints.blame(one, "cannot be met"))).collect();
+        let recipe = self.options.recipe.map(|recipe| format!(" beside the recipe {recipe}")).unwrap_or_default();
+        Error::bad(format!("no plan meets the hints{recipe}{lines}")).help(
+            "drop or change what is named: an op needs some dims whole, such as a norm's last and a cache's tokens, \
+             and reads its operands only in layouts that agree",
+        )
+    }
+
+    /// `blamed` has a line for each hint that is in the way.
+    fn no_fit(&self, smallest: &Memory, blamed: &str) -> Error {
+        let Subject { cluster, memory, param_memory, .. } = self.subject;
         let plan = self.options.recipe.map_or("plan".to_owned(), |recipe| format!("{recipe} plan"));
         let (cause, flag, needed) = match param_memory.filter(|&budget| smallest.parameters > budget) {
             Some(budget) => {
@@ -149,21 +218,21 @@ impl Planner<'_> {
                 (cause, "--param-memory", smallest.parameters)
             }
             None => {
-                let (budget, needed) = (format_bytes(*memory), breakdown(&smallest));
+                let (budget, needed) = (format_bytes(*memory), breakdown(smallest));
                 (format!("{budget} per rank on {cluster}\n  the smallest needs {needed}"), "--memory", smallest.peak)
             }
         };
         // Rounded up, so that the advice works when it is typed back.
         let budget = if needed < 1 << 24 { needed.to_string() } else { format!("{}MiB", needed.div_ceil(1 << 20)) };
         let raise = (needed <= cluster.memory()).then(|| format!("{flag} {budget} would fit"));
-        let grow = self.ranks_that_fit(&smallest).map(|ranks| format!("{ranks} ranks would fit"));
+        let grow = self.ranks_that_fit(smallest).map(|ranks| format!("{ranks} ranks would fit"));
         let help = match (raise, grow) {
             (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
             (raise, grow) => {
                 raise.or(grow).unwrap_or("use more or larger devices, or a smaller batch or length".into())
             }
         };
-        Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}")).help(help)
+        Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}{blamed}")).help(help)
     }
 
     /// The least doubling of the cluster on which a plan fits.
@@ -174,18 +243,16 @@ impl Planner<'_> {
         {
             return None;
         }
-        let fits =
-            |found: Memory| found.peak <= *memory && param_memory.is_none_or(|budget| found.parameters <= budget);
         let excess = ((smallest.parameters + smallest.cache) / memory.max(&1))
             .max(param_memory.map_or(0, |budget| smallest.parameters / budget.max(1)));
         let first = usize::try_from(excess).ok()?.max(2).checked_next_power_of_two()?;
         let growths = [first, first.saturating_mul(2), first.saturating_mul(4)];
         growths.into_iter().filter(|&growth| growth <= LARGEST_GROWTH).find_map(|growth| {
             let larger = cluster.with_devices(cluster.devices() * growth).ok()?;
-            let mut candidates = self.candidates(self.options.recipe, &larger).ok()?;
+            let mut candidates = self.candidates(&self.resolved(&larger).ok()?, |_| true);
             candidates.truncate(2);
             let smallest = Search::new(self.graph, &larger, phases).smallest(&candidates, &self.limits()).ok()?;
-            fits(smallest).then_some(larger.devices())
+            self.fits(&smallest).then_some(larger.devices())
         })
     }
 }

@@ -8,6 +8,7 @@ use shardwright::ir::{DType, Mesh};
 use shardwright::{Options, PlanFile, Recipe, open_cluster, parse_bytes};
 
 use crate::Failure;
+use crate::hints::HintFlags;
 
 #[derive(Args)]
 #[command(next_help_heading = "Planning")]
@@ -48,6 +49,8 @@ pub(crate) struct Planning {
     /// Follow a hand-written plan: ddp, fsdp, tp or fsdp+tp
     #[arg(long)]
     recipe: Option<Recipe>,
+    #[command(flatten)]
+    hints: HintFlags,
     /// Settle for the best plan so far after this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
@@ -73,6 +76,7 @@ impl Planning {
             options.cluster = Some(cluster.with_devices(mesh.ranks()).map_err(shardwright::Error::from)?);
         }
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;
+        options.hints = self.hints.hints()?;
         options.mesh.clone_from(&self.mesh);
         (options.ranks, options.batch, options.seq) = (self.ranks, self.batch, self.seq);
         (options.max_new_tokens, options.dtype, options.recipe) = (self.max_new_tokens, self.dtype, self.recipe);

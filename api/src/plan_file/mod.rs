@@ -7,14 +7,15 @@ use std::path::Path;
 
 use serde::Deserialize;
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_ir::{Graph, Phase};
+use shardwright_ir::{Graph, Phase, Pin};
 use shardwright_models::{Checkpoint, Model};
 use shardwright_passes::Program;
 
 use crate::files::{read_text, write_whole};
+use crate::hints::{Bound, Hint};
 use crate::planned::{Subject, Verdict};
 use crate::workload::Workload;
-use crate::{Error, Planned, RecipeReport};
+use crate::{Error, Hints, Planned, RecipeReport};
 
 const FORMAT: &str = "shardwright-plan";
 const VERSION: u64 = 1;
@@ -77,15 +78,41 @@ impl PlanFile {
     pub(crate) fn for_model(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
         let workload = self.workload()?;
         let decoder = workload.decoder(model, checkpoint)?;
-        let mut planned = self.for_graph(decoder.graph().clone())?;
-        if let Some(recipe) = &self.0.search.recipe {
-            planned.pins = decoder.pins(recipe.parse()?, planned.program.mesh())?;
-        }
+        let mut planned = self.unpinned(decoder.graph().clone())?;
+        let of_recipe = match &self.0.search.recipe {
+            Some(recipe) => decoder.pins(recipe.parse()?, planned.program.mesh())?,
+            None => Vec::new(),
+        };
+        self.pin(&mut planned, of_recipe)?;
         (planned.subject.name, planned.subject.workload) = (model.name().to_owned(), Some(workload));
         Ok(planned)
     }
 
     pub(crate) fn for_graph(&self, graph: Graph) -> Result<Planned, Error> {
+        let mut planned = self.unpinned(graph)?;
+        self.pin(&mut planned, Vec::new())?;
+        Ok(planned)
+    }
+
+    /// Applies the stored hints over the recipe's pins, and fails unless the plan meets them.
+    fn pin(&self, planned: &mut Planned, of_recipe: Vec<Pin>) -> Result<(), Error> {
+        let mut hints = Hints::default();
+        for hint in &self.0.search.hints {
+            match hint {
+                v1::Hint::Style { pattern, style } => hints.parallelize_module(pattern, style),
+                v1::Hint::Mark { pattern, mark } => hints.mark_sharding(pattern, mark),
+            };
+        }
+        let within = |error: Error| error.within("in the plan file");
+        let bound = Bound::new(&hints, &planned.graph).map_err(within)?;
+        let resolved = bound.resolve(planned.program.mesh(), of_recipe).map_err(within)?;
+        resolved.check(&planned.plan)?;
+        (planned.pins, planned.verdict.outcomes) = (resolved.pins(|_| true), resolved.outcomes());
+        planned.verdict.hints = hints;
+        Ok(())
+    }
+
+    fn unpinned(&self, graph: Graph) -> Result<Planned, Error> {
         let v1::File { model, phases, memory, param_memory, search, stages, .. } = &self.0;
         let plan = nodes::read(stages, &graph).map_err(|error| {
             error.within(format!("the plan for {model} does not suit this model")).help("plan again for this model")
@@ -113,6 +140,8 @@ impl PlanFile {
             timed_out: search.timed_out,
             recipe: search.recipe.clone(),
             recipes: search.recipes.iter().filter(|_| same).map(recipe).collect(),
+            hints: Hints::default(),
+            outcomes: Vec::new(),
         };
         let (name, memory, param_memory) = (model.clone(), *memory, *param_memory);
         let subject = Subject { name, workload: None, cluster, phases, memory, param_memory };
@@ -137,6 +166,11 @@ impl Planned {
         };
         let Verdict { objective, lower_bound, timed_out, .. } = *verdict;
         let recipes = verdict.recipes.iter().map(recipe).collect();
+        let hint = |Hint { pattern, is_mark, text, .. }: &Hint| match (pattern.clone(), text.clone()) {
+            (pattern, mark) if *is_mark => v1::Hint::Mark { pattern, mark },
+            (pattern, style) => v1::Hint::Style { pattern, style },
+        };
+        let hints = verdict.hints.list().iter().map(hint).collect();
         PlanFile(v1::File {
             format: FORMAT.to_owned(),
             version: VERSION,
@@ -146,7 +180,7 @@ impl Planned {
             cluster: subject.cluster.to_toml().lines().map(str::to_owned).collect(),
             memory: subject.memory,
             param_memory: subject.param_memory,
-            search: v1::Search { objective, lower_bound, timed_out, recipe: verdict.recipe.clone(), recipes },
+            search: v1::Search { objective, lower_bound, timed_out, recipe: verdict.recipe.clone(), hints, recipes },
             stages: plan.stages.iter().map(|stage| nodes::write(stage, graph)).collect(),
         })
     }

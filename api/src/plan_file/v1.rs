@@ -42,7 +42,16 @@ pub(super) struct Search {
     pub(super) lower_bound: f64,
     pub(super) timed_out: bool,
     pub(super) recipe: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) hints: Vec<Hint>,
     pub(super) recipes: Vec<Recipe>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "a hint needs a `pattern`, and either a `style` or a `mark`")]
+pub(super) enum Hint {
+    Style { pattern: String, style: String },
+    Mark { pattern: String, mark: String },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -53,6 +53,14 @@ pub(super) fn fold<'a, T: Ord + Clone>(
     groups.into_iter().map(folded).collect()
 }
 
+/// Paths with their layers folded. `*` stands for every layer among `all`.
+pub(crate) fn folded_paths<'a>(
+    paths: impl Iterator<Item = &'a str>,
+    all: impl Iterator<Item = &'a str>,
+) -> Vec<String> {
+    fold(paths.map(|path| (path, ())), all).into_iter().map(|folded| folded.path).collect()
+}
+
 fn ranges(numbers: &BTreeSet<usize>) -> String {
     let numbers: Vec<usize> = numbers.iter().copied().collect();
     let range = |run: &[usize]| match run {

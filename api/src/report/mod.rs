@@ -10,7 +10,7 @@ use shardwright_ir::Collective;
 use shardwright_models::Recipe;
 use shardwright_search::Found;
 
-pub(crate) use self::fold::layer_of;
+pub(crate) use self::fold::{folded_paths, layer_of};
 pub(crate) use self::text::breakdown;
 use crate::{Error, Planned};
 
@@ -56,6 +56,8 @@ pub struct Report {
     pub layouts: BTreeMap<String, String>,
     /// The usual hand-written plans, priced the same way.
     pub recipes: Vec<RecipeReport>,
+    /// The hints, in the order that they were applied.
+    pub hints: Vec<HintReport>,
     #[serde(skip)]
     text: String,
 }
@@ -102,6 +104,18 @@ pub struct RecipeReport {
     pub peak_bytes: u64,
 }
 
+/// What became of one hint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct HintReport {
+    /// The hint, as `PATTERN=STYLE` or `PATTERN=SPEC`.
+    pub hint: String,
+    /// The paths of the modules and tensors that it selects.
+    pub matches: Vec<String>,
+    /// Where it overrides the recipe, where a later hint overrides it, and where only a part of it applies.
+    pub notes: Vec<String>,
+}
+
 impl RecipeReport {
     pub(crate) fn new(recipe: Recipe, found: &Found, fits: bool) -> Self {
         let (name, mesh, objective) = (recipe.to_string(), found.program.mesh().to_string(), found.objective);
@@ -112,7 +126,7 @@ impl RecipeReport {
 impl Planned {
     /// The plan in figures.
     pub fn report(&self) -> Result<Report, Error> {
-        let Self { graph, subject, plan, program, verdict } = self;
+        let Self { graph, subject, plan, program, verdict, .. } = self;
         let (mesh, memory) = (program.mesh(), program.memory());
         let mut phases = Vec::new();
         for phase in &subject.phases {
@@ -147,6 +161,7 @@ impl Planned {
             placements,
             layouts,
             recipes: verdict.recipes.clone(),
+            hints: verdict.outcomes.clone(),
             text: String::new(),
         };
         report.text = text::screen(self, &report);

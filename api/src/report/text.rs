@@ -16,6 +16,7 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
     text += &format!(" on {}, mesh {}\n", report.cluster, program.mesh());
     text.extend(subject.workload.map(|workload| format!("{workload}\n")));
+    text += &hints(report);
     text += &format!("\n{}\n{}", tensors(planned), collectives(planned));
 
     let budget = format_bytes(subject.memory);
@@ -30,7 +31,12 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
     let quality =
         if gap > 0.0 { format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0) } else { "optimal".into() };
-    let under = verdict.recipe.as_ref().map(|recipe| format!(" under the recipe {recipe}")).unwrap_or_default();
+    let under = match (&verdict.recipe, report.hints.is_empty()) {
+        (Some(recipe), true) => format!(" under the recipe {recipe}"),
+        (Some(recipe), false) => format!(" under the recipe {recipe} and the hints"),
+        (None, false) => " under the hints".to_owned(),
+        (None, true) => String::new(),
+    };
     let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
     text += &format!("search     {quality}{under}{stopped}");
 
@@ -51,6 +57,19 @@ pub(crate) fn breakdown(memory: &Memory) -> String {
     let parts = [("weights", memory.parameters), ("KV cache", memory.cache), ("activations", memory.arena)];
     let parts = parts.iter().filter(|part| part.1 > 0).map(|(name, bytes)| format!("{name} {}", format_bytes(*bytes)));
     format!("{}: {}", format_bytes(memory.peak), parts.collect::<Vec<_>>().join(", "))
+}
+
+/// The hints by number, and then their notes. Every note is shown, since each says that a hint does less than it reads.
+fn hints(report: &Report) -> String {
+    if report.hints.is_empty() {
+        return String::new();
+    }
+    let numbered = || (1usize..).zip(&report.hints);
+    let rows =
+        numbered().map(|(number, hint)| vec![number.to_string(), hint.hint.clone(), hint.matches.len().to_string()]);
+    let notes =
+        numbered().flat_map(|(number, hint)| hint.notes.iter().map(move |note| format!("hint {number} {note}\n")));
+    format!("\n{}{}", table(&["#", "hint", "matches"], rows.collect()), notes.collect::<String>())
 }
 
 fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {

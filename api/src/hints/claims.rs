@@ -1,0 +1,134 @@
+//! What one style demands of one module, as pins.
+
+use shardwright_ir::{Axis, Demand, Graph, Module, Op, Pin, Placement, ValueId};
+
+use super::style::{Along, Kind, Style};
+use crate::Error;
+
+/// What a hint demands at one of the paths that it matches. Each list of pins stands or falls as one.
+#[derive(Default)]
+pub(super) struct Claims {
+    /// What makes the style what it is. If a later hint overrides this, the rest has no point and goes too.
+    pub(super) core: Vec<Pin>,
+    /// What a later hint may override alone: an input's layout, an output's, or one weight's.
+    pub(super) parts: Vec<Vec<Pin>>,
+    /// Why only a part of the style applies.
+    pub(super) caveat: Option<&'static str>,
+}
+
+/// One module, along one axis.
+pub(super) struct Site<'a> {
+    pub(super) graph: &'a Graph,
+    pub(super) module: &'a Module,
+    pub(super) axis: Axis,
+}
+
+impl Site<'_> {
+    pub(super) fn claims(&self, style: &Style) -> Result<Claims, Error> {
+        let mut claims = Claims::default();
+        let whole = || self.module.parameters.iter().map(|&weight| self.weight(weight, Placement::Replicate));
+        let mut output = style.output;
+        match style.kind {
+            Kind::Colwise | Kind::Rowwise => {
+                claims.core = self.projection(style.kind)?;
+                let default =
+                    if style.kind == Kind::Colwise { Along::FromEnd(1) } else { Along::Fixed(Placement::Replicate) };
+                output = output.or(Some(default));
+            }
+            // The output is computed split, and is not pinned to stay so: one gather then serves all its users.
+            Kind::Sequence(dim) => {
+                claims.core = whole().flatten().collect();
+                for (input, placement) in
+                    self.placed("input", &self.module.inputs, Along::Fixed(Placement::Split(dim)))?
+                {
+                    if dim + 1 == self.graph.ty(input).dims() && self.is_normalised(input) {
+                        claims.caveat = Some("only replicates the weights, since the input has no sequence dim,");
+                    } else {
+                        claims.core.extend(self.reads(input, placement));
+                    }
+                }
+            }
+            Kind::Replicate => claims.parts.extend(whole()),
+            Kind::PrepareInput | Kind::PrepareOutput => {}
+        }
+        if let Some(along) = style.input {
+            for (input, placement) in self.placed("input", &self.module.inputs, along)? {
+                claims.parts.push(match style.kind {
+                    Kind::PrepareInput => self.reads(input, placement).collect(),
+                    _ => vec![Pin::new(input, Demand::Reached(self.axis, placement))],
+                });
+            }
+        }
+        if let Some(along) = output {
+            let placed = self.placed("output", &self.module.outputs, along)?.into_iter();
+            claims.parts.extend(placed.map(|(value, at)| vec![Pin::new(value, Demand::Reached(self.axis, at))]));
+        }
+        Ok(claims)
+    }
+
+    /// Splits the weight of a linear or an embedding. A module that is called twice has an op for each call.
+    fn projection(&self, kind: Kind) -> Result<Vec<Pin>, Error> {
+        let Self { graph, module, .. } = *self;
+        let is_weight = |value: &ValueId| *graph.node(*value).op() == Op::Parameter;
+        let unsuited = || {
+            Error::bad(format!("{kind} needs a linear or an embedding, and `{}` is neither", module.path))
+                .help("match the projections themselves, as in model.layers.*.mlp.up_proj")
+        };
+        let (mut pins, mut only) = (Vec::new(), None);
+        for &op in module.ops.iter().filter(|&&op| graph.node(op).operands().iter().any(is_weight)) {
+            let (x, weight, bias, transposed) = match (graph.node(op).op(), graph.node(op).operands()) {
+                (Op::MatMul { transposed, .. }, &[x, weight, ref bias @ ..]) => (x, weight, bias.first(), *transposed),
+                (Op::Embedding, &[table, ids]) => (ids, table, None, false),
+                _ => return Err(unsuited()),
+            };
+            if !is_weight(&weight) || *only.get_or_insert(weight) != weight {
+                return Err(unsuited());
+            }
+            let from_end =
+                |value, back| graph.ty(value).dims().checked_sub(back).map_or(Placement::Replicate, Placement::Split);
+            let colwise = kind == Kind::Colwise;
+            pins.extend(self.weight(weight, from_end(weight, if colwise == transposed { 2 } else { 1 })));
+            for &bias in bias.into_iter().filter(|bias| is_weight(bias)) {
+                pins.extend(self.weight(bias, if colwise { from_end(bias, 1) } else { Placement::Replicate }));
+            }
+            let whole = colwise || *graph.node(op).op() == Op::Embedding;
+            pins.push(Pin::read_by(op, x, self.axis, if whole { Placement::Replicate } else { from_end(x, 1) }));
+        }
+        only.map(|_| pins).ok_or_else(unsuited)
+    }
+
+    /// A weight that is stored one way, and that this module reads as it is stored.
+    fn weight(&self, weight: ValueId, placement: Placement) -> Vec<Pin> {
+        // A whole bias may be read as a pending sum, so that it is added once.
+        let is_bias = |(user, port): (ValueId, usize)| self.graph.signature(user).addend() == Some(port);
+        let reads = self.reads(weight, placement).filter(|pin| !pin.readers(self.graph).any(is_bias));
+        [Pin::new(weight, Demand::Held(self.axis, placement))].into_iter().chain(reads).collect()
+    }
+
+    fn readers(&self, value: ValueId) -> impl Iterator<Item = ValueId> {
+        self.graph.users(value).map(|(user, _)| user).filter(|user| self.module.ops.binary_search(user).is_ok())
+    }
+
+    fn reads(&self, value: ValueId, placement: Placement) -> impl Iterator<Item = Pin> {
+        self.readers(value).map(move |user| Pin::read_by(user, value, self.axis, placement))
+    }
+
+    /// Whether a norm reads it. A decoder's last norm sees one token of each sequence, as `[batch, hidden]`.
+    fn is_normalised(&self, input: ValueId) -> bool {
+        self.readers(input).any(|user| matches!(self.graph.node(user).op(), Op::Norm { .. }))
+    }
+
+    /// The module's inputs or outputs, each with the placement as it applies to its dims.
+    fn placed(&self, role: &str, values: &[ValueId], along: Along) -> Result<Vec<(ValueId, Placement)>, Error> {
+        if values.is_empty() {
+            return Err(lacks(&self.module.path, role));
+        }
+        let name = format!("the {role} of `{}`", self.module.path);
+        values.iter().map(|&value| Ok((value, along.on(&name, self.graph.ty(value))?))).collect()
+    }
+}
+
+/// The error for a module that has no input or no output.
+pub(super) fn lacks(path: &str, role: &str) -> Error {
+    Error::bad(format!("`{path}` has no {role} in this graph")).help("narrow the pattern to leave it out")
+}
