@@ -1,6 +1,6 @@
 //! What one style demands of one module, as pins.
 
-use shardwright_ir::{Axis, Demand, Graph, Module, Op, Pin, Placement, ValueId};
+use shardwright_ir::{Axis, Demand, Graph, Mesh, Module, Op, Pin, Placement, ValueId};
 
 use super::style::{Along, Kind, Style};
 use crate::Error;
@@ -17,8 +17,10 @@ pub(super) struct Claims {
 }
 
 /// One module, along one axis.
+#[derive(Clone, Copy)]
 pub(super) struct Site<'a> {
     pub(super) graph: &'a Graph,
+    pub(super) mesh: &'a Mesh,
     pub(super) module: &'a Module,
     pub(super) axis: Axis,
 }
@@ -26,7 +28,6 @@ pub(super) struct Site<'a> {
 impl Site<'_> {
     pub(super) fn claims(&self, style: &Style) -> Result<Claims, Error> {
         let mut claims = Claims::default();
-        let whole = || self.module.parameters.iter().map(|&weight| self.weight(weight, Placement::Replicate));
         let mut output = style.output;
         match style.kind {
             Kind::Colwise | Kind::Rowwise => {
@@ -37,7 +38,7 @@ impl Site<'_> {
             }
             // The output is computed split, and is not pinned to stay so: one gather then serves all its users.
             Kind::Sequence(dim) => {
-                claims.core = whole().flatten().collect();
+                claims.core = self.whole_weights().flatten().collect();
                 for (input, placement) in
                     self.placed("input", &self.module.inputs, Along::Fixed(Placement::Split(dim)))?
                 {
@@ -48,7 +49,12 @@ impl Site<'_> {
                     }
                 }
             }
-            Kind::Replicate => claims.parts.extend(whole()),
+            // With no axis named it covers them all, or the search would split the weights along another instead.
+            Kind::Replicate => {
+                for axis in self.mesh.axes().filter(|&axis| style.axis.is_none() || axis == self.axis) {
+                    claims.parts.extend(Site { axis, ..*self }.whole_weights());
+                }
+            }
             Kind::PrepareInput | Kind::PrepareOutput => {}
         }
         if let Some(along) = style.input {
@@ -103,6 +109,10 @@ impl Site<'_> {
         let is_bias = |(user, port): (ValueId, usize)| self.graph.signature(user).addend() == Some(port);
         let reads = self.reads(weight, placement).filter(|pin| !pin.readers(self.graph).any(is_bias));
         [Pin::new(weight, Demand::Held(self.axis, placement))].into_iter().chain(reads).collect()
+    }
+
+    fn whole_weights(&self) -> impl Iterator<Item = Vec<Pin>> {
+        self.module.parameters.iter().map(|&weight| self.weight(weight, Placement::Replicate))
     }
 
     fn readers(&self, value: ValueId) -> impl Iterator<Item = ValueId> {

@@ -4,14 +4,15 @@ use shardwright_comm::Cluster;
 use shardwright_ir::Mesh;
 use shardwright_search::meshes;
 
-use super::Bound;
 use super::bind::Target;
+use super::{Bound, Style};
 use crate::Error;
 
 impl Target {
-    /// The axes that it names. A style that names none means `tp`.
+    /// The axes that it names. A style that names none means `tp`, unless it only replicates weights.
     fn axes(&self) -> Vec<&str> {
         match self {
+            Self::Style(style, _) if *style == Style::replicate() => Vec::new(),
             Self::Style(style, _) => vec![style.axis.as_deref().unwrap_or("tp")],
             Self::Mark(spec, _) => spec.axes().collect(),
         }

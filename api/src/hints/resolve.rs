@@ -92,19 +92,18 @@ impl<'a> Bound<'a> {
                 places.iter().map(mark).collect()
             }
             Target::Style(style, places) => {
-                let last = || (mesh.axes().len() - 1).to_string();
-                let named = style.axis.as_deref();
-                let axis = named.map_or_else(
-                    || spec::axis("tp", mesh).or_else(|_| spec::axis(&last(), mesh)),
-                    |name| spec::axis(name, mesh),
-                )?;
+                let axis = match &style.axis {
+                    Some(name) => spec::axis(name, mesh)?,
+                    None => mesh.axis("tp").or_else(|error| mesh.axes().next_back().ok_or(error))?,
+                };
                 if !axis.is_whole() {
                     return Err(
                         Error::bad("a style needs a whole axis").help("give the mesh another axis, or use a mark")
                     );
                 }
-                let apply =
-                    |&place: &usize| Ok((place, Site { graph, module: &self.modules[place], axis }.claims(style)?));
+                let apply = |&place: &usize| {
+                    Ok((place, Site { graph, mesh, module: &self.modules[place], axis }.claims(style)?))
+                };
                 let all = places.iter().map(apply).collect::<Result<Vec<(usize, Claims)>, Error>>()?;
                 if all.iter().all(|(_, claims)| claims.core.is_empty() && claims.parts.is_empty()) {
                     let cause = format!("`{}` has no weights, so the style would do nothing", self.names[places[0]].0);

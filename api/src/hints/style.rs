@@ -56,7 +56,7 @@ impl Style {
         Self::new(Kind::Sequence(dim))
     }
 
-    /// Replicates every weight in the module, and leaves its activations free.
+    /// Replicates every weight in the module, along every axis unless one is chosen. Its activations stay free.
     pub fn replicate() -> Self {
         Self::new(Kind::Replicate)
     }
