@@ -232,6 +232,7 @@ impl<'a> Planner<'a> {
                 raise.or(grow).unwrap_or("use more or larger devices, or a smaller batch or length".into())
             }
         };
+        let help = if blamed.is_empty() { help } else { format!("drop or narrow what is named; otherwise, {help}") };
         Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}{blamed}")).help(help)
     }
 

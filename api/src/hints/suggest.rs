@@ -45,8 +45,12 @@ fn nearest<'a>(typed: &str, paths: impl Iterator<Item = &'a str>) -> Option<Stri
     let wildcard = wanted.parse::<Pattern>().ok();
     candidates.into_iter().min_by_key(|path| {
         let path = path.to_lowercase();
-        let matched = wildcard.as_ref().is_some_and(|wildcard| wildcard.matches(&last(&path)));
-        let slips = if matched { 0 } else { strsim::osa_distance(&wanted, &last(&path)) };
+        let slips = match last(&path) {
+            own if wildcard.as_ref().is_some_and(|wildcard| wildcard.matches(&own)) => 0,
+            // A name that is cut short, as `up` is of `up_proj`, is no slip of the fingers.
+            own if own.split('_').any(|word| word == wanted) => 0,
+            own => strsim::osa_distance(&wanted, &own),
+        };
         LAST_SEGMENT_WEIGHT * slips + strsim::osa_distance(&typed, &path)
     })
 }
