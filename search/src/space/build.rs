@@ -88,10 +88,23 @@ impl<'a> Space<'a> {
         }
         let reached =
             pins.iter().filter(|pin| matches!(pin.demand, Demand::Reached(..))).map(|pin| pin.value).collect();
-        let (menus, variables, outputs, links, tables, routes) = Default::default();
+        let (menus, variables, outputs, links, tables, routes, needs) = Default::default();
         let (mesh, producers, holders) = (mesh.clone(), vec![None; count], vec![None; count]);
-        let space =
-            Self { graph, pricer, mesh, pools, menus, variables, producers, holders, outputs, links, tables, routes };
+        let space = Self {
+            graph,
+            pricer,
+            mesh,
+            pools,
+            menus,
+            variables,
+            producers,
+            holders,
+            outputs,
+            links,
+            tables,
+            routes,
+            needs,
+        };
         let (menus, tables) = Default::default();
         let mut builder = Builder { space, rules: Rules::new(), ties, pool_of, menus, tables, pinned, reached };
         builder.variables();
