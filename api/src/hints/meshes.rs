@@ -27,7 +27,8 @@ impl Bound<'_> {
         let searched = |name: &&str| ["dp", "tp"].contains(name);
         let suits = |mesh: &Mesh| named.iter().copied().filter(searched).all(|name| mesh.axis(name).is_ok());
         let mut all = usual.clone();
-        if !named.is_empty() && !(of_recipe && usual.iter().any(suits)) {
+        let settled = named.is_empty() || (of_recipe && usual.iter().any(suits));
+        if !settled {
             let pairs: Vec<Mesh> = meshes(cluster).into_iter().filter(|mesh| mesh.axes().len() == 2).collect();
             // The usual list leaves out mirror images, which stop being alike once a hint tells the axes apart.
             let mirror = |mesh: &Mesh| Mesh::new(["dp", "tp"].into_iter().zip(mesh.axes().rev().map(|a| a.size())));

@@ -1,8 +1,8 @@
 //! Hints: what the user demands of a plan, by the names of modules and tensors.
 //!
 //! A hint stays text until there is a graph, so that every bad one is reported at once and a plan file can store it as
-//! it was given. It is then bound to the graph (`bind`), turned into claims on each mesh (`claims`), and merged with the
-//! recipe and the other hints into pins (`resolve`).
+//! it was given. It is then bound to the graph (`bind`), turned into claims on each mesh (`claims`), and merged with
+//! the recipe and the other hints into pins (`resolve`).
 
 mod bind;
 mod blame;

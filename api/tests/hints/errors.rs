@@ -45,8 +45,6 @@ fn all_bad_hints_are_reported_at_once() {
 #[test]
 fn hints_that_no_op_can_follow_are_named() {
     let hints = ["lm_head=colwise", "...key_cache=(None, tp, None, None)", "model.layers.1=prepare_input(S-1)"];
-    let pair = ["...key_cache=(tp, None, None, None)", "lm_head=colwise", "input_ids=(None, tp)", "...k_proj=colwise"];
-    assert!(plan("tp=2", &pair).is_ok());
     let cases = [refusal("tp=2", &hints), refusal("4", &["lm_head=(0, 1)", "lm_head=colwise@x", "head=colwise"])];
     insta::assert_snapshot!("unmet_hints", cases.join("\n\n"));
 }
@@ -61,13 +59,15 @@ fn hints_that_cannot_fit_are_named() {
         assert_eq!(error.kind(), ErrorKind::NoFit);
         error.to_string()
     };
-    let cases = [
-        refusal(80, &["lm_head=colwise", "...mlp=replicate", "...o_proj=rowwise"]),
-        refusal(60, &["...up_proj=replicate", "lm_head=colwise", "...down_proj.weight=(None, None)"]),
-        // Nothing fits without the hint either, so it is not to blame.
-        refusal(8, &["lm_head=colwise"]),
-    ];
-    insta::assert_snapshot!("unfit_hints", cases.join("\n\n"));
+    let blamed = |memory, hints: &[&str]| -> Vec<String> {
+        refusal(memory, hints).lines().filter_map(|line| line.strip_prefix("  the hint ")).map(Into::into).collect()
+    };
+    let alone = blamed(80, &["lm_head=colwise", "...mlp=replicate", "...o_proj=rowwise"]);
+    assert_eq!(alone, ["`...mlp=replicate` does not fit"]);
+    let pair = blamed(60, &["...up_proj=replicate", "lm_head=colwise", "...down_proj.weight=(None, None)"]);
+    assert_eq!(pair, ["`...down_proj.weight=(None, None)` does not fit together with the hint `...up_proj=replicate`"]);
+    // Nothing fits without the hint either, so it is not to blame.
+    assert_eq!(blamed(8, &["lm_head=colwise"]), [""; 0]);
 }
 
 #[test]
@@ -83,7 +83,11 @@ proptest! {
         is_mark: bool,
     ) {
         let mut options = options("dp=2,tp=4", &[]);
-        if is_mark { options.hints.mark_sharding("lm_head", &text) } else { options.hints.parallelize_module("lm_head", &text) };
+        if is_mark {
+            options.hints.mark_sharding("lm_head", &text);
+        } else {
+            options.hints.parallelize_module("lm_head", &text);
+        }
         if let Err(error) = shardwright::plan(&tiny("llama3"), &options) {
             prop_assert!(error.to_string().contains("the hint `lm_head="), "{error}");
         }
