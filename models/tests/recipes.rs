@@ -13,14 +13,15 @@ fn decoder(name: &str) -> Decoder {
 }
 
 /// A line for each pinned value, but for those of the second layer.
-fn pins(name: &str, recipe: Recipe) -> String {
-    let (decoder, mesh) = (decoder(name), "other=2,dp=2,tp=2".parse::<Mesh>().unwrap());
+fn pins(name: &str, recipe: Recipe, mesh: &str) -> String {
+    let (decoder, mesh) = (decoder(name), mesh.parse::<Mesh>().unwrap());
     let mut lines = BTreeMap::new();
     for pin in decoder.pins(recipe, &mesh).unwrap() {
         let node = decoder.graph().node(pin.value);
         *lines.entry(pin.value).or_insert_with(|| format!("{} {}:", node.op(), node.path())) += &match pin.demand {
             Demand::Held(axis, placement) => format!(" held {}={placement}", mesh.name(axis)),
             Demand::Read(axis, placement) => format!(" read {}={placement}", mesh.name(axis)),
+            Demand::Chunked(axis, dim) => format!(" chunked {}=S{dim}", mesh.name(axis)),
             other => panic!("{other:?}"),
         };
     }
@@ -29,10 +30,22 @@ fn pins(name: &str, recipe: Recipe) -> String {
 
 #[test]
 fn each_recipe_pins_its_own_axes() {
-    insta::assert_snapshot!("tp", pins("llama2", Recipe::Tp));
-    insta::assert_snapshot!("ddp", pins("llama3", Recipe::Ddp));
-    insta::assert_snapshot!("fsdp_tp", pins("qwen3", Recipe::FsdpTp));
-    assert_eq!(pins("llama3", Recipe::Fsdp), pins("llama3", Recipe::Ddp).replace("held dp=R", "held dp=S0"));
+    insta::assert_snapshot!("tp", pins("llama2", Recipe::Tp, "other=1,tp=2"));
+    insta::assert_snapshot!("ddp", pins("llama3", Recipe::Ddp, "dp=2"));
+    insta::assert_snapshot!("fsdp_tp", pins("qwen3", Recipe::FsdpTp, "dp=2,tp=2"));
+    let ddp = pins("llama3", Recipe::Ddp, "dp=2");
+    assert_eq!(pins("llama3", Recipe::Fsdp, "dp=2"), ddp.replace("held dp=R", "chunked dp=S0"));
+}
+
+#[test]
+fn weights_are_replicated_along_the_axes_that_a_recipe_does_not_name() {
+    for (recipe, other) in [(Recipe::Tp, "dp"), (Recipe::Fsdp, "tp"), (Recipe::FsdpTp, "x")] {
+        let pins = pins("llama2", recipe, "x=2,dp=2,tp=2");
+        assert!(pins.contains("o_proj.bias"));
+        for line in pins.lines() {
+            assert_eq!(line.contains(&format!("held {other}=R")), line.starts_with("parameter"), "{line}");
+        }
+    }
 }
 
 #[test]
