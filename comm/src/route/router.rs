@@ -38,8 +38,8 @@ pub struct Router {
     states: Vec<usize>,
     /// How many bits of a state are its pending axes.
     shift: usize,
-    /// For each given layout, the best way from it to every state.
-    trees: Vec<OnceLock<Vec<Arrival>>>,
+    /// For each given layout, the best way from it to every state: under its own reduction, and under another.
+    trees: Vec<[OnceLock<Vec<Arrival>>; 2]>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -76,7 +76,7 @@ impl Router {
             Ok(index << shift | lattice.set(layout.pending().iter().copied()))
         };
         let states = layouts.iter().map(state).collect::<Result<_, Error>>()?;
-        Ok(Self { trees: vec![OnceLock::new(); layouts.len()], lattice, costs, layouts, states, shift })
+        Ok(Self { trees: vec![Default::default(); layouts.len()], lattice, costs, layouts, states, shift })
     }
 
     /// The layouts that it was given.
@@ -86,41 +86,46 @@ impl Router {
 
     /// The cost of [`route`](Self::route), or infinity if there is none.
     pub fn cost(&self, from: usize, to: usize) -> f64 {
-        match self.stopover(from, to) {
-            None => self.tree(from)[self.states[to]].cost,
-            Some(state) => self.tree(from)[state].cost + self.grow(state)[self.states[to]].cost,
-        }
+        let tree = if self.changes_reduction(from, to) { self.second_tree(from) } else { self.tree(from) };
+        tree[self.states[to]].cost
     }
 
-    /// The cheapest route, and among those the one with the fewest steps.
+    /// The cheapest route, and among those one with few steps.
     pub fn route(&self, from: usize, to: usize) -> Option<Route> {
         let (before, after) = (self.layouts[from].reduction(), self.layouts[to].reduction());
-        let steps = match self.stopover(from, to) {
-            None => self.steps(self.tree(from), self.states[to], before.or(after))?,
-            Some(state) => {
-                [self.steps(self.tree(from), state, before)?, self.steps(&self.grow(state), self.states[to], after)?]
-                    .concat()
-            }
-        };
+        let (mut steps, mut state) = (Vec::new(), self.states[to]);
+        if self.changes_reduction(from, to) {
+            state = self.retrace(self.second_tree(from), state, after, &mut steps)?;
+        }
+        self.retrace(self.tree(from), state, before.or(after), &mut steps)?;
+        steps.reverse();
         Some(Route::new(self.layouts[from].clone(), steps))
     }
 
-    /// One reduction must finish before another can be pending, so such a route stops at the target's splits.
-    fn stopover(&self, from: usize, to: usize) -> Option<usize> {
-        let (before, after) = (self.layouts[from].reduction()?, self.layouts[to].reduction()?);
-        (before != after).then_some(self.states[to] >> self.shift << self.shift)
+    fn changes_reduction(&self, from: usize, to: usize) -> bool {
+        self.layouts[from].reduction().zip(self.layouts[to].reduction()).is_some_and(|(before, after)| before != after)
     }
 
     fn tree(&self, from: usize) -> &[Arrival] {
-        self.trees[from].get_or_init(|| self.grow(self.states[from]))
+        self.trees[from][0].get_or_init(|| self.grow([(self.states[from], 0.0)]))
     }
 
-    fn grow(&self, start: usize) -> Vec<Arrival> {
+    /// One reduction must finish before another can be pending, so these routes go on from every finished state.
+    fn second_tree(&self, from: usize) -> &[Arrival] {
+        let finished = self.tree(from).iter().enumerate().step_by(1 << self.shift);
+        self.trees[from][1].get_or_init(|| self.grow(finished.map(|(state, arrival)| (state, arrival.cost))))
+    }
+
+    /// The best way to every state from any of `starts`, which each come with a cost so far.
+    fn grow(&self, starts: impl IntoIterator<Item = (usize, f64)>) -> Vec<Arrival> {
         let unreached = Arrival { cost: f64::INFINITY, steps: 0, previous: 0, edge: 0 };
         let mut tree = vec![unreached; self.lattice.layouts.len() << self.shift];
-        tree[start].cost = 0.0;
-        // The bits of a float that is not negative order as the float does.
-        let mut queue = BinaryHeap::from([Reverse((0u64, 0u32, start))]);
+        let mut queue = BinaryHeap::new();
+        for (start, cost) in starts {
+            tree[start].cost = cost;
+            // The bits of a float that is not negative order as the float does.
+            queue.push(Reverse((cost.to_bits(), 0u32, start)));
+        }
         while let Some(Reverse((bits, steps, state))) = queue.pop() {
             if (bits, steps) != (tree[state].cost.to_bits(), tree[state].steps) {
                 continue;
@@ -141,8 +146,15 @@ impl Router {
         tree
     }
 
-    fn steps(&self, tree: &[Arrival], end: usize, reduction: Option<Reduction>) -> Option<Vec<Step>> {
-        let (mut steps, mut state) = (Vec::new(), end);
+    /// Adds the steps that lead to `end`, last first, and returns the state that they start from.
+    fn retrace(
+        &self,
+        tree: &[Arrival],
+        end: usize,
+        reduction: Option<Reduction>,
+        steps: &mut Vec<Step>,
+    ) -> Option<usize> {
+        let mut state = end;
         while tree[state].steps > 0 {
             let previous = tree[state].previous as usize;
             let edge = &self.lattice.edges[previous >> self.shift][tree[state].edge as usize];
@@ -151,7 +163,6 @@ impl Router {
             steps.push(Step::new(edge.kind, edge.axes.clone(), to));
             state = previous;
         }
-        steps.reverse();
-        tree[end].cost.is_finite().then_some(steps)
+        tree[end].cost.is_finite().then_some(state)
     }
 }
