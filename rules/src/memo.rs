@@ -8,7 +8,7 @@ use lru::LruCache;
 use shardwright_ir::{Axis, Demand, Graph, Layout, Mesh, Op, Placement, TensorType, ValueId};
 
 use crate::choice::choices;
-use crate::demand::{is_chunked, layouts};
+use crate::demand::{is_chunked, layouts, spread};
 use crate::strategy::{Strategy, combine};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -65,12 +65,15 @@ impl Rules {
             Placement::Split(dim) if dim >= ty.dims() => false,
             _ if axis.size() == 1 => true,
             Placement::Split(dim) if ty.sizes()[dim].bound() <= 1 => layout.placement(axis) == Placement::Replicate,
+            // Where other splits leave a rank one index, there is nothing left to chunk.
+            Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) && !layout.is_split_on(axis) => {
+                !layout.is_pending_on(axis) && layout.local_shape(ty, &[])[dim] <= 1
+            }
             _ if layout.placement(axis) != placement => false,
             Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) => is_chunked(layout, axis, dim),
             Placement::Split(dim) => {
                 let key = (ty.clone(), mesh.axes().collect(), axis, dim);
-                let derive = || layouts(ty, mesh, Some((axis, dim))).into_iter().collect();
-                self.leading.get_or_insert(key, derive).contains(&layout.resolved())
+                self.leading.get_or_insert(key, || spread(ty, mesh, axis, dim)).contains(&layout.resolved())
             }
             _ => true,
         }
