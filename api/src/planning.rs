@@ -154,8 +154,12 @@ impl Planner<'_> {
             }
         };
         // Rounded up, so that the advice works when it is typed back.
-        let budget = if needed < 1 << 24 { needed.to_string() } else { format!("{}MiB", needed.div_ceil(1 << 20)) };
-        let raise = (needed <= cluster.memory()).then(|| format!("{flag} {budget} would fit"));
+        let size =
+            |bytes: u64| if bytes < 1 << 24 { bytes.to_string() } else { format!("{}MiB", bytes.div_ceil(1 << 20)) };
+        let both = flag != "--memory" && smallest.peak > *memory;
+        let also = if both { format!(" --memory {}", size(smallest.peak)) } else { String::new() };
+        let possible = if both { smallest.peak } else { needed } <= cluster.memory();
+        let raise = possible.then(|| format!("{flag} {}{also} would fit", size(needed)));
         let grow = self.ranks_that_fit(&smallest).map(|ranks| format!("{ranks} ranks would fit"));
         let help = match (raise, grow) {
             (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
