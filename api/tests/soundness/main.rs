@@ -1,0 +1,15 @@
+//! Whatever the rules, the route finder, the checker and the search allow must compute what one device would.
+//!
+//! The tests draw graphs and plans, run them on ranks, and compare with a naive interpreter. Their seed is fixed;
+//! set `PROPTEST_CASES` and `PROPTEST_RNG_SEED` to look further.
+
+mod checker;
+mod dice;
+mod graphs;
+mod pitfalls;
+mod plans;
+mod reference;
+mod routes;
+mod search;
+mod session;
+mod sketch;

@@ -1,0 +1,154 @@
+//! A naive interpreter in f64: one element at a time, with no shards and no code in common with the kernels.
+
+use std::collections::BTreeMap;
+
+use shardwright_ir::{Binary, Graph, Op, Reduction, Tensor, Unary};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Array {
+    pub(crate) shape: Vec<usize>,
+    pub(crate) elements: Vec<f64>,
+}
+
+/// Every index of a shape, row-major.
+fn indices(shape: &[usize]) -> Vec<Vec<usize>> {
+    shape.iter().fold(vec![vec![]], |outer, &size| {
+        outer.iter().flat_map(|outer| (0..size).map(move |index| [&outer[..], &[index]].concat())).collect()
+    })
+}
+
+fn with(index: &[usize], dim: usize, value: usize) -> Vec<usize> {
+    [&index[..dim], &[value], &index[dim + 1..]].concat()
+}
+
+impl Array {
+    /// The element at an index, broadcasting as NumPy does.
+    fn at(&self, index: &[usize]) -> f64 {
+        let own = self.shape.iter().zip(&index[index.len() - self.shape.len()..]);
+        self.elements[own.fold(0, |flat, (&size, &index)| flat * size + if size == 1 { 0 } else { index })]
+    }
+
+    /// The elements along one dim through an index.
+    fn line(&self, index: &[usize], dim: usize) -> Vec<f64> {
+        (0..self.shape[dim]).map(|at| self.at(&with(index, dim, at))).collect()
+    }
+}
+
+/// The outputs of one run from zero state. `sources` has the inputs and the parameters.
+pub(crate) fn evaluate(graph: &Graph, sources: &BTreeMap<String, Tensor>, sizes: &[usize]) -> Vec<Array> {
+    let mut values: Vec<Array> = Vec::new();
+    for node in graph.values().map(|value| graph.node(value)) {
+        let shape = node.ty().shape(sizes).to_vec();
+        let x: Vec<&Array> = node.operands().iter().map(|operand| &values[operand.index()]).collect();
+        let elements = match node.op() {
+            Op::Input | Op::Parameter => sources[node.path()].to_f32().into_iter().map(f64::from).collect(),
+            Op::State => vec![0.0; shape.iter().product()],
+            Op::Reshape | Op::Cast(_) => x[0].elements.clone(),
+            op => indices(&shape).iter().map(|index| element(op, &x, index)).collect(),
+        };
+        values.push(Array { shape, elements });
+    }
+    graph.outputs().iter().map(|output| values[output.value.index()].clone()).collect()
+}
+
+fn element(op: &Op, x: &[&Array], index: &[usize]) -> f64 {
+    let last = index.len().saturating_sub(1);
+    match *op {
+        Op::Unary(function) => unary(function, x[0].at(index)),
+        Op::Binary(function) => binary(function, x[0].at(index), x[1].at(index)),
+        Op::MatMul { transposed, alpha, beta, .. } => {
+            let right = |k| if transposed { [index[last], k] } else { [k, index[last]] };
+            let term = |k| x[0].at(&with(index, last, k)) * x[1].at(&[&index[..last - 1], &right(k)].concat());
+            let product: f64 = (0..x[0].shape[x[0].shape.len() - 1]).map(term).sum();
+            f64::from(alpha.get()) * product + x.get(2).map_or(0.0, |addend| f64::from(beta.get()) * addend.at(index))
+        }
+        Op::Reduce { reduction, mean, ref dims, keep, .. } => {
+            let mut first = index.to_vec();
+            dims.iter().filter(|_| !keep).for_each(|&dim| first.insert(dim, 0));
+            let reduced = indices(&dims.iter().map(|&dim| x[0].shape[dim]).collect::<Vec<_>>());
+            let terms = reduced.iter().map(|at| {
+                dims.iter().zip(at).for_each(|(&dim, &at)| first[dim] = at);
+                x[0].at(&first)
+            });
+            match reduction {
+                Reduction::Sum => terms.sum::<f64>() / if mean { reduced.len() as f64 } else { 1.0 },
+                Reduction::Max => terms.fold(f64::NEG_INFINITY, f64::max),
+                _ => terms.fold(f64::INFINITY, f64::min),
+            }
+        }
+        Op::Softmax { dim, .. } => softmax(&x[0].line(index, dim))[index[dim]],
+        Op::Norm { centred, epsilon, .. } => {
+            let row = x[0].line(index, last);
+            let mean = if centred { row.iter().sum::<f64>() / row.len() as f64 } else { 0.0 };
+            let variance = row.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / row.len() as f64;
+            let normal = (row[index[last]] - mean) / (variance + f64::from(epsilon.get())).sqrt();
+            normal * x[1].at(index) + x.get(2).map_or(0.0, |bias| bias.at(index))
+        }
+        Op::Transpose { ref order, .. } => {
+            let mut source = index.to_vec();
+            order.iter().zip(index).for_each(|(&dim, &at)| source[dim] = at);
+            x[0].at(&source)
+        }
+        Op::Slice { dim, start, .. } => x[0].at(&with(index, dim, start + index[dim])),
+        Op::Concat { dim, .. } => {
+            let mut places = x.iter().flat_map(|part| (0..part.shape[dim]).map(move |at| (part, at)));
+            places.nth(index[dim]).map(|(part, at)| part.at(&with(index, dim, at))).unwrap()
+        }
+        Op::Embedding => x[0].at(&[x[1].at(&index[..last]) as usize, index[last]]),
+        Op::Select => x[0].at(&[&[index[0], x[1].at(&index[..1]) as usize], &index[1..]].concat()),
+        Op::Rotary { ref frequencies, scale, .. } => {
+            let (half, head) = (frequencies.len(), x[0].line(index, 3));
+            let pair = index[3] % half;
+            let (sin, cos) = (x[1].at(&index[..2]) * f64::from(frequencies[pair].get())).sin_cos();
+            let (a, b) = (head[pair], head[pair + half]);
+            f64::from(scale.get()) * if index[3] < half { a * cos - b * sin } else { b * cos + a * sin }
+        }
+        Op::Attention { scale, causal, window, .. } => {
+            let position = x.get(3).map_or(index[1], |positions| positions.at(&index[..2]) as usize);
+            let seen = |&key: &usize| !causal || (key <= position && window.is_none_or(|size| position - key < size));
+            let kv_head = index[2] / (x[0].shape[2] / x[1].shape[2]);
+            let keys: Vec<_> = (0..x[1].shape[1]).filter(seen).map(|key| [index[0], key, kv_head, index[3]]).collect();
+            let dot = |key| x[0].line(index, 3).iter().zip(x[1].line(key, 3)).map(|(q, k)| q * k).sum::<f64>();
+            let scores: Vec<f64> = keys.iter().map(|key| f64::from(scale.get()) * dot(key)).collect();
+            softmax(&scores).iter().zip(&keys).map(|(weight, key)| weight * x[2].at(key)).sum()
+        }
+        Op::CacheWrite => {
+            let writer = (0..x[1].shape[1]).rfind(|&token| x[2].at(&[index[0], token]) as usize == index[1]);
+            writer.map_or(x[0].at(index), |token| x[1].at(&with(index, 1, token)))
+        }
+        _ => panic!("the reference lacks {op}"),
+    }
+}
+
+fn softmax(scores: &[f64]) -> Vec<f64> {
+    scores.iter().map(|own| 1.0 / scores.iter().map(|other| (other - own).exp()).sum::<f64>()).collect()
+}
+
+fn unary(function: Unary, x: f64) -> f64 {
+    match function {
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Relu => x.max(0.0),
+        Unary::Silu => x / (1.0 + (-x).exp()),
+        Unary::GeluTanh => 0.5 * x * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Tanh => x.tanh(),
+        Unary::Exp => x.exp(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Scale(factor) => x * f64::from(factor.get()),
+        Unary::Offset(offset) => x + f64::from(offset.get()),
+        _ => panic!("the reference lacks {function:?}"),
+    }
+}
+
+fn binary(function: Binary, a: f64, b: f64) -> f64 {
+    match function {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Max => a.max(b),
+        Binary::Min => a.min(b),
+        _ => panic!("the reference lacks {function:?}"),
+    }
+}
