@@ -13,12 +13,15 @@ use crate::strategy::{Strategy, combine};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
+/// An op, the types of its operands and result, and the mesh's axes.
+type OpKey = (Op, Vec<TensorType>, Vec<Axis>);
+
 /// Derives strategies and layouts, and remembers the most recent.
 ///
 /// A key is an op, its types and the mesh's sizes, never a node's identity or name, so repeated layers share one entry.
 #[derive(Debug)]
 pub struct Rules {
-    strategies: LruCache<(Op, Vec<TensorType>, Vec<Axis>), Arc<[Strategy]>>,
+    strategies: LruCache<OpKey, Arc<[Strategy]>>,
     leading: LruCache<(TensorType, Vec<Axis>, Axis, usize), HashSet<Layout>>,
 }
 
