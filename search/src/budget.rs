@@ -120,8 +120,10 @@ impl Fitter<'_, '_, '_> {
             }
         }
         let lower_bound = bands.iter().fold(settled, |least, band| least.min(band.bound));
-        if best.is_none() && cutoff.is_none() && lower_bound.is_finite() {
-            best = self.last_resort([memory, weights])?;
+        let open = cutoff.map_or(lower_bound.is_finite(), |cutoff| !timed_out && lower_bound * (1.0 + CLOSE) < cutoff);
+        if best.is_none() && open {
+            let found = self.last_resort([memory, weights])?;
+            best = found.filter(|found| cutoff.is_none_or(|cutoff| found.objective < cutoff));
         }
         Ok(match best {
             Some(best) => {
