@@ -8,17 +8,20 @@ use lru::LruCache;
 use shardwright_ir::{Axis, Demand, Graph, Layout, Mesh, Op, Placement, TensorType, ValueId};
 
 use crate::choice::choices;
-use crate::demand::{is_chunked, layouts};
+use crate::demand::{is_chunked, layouts, spread};
 use crate::strategy::{Strategy, combine};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+/// An op, the types of its operands and result, and the mesh's axes.
+type OpKey = (Op, Vec<TensorType>, Vec<Axis>);
 
 /// Derives strategies and layouts, and remembers the most recent.
 ///
 /// A key is an op, its types and the mesh's sizes, never a node's identity or name, so repeated layers share one entry.
 #[derive(Debug)]
 pub struct Rules {
-    strategies: LruCache<(Op, Vec<TensorType>, Vec<Axis>), Arc<[Strategy]>>,
+    strategies: LruCache<OpKey, Arc<[Strategy]>>,
     leading: LruCache<(TensorType, Vec<Axis>, Axis, usize), HashSet<Layout>>,
 }
 
@@ -67,12 +70,15 @@ impl Rules {
             Placement::Split(dim) if dim >= ty.dims() => false,
             _ if axis.size() == 1 => true,
             Placement::Split(dim) if ty.sizes()[dim].bound() <= 1 => layout.placement(axis) == Placement::Replicate,
+            // Where other splits leave a rank one index, there is nothing left to chunk.
+            Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) && !layout.is_split_on(axis) => {
+                !layout.is_pending_on(axis) && layout.local_shape(ty, &[])[dim] <= 1
+            }
             _ if layout.placement(axis) != placement => false,
             Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) => is_chunked(layout, axis, dim),
             Placement::Split(dim) => {
                 let key = (ty.clone(), mesh.axes().collect(), axis, dim);
-                let derive = || layouts(ty, mesh, Some((axis, dim))).into_iter().collect();
-                self.leading.get_or_insert(key, derive).contains(&layout.resolved())
+                self.leading.get_or_insert(key, || spread(ty, mesh, axis, dim)).contains(&layout.resolved())
             }
             _ => true,
         }
