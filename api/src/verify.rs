@@ -34,7 +34,8 @@ pub struct Verified {
 /// Runs a plan and one rank on the same seeded tokens, through a full prefill and some decode steps, and compares all
 /// logits. A plan for GPUs runs on as many CPU threads.
 ///
-/// The default tolerance is 0.001 in f32, and looser in 16 bits, where sums in another order round differently.
+/// The default tolerance is 0.001 in f32. In 16 bits, where sums in another order round differently, it is a share
+/// of the largest logit: a tenth in bf16, and an eightieth in f16.
 pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Result<Verified, Error> {
     if let Some(tolerance) = tolerance.filter(|tolerance| !(tolerance.is_finite() && *tolerance >= 0.0)) {
         return Err(Error::bad(format!("the tolerance is {tolerance}, and must be 0 or more")));
@@ -56,9 +57,10 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
 
     let error = |(a, b): (&f32, &f32)| Some((a - b).abs()).filter(|error| error.is_finite()).unwrap_or(f32::MAX);
     let max_abs_error = ours.iter().zip(&theirs).map(error).fold(0.0, f32::max);
+    let largest = theirs.iter().filter(|logit| logit.is_finite()).fold(0.0, |largest, logit| logit.abs().max(largest));
     let tolerance = tolerance.unwrap_or(match workload.dtype {
-        DType::Bf16 => 1.0,
-        DType::F16 => 0.125,
+        DType::Bf16 => largest / 10.0,
+        DType::F16 => largest / 80.0,
         _ => 1e-3,
     });
     let (matches, seeded_weights) = (max_abs_error <= tolerance && max_abs_error < f32::MAX, checkpoint.is_none());

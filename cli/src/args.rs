@@ -35,7 +35,7 @@ pub(crate) enum Command {
     },
     /// Run a plan and one rank on the same tokens, and compare their logits
     Verify {
-        /// The largest difference allowed [default: 0.001 in f32, 0.125 in f16, 1 in bf16]
+        /// The largest difference allowed [default: 0.001 in f32; 1/80 of the largest logit in f16, 1/10 in bf16]
         #[arg(long, value_name = "X", allow_negative_numbers = true)]
         tolerance: Option<f32>,
         #[command(flatten)]

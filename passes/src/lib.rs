@@ -33,8 +33,13 @@ mod program;
 mod time;
 mod widen;
 
-pub use arena::{Memory, padded};
+pub use arena::Memory;
 pub use check::check;
 pub use program::{Action, Buffer, Instruction, Program, Source};
-pub use time::{is_lasting, node_seconds, storage};
-pub use widen::is_widened;
+// What the search and the runtime must agree on with lowering. These are no promise to other crates.
+#[doc(hidden)]
+pub use {
+    arena::padded,
+    time::{is_lasting, node_seconds, storage},
+    widen::is_widened,
+};

@@ -15,6 +15,8 @@ use crate::{Problem, parallel};
 
 /// The most axes of more than one position that a mesh may have in a search.
 const MAX_AXES: usize = 4;
+/// The most ranks in a search. Pricing a collective, and checking one, visit every rank of its group.
+const MAX_RANKS: usize = 1 << 16;
 /// With more such axes than this, they are tied into two groups, in every way, to keep the tables small.
 const FREE_AXES: usize = 3;
 /// So many meshes are solved at once when the best so far is what they must beat. The number is fixed, so that the
@@ -234,6 +236,10 @@ impl<'a> Search<'a> {
         for candidate in candidates {
             let mesh = &candidate.mesh;
             Pricer::new(self.cluster, mesh, self.phases)?;
+            if mesh.ranks() > MAX_RANKS {
+                let cause = format!("{} ranks are more than the limit of {MAX_RANKS} in a search", mesh.ranks());
+                return Err(Error::new(cause).with_help("plan for one replica's share of the devices"));
+            }
             candidate.pins.iter().try_for_each(|pin| self.check(pin, mesh))?;
             let wide: Vec<Axis> = mesh.axes().filter(|axis| axis.size() > 1).collect();
             if wide.len() > MAX_AXES {

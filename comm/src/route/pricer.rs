@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use shardwright_ir::{Axis, Error, Layout, Mesh, Move, Phase};
 
 use super::Hop;
@@ -66,8 +66,10 @@ impl<'a> Pricer<'a> {
     fn spans_of(&self, axes: &[Axis]) -> Vec<Span> {
         let mesh = &self.mesh;
         let leaders = (0..mesh.ranks()).filter(|&rank| axes.iter().all(|&axis| mesh.coordinate(rank, axis) == 0));
+        // Without a device order, groups are shifts of one another, and a shift by whole nodes changes nothing.
+        let (in_order, mut seen) = ((0..mesh.ranks()).all(|rank| mesh.device(rank) == rank), HashSet::new());
         let mut spans = Vec::new();
-        for leader in leaders {
+        for leader in leaders.filter(|leader| !in_order || seen.insert(leader % self.cluster.devices_per_node())) {
             let span = self.cluster.span(mesh.group(leader, axes).into_iter().map(|rank| mesh.device(rank)));
             if !spans.contains(&span) {
                 spans.push(span);
