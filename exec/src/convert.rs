@@ -117,7 +117,7 @@ impl Remote {
         }
     }
 
-    /// Finds the pieces at these run-time sizes. It comes before all else in a run.
+    /// Finds the pieces at these run-time sizes. It must come before the exchange.
     pub(crate) fn locate(&mut self, sizes: &[usize]) {
         self.sent.locate(sizes);
         self.received.locate(sizes);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use memmap2::MmapMut;
-use shardwright_ir::{DType, Error, Layout, Move, Op, Tensor, ValueId, Weights};
+use shardwright_ir::{DType, Error, Layout, Move, Op, Shape, Tensor, ValueId, Weights};
 use shardwright_passes::{Action, Instruction, Program, Source};
 
 use crate::communicator::Communicator;
@@ -18,11 +18,19 @@ struct Slot {
     offset: usize,
     dtype: DType,
     extent: Extent,
+    /// The local shape at the current run-time sizes, and its bytes.
+    shape: Shape,
+    length: usize,
 }
 
 impl Slot {
-    fn bytes(&self, sizes: &[usize]) -> Range<usize> {
-        self.offset..self.offset + self.extent.elements(sizes) * self.dtype.bytes()
+    fn resize(&mut self, sizes: &[usize]) {
+        self.shape = self.extent.shape(sizes);
+        self.length = self.shape.iter().product::<usize>() * self.dtype.bytes();
+    }
+
+    fn bytes(&self) -> Range<usize> {
+        self.offset..self.offset + self.length
     }
 }
 
@@ -80,17 +88,12 @@ impl Rank {
         let whole = |ty| Layout::replicated().shard(ty, mesh, rank);
         for (index, buffer) in program.buffers().iter().enumerate() {
             let shard = buffer.layout.shard(&buffer.ty, mesh, rank);
-            let slot =
-                Slot { offset: buffer.offset, dtype: buffer.ty.dtype(), extent: Extent::new(&buffer.ty, &shard) };
+            let (dtype, extent) = (buffer.ty.dtype(), Extent::new(&buffer.ty, &shard));
+            let mut slot = Slot { offset: buffer.offset, dtype, extent, shape: Shape::new(), length: 0 };
+            slot.resize(&[]);
             match &buffer.source {
                 Some(Source::Parameter(name)) => {
-                    load::read(
-                        weights,
-                        name,
-                        (&buffer.ty, &buffer.layout),
-                        (mesh, rank),
-                        &mut memory[slot.bytes(&[])],
-                    )?;
+                    load::read(weights, name, (&buffer.ty, &buffer.layout), (mesh, rank), &mut memory[slot.bytes()])?;
                 }
                 Some(Source::Input(name)) => {
                     let tensor = program.inputs().iter().position(|input| input.0 == *name);
@@ -108,10 +111,10 @@ impl Rank {
             let transfer = Transfer::new(&buffer.ty, &buffer.layout.shard(&buffer.ty, mesh, rank), &whole(&buffer.ty));
             copies.all(|axis| mesh.coordinate(rank, axis) == 0).then_some(Port { tensor, slot, transfer })
         };
-        Ok(Self {
+        let mut loaded = Self {
             outputs: program.outputs().iter().enumerate().filter_map(output).collect(),
             tasks: program.instructions().iter().map(|i| Task::new(program, i, rank)).collect::<Result<_, _>>()?,
-            sizes: vec![0; program.sizes().len()],
+            sizes: program.sizes().iter().map(|size| size.bound).collect(),
             cpu: Cpu::best(),
             scratch: Scratch::new(),
             received: 0,
@@ -119,21 +122,36 @@ impl Rank {
             slots,
             inputs,
             peers,
-        })
+        };
+        loaded.resize();
+        Ok(loaded)
+    }
+
+    fn resize(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.resize(&self.sizes));
+        for task in &mut self.tasks {
+            if let Work::Remote { remote, .. } = &mut task.work {
+                remote.locate(&self.sizes);
+            }
+        }
     }
 
     /// Takes the next run's sizes, and this rank's slices of its inputs.
     pub(crate) fn feed<'a>(&mut self, sizes: &[usize], input: impl Fn(usize) -> &'a Tensor) {
-        self.sizes.copy_from_slice(sizes);
+        // Decode steps all have the same sizes, so shapes and pieces are found only when those change.
+        if self.sizes != sizes {
+            self.sizes.copy_from_slice(sizes);
+            self.resize();
+        }
         for Port { tensor, slot, transfer } in &self.inputs {
-            transfer.copy(sizes, input(*tensor).bytes(), &mut self.memory[self.slots[*slot].bytes(sizes)]);
+            transfer.copy(sizes, input(*tensor).bytes(), &mut self.memory[self.slots[*slot].bytes()]);
         }
     }
 
     /// Writes this rank's parts of the last run's outputs.
     pub(crate) fn collect(&self, outputs: &mut [Tensor]) {
         for Port { tensor, slot, transfer } in &self.outputs {
-            let shard = &self.memory[self.slots[*slot].bytes(&self.sizes)];
+            let shard = &self.memory[self.slots[*slot].bytes()];
             transfer.copy(&self.sizes, shard, outputs[*tensor].bytes_mut());
         }
     }
@@ -141,14 +159,14 @@ impl Rank {
     pub(crate) fn run(&mut self) -> Result<(), Halt> {
         let Self { memory, slots, sizes, .. } = self;
         self.received = 0;
-        for Task { value, work, inputs, output } in &mut self.tasks {
-            let bytes = |slot: usize| slots[slot].bytes(sizes);
+        for Task { value, work, inputs, output } in &self.tasks {
+            let bytes = |slot: usize| slots[slot].bytes();
             match work {
                 Work::Compute(op) => {
                     let (rest, out) = Rest::around(memory, bytes(*output));
                     let view = |slot: usize, bytes| {
-                        let Slot { dtype, extent, .. } = &slots[slot];
-                        View { bytes, dtype: *dtype, shape: extent.shape(sizes), extent, sizes }
+                        let Slot { dtype, extent, shape, .. } = &slots[slot];
+                        View { bytes, dtype: *dtype, shape, extent, sizes }
                     };
                     // An operand that is updated in place is reached through the result.
                     let operand = |index: usize| match index {
@@ -163,7 +181,6 @@ impl Rank {
                     local.run(sizes, rest.get(bytes(inputs[0])), out);
                 }
                 Work::Remote { remote, pack, unpack } => {
-                    remote.locate(sizes);
                     if let Some(pack) = *pack {
                         let (rest, out) = Rest::around(memory, bytes(pack));
                         remote.sent.stage(sizes, rest.get(bytes(inputs[0])), out);

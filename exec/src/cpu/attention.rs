@@ -42,7 +42,7 @@ pub(super) fn run<L: Lanes>(
 ) -> Result<(), Error> {
     let [q, k, v] = [0, 1, 2].map(call.operand);
     let positions: Option<&[i32]> = call.optional(3).map(|positions| positions.elements());
-    let (&[batch, tokens, heads, width], &[_, keys, kv_heads, _]) = (&q.shape[..], &k.shape[..]) else {
+    let (&[batch, tokens, heads, width], &[_, keys, kv_heads, _]) = (q.shape, k.shape) else {
         return Err(Error::new("attention needs four dims"));
     };
     if let Some(bad) = positions.into_iter().flatten().find(|&&at| !usize::try_from(at).is_ok_and(|at| at < keys)) {

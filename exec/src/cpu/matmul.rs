@@ -13,11 +13,11 @@ pub(super) fn run<L: Lanes>(
     out: &mut [f32],
     panel: &mut Panel,
 ) {
-    let (a, b, shape) = ((call.operand)(0), (call.operand)(1), &call.result.shape);
+    let (a, b, shape) = ((call.operand)(0), (call.operand)(1), call.result.shape);
     // As in PyTorch, an addend that is scaled by zero is ignored, NaN and all.
     let addend = call.optional(2).filter(|_| beta != 0.0);
     if let Some(addend) = &addend {
-        let walk = Walk::new(shape, [&strides(&addend.shape, shape.len())]);
+        let walk = Walk::new(shape, [&strides(addend.shape, shape.len())]);
         let (addend, [step]): (&[f32], _) = (addend.elements(), walk.steps);
         for (out, [from]) in out.chunks_exact_mut(walk.length).zip(walk) {
             match step {

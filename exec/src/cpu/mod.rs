@@ -15,7 +15,7 @@ mod walk;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use shardwright_ir::{DType, Error, Op, Reduction, Shape};
+use shardwright_ir::{DType, Error, Op, Reduction};
 
 use self::lanes::{Lanes, Portable};
 use crate::copy::Extent;
@@ -24,7 +24,7 @@ use crate::copy::Extent;
 pub(crate) struct View<'a> {
     pub(crate) bytes: &'a [u8],
     pub(crate) dtype: DType,
-    pub(crate) shape: Shape,
+    pub(crate) shape: &'a [usize],
     pub(crate) extent: &'a Extent,
     pub(crate) sizes: &'a [usize],
 }
@@ -132,7 +132,7 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
     let x = (call.operand)(0);
     match *call.op {
         Op::Unary(function) => pointwise::unary(lanes, function, x.elements(), out)?,
-        Op::Binary(function) => pointwise::binary(lanes, function, [&x, &(call.operand)(1)], &call.result.shape, out)?,
+        Op::Binary(function) => pointwise::binary(lanes, function, [&x, &(call.operand)(1)], call.result.shape, out)?,
         Op::MatMul { transposed, alpha, beta, .. } => {
             matmul::run(lanes, call, transposed, [alpha.get(), beta.get()], out, &mut scratch.panel);
         }

@@ -35,7 +35,7 @@ pub(super) fn transpose(x: &View<'_>, order: &[usize], out: &mut [u8]) {
         }
     }
     let reordered = |values: &[usize]| order.iter().map(|&dim| values[dim]).collect::<Shape>();
-    let walk = Walk::new(&reordered(&x.shape), [&reordered(&strides(&x.shape, order.len()))]);
+    let walk = Walk::new(&reordered(x.shape), [&reordered(&strides(x.shape, order.len()))]);
     match x.dtype.bytes() {
         2 => gather::<u16>(walk, x.elements(), bytemuck::cast_slice_mut(out)),
         _ => gather::<u32>(walk, x.elements(), bytemuck::cast_slice_mut(out)),

@@ -64,7 +64,7 @@ pub(super) fn binary<L: Lanes>(
 }
 
 fn zip<L: Lanes>(lanes: L, [a, b]: [&View<'_>; 2], shape: &[usize], out: &mut [f32], f: impl Fn(f32, f32) -> f32) {
-    let walk = Walk::new(shape, [&strides(&a.shape, shape.len()), &strides(&b.shape, shape.len())]);
+    let walk = Walk::new(shape, [&strides(a.shape, shape.len()), &strides(b.shape, shape.len())]);
     let (a, b, steps): (&[f32], &[f32], _) = (a.elements(), b.elements(), walk.steps);
     lanes.enabled(
         #[inline(always)]

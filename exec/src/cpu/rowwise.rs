@@ -15,7 +15,7 @@ pub(super) fn reduce<L: Lanes>(
     out: &mut [f32],
 ) {
     let kept: Shape = x.shape.iter().enumerate().map(|(dim, &n)| if dims.contains(&dim) { 1 } else { n }).collect();
-    let walk = Walk::new(&x.shape, [&strides(&x.shape, kept.len()), &strides(&kept, kept.len())]);
+    let walk = Walk::new(x.shape, [&strides(x.shape, kept.len()), &strides(&kept, kept.len())]);
     let (elements, length, along_a_kept_dim): (&[f32], _, _) = (x.elements(), walk.length, walk.steps[1] != 0);
     out.fill(math::identity(reduction));
     lanes.enabled(

@@ -72,11 +72,12 @@ pub(super) fn compute(
         let operand = |index: usize| {
             let (widened, extent) = &inputs[index];
             let local = widened.as_ref().unwrap_or(&operands[index].shards[rank]);
-            View { bytes: local.bytes(), dtype: local.dtype(), shape: local.shape().into(), extent, sizes: &[] }
+            View { bytes: local.bytes(), dtype: local.dtype(), shape: local.shape(), extent, sizes: &[] }
         };
         let dtype = if is_widened(op, None, ty) { DType::F32 } else { ty.dtype() };
         let (mut output, extent) = (Tensor::zeros(dtype, &shard.shape())?, Extent::new(ty, &shard));
-        let result = View { bytes: &[], dtype, shape: shard.shape(), extent: &extent, sizes: &[] };
+        let shape = shard.shape();
+        let result = View { bytes: &[], dtype, shape: &shape, extent: &extent, sizes: &[] };
         let call = Call { op, operands: operands.len(), operand: &operand, result };
         Cpu::best().run(&call, output.bytes_mut(), &mut Scratch::new()).map_err(|error| error.within(op))?;
         Ok(if dtype == ty.dtype() { output } else { output.cast(ty.dtype())? })
