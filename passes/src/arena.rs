@@ -3,6 +3,8 @@
 //! A rank's memory is its weights, then its state, then one arena. Arena buffers are placed largest first, each at the
 //! lowest offset that is free for its whole life. Invariant: two buffers that are alive at once share no byte.
 
+use std::ops::RangeInclusive;
+
 use shardwright_ir::Error;
 
 use crate::{Program, Source};
@@ -81,6 +83,14 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
         buffer.offset = usize::try_from(offsets[buffer.owner]).map_err(|_| too_large())?;
     }
     Ok(memory)
+}
+
+impl Program {
+    /// Each buffer that owns bytes of the arena, with the instructions during which it is needed. An output's life
+    /// ends one past the last instruction.
+    pub fn lives(&self) -> impl Iterator<Item = (usize, RangeInclusive<usize>)> {
+        lives(self).into_iter().map(|life| (life.buffer, life.first..=life.last))
+    }
 }
 
 /// The first and last instruction during which an arena buffer is needed.

@@ -63,6 +63,10 @@ impl PlanFile {
         write_whole(path, &self.to_json())
     }
 
+    pub(crate) fn model(&self) -> &str {
+        &self.0.model
+    }
+
     pub(crate) fn workload(&self) -> Result<Workload, Error> {
         let stored = self.0.workload.as_ref();
         let stored = stored.ok_or_else(|| Error::bad("the plan was made for a graph, not for a language model"))?;

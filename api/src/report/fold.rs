@@ -16,15 +16,15 @@ pub(crate) fn layer_of(path: &str) -> Option<(&str, usize, &str)> {
 }
 
 /// Rows that differ only in their layer's number, as one.
-pub(super) struct Folded<T> {
+pub(crate) struct Folded<T> {
     /// The path, with `*` for all layers or a list such as `{0-3,7}` for some.
-    pub(super) path: String,
-    pub(super) count: usize,
-    pub(super) row: T,
+    pub(crate) path: String,
+    pub(crate) count: usize,
+    pub(crate) row: T,
 }
 
 /// Folds rows, keeping the order in which each first appears. `all` are the paths that `*` stands among.
-pub(super) fn fold<'a, T: Ord + Clone>(
+pub(crate) fn fold<'a, T: Ord + Clone>(
     rows: impl Iterator<Item = (&'a str, T)>,
     all: impl Iterator<Item = &'a str>,
 ) -> Vec<Folded<T>> {

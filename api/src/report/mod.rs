@@ -10,8 +10,8 @@ use shardwright_ir::Collective;
 use shardwright_models::Recipe;
 use shardwright_search::Found;
 
-pub(crate) use self::fold::layer_of;
-pub(crate) use self::text::breakdown;
+pub(crate) use self::fold::{fold, layer_of};
+pub(crate) use self::text::{breakdown, columns};
 use crate::{Error, Planned};
 
 /// A plan in figures. It prints as one screen of text, and serialises as the `--json` of `shardwright plan`.

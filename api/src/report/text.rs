@@ -110,6 +110,12 @@ fn collectives(Planned { graph, program, .. }: &Planned) -> String {
 fn table(header: &[&str], mut rows: Vec<Vec<String>>) -> String {
     let hidden = rows.len().saturating_sub(MOST_ROWS);
     rows.truncate(MOST_ROWS);
+    let more = (hidden > 0).then(|| format!("and {hidden} more rows; the plan file has them all\n"));
+    columns(header, rows) + &more.unwrap_or_default()
+}
+
+/// Rows under a header, in aligned columns.
+pub(crate) fn columns(header: &[&str], mut rows: Vec<Vec<String>>) -> String {
     rows.insert(0, header.iter().map(ToString::to_string).collect());
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<usize> = (0..header.len()).map(width).collect();
@@ -117,8 +123,7 @@ fn table(header: &[&str], mut rows: Vec<Vec<String>>) -> String {
         let cells: String = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
         format!("{}\n", cells.trim_end())
     };
-    let more = (hidden > 0).then(|| format!("and {hidden} more rows; the plan file has them all\n"));
-    rows.iter().map(line).chain(more).collect()
+    rows.iter().map(line).collect()
 }
 
 fn count(count: u64) -> String {
