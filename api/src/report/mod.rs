@@ -112,7 +112,7 @@ impl RecipeReport {
 impl Planned {
     /// The plan in figures.
     pub fn report(&self) -> Result<Report, Error> {
-        let Self { graph, subject, plan, program, verdict } = self;
+        let Self { graph, subject, plan, program, verdict, .. } = self;
         let (mesh, memory) = (program.mesh(), program.memory());
         let mut phases = Vec::new();
         for phase in &subject.phases {
