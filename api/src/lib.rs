@@ -19,6 +19,7 @@
 
 mod calibrate;
 mod error;
+mod explain;
 mod files;
 mod generate;
 mod generator;
@@ -34,6 +35,10 @@ mod workload;
 
 pub use calibrate::calibrate;
 pub use error::{Error, ErrorKind};
+pub use explain::{
+    Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
+    Obstacle, Why,
+};
 pub use files::{open_cluster, save_cluster};
 pub use generate::{Generated, Generation, Sequence, generate};
 pub use generator::Generator;

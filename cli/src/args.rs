@@ -6,6 +6,7 @@ use clap::{Parser, Subcommand};
 use shardwright::ir::Collective;
 use shardwright::parse_bytes;
 
+use crate::explain::Explain;
 use crate::planning::{Planning, device, positive};
 
 /// Finds the fastest way to split a model across devices within their memory, and runs it.
@@ -33,6 +34,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         planning: Planning,
     },
+    /// Say where a saved plan's time and memory go, and why it is as it is
+    Explain(Explain),
     /// Run a plan and one rank on the same tokens, and compare their logits
     Verify {
         /// The largest difference allowed [default: 0.001 in f32, 0.125 in f16, 1 in bf16]

@@ -22,6 +22,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             }
             show(json!(report), report.to_string())?;
         }
+        Command::Explain(explain) => {
+            let (value, text) = explain.run()?;
+            show(value, text)?;
+        }
         Command::Verify { tolerance, planning } => {
             let (model, options) = open(&planning)?;
             let verified = shardwright::verify(&model, &options, tolerance)?;

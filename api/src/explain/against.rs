@@ -1,0 +1,112 @@
+//! Two plans side by side.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+use shardwright_ir::{Op, ValueId};
+
+use super::Explanation;
+use super::names::group;
+use crate::{Error, Planned};
+
+/// How another plan differs from this one. It prints as text. Times are predictions for one step.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// Each plan's model, devices, mesh and workload.
+    pub settings: Change<String>,
+    /// Whether the two do the same work, without which their times say little about the plans.
+    pub same_work: bool,
+    /// The whole step, and then each phase with all its repeats.
+    pub seconds: Vec<Change<f64>>,
+    /// The time of each kind of work, with the largest difference first.
+    pub time_by_kind: Vec<Change<f64>>,
+    /// The time of each module, with the largest difference first.
+    pub time_by_module: Vec<Change<f64>>,
+    /// The peak of the fullest rank, and then each kind of its content.
+    pub bytes: Vec<Change<u64>>,
+    /// The weights and caches of both that they store differently.
+    pub layouts: Vec<Change<String>>,
+}
+
+/// One figure or layout in both plans.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Change<T> {
+    /// What it is of.
+    pub name: String,
+    /// In this plan.
+    pub this: T,
+    /// In the other.
+    pub other: T,
+}
+
+impl Planned {
+    /// Compares this plan with another, which may be for another mesh, cluster or workload.
+    pub fn against(&self, other: &Self) -> Result<Comparison, Error> {
+        let both = [self.explain()?, other.explain()?];
+        let by_difference = |mut changes: Vec<Change<f64>>| {
+            changes.sort_by(|a, b| (b.other - b.this).abs().total_cmp(&(a.other - a.this).abs()));
+            changes
+        };
+        let seconds = pair(&both, |one| {
+            let phases = one.plan.phases.iter().map(|phase| (&*phase.name, phase.repeats as f64 * phase.seconds));
+            [("step", one.plan.step_seconds)].into_iter().chain(phases).collect()
+        });
+        let kinds = pair(&both, |one| one.time_by_kind.iter().map(|kind| (&*kind.kind, kind.seconds)).collect());
+        let modules = pair(&both, |one| one.modules.iter().map(|module| (&*module.path, module.seconds())).collect());
+        let bytes = pair(&both, |one| {
+            let kinds = one.memory_by_kind.iter().map(|kind| (kind.kind, kind.bytes));
+            [("peak", one.plan.peak_bytes)].into_iter().chain(kinds).collect()
+        });
+        let [this_setting, other_setting] = both.map(|one| one.heading);
+        Ok(Comparison {
+            settings: Change { name: "plan".to_owned(), this: this_setting, other: other_setting },
+            same_work: self.subject.phases == other.subject.phases && self.shapes().eq(other.shapes()),
+            seconds,
+            time_by_kind: by_difference(kinds),
+            time_by_module: by_difference(modules),
+            bytes,
+            layouts: self.layouts_against(other),
+        })
+    }
+
+    fn shapes(&self) -> impl Iterator<Item = impl PartialEq> {
+        self.graph.values().map(|value| (self.graph.node(value).op(), self.graph.ty(value)))
+    }
+
+    fn stored(&self) -> impl Iterator<Item = (&str, String)> {
+        let is_stored = |&value: &ValueId| matches!(self.graph.node(value).op(), Op::Parameter | Op::State);
+        self.graph.values().filter(is_stored).map(|value| {
+            let (node, layout) = (self.graph.node(value), &self.plan.stages[0].nodes[value.index()].result.from);
+            (node.path(), layout.text(node.ty(), self.program.mesh()))
+        })
+    }
+
+    fn layouts_against(&self, other: &Self) -> Vec<Change<String>> {
+        let theirs: HashMap<&str, String> = other.stored().collect();
+        let differing = self.stored().filter_map(|(path, ours)| {
+            let theirs = theirs.get(path).filter(|theirs| **theirs != ours)?;
+            Some((path, (ours, theirs.clone()), ()))
+        });
+        let groups = group(&self.graph, differing).into_iter();
+        groups.map(|group| Change { name: group.path, this: group.key.0, other: group.key.1 }).collect()
+    }
+}
+
+/// Lines up the figures of two plans by name. One that a plan lacks is zero there.
+fn pair<T: Default>(both: &[Explanation; 2], figures: impl Fn(&Explanation) -> Vec<(&str, T)>) -> Vec<Change<T>> {
+    let (mut changes, mut places) = (Vec::new(), HashMap::new());
+    for (name, this) in figures(&both[0]) {
+        places.entry(name).or_insert_with(Vec::new).insert(0, changes.len());
+        changes.push(Change { name: name.to_owned(), this, other: T::default() });
+    }
+    for (name, other) in figures(&both[1]) {
+        // Names may repeat, as when a graph's only phase is called `step`.
+        match places.get_mut(name).and_then(Vec::pop) {
+            Some(place) => changes[place].other = other,
+            None => changes.push(Change { name: name.to_owned(), this: T::default(), other }),
+        }
+    }
+    changes
+}

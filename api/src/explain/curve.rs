@@ -1,0 +1,73 @@
+//! Searching again on a plan's own mesh, and the curve of step time against memory that comes of it.
+
+use shardwright_ir::Pin;
+use shardwright_search::{Candidate, Found, Limits, Search, SearchError};
+
+use crate::{Error, Planned};
+
+/// How many budgets are tried, from the smallest plan's up to the fastest plan's.
+const BUDGETS: usize = 10;
+
+/// A plan that was found: the budget that it needs, and its predicted step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Point {
+    pub(super) bytes: u64,
+    pub(super) seconds: f64,
+}
+
+impl Point {
+    pub(super) fn of(found: &Found) -> Self {
+        Self { bytes: found.program.memory().peak, seconds: found.objective }
+    }
+}
+
+impl Planned {
+    pub(super) fn search(&self) -> Search<'_> {
+        Search::new(&self.graph, &self.subject.cluster, &self.subject.phases)
+    }
+
+    /// The plan's mesh, under its pins and some more.
+    pub(super) fn candidate(&self, more: &[Pin]) -> [Candidate; 1] {
+        let mut candidate = Candidate::new(self.program.mesh().clone());
+        candidate.pins = self.pins.iter().chain(more).cloned().collect();
+        [candidate]
+    }
+
+    /// The plan's budget for weights, with this one for everything.
+    pub(super) fn limits(&self, memory: u64) -> Limits<'static> {
+        let mut limits = Limits::default();
+        (limits.memory, limits.param_memory) = (Some(memory), self.subject.param_memory);
+        limits
+    }
+
+    pub(super) fn point(&self) -> Point {
+        Point { bytes: self.program.memory().peak, seconds: self.verdict.objective }
+    }
+
+    /// The plans that no other beats in both time and memory, smallest first. There is at least one.
+    pub(super) fn curve(&self) -> Result<Vec<Point>, Error> {
+        let (search, candidate) = (self.search(), self.candidate(&[]));
+        let within = |memory| match search.best(&candidate, &self.limits(memory)) {
+            Err(SearchError::NoFit) => Ok(None),
+            other => other.map(|found| Some(Point::of(&found))),
+        };
+        let fastest = within(u64::MAX)?.unwrap_or(self.point());
+        let least = search.smallest(&candidate, &self.limits(u64::MAX)).map_or(fastest.bytes, |memory| memory.peak);
+        let (mut points, mut reached) = (vec![self.point(), fastest], fastest.bytes);
+        // Equal ratios, since the curve is steepest near the smallest plan.
+        let ratio = fastest.bytes as f64 / least.max(1) as f64;
+        for step in (0..BUDGETS).rev() {
+            let budget = least.max((least as f64 * ratio.powf(step as f64 / BUDGETS as f64)) as u64);
+            // The best plan of a larger budget is also the best of any budget that it fits.
+            if budget < reached
+                && let Some(point) = within(budget)?
+            {
+                reached = point.bytes;
+                points.push(point);
+            }
+        }
+        points.sort_by(|a, b| a.bytes.cmp(&b.bytes).then(a.seconds.total_cmp(&b.seconds)));
+        points.dedup_by(|larger, kept| larger.seconds >= kept.seconds * (1.0 - 1e-9));
+        Ok(points)
+    }
+}

@@ -1,0 +1,89 @@
+//! A plan as one page that needs nothing else: no script, no font, no request.
+//!
+//! Its size does not grow with ranks or layers: meshes are elided, layers folded and timelines resampled.
+
+mod layer;
+mod memory;
+mod mesh;
+mod plot;
+mod svg;
+mod time;
+
+use std::path::Path;
+
+use shardwright_comm::{format_bytes, format_seconds};
+
+use self::svg::escape;
+use super::Explanation;
+use super::ledger::Ledger;
+use super::text::share;
+use crate::files::write_whole;
+use crate::{Error, Planned};
+
+/// Should a name ever escape its escaping, the browser still runs and fetches nothing.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+
+impl Planned {
+    /// The plan as one self-contained HTML page. Its curve of time against memory takes about a dozen searches.
+    pub fn html(&self) -> Result<String, Error> {
+        let ledger = Ledger::new(self)?;
+        let explanation = self.explain_from(&ledger)?;
+        let card = |id: &str, title: &str, body: String| {
+            format!("<section id=\"{id}\">\n<h2>{title}</h2>\n{body}\n</section>\n")
+        };
+        let left = [
+            card("mesh", "Mesh", mesh::section(self, &explanation)),
+            card("time", "Time by kind", time::kinds(&explanation)),
+            card("recipes", "Against the recipes", time::recipes(self, &explanation)),
+            card("curve", "Step time against memory budget", memory::curve(self)?),
+        ];
+        let right = card("layer", "Layouts in a layer", layer::section(self));
+        let below = [
+            card("memory", "Memory over the step", memory::section(&ledger, &explanation)),
+            card("collectives", "Collectives and their causes", time::collectives(&explanation)),
+            card("modules", "Time and memory by module", time::modules(&explanation)),
+        ];
+        Ok(format!(
+            "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
+             <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\n\
+             <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+             <title>{name}: Shardwright plan</title>\n<style>\n{style}</style>\n</head>\n<body>\n\
+             <header>\n<div><h1>{name}</h1><p>{setting}</p>\
+             <p class=\"note\">Times are predictions, not measurements. Bytes are those of the fullest rank.</p></div>\n\
+             {tiles}\n</header>\n<div class=\"columns\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n\
+             {below}</body>\n</html>\n",
+            name = escape(&self.subject.name),
+            style = include_str!("style.css"),
+            setting = escape(&self.setting()),
+            tiles = self.tiles(&explanation),
+            left = left.concat(),
+            below = below.concat(),
+        ))
+    }
+
+    /// Writes [`html`](Self::html) to a file, whole or not at all.
+    pub fn save_html(&self, path: &Path) -> Result<(), Error> {
+        write_whole(path, &self.html()?)
+    }
+
+    fn tiles(&self, explanation: &Explanation) -> String {
+        let plan = &explanation.plan;
+        let talking: f64 = explanation.collectives.iter().map(|cause| cause.seconds).sum();
+        let gap = match 100.0 * (plan.objective / plan.lower_bound - 1.0) {
+            // A plan that was edited, or priced by another release, has lost its bound.
+            f64::INFINITY => ("unknown".to_owned(), "gap to optimal"),
+            gap if gap > 0.0 => (format!("{:.2}%", (gap * 100.0).ceil() / 100.0), "at most from optimal"),
+            _ => ("optimal".to_owned(), if self.pins.is_empty() { "by the search's bound" } else { "under its pins" }),
+        };
+        let tiles = [
+            (format_seconds(plan.step_seconds), "predicted step".to_owned()),
+            (if talking > 0.0 { share(talking, plan.step_seconds) } else { "0%".into() }, "in collectives".to_owned()),
+            (format_bytes(plan.peak_bytes), format!("of {} per rank", format_bytes(self.subject.memory))),
+            (gap.0, gap.1.to_owned()),
+        ];
+        let tile = |(value, label): (String, String)| {
+            format!("<li><strong>{}</strong>{}</li>", escape(&value), escape(&label))
+        };
+        format!("<ul class=\"tiles\">{}</ul>", tiles.map(tile).concat())
+    }
+}

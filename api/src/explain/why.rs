@@ -1,0 +1,271 @@
+//! What else a plan could have done with some tensors, and what the best whole plan would then cost.
+//!
+//! Comparing one op's strategies would mislead, since a change of layout moves work into its neighbours. So each
+//! alternative is pinned, and everything else is searched again.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+use shardwright_ir::{Axis, Demand, Graph, Op, Pattern, Pin, Placement, Plan, Reduction, ValueId};
+use shardwright_search::{Candidate, Search, SearchError};
+
+use super::names::{Group, group, module_of, or_root};
+use crate::{Error, Planned};
+
+/// The most tensors that one question examines, with repeated layers counted once.
+const MOST_DECISIONS: usize = 16;
+/// With more combinations over the mesh's axes than this, only one axis is changed at a time.
+const MOST_COMBINATIONS: usize = 25;
+
+/// The alternatives for the tensors that a pattern matches. It prints as text. Times are predictions for one step.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Why {
+    /// The names of the mesh's axes.
+    pub axes: Vec<String>,
+    /// The step of the plan as it is.
+    pub step_seconds: f64,
+    /// One for each tensor, with repeated layers taken together.
+    pub decisions: Vec<Decision>,
+    /// The matching tensors that were left unexamined, to bound the work.
+    pub skipped: Vec<String>,
+}
+
+/// The layout of one tensor, or of the same one in several layers.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Decision {
+    /// A weight's or cache's name, or `the output of` a module that has neither.
+    pub name: String,
+    /// Its type.
+    pub shape: String,
+    /// The layouts that the plan holds it in, each with its number of tensors.
+    pub layouts: BTreeMap<String, usize>,
+    /// The fastest first, and last those that are ruled out.
+    pub alternatives: Vec<Alternative>,
+}
+
+/// The best whole plan that was found with a tensor placed in one way.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Alternative {
+    /// For each mesh axis, how the tensor is held and used: `R`, `S0`, `P`; or `gathered`, as FSDP has a weight.
+    pub placements: Vec<String>,
+    /// Whether this is what the plan does.
+    pub chosen: bool,
+    /// The full layouts that the search settled on, each with its number of tensors.
+    pub layouts: BTreeMap<String, usize>,
+    /// The step. Where the budget rules it out, this is with no budget; where a pin does, there is none.
+    pub step_seconds: Option<f64>,
+    /// The peak of that plan's fullest rank.
+    pub peak_bytes: Option<u64>,
+    /// What rules it out, if anything does.
+    pub ruled_out: Option<Obstacle>,
+}
+
+/// Why the search could not have taken an [`Alternative`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "by", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// It contradicts the plan's recipe, hints or pins.
+    Pin,
+    /// No plan with it fits the budget for everything on a rank.
+    Memory {
+        /// The peak of the smallest plan with it.
+        needs: u64,
+        /// The budget.
+        budget: u64,
+    },
+    /// No plan with it fits the budget for weights.
+    ParamMemory {
+        /// The weights of the smallest plan with it.
+        needs: u64,
+        /// The budget.
+        budget: u64,
+    },
+}
+
+/// What a tensor may do along one axis.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Placed(Placement),
+    Gathered,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Placed(placement) => placement.fmt(f),
+            Self::Gathered => f.write_str("gathered"),
+        }
+    }
+}
+
+impl Planned {
+    /// Tries other placements for the weights and caches that a pattern matches, or that lie in a module that it
+    /// matches; a module with neither stands for its output.
+    ///
+    /// Each alternative is a search on the plan's mesh, within its budgets and under its pins.
+    pub fn why(&self, pattern: &Pattern) -> Result<Why, Error> {
+        let (graph, mesh, search) = (&self.graph, self.program.mesh(), self.search());
+        let mut groups = matching(graph, pattern)?;
+        let skipped = groups.split_off(groups.len().min(MOST_DECISIONS)).into_iter().map(|group| group.0).collect();
+        let decide = |(name, values): (String, Vec<ValueId>)| {
+            let mut alternatives = Vec::new();
+            for ways in self.combinations(values[0]) {
+                alternatives.extend(self.alternative(&search, &values, &ways)?);
+            }
+            let order = |one: &Alternative| (one.ruled_out.is_some(), !one.chosen, one.step_seconds.is_none());
+            let seconds = |one: &Alternative| one.step_seconds.unwrap_or(0.0);
+            alternatives.sort_by(|a, b| order(a).cmp(&order(b)).then(seconds(a).total_cmp(&seconds(b))));
+            let (shape, layouts) = (graph.ty(values[0]).to_string(), self.layouts(&self.plan, &values));
+            Ok(Decision { name, shape, layouts, alternatives })
+        };
+        Ok(Why {
+            axes: mesh.axes().map(|axis| mesh.name(axis)).collect(),
+            step_seconds: self.verdict.objective,
+            decisions: groups.into_iter().map(decide).collect::<Result<_, Error>>()?,
+            skipped,
+        })
+    }
+
+    fn layouts(&self, plan: &Plan, values: &[ValueId]) -> BTreeMap<String, usize> {
+        let mut layouts = BTreeMap::new();
+        for &value in values {
+            let layout = plan.stages[0].nodes[value.index()].result.to();
+            *layouts.entry(layout.text(self.graph.ty(value), self.program.mesh())).or_default() += 1;
+        }
+        layouts
+    }
+
+    /// The alternatives to try, each a way for every axis.
+    fn combinations(&self, value: ValueId) -> Vec<Vec<Way>> {
+        let (node, mesh) = (self.graph.node(value), self.program.mesh());
+        let long = |&dim: &usize| node.ty().sizes()[dim].bound() > 1;
+        let splits = (0..node.ty().dims()).filter(long).map(Placement::Split);
+        let mut ways: Vec<Way> = [Placement::Replicate].into_iter().chain(splits).map(Way::Placed).collect();
+        match node.op() {
+            Op::Parameter if node.ty().dims() > 0 && long(&0) => ways.push(Way::Gathered),
+            op if !op.is_source() => ways.push(Way::Placed(Placement::Pending(Reduction::Sum))),
+            _ => {}
+        }
+        let along = |axis: Axis| if axis.size() > 1 { &ways[..] } else { &ways[..1] };
+        if mesh.axes().map(|axis| along(axis).len()).product::<usize>() <= MOST_COMBINATIONS {
+            return mesh.axes().fold(vec![Vec::new()], |starts, axis| {
+                starts.iter().flat_map(|start| along(axis).iter().map(|&way| [start, &[way][..]].concat())).collect()
+            });
+        }
+        let held = self.plan.stages[0].nodes[value.index()].result.to();
+        let planned: Vec<Way> = held.placements(mesh).into_iter().map(Way::Placed).collect();
+        let mut all = vec![planned.clone()];
+        for axis in mesh.axes() {
+            for &way in along(axis).iter().filter(|&&way| way != planned[axis.index()]) {
+                let mut changed = planned.clone();
+                changed[axis.index()] = way;
+                all.push(changed);
+            }
+        }
+        all
+    }
+
+    fn pins_for(&self, values: &[ValueId], ways: &[Way]) -> Vec<Pin> {
+        let (graph, mut pins) = (&self.graph, Vec::new());
+        for &value in values {
+            // A weight that was only held in some way would be converted back to suit the plan. A bias is the
+            // exception: its op may need it as a pending sum, so that it is added once.
+            let is_bias = graph.users(value).any(|(user, port)| graph.signature(user).addend() == Some(port));
+            let binds_users = *graph.node(value).op() == Op::Parameter && !is_bias;
+            for (axis, &way) in self.program.mesh().axes().zip(ways).filter(|pair| pair.0.size() > 1) {
+                let (held, read) = match way {
+                    Way::Placed(placement) => (Demand::Held(axis, placement), binds_users.then_some(placement)),
+                    Way::Gathered => (Demand::Chunked(axis, 0), Some(Placement::Replicate)),
+                };
+                pins.push(Pin::new(value, held));
+                pins.extend(read.map(|read| Pin::new(value, Demand::Read(axis, read))));
+            }
+        }
+        pins
+    }
+
+    /// `None` if the ops around the tensor cannot work that way at all.
+    fn alternative(&self, search: &Search<'_>, values: &[ValueId], ways: &[Way]) -> Result<Option<Alternative>, Error> {
+        let pins = self.pins_for(values, ways);
+        let (candidate, limits) = (self.candidate(&pins), self.limits(self.subject.memory));
+        let mut unlimited = self.limits(u64::MAX);
+        unlimited.param_memory = None;
+        let (found, ruled_out) = match search.best(&candidate, &limits) {
+            Ok(found) => (Some(found), None),
+            Err(_) => match search.best(&candidate, &unlimited) {
+                Ok(found) => (Some(found), Some(self.over_budget(search, &candidate)?)),
+                Err(_) => {
+                    let mut alone = candidate;
+                    alone[0].pins = pins;
+                    if self.pins.is_empty() || search.best(&alone, &unlimited).is_err() {
+                        return Ok(None);
+                    }
+                    (None, Some(Obstacle::Pin))
+                }
+            },
+        };
+        let layouts = found.as_ref().map(|found| self.layouts(&found.plan, values)).unwrap_or_default();
+        let step_seconds = found.as_ref().map(|found| found.objective);
+        let as_fast = |seconds: f64| (seconds - self.verdict.objective).abs() <= 1e-9 * seconds;
+        Ok(Some(Alternative {
+            placements: ways.iter().map(ToString::to_string).collect(),
+            chosen: ruled_out.is_none()
+                && step_seconds.is_some_and(as_fast)
+                && layouts == self.layouts(&self.plan, values),
+            layouts,
+            step_seconds,
+            peak_bytes: found.map(|found| found.program.memory().peak),
+            ruled_out,
+        }))
+    }
+
+    fn over_budget(&self, search: &Search<'_>, candidate: &[Candidate]) -> Result<Obstacle, SearchError> {
+        let smallest = search.smallest(candidate, &self.limits(self.subject.memory))?;
+        Ok(match self.subject.param_memory.filter(|&budget| smallest.parameters > budget) {
+            Some(budget) => Obstacle::ParamMemory { needs: smallest.parameters, budget },
+            None => Obstacle::Memory { needs: smallest.peak, budget: self.subject.memory },
+        })
+    }
+}
+
+/// A path, and before it each module that it lies in, outermost first.
+fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('.').map(|dot| &path[..dot.0]).chain([path])
+}
+
+/// The tensors that a pattern stands for, by name, with repeated layers together.
+fn matching(graph: &Graph, pattern: &Pattern) -> Result<Vec<(String, Vec<ValueId>)>, Error> {
+    let mut matched: BTreeMap<&str, Vec<ValueId>> = BTreeMap::new();
+    for value in graph.values().filter(|&value| *graph.node(value).op() != Op::Input) {
+        let path = lineage(graph.node(value).path()).find(|path| !path.is_empty() && pattern.matches(path));
+        path.into_iter().for_each(|path| matched.entry(path).or_default().push(value));
+    }
+    let mut tensors = BTreeMap::new();
+    for (module, values) in &matched {
+        // Operands too, since a tied weight bears the name of only one of its modules.
+        let near = values.iter().flat_map(|value| graph.node(*value).operands().iter().chain([value]));
+        let stored = near.filter(|&&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
+        let stored: Vec<_> = stored.map(|&value| (value, graph.node(value).path())).collect();
+        tensors.extend(values.last().filter(|_| stored.is_empty()).map(|&output| (output, *module)));
+        tensors.extend(stored);
+    }
+    if tensors.is_empty() {
+        let weight = graph.parameters().nth(graph.parameters().count() / 2);
+        let module = weight.or(graph.values().next_back()).map(|value| module_of(graph, value));
+        let example = module.filter(|path| !path.is_empty()).or(weight.map(|weight| graph.node(weight).path()));
+        let help = example.map_or("this graph has no named modules or weights".to_owned(), |path| {
+            format!("give a whole path such as `{path}`; `*` stands for one segment, and `...` for any number")
+        });
+        return Err(Error::bad(format!("the pattern `{pattern}` matches no module or weight")).help(help));
+    }
+    let keyed = tensors.into_iter().map(|(value, path)| (path, (graph.node(value).op(), graph.ty(value)), value));
+    let named = |Group { path, key: (op, _), items }: Group<(&Op, _), ValueId>| {
+        (if op.is_source() { path } else { format!("the output of {}", or_root(&path)) }, items)
+    };
+    Ok(group(graph, keyed).into_iter().map(named).collect())
+}
