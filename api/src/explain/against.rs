@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Serialize;
+use shardwright_comm::format_bytes;
 use shardwright_ir::{Op, ValueId};
 
 use super::Explanation;
@@ -13,7 +14,7 @@ use crate::{Error, Planned};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// Each plan's model, devices, mesh and workload.
+    /// Each plan's model, devices, mesh, workload and budget.
     pub settings: Change<String>,
     /// Whether the two do the same work, without which their times say little about the plans.
     pub same_work: bool,
@@ -59,9 +60,16 @@ impl Planned {
             let kinds = one.memory_by_kind.iter().map(|kind| (kind.kind, kind.bytes));
             [("peak", one.plan.peak_bytes)].into_iter().chain(kinds).collect()
         });
-        let [this_setting, other_setting] = both.map(|one| one.heading);
+        let setting = |planned: &Self, explanation: &Explanation| {
+            let recipe = planned.verdict.recipe.as_ref().map(|recipe| format!(", recipe {recipe}")).unwrap_or_default();
+            format!("{}; budget {}{recipe}", explanation.heading, format_bytes(planned.subject.memory))
+        };
         Ok(Comparison {
-            settings: Change { name: "plan".to_owned(), this: this_setting, other: other_setting },
+            settings: Change {
+                name: "plan".to_owned(),
+                this: setting(self, &both[0]),
+                other: setting(other, &both[1]),
+            },
             same_work: self.subject.phases == other.subject.phases && self.shapes().eq(other.shapes()),
             seconds,
             time_by_kind: by_difference(kinds),

@@ -54,10 +54,10 @@ impl Planned {
         let fastest = within(u64::MAX)?.unwrap_or(self.point());
         let least = search.smallest(&candidate, &self.limits(u64::MAX)).map_or(fastest.bytes, |memory| memory.peak);
         let (mut points, mut reached) = (vec![self.point(), fastest], fastest.bytes);
-        // Equal ratios, since the curve is steepest near the smallest plan.
+        // Budgets crowd towards the smallest plan, where the curve is steepest.
         let ratio = fastest.bytes as f64 / least.max(1) as f64;
         for step in (0..BUDGETS).rev() {
-            let budget = least.max((least as f64 * ratio.powf(step as f64 / BUDGETS as f64)) as u64);
+            let budget = least.max((least as f64 * ratio.powf((step as f64 / BUDGETS as f64).powf(1.5))) as u64);
             // The best plan of a larger budget is also the best of any budget that it fits.
             if budget < reached
                 && let Some(point) = within(budget)?

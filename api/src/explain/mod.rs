@@ -4,6 +4,7 @@ mod against;
 mod causes;
 mod curve;
 mod ledger;
+mod matching;
 mod names;
 mod page;
 mod reopen;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use shardwright_ir::{Axis, Graph, Layout, Mesh, Op, ValueId};
+use shardwright_ir::{Axis, Graph, Mesh, Op, ValueId};
 
 use crate::report::{fold, layer_of};
 
@@ -72,9 +72,4 @@ pub(super) fn value_name(op: &Op, path: &str) -> String {
 
 pub(super) fn axis_names(axes: &[Axis], mesh: &Mesh) -> Vec<String> {
     axes.iter().map(|&axis| mesh.name(axis)).collect()
-}
-
-/// A placement for each mesh axis: `R`, `S0`, `P`.
-pub(super) fn placements(layout: &Layout, mesh: &Mesh) -> Vec<String> {
-    layout.placements(mesh).iter().map(ToString::to_string).collect()
 }

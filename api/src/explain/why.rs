@@ -3,14 +3,14 @@
 //! Comparing one op's strategies would mislead, since a change of layout moves work into its neighbours. So each
 //! alternative is pinned, and everything else is searched again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
-use shardwright_ir::{Axis, Demand, Graph, Op, Pattern, Pin, Placement, Plan, Reduction, ValueId};
+use shardwright_ir::{Axis, Demand, Op, Pattern, Pin, Placement, Plan, Reduction, ValueId};
 use shardwright_search::{Candidate, Search, SearchError};
 
-use super::names::{Group, group, module_of, or_root};
+use super::matching::matching;
 use crate::{Error, Planned};
 
 /// The most tensors that one question examines, with repeated layers counted once.
@@ -42,7 +42,7 @@ pub struct Decision {
     pub shape: String,
     /// The layouts that the plan holds it in, each with its number of tensors.
     pub layouts: BTreeMap<String, usize>,
-    /// The fastest first, and last those that are ruled out.
+    /// The plan's own, then the others from the fastest, and last those that are ruled out.
     pub alternatives: Vec<Alternative>,
 }
 
@@ -51,6 +51,7 @@ pub struct Decision {
 #[non_exhaustive]
 pub struct Alternative {
     /// For each mesh axis, how the tensor is held and used: `R`, `S0`, `P`; or `gathered`, as FSDP has a weight.
+    /// Where the plan's own layers differ, its row lists them: `R/S0`.
     pub placements: Vec<String>,
     /// Whether this is what the plan does.
     pub chosen: bool,
@@ -117,6 +118,10 @@ impl Planned {
             for ways in self.combinations(values[0]) {
                 alternatives.extend(self.alternative(&search, &values, &ways)?);
             }
+            // Pins cannot spell every plan: its layers may differ, or its splits cut through heads.
+            if !alternatives.iter().any(|one| one.chosen) {
+                alternatives.push(self.as_planned(&values));
+            }
             let order = |one: &Alternative| (one.ruled_out.is_some(), !one.chosen, one.step_seconds.is_none());
             let seconds = |one: &Alternative| one.step_seconds.unwrap_or(0.0);
             alternatives.sort_by(|a, b| order(a).cmp(&order(b)).then(seconds(a).total_cmp(&seconds(b))));
@@ -138,6 +143,22 @@ impl Planned {
             *layouts.entry(layout.text(self.graph.ty(value), self.program.mesh())).or_default() += 1;
         }
         layouts
+    }
+
+    fn as_planned(&self, values: &[ValueId]) -> Alternative {
+        let placement = |axis| {
+            let held = values.iter().map(|value| self.plan.stages[0].nodes[value.index()].result.to());
+            let all: BTreeSet<String> = held.map(|layout| layout.placement(axis).to_string()).collect();
+            Vec::from_iter(all).join("/")
+        };
+        Alternative {
+            placements: self.program.mesh().axes().map(placement).collect(),
+            chosen: true,
+            layouts: self.layouts(&self.plan, values),
+            step_seconds: Some(self.verdict.objective),
+            peak_bytes: Some(self.program.memory().peak),
+            ruled_out: None,
+        }
     }
 
     /// The alternatives to try, each a way for every axis.
@@ -180,6 +201,10 @@ impl Planned {
             for (axis, &way) in self.program.mesh().axes().zip(ways).filter(|pair| pair.0.size() > 1) {
                 let (held, read) = match way {
                     Way::Placed(placement) => (Demand::Held(axis, placement), binds_users.then_some(placement)),
+                    // Only the last split of a dim can be in chunks.
+                    Way::Gathered if ways[axis.index() + 1..].contains(&way) => {
+                        (Demand::Held(axis, Placement::Split(0)), Some(Placement::Replicate))
+                    }
                     Way::Gathered => (Demand::Chunked(axis, 0), Some(Placement::Replicate)),
                 };
                 pins.push(Pin::new(value, held));
@@ -231,41 +256,4 @@ impl Planned {
             None => Obstacle::Memory { needs: smallest.peak, budget: self.subject.memory },
         })
     }
-}
-
-/// A path, and before it each module that it lies in, outermost first.
-fn lineage(path: &str) -> impl Iterator<Item = &str> {
-    path.match_indices('.').map(|dot| &path[..dot.0]).chain([path])
-}
-
-/// The tensors that a pattern stands for, by name, with repeated layers together.
-fn matching(graph: &Graph, pattern: &Pattern) -> Result<Vec<(String, Vec<ValueId>)>, Error> {
-    let mut matched: BTreeMap<&str, Vec<ValueId>> = BTreeMap::new();
-    for value in graph.values().filter(|&value| *graph.node(value).op() != Op::Input) {
-        let path = lineage(graph.node(value).path()).find(|path| !path.is_empty() && pattern.matches(path));
-        path.into_iter().for_each(|path| matched.entry(path).or_default().push(value));
-    }
-    let mut tensors = BTreeMap::new();
-    for (module, values) in &matched {
-        // Operands too, since a tied weight bears the name of only one of its modules.
-        let near = values.iter().flat_map(|value| graph.node(*value).operands().iter().chain([value]));
-        let stored = near.filter(|&&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
-        let stored: Vec<_> = stored.map(|&value| (value, graph.node(value).path())).collect();
-        tensors.extend(values.last().filter(|_| stored.is_empty()).map(|&output| (output, *module)));
-        tensors.extend(stored);
-    }
-    if tensors.is_empty() {
-        let weight = graph.parameters().nth(graph.parameters().count() / 2);
-        let module = weight.or(graph.values().next_back()).map(|value| module_of(graph, value));
-        let example = module.filter(|path| !path.is_empty()).or(weight.map(|weight| graph.node(weight).path()));
-        let help = example.map_or("this graph has no named modules or weights".to_owned(), |path| {
-            format!("give a whole path such as `{path}`; `*` stands for one segment, and `...` for any number")
-        });
-        return Err(Error::bad(format!("the pattern `{pattern}` matches no module or weight")).help(help));
-    }
-    let keyed = tensors.into_iter().map(|(value, path)| (path, (graph.node(value).op(), graph.ty(value)), value));
-    let named = |Group { path, key: (op, _), items }: Group<(&Op, _), ValueId>| {
-        (if op.is_source() { path } else { format!("the output of {}", or_root(&path)) }, items)
-    };
-    Ok(group(graph, keyed).into_iter().map(named).collect())
 }

@@ -5,11 +5,11 @@
 
 use std::collections::HashMap;
 
-use shardwright_ir::{Layout, Move, Op, Route, ValueId};
+use shardwright_ir::{Layout, Mesh, Move, Op, Route, ValueId};
 
 use super::svg::{Colour, Svg, clip, escape, legend, note};
 use crate::Planned;
-use crate::explain::names::{axis_names, group, kind_of, layer_path, placements, value_name, within_layer};
+use crate::explain::names::{axis_names, group, kind_of, layer_path, value_name, within_layer};
 
 /// The most differently planned layers that are drawn, and the most ops of each.
 const MOST_LAYERS: usize = 4;
@@ -18,7 +18,7 @@ const BOX_WIDTH: f64 = 168.0;
 const COLUMN: f64 = BOX_WIDTH + 12.0;
 const GAP: f64 = 22.0;
 /// The characters that fit across a box.
-const CHARACTERS: usize = 25;
+const CHARACTERS: usize = 22;
 
 struct Strip {
     class: &'static str,
@@ -79,8 +79,9 @@ pub(super) fn section(planned: &Planned) -> String {
     }
     let axes: Vec<_> = program.mesh().axes().collect();
     let key = format!(
-        "Placements along {}: R is replicated, S0 is split on dim 0, P is a pending sum. Thin strips are weights and \
-         caches; red ones are collectives. Point at one for its full layout.",
+        "Placements along {}: R is replicated, S0 is split on dim 0, P is a pending sum, and * marks a split \
+         in whole heads or other factors. Thin strips are weights and caches; red ones are collectives. Point at one \
+         for its full layout.",
         axis_names(&axes, program.mesh()).join(", ")
     );
     legend(drawer.seen, "pale") + &html + &note(&key)
@@ -89,7 +90,7 @@ pub(super) fn section(planned: &Planned) -> String {
 impl Drawer<'_> {
     fn strip(&mut self, class: &'static str, label: String, value: ValueId, layout: &Layout) -> Strip {
         let (node, mesh) = (self.planned.graph.node(value), self.planned.program.mesh());
-        let short = placements(layout, mesh).join(" ");
+        let short = short(layout, mesh);
         let colour = self.seen.iter().find(|seen| seen.1 == short).map(|seen| seen.0).unwrap_or_else(|| {
             let hues = self.seen.iter().filter(|seen| seen.0 != Colour::Grey).count();
             let colour = if *layout == Layout::replicated() { Colour::Grey } else { Colour::nth(hues) };
@@ -108,7 +109,7 @@ impl Drawer<'_> {
             let label = format!("{} {}", step.kind, axis_names(&step.axes, mesh).join("+"));
             let (name, [from, to]) =
                 (value_name(node.op(), node.path()), [from, &step.to].map(|l| l.text(node.ty(), mesh)));
-            let (tip, layout) = (format!("{label} of {name}\n{from} to {to}"), placements(&step.to, mesh).join(" "));
+            let (tip, layout) = (format!("{label} of {name}\n{from} to {to}"), short(&step.to, mesh));
             Strip { class: "strong", colour: Colour::RED, label, layout, tip }
         });
         strips.collect()
@@ -117,6 +118,7 @@ impl Drawer<'_> {
     fn blocks(&mut self, ops: &[ValueId]) -> Vec<Block> {
         let (graph, nodes) = (&self.planned.graph, &self.planned.plan.stages[0].nodes);
         let (mut blocks, mut block_of) = (Vec::<Block>::new(), HashMap::new());
+        let is_private = |value| graph.users(value).count() == 1;
         for &value in ops {
             let (node, plan) = (graph.node(value), &nodes[value.index()]);
             let (mut strips, mut parents) = (Vec::new(), Vec::new());
@@ -128,16 +130,20 @@ impl Drawer<'_> {
                     strips.extend(self.collectives(operand, held));
                 } else if !source.op().is_source() {
                     parents.push(*block_of.entry(operand).or_insert_with(|| {
-                        let strips = vec![self.strip("pale thin", "from before".to_owned(), operand, held.to())];
+                        let strips = vec![self.strip("pale thin", "input".to_owned(), operand, held.to())];
                         blocks.push(Block { strips, parents: Vec::new(), row: 0 });
                         blocks.len() - 1
                     }));
                 }
-                strips.extend(self.collectives(operand, route));
+                // Under its producer it is plain which operand is converted, but there it would seem to serve all users.
+                let sole = block_of.get(&operand).filter(|_| is_private(operand));
+                sole.map_or(&mut strips, |&parent| &mut blocks[parent].strips).extend(self.collectives(operand, route));
             }
             let after = self.collectives(value, &plan.result);
             // A reshape that moves nothing would only make the picture longer.
-            if let (Op::Reshape, [], [], &[parent]) = (node.op(), &strips[..], &after[..], &parents[..]) {
+            if let (Op::Reshape, [], [], &[parent]) = (node.op(), &strips[..], &after[..], &parents[..])
+                && is_private(node.operands()[0])
+            {
                 block_of.insert(value, parent);
                 continue;
             }
@@ -174,7 +180,7 @@ impl Drawer<'_> {
             for strip in &block.strips {
                 let (middle, ink) = (y + strip.height() / 2.0, if strip.class == "strong" { "inverse" } else { "" });
                 let size = if strip.class == "pale" { "" } else { "small" };
-                let room = (CHARACTERS + if size.is_empty() { 0 } else { 5 }).saturating_sub(strip.layout.len() + 1);
+                let room = (CHARACTERS + if size.is_empty() { 0 } else { 3 }).saturating_sub(strip.layout.len() + 1);
                 svg.rect(strip.class, strip.colour, [x, y, BOX_WIDTH, strip.height()], &strip.tip);
                 svg.text(&format!("{size} {ink}"), (x + 7.0, middle), &clip(&strip.label, room.max(4)));
                 svg.text(&format!("mono end {ink}"), (x + BOX_WIDTH - 6.0, middle), &strip.layout);
@@ -185,6 +191,14 @@ impl Drawer<'_> {
         let rest = (ops.len() > MOST_OPS).then(|| note(&format!("The first {MOST_OPS} of {} ops.", ops.len())));
         svg.finish(width, tops[tops.len() - 1] - GAP + 1.0) + &rest.unwrap_or_default()
     }
+}
+
+/// A placement for each axis. Without its mark, a change between two kinds of split would seem to change nothing.
+fn short(layout: &Layout, mesh: &Mesh) -> String {
+    let on_factor =
+        |axis| layout.splits().iter().any(|split| split.axis.overlaps(axis) && split.outer * split.unit > 1);
+    let placement = |axis| format!("{}{}", layout.placement(axis), if on_factor(axis) { "*" } else { "" });
+    mesh.axes().map(placement).collect::<Vec<_>>().join(" ")
 }
 
 /// For each block, the free column that is nearest to its leftmost parent's.

@@ -92,7 +92,7 @@ fn close_up(Ledger { planned, live, fullest, .. }: &Ledger<'_>) -> String {
             layer_path(path(moment)).filter(|&layer| moment == 0 || layer_path(path(moment - 1)) != Some(layer));
         if let Some(layer) = layer.filter(|_| x > labelled + 120.0 && x < RIGHT - 90.0) {
             svg.line("axis", Colour::Grey, [(x, BOTTOM), (x, BOTTOM + 18.0)]);
-            svg.text("faint", (x + 4.0, BOTTOM + 13.0), &clip(layer, 18));
+            svg.text("faint", (x + 4.0, BOTTOM + 13.0), &clip(layer, 20));
             labelled = x;
         }
     }
@@ -107,11 +107,11 @@ pub(super) fn curve(planned: &Planned) -> Result<String, Error> {
     let (low, high) = (smallest.bytes as f64, if near { most.max(budget) } else { most } as f64);
     let margin = (0.08 * (high - low)).max(0.02 * high);
     let x = Scale::fitting(Unit::Bytes, (low - margin).max(0.85 * low), high + margin);
-    let y = Scale::fitting(Unit::Seconds, 0.85 * fastest.seconds, 1.1 * smallest.seconds.max(own.seconds));
+    let y = Scale::fitting(Unit::Seconds, 0.9 * fastest.seconds, 1.1 * smallest.seconds.max(own.seconds));
     let at = |point: Point| (x.x(point.bytes as f64), y.y(point.seconds));
 
     let mut svg = plot::start(Some(x), y);
-    svg.rect("pale shade", Colour::Grey, [LEFT, TOP, at(smallest).0 - LEFT, BOTTOM - TOP], "no plan fits");
+    svg.rect("pale shade", Colour::Grey, [LEFT, TOP, at(smallest).0 - LEFT, BOTTOM - TOP], "no plan was found");
     if near {
         let at = x.x(budget as f64);
         svg.line("limit", Colour::Grey, [(at, TOP), (at, BOTTOM)]);
@@ -130,5 +130,5 @@ pub(super) fn curve(planned: &Planned) -> Result<String, Error> {
         1 => format!("The fastest plan found on this mesh is also the smallest: {}.", tip(fastest)),
         _ => format!("Searched again on this mesh, from {} to {}.", tip(smallest), tip(fastest)),
     };
-    Ok(plot::finish(svg) + &note(&range))
+    Ok(plot::finish(svg) + &note(&range) + &note("No plan was found for a budget in the grey band."))
 }

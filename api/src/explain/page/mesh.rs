@@ -9,7 +9,7 @@ use crate::explain::text::seconds;
 
 const MOST_COLUMNS: usize = 16;
 const MOST_ROWS: usize = 6;
-const CELL: (f64, f64) = (31.0, 25.0);
+const ROW: f64 = 25.0;
 
 /// The positions that are drawn: all of them, or the first few, a gap and the last.
 fn shown(count: usize, most: usize) -> Vec<Option<usize>> {
@@ -32,22 +32,27 @@ pub(super) fn section(planned: &Planned, explanation: &Explanation) -> String {
         coordinates.collect::<Vec<_>>().join(", ")
     };
     let left = 6.5 * place(mesh.ranks() - 1, major).len() as f64 + if major.is_empty() { 0.0 } else { 8.0 };
+    let pitch = 10.0 + 7.0 * (mesh.ranks() - 1).to_string().len().max(3) as f64;
     let mut svg = Svg::default();
     svg.text("faint", (left, 7.0), &format!("{} →", mesh.name(minor)));
     for (line, row) in rows.iter().enumerate() {
-        let y = 18.0 + line as f64 * CELL.1;
+        let y = 18.0 + line as f64 * ROW;
         row.inspect(|row| svg.text("faint end", (left - 6.0, y + 11.0), &place(row * minor.size(), major)));
         for (index, column) in columns.iter().enumerate() {
-            let x = left + index as f64 * CELL.0;
+            let x = left + index as f64 * pitch;
             let rank = row.zip(*column).map(|(row, column)| row * minor.size() + column);
             if let Some(rank) = rank {
                 let tip = format!("rank {rank}: {}; node {}", place(rank, &axes), node_of(rank));
-                svg.rect("pale round", Colour::nth(node_of(rank) % 8), [x, y, CELL.0 - 3.0, CELL.1 - 3.0], &tip);
+                svg.rect("pale round", Colour::nth(node_of(rank) % 8), [x, y, pitch - 3.0, ROW - 3.0], &tip);
             }
-            svg.text("small middle", (x + 14.0, y + 11.0), &rank.map_or("…".to_owned(), |rank| rank.to_string()));
+            svg.text(
+                "small middle",
+                (x + pitch / 2.0 - 1.5, y + 11.0),
+                &rank.map_or("…".to_owned(), |rank| rank.to_string()),
+            );
         }
     }
-    let drawing = svg.finish(left + columns.len() as f64 * CELL.0, 18.0 + rows.len() as f64 * CELL.1);
+    let drawing = svg.finish(left + columns.len() as f64 * pitch, 18.0 + rows.len() as f64 * ROW);
 
     let row = |&axis: &Axis| {
         let mut nodes: Vec<usize> = mesh.group(0, &[axis]).into_iter().map(node_of).collect();
@@ -70,6 +75,6 @@ pub(super) fn section(planned: &Planned, explanation: &Explanation) -> String {
         let time = seconds(causes.map(|cause| cause.seconds).sum());
         vec![escape(&format!("{}={}", mesh.name(axis), axis.size())), spans, split, time]
     };
-    let header = ["axis", "a group spans", "splits", "its collectives"];
+    let header = ["axis", "a group spans", "splits", "collectives over it"];
     drawing + &note("Ranks, coloured by the node that they are on.") + &table("words", &header, axes.iter().map(row))
 }

@@ -5,7 +5,7 @@ use shardwright_comm::{format_bytes, format_seconds};
 use super::svg::{Colour, Svg};
 
 const WIDTH: f64 = 540.0;
-const HEIGHT: f64 = 190.0;
+const HEIGHT: f64 = 216.0;
 pub(super) const LEFT: f64 = 62.0;
 pub(super) const RIGHT: f64 = WIDTH - 22.0;
 pub(super) const TOP: f64 = 16.0;
@@ -33,7 +33,7 @@ impl Scale {
 
     /// Logarithmic if the range is so wide that its low end would otherwise vanish.
     pub(super) fn fitting(unit: Unit, low: f64, high: f64) -> Self {
-        Self { logarithmic: low > 0.0 && high > 10.0 * low, ..Self::new(unit, low, high) }
+        Self { logarithmic: low > 0.0 && high > 5.0 * low, ..Self::new(unit, low, high) }
     }
 
     fn fraction(self, value: f64) -> f64 {
@@ -52,12 +52,14 @@ impl Scale {
     /// A few round values in the range, each with its label.
     fn ticks(self) -> Vec<(f64, String)> {
         let values: Vec<f64> = if self.logarithmic {
-            let all =
-                |base: f64| (self.low.log(base).ceil() as i32..=self.high.log(base) as i32).map(move |n| base.powi(n));
-            let all: Vec<f64> = match self.unit {
-                Unit::Bytes => all(2.0).collect(),
-                Unit::Seconds => all(10.0).flat_map(|power| [0.3 * power, power, 3.0 * power]).collect(),
+            let all = |base: f64| {
+                (self.low.log(base).floor() as i32..=self.high.log(base).ceil() as i32).map(move |n| base.powi(n))
             };
+            let mut all: Vec<f64> = match self.unit {
+                Unit::Bytes => all(2.0).collect(),
+                Unit::Seconds => all(10.0).flat_map(|power| [1.0, 2.0, 5.0].map(|times| times * power)).collect(),
+            };
+            all.retain(|value| (self.low..=self.high).contains(value));
             all.iter().copied().step_by(all.len().div_ceil(6).max(1)).collect()
         } else {
             let rough = (self.high - self.low) / 5.0;

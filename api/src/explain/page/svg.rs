@@ -9,12 +9,9 @@ pub(super) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// At most so many characters, keeping the end, where paths differ.
+/// At most so many characters. A tooltip has the rest.
 pub(super) fn clip(text: &str, most: usize) -> String {
-    match text.chars().count().checked_sub(most) {
-        Some(excess @ 1..) => ['…'].into_iter().chain(text.chars().skip(excess + 1)).collect(),
-        _ => text.to_owned(),
-    }
+    if text.chars().count() > most { text.chars().take(most - 1).chain(['…']).collect() } else { text.to_owned() }
 }
 
 /// A colour of the page. The style sheet gives each hue a strong and a pale shade for light and for dark screens.

@@ -14,7 +14,7 @@ const MOST_PHASES: usize = 6;
 pub(super) fn kinds(Explanation { plan, time_by_kind, .. }: &Explanation) -> String {
     let (talk, work): (Vec<&KindTime>, Vec<&KindTime>) = time_by_kind.iter().partition(|kind| kind.collective);
     let (named, rest) = work.split_at(work.len().min(NAMED_OPS));
-    let cool = [Colour::BLUE, Colour::TEAL, Colour::VIOLET, Colour::Hue(120)];
+    let cool = [Colour::BLUE, Colour::TEAL, Colour::VIOLET, Colour::Hue(100)];
     let warm = [Colour::RED, Colour::Hue(32), Colour::Hue(335), Colour::Hue(50), Colour::Hue(305)];
     fn alone<'a>((kind, colour): (&'a &'a KindTime, Colour)) -> (Colour, &'a str, &'a [&'a KindTime]) {
         (colour, &kind.kind, std::slice::from_ref(kind))
