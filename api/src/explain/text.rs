@@ -118,7 +118,8 @@ impl fmt::Display for Explanation {
 }
 
 fn layout_list(layouts: &BTreeMap<String, usize>) -> String {
-    let counted = |(layout, count)| if layouts.len() > 1 { format!("{count} x {layout}") } else { format!("{layout}") };
+    let counted =
+        |(layout, count): (&String, _)| if layouts.len() > 1 { format!("{count} x {layout}") } else { layout.clone() };
     layouts.iter().map(counted).collect::<Vec<_>>().join(", ")
 }
 

@@ -135,7 +135,7 @@ impl Drawer<'_> {
                         blocks.len() - 1
                     }));
                 }
-                // Under its producer it is plain which operand is converted, but there it would seem to serve all users.
+                // Under its producer it is plain which operand is converted, so long as no other op reads it.
                 let sole = block_of.get(&operand).filter(|_| is_private(operand));
                 sole.map_or(&mut strips, |&parent| &mut blocks[parent].strips).extend(self.collectives(operand, route));
             }

@@ -49,7 +49,8 @@ impl Planned {
              <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
              <title>{name}: Shardwright plan</title>\n<style>\n{style}</style>\n</head>\n<body>\n\
              <header>\n<div><h1>{name}</h1><p>{setting}</p>\
-             <p class=\"note\">Times are predictions, not measurements. Bytes are those of the fullest rank.</p></div>\n\
+             <p class=\"note\">Times are predictions, not measurements. Bytes are those of the fullest rank.</p>\
+             </div>\n\
              {tiles}\n</header>\n<div class=\"columns\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n\
              {below}</body>\n</html>\n",
             name = escape(&self.subject.name),
