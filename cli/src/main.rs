@@ -5,6 +5,7 @@
 mod args;
 mod commands;
 mod explain;
+mod hints;
 mod planning;
 mod progress;
 

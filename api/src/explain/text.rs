@@ -130,7 +130,7 @@ impl Alternative {
         };
         let note = match self.ruled_out {
             None => if self.chosen { "the plan" } else { "" }.to_owned(),
-            Some(Obstacle::Pin) => "ruled out by the plan's recipe or pins".to_owned(),
+            Some(Obstacle::Pin) => "ruled out by the plan's recipe, hints or pins".to_owned(),
             Some(Obstacle::Memory { needs, budget }) => over("needs", needs, budget),
             Some(Obstacle::ParamMemory { needs, budget }) => over("weights need", needs, budget),
         };
