@@ -7,26 +7,18 @@ use shardwright_ir::{Graph, Op, Pattern, ValueId};
 use super::names::{Group, group, module_of, or_root};
 use crate::Error;
 
-/// A path, and before it each module that it lies in, outermost first.
-fn lineage(path: &str) -> impl Iterator<Item = &str> {
-    path.match_indices('.').map(|dot| &path[..dot.0]).chain([path])
-}
-
 /// The tensors that a pattern stands for, by name, with repeated layers together.
 pub(super) fn matching(graph: &Graph, pattern: &Pattern) -> Result<Vec<(String, Vec<ValueId>)>, Error> {
-    let mut matched: BTreeMap<&str, Vec<ValueId>> = BTreeMap::new();
-    for value in graph.values().filter(|&value| *graph.node(value).op() != Op::Input) {
-        let path = lineage(graph.node(value).path()).find(|path| !path.is_empty() && pattern.matches(path));
-        path.into_iter().for_each(|path| matched.entry(path).or_default().push(value));
-    }
-    let mut tensors = BTreeMap::new();
-    for (module, values) in &matched {
-        // Operands too, since a tied weight bears the name of only one of its modules.
-        let near = values.iter().flat_map(|value| graph.node(*value).operands().iter().chain([value]));
-        let stored = near.filter(|&&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
-        let stored: Vec<_> = stored.map(|&value| (value, graph.node(value).path())).collect();
-        tensors.extend(values.last().filter(|_| stored.is_empty()).map(|&output| (output, *module)));
-        tensors.extend(stored);
+    let is_stored = |value: &ValueId| matches!(graph.node(*value).op(), Op::Parameter | Op::State);
+    let by_name = |value: ValueId| (value, graph.node(value).path());
+    let mut tensors: BTreeMap<ValueId, &str> =
+        graph.values().filter(is_stored).map(by_name).filter(|named| pattern.matches(named.1)).collect();
+    let modules = graph.modules();
+    for module in modules.iter().filter(|module| pattern.matches(&module.path)) {
+        let read = module.ops.iter().flat_map(|&op| graph.node(op).operands());
+        let stored: Vec<ValueId> = read.chain(&module.parameters).copied().filter(is_stored).collect();
+        tensors.extend(module.outputs.last().filter(|_| stored.is_empty()).map(|&output| (output, &*module.path)));
+        tensors.extend(stored.into_iter().map(by_name));
     }
     if tensors.is_empty() {
         let weight = graph.parameters().nth(graph.parameters().count() / 2);
