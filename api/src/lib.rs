@@ -56,3 +56,7 @@ pub use shardwright_ir as ir;
 pub use shardwright_models::{Model, Progress, Recipe};
 pub use shardwright_passes::Program;
 pub use verify::{Verified, verify};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

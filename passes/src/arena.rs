@@ -1,9 +1,12 @@
 //! Gives every buffer its offset, so that a run allocates nothing and the predicted peak is the real one.
 //!
-//! A rank's memory is its weights, then its state, then one arena. Arena buffers are placed largest first, each at the
-//! lowest offset that is free for its whole life. Invariant: two buffers that are alive at once share no byte.
+//! A rank's memory is its weights, then its state, then one arena. Arena buffers are placed in turn, each at the
+//! lowest offset that is free for its whole life. Largest first usually wastes nothing. Where it does, the buffers that
+//! stick out go first in the next try, and other orders are tried too. Invariant: two buffers that are alive at once share no byte.
 
 use std::ops::RangeInclusive;
+
+use std::cmp::Reverse;
 
 use shardwright_ir::Error;
 
@@ -11,6 +14,9 @@ use crate::{Program, Source};
 
 /// A cache line, and the widest SIMD load.
 const ALIGNMENT: u64 = 64;
+/// How many placements are tried from each first order, until the waste is under one part in `SLACK`.
+const TRIES: usize = 10;
+const SLACK: u64 = 500;
 
 /// The room that a buffer of so many bytes takes.
 pub fn padded(bytes: u64) -> u64 {
@@ -51,33 +57,12 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
     }
 
     let lives = lives(program);
-    let mut neighbours = vec![Vec::new(); bytes.len()];
-    let mut alive: Vec<&Life> = Vec::new();
-    // A buffer avoids only those placed before it: the larger ones, and the earlier among equals.
-    let order = |buffer: usize| (std::cmp::Reverse(bytes[buffer]), buffer);
-    for life in &lives {
-        alive.retain(|other| other.last >= life.first);
-        for other in &alive {
-            let (a, b) = (life.buffer, other.buffer);
-            if order(a) < order(b) { neighbours[b].push(a) } else { neighbours[a].push(b) }
-        }
-        alive.push(life);
-        memory.live = memory.live.max(alive.iter().map(|life| padded(bytes[life.buffer])).sum());
+    let (placed, live) = pack(&lives, &lives.iter().map(|life| padded(bytes[life.buffer])).collect::<Vec<_>>());
+    for (life, offset) in lives.iter().zip(placed) {
+        offsets[life.buffer] = memory.peak + offset;
+        memory.arena = memory.arena.max(offset + padded(bytes[life.buffer]));
     }
-    let mut waiting: Vec<usize> = lives.iter().map(|life| life.buffer).collect();
-    waiting.sort_unstable_by_key(|&buffer| order(buffer));
-    for buffer in waiting {
-        let (size, mut offset) = (padded(bytes[buffer]), memory.peak);
-        neighbours[buffer].sort_unstable_by_key(|&other| offsets[other]);
-        for &other in &neighbours[buffer] {
-            if offset + size <= offsets[other] {
-                break;
-            }
-            offset = offset.max(offsets[other] + padded(bytes[other]));
-        }
-        offsets[buffer] = offset;
-        memory.arena = memory.arena.max(offset + size - memory.peak);
-    }
+    memory.live = live;
     memory.peak += memory.arena;
     for buffer in &mut program.buffers {
         buffer.offset = usize::try_from(offsets[buffer.owner]).map_err(|_| too_large())?;
@@ -91,6 +76,60 @@ impl Program {
     pub fn lives(&self) -> impl Iterator<Item = (usize, RangeInclusive<usize>)> {
         lives(self).into_iter().map(|life| (life.buffer, life.first..=life.last))
     }
+}
+
+/// An offset for each life, and the most bytes that are alive at once.
+fn pack(lives: &[Life], sizes: &[u64]) -> (Vec<u64>, u64) {
+    let (mut neighbours, mut alive, mut live) = (vec![Vec::new(); lives.len()], Vec::<usize>::new(), 0);
+    for (index, life) in lives.iter().enumerate() {
+        alive.retain(|&other| lives[other].last >= life.first);
+        alive.iter().for_each(|&other| neighbours[other].push(index));
+        neighbours[index].clone_from(&alive);
+        alive.push(index);
+        live = live.max(alive.iter().map(|&other| sizes[other]).sum());
+    }
+    let length = |index: usize| (lives[index].last - lives[index].first + 1) as u64;
+    let ranks: [&dyn Fn(usize) -> u64; 3] =
+        [&|index| sizes[index], &|index| sizes[index].saturating_mul(length(index)), &|index| {
+            (lives.len() - index) as u64
+        }];
+    let (mut best, mut lowest) = (Vec::new(), u64::MAX);
+    for rank in ranks {
+        let mut promotions = vec![0; lives.len()];
+        for _ in 0..TRIES {
+            let mut order: Vec<usize> = (0..lives.len()).collect();
+            order.sort_by_cached_key(|&index| Reverse((promotions[index], rank(index))));
+            let offsets = first_fit(&order, sizes, &neighbours);
+            let ends = offsets.iter().zip(sizes).map(|(offset, size)| offset + size);
+            ends.clone().zip(&mut promotions).for_each(|(end, promotions)| *promotions += usize::from(end > live));
+            let top = ends.max().unwrap_or(0);
+            if top < lowest {
+                (best, lowest) = (offsets, top);
+            }
+            if lowest <= live + live / SLACK {
+                return (best, live);
+            }
+        }
+    }
+    (best, live)
+}
+
+fn first_fit(order: &[usize], sizes: &[u64], neighbours: &[Vec<usize>]) -> Vec<u64> {
+    let (mut offsets, mut taken) = (vec![None; sizes.len()], Vec::new());
+    for &index in order {
+        taken.clear();
+        taken.extend(neighbours[index].iter().filter_map(|&other| offsets[other].map(|start| (start, sizes[other]))));
+        taken.sort_unstable();
+        let mut offset = 0;
+        for &(start, size) in &taken {
+            if offset + sizes[index] <= start {
+                break;
+            }
+            offset = offset.max(start + size);
+        }
+        offsets[index] = Some(offset);
+    }
+    offsets.into_iter().flatten().collect()
 }
 
 /// The first and last instruction during which an arena buffer is needed.

@@ -104,8 +104,11 @@ impl Fitter<'_, '_, '_> {
             let (bound, objective) = (attempt.found.lower_bound.max(band.bound), attempt.found.objective);
             let saved = objective - *fastest.get_or_insert(objective);
             let need = if attempt.peak() <= memory { 0 } else { self.pinned.need(&attempt.choices)? };
-            // Later cuts go further below the need, so that a long run of near-equal needs does not use up the bands.
-            let cut = (need - need / 64 * (solved as u64 / 6)).min(memory - lasting + 1);
+            // A wide band is halved, so that a long run of near-equal needs does not use up the solves.
+            let (wide, stored) =
+                (need > band.least + band.least / 2, attempt.peak() - attempt.found.program.memory().arena);
+            let cut = if wide { need.midpoint(band.least).max(memory - stored + 1).min(need) } else { need };
+            let cut = cut.min(memory - lasting + 1);
             if cut > band.least {
                 bands.push(Band { cap: Some(cut - 1), bound, ..band });
                 let cap = band.cap.or(Some(memory - lasting));
@@ -211,6 +214,9 @@ impl Fitter<'_, '_, '_> {
             Err(Unsolved::Cutoff { lower_bound } | Unsolved::NotFound { lower_bound }) => return Ok(Err(lower_bound)),
             Err(Unsolved::Forbidden | Unsolved::OverBudget { .. }) => return Ok(Err(f64::INFINITY)),
         };
+        if cap.map(|cap| self.pinned.learn(&solution.choices, cap)).transpose()? == Some(true) {
+            return self.solve(aim, cap, budgets, cutoff);
+        }
         let (plan, program) = self.pinned.lower(&solution.choices)?;
         let (objective, timed_out) = (self.pinned.seconds(&program)?, solution.timed_out);
         debug_assert!(aim != Aim::Seconds || (solution.cost - objective).abs() <= 2.0 * TIE_BREAK * objective);

@@ -41,7 +41,7 @@ pub(crate) fn fold<'a, T: Ord + Clone>(
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_key(|group| group.1.0);
-    let folded = |((prefix, suffix, row), (_, count, numbers)): ((&str, &str, T), (usize, usize, BTreeSet<usize>))| {
+    let folded = |((prefix, suffix, row), (_, count, numbers)): (_, (_, _, BTreeSet<usize>))| {
         let middle = match numbers.len() {
             0 => String::new(),
             2.. if layers.get(prefix) == Some(&numbers) => "*".to_owned(),

@@ -58,3 +58,15 @@ fn a_spoilt_or_newer_plan_is_refused() {
         folder.fails("verify llama3 --plan spoilt.json", 2, says);
     }
 }
+
+/// The fixture is never made anew: every later release must open it as it is.
+#[test]
+fn a_plan_of_version_1_opens_whole_and_runs() {
+    let (folder, stored) = (Folder::new(), include_str!("../fixtures/plan-v1.json"));
+    fs::write(folder.path("v1.json"), stored).unwrap();
+    let plan = folder.json("plan llama3 --plan v1.json");
+    assert_eq!(plan["layouts"]["model.layers.0.mlp.down_proj.weight"], "(dp, tp)");
+    assert_eq!(plan["hints"].as_array().unwrap().len(), 1);
+    let ids = |flags| folder.json(&format!("generate llama3 --ignore-eos {flags} --prompt shards"))["ids"].take();
+    assert_eq!(ids("--plan v1.json"), ids("--ranks 1 --max-new-tokens 6"));
+}

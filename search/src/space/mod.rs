@@ -8,6 +8,7 @@
 //! Variables that are alike share one menu and links one table, so the work here does not grow with the layers.
 
 mod build;
+mod crowds;
 mod needs;
 mod plan;
 mod problem;

@@ -2,13 +2,15 @@
 //!
 //! The bytes in use at a moment are a sum over all values then alive, and the solver takes only terms of one or two
 //! variables. So an op's own tensors, and the two ends and the staging of a conversion, count at their real size, and
-//! every bystander at its smallest. Invariant: no plan's arena is smaller than any need of its choices.
+//! every bystander at its smallest; `crowds` then adds what the largest
+//! bystanders of an op really take. Invariant: no plan's arena is smaller than any need of its choices.
 
 use hashbrown::HashMap;
 use shardwright_comm::Hop;
 use shardwright_ir::{Error, Op, ValueId};
 use shardwright_passes::{is_lasting, padded, storage};
 
+use super::crowds::Crowds;
 use super::{Link, Space};
 
 pub(super) struct Needs {
@@ -16,6 +18,7 @@ pub(super) struct Needs {
     pub(super) bystanders: Vec<u64>,
     /// For each variable, if the value that it holds stands by while other ops run: how many alike there are.
     pub(super) waiting: Vec<Option<usize>>,
+    pub(super) crowds: Crowds,
     /// For each link, its entry in `tables`.
     pub(super) table_of: Vec<usize>,
     /// A table of seconds, with the need of each of its pairs.
@@ -66,7 +69,13 @@ impl Space<'_> {
             }
             table_of.push(table);
         }
-        Ok(Needs { bystanders, waiting: self.waiting(), table_of, tables })
+        Ok(Needs {
+            crowds: Crowds::new(self, &bystanders, least),
+            bystanders,
+            waiting: self.waiting(),
+            table_of,
+            tables,
+        })
     }
 
     fn waiting(&self) -> Vec<Option<usize>> {

@@ -1,5 +1,7 @@
 //! A space under pins and a cap on working memory, as a problem for the solver.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -28,6 +30,8 @@ pub(crate) struct Pinned<'s, 'a> {
     /// Menus, with the options that are left of each.
     masks: Vec<(usize, Vec<bool>)>,
     mask_of: Vec<usize>,
+    /// The kinds of crowd that are held to a cap.
+    minded: RefCell<BTreeSet<usize>>,
 }
 
 impl<'a> Space<'a> {
@@ -65,7 +69,7 @@ impl<'a> Space<'a> {
             }
             masks.push((variable.menu, allowed));
         }
-        Ok(Pinned { space: self, mesh, masks, mask_of })
+        Ok(Pinned { space: self, mesh, masks, mask_of, minded: RefCell::default() })
     }
 }
 
@@ -94,7 +98,14 @@ impl Pinned<'_, '_> {
             needs.tables[table].1[choices[link.from] * space.menu(link.to).choices.len() + choices[link.to]]
         };
         let pairs = space.links.iter().zip(&needs.table_of).map(pair);
-        Ok(choices.iter().enumerate().map(own).chain(pairs).max().unwrap_or(0))
+        let crowds = needs.crowds.needs(space, choices).map(|crowd| crowd.1);
+        Ok(choices[..space.variables.len()].iter().enumerate().map(own).chain(pairs).chain(crowds).max().unwrap_or(0))
+    }
+
+    /// Makes later problems mind every kind of crowd that these choices take past the cap. Says whether any is new.
+    pub(crate) fn learn(&self, choices: &[usize], cap: u64) -> Result<bool, Error> {
+        let broken = self.space.needs()?.crowds.needs(self.space, choices).filter(|crowd| crowd.1 > cap);
+        Ok(broken.filter(|crowd| self.minded.borrow_mut().insert(crowd.0)).count() > 0)
     }
 
     /// The problem, without the options and pairs that need more of the arena than `cap`.
@@ -132,6 +143,10 @@ impl Pinned<'_, '_> {
         for (index, link) in space.links.iter().enumerate() {
             let table = needs.map_or(&seconds[link.table], |needs| &capped[needs.table_of[index]]);
             problem.add_edge(link.from, link.to, table.clone()).map_err(|error| Error::new(error.to_string()))?;
+        }
+        if let Some((needs, cap)) = needs.zip(cap) {
+            let constrain = |&kind: &usize| needs.crowds.constrain(space, kind, cap, &mut problem);
+            self.minded.borrow().iter().try_for_each(constrain).map_err(|error| Error::new(error.to_string()))?;
         }
         Ok(problem)
     }
