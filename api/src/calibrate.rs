@@ -16,7 +16,7 @@ use crate::planned::start;
 use crate::{Error, SeededWeights, machine};
 
 /// How long each probe is repeated for.
-const PATIENCE: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_millis(400);
 /// The side of a probe's weight matrices.
 const WIDTH: usize = 1024;
 /// Bytes of weights across all ranks: well beyond any cache.

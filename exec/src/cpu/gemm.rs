@@ -4,6 +4,8 @@
 //! rows in A, memory sets the pace, and B streams straight through the registers. With many, a strip of B is widened
 //! into a panel that stays in the cache while every row of A passes over it.
 
+use std::ops::Range;
+
 use super::lanes::{Element, Lanes, MAX_WIDTH};
 
 /// The most rows of a strip of B. Deep strips are best, since C is loaded and stored once for each.
@@ -76,8 +78,13 @@ impl<E: Element> Product<'_, E> {
         match (self.transposed, self.m <= FEW_ROWS[usize::from(!self.transposed)] || self.k == 0) {
             (true, true) => enabled!(self.by_dots(lanes, c)),
             (false, true) => enabled!(self.by_rows(lanes, c)),
-            _ if L::REGISTERS >= 32 => enabled!(self.by_panels::<L, 4>(lanes, c, bytemuck::cast_slice_mut(panel))),
-            _ => enabled!(self.by_panels::<L, 2>(lanes, c, bytemuck::cast_slice_mut(panel))),
+            _ => {
+                // A last strip that is at most half full is cheaper as a narrow one.
+                let rest = self.n % (4 * L::WIDTH);
+                let wide = if L::REGISTERS < 32 { 0 } else { self.n - if rest <= 2 * L::WIDTH { rest } else { 0 } };
+                enabled!(self.by_panels::<L, 4>(lanes, 0..wide, c, bytemuck::cast_slice_mut(panel)));
+                enabled!(self.by_panels::<L, 2>(lanes, wide..self.n, c, bytemuck::cast_slice_mut(panel)));
+            }
         }
     }
 
@@ -185,13 +192,19 @@ impl<E: Element> Product<'_, E> {
 
     /// Many rows: strips of B that are `V` vectors wide.
     #[inline(always)]
-    fn by_panels<L: Lanes, const V: usize>(&self, lanes: L, c: &mut [f32], panel: &mut [[L::Vector; V]]) {
+    fn by_panels<L: Lanes, const V: usize>(
+        &self,
+        lanes: L,
+        columns: Range<usize>,
+        c: &mut [f32],
+        panel: &mut [[L::Vector; V]],
+    ) {
         // Rows are taken in blocks, so that their part of A stays in the second-level cache from strip to strip.
         let (block, width) = (TILE_ROWS * 32, V * L::WIDTH);
         let depth = self.k.div_ceil(self.k.div_ceil(DEPTH)).next_multiple_of(2 * L::WIDTH);
         for first in (0..self.m).step_by(block) {
             let end = self.m.min(first + block);
-            for column in (0..self.n).step_by(width) {
+            for column in columns.clone().step_by(width) {
                 for start in (0..self.k).step_by(depth) {
                     let panel = &mut panel[..depth.min(self.k - start)];
                     if self.transposed {

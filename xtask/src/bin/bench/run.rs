@@ -14,7 +14,9 @@ use crate::targets::{Targets, median, status_bytes};
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const PREFILL: usize = 128;
 const DECODE: usize = 32;
-const REPEATS: usize = 7;
+/// Generations in a round, as in PyTorch's driver.
+const REPEATS: usize = 3;
+const ROUNDS: usize = 3;
 
 /// Milliseconds for the prefill, and for one decode step.
 type Times = [f64; 2];
@@ -27,59 +29,95 @@ struct Ours {
     resident: Option<f64>,
 }
 
+/// Each contender's best times over the rounds.
+#[derive(Default)]
+struct Table(Vec<(String, Times)>);
+
+impl Table {
+    fn add(&mut self, name: &str, times: Times) {
+        match self.0.iter_mut().find(|row| row.0 == name) {
+            Some(row) => row.1 = least(row.1, times),
+            None => self.0.push((name.to_owned(), times)),
+        }
+    }
+
+    /// Adds the modes in a driver's result, each under the name that `name` gives it.
+    fn add_modes(&mut self, modes: &Value, name: impl Fn(&str) -> String) -> Result<()> {
+        for (mode, result) in modes.as_object().into_iter().flatten() {
+            let time = |key| result[key].as_f64().with_context(|| format!("{} gave no {key}", name(mode)));
+            self.add(&name(mode), [time("prefill_ms")?, time("decode_ms_per_token")?]);
+        }
+        Ok(())
+    }
+
+    /// The best time in each phase among the rows that start so.
+    fn best(&self, prefix: &str) -> Option<Times> {
+        self.0.iter().filter(|row| row.0.starts_with(prefix)).map(|row| row.1).reduce(least)
+    }
+}
+
+fn least(a: Times, b: Times) -> Times {
+    [a[0].min(b[0]), a[1].min(b[1])]
+}
+
 pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     let model = Model::open(MODEL, Progress::default())?;
-    let shared = if peers { shared("PyTorch and llama.cpp") } else { None };
+    let drivers = if peers { shared("PyTorch and llama.cpp").map(|folder| folder.join("peers")) } else { None };
     let packages = ["torch", "transformers", "accelerate", "numpy", "pyyaml", "gguf"];
-    let python = shared.as_ref().map(|_| python(&packages)).transpose()?;
-    println!("{MODEL}: {PREFILL} prompt tokens, {DECODE} decode steps, f32 arithmetic; medians in ms");
-    println!("{:36} {:>8} {:>8}", "", "prefill", "a token");
+    let python = drivers.as_ref().map(|_| python(&packages)).transpose()?;
+    let llama_bench = drivers.as_ref().map(|_| llama_bench()).transpose()?.flatten();
+    println!("{MODEL}: {PREFILL} prompt tokens, {DECODE} decode steps, f32 arithmetic");
+    println!("{:36} {:>8} {:>8}", format!("ms, best of {ROUNDS} rounds' medians"), "prefill", "a token");
 
-    for ranks in [1, 2] {
-        let calibrated = measure(&model, ranks, Some(shardwright::calibrate(Some(ranks))?))?;
-        let predicted = [0, 1].map(|phase| 1e3 * calibrated.report.phases[phase].seconds);
-        show(&format!("calibrated plan, {ranks} x CPU"), calibrated.times);
-        show("  predicted", predicted);
-        for (phase, name) in ["prefill", "decode"].into_iter().enumerate() {
-            let error = (predicted[phase] / calibrated.times[phase] - 1.0).abs();
-            targets.at_most(&format!("{name} on {ranks} x CPU: error of the prediction"), error, 0.25);
+    // The machine's speed drifts, so the contenders take turns.
+    let (mut table, mut reading, mut resident_error) = (Table::default(), f64::INFINITY, None);
+    for _ in 0..ROUNDS {
+        for ranks in [1, 2] {
+            let calibrated = measure(&model, ranks, Some(shardwright::calibrate(Some(ranks))?))?;
+            table.add(&format!("calibrated plan on {ranks}"), calibrated.times);
+            table.add(
+                &format!("  predicted on {ranks}"),
+                [0, 1].map(|phase| 1e3 * calibrated.report.phases[phase].seconds),
+            );
+            let error =
+                calibrated.resident.map(|resident| (calibrated.report.peak_bytes as f64 / resident - 1.0).abs());
+            resident_error = resident_error.or(error);
         }
-        if let Some(resident) = calibrated.resident.filter(|_| ranks == 1) {
-            let error = (calibrated.report.peak_bytes as f64 / resident - 1.0).abs();
-            targets.at_most("peak_bytes against the growth of the process: error", error, 0.05);
+        let ours = measure(&model, 2, None)?;
+        table.add("Shardwright, 2 ranks", ours.times);
+        reading = reading.min(1e3 * read_once(2 * ours.report.parameters as usize)?);
+        let Some((drivers, python)) = drivers.as_ref().zip(python.as_ref()) else { continue };
+        let modes = ["--modes", "single2", "tp2_mlp", "tp2_full", "tp2_hf"];
+        let torch = json(Command::new(python).arg(drivers.join("bench_torch_llama.py")).args(modes))?;
+        ensure!(torch["tokens"] == serde_json::json!(ours.tokens), "PyTorch generated other tokens than we did");
+        table.add_modes(&torch["modes"], |mode| {
+            if mode == "single2" { "PyTorch, 2 threads".into() } else { format!("DTensor, {mode}") }
+        })?;
+        if let Some(program) = &llama_bench {
+            let results = json(Command::new(python).arg(drivers.join("bench_llama_cpp.py")).arg(program))?;
+            table.add_modes(&results, |kind| format!("llama.cpp, 2 threads, {kind}"))?;
         }
     }
-    let ours = measure(&model, 2, None)?;
-    show("Shardwright, 2 ranks", ours.times);
-    let stored = 2 * ours.report.parameters as usize;
-    let reading = 1e3 * read_once(stored)?;
-    println!(
-        "{:36} {:8} {reading:8.2}  ({:.1} GB/s)",
-        "reading the weights, 2 threads",
-        "",
-        stored as f64 / reading / 1e6
-    );
-    targets.at_most("decode over reading the weights once", ours.times[1] / reading, 1.5);
+    table.0.iter().for_each(|(name, times)| show(name, *times));
+    println!("{:36} {:8} {reading:8.2}", "reading the weights, 2 threads", "");
 
-    let Some((shared, python)) = shared.zip(python) else { return Ok(()) };
-    let torch = json(Command::new(&python).arg(shared.join("peers/bench_torch_llama.py")))?;
-    ensure!(torch["tokens"] == serde_json::json!(ours.tokens), "PyTorch generated other tokens than we did");
-    let dtensor = best(&torch["modes"], "DTensor", |mode| mode.starts_with("tp2"))?;
-    let mut peers = vec![("DTensor's best 2-rank mode", dtensor, [2.5, 6.0])];
-    peers.push(("PyTorch on 2 threads", best(&torch["modes"], "PyTorch", |mode| mode == "single2")?, [1.0; 2]));
-    match llama_bench()? {
-        Some(program) => {
-            let results = json(Command::new(&python).arg(shared.join("peers/bench_llama_cpp.py")).arg(program))?;
-            peers.push(("llama.cpp on 2 threads, f32", best(&results, "llama.cpp", |kind| kind == "f32")?, [1.0; 2]));
-            peers.push(("llama.cpp on 2 threads, bf16", best(&results, "llama.cpp", |kind| kind == "bf16")?, [1.0; 2]));
+    let ours = table.best("Shardwright").context("there was no round")?;
+    targets.at_most("decode over reading the weights once", ours[1] / reading, 1.5);
+    resident_error
+        .into_iter()
+        .for_each(|error| targets.at_most("peak_bytes against the process's growth: error", error, 0.05));
+    for (phase, name) in ["prefill", "decode"].into_iter().enumerate() {
+        for ranks in [1, 2] {
+            let [real, predicted] =
+                ["calibrated plan", "  predicted"].map(|row| table.best(&format!("{row} on {ranks}")));
+            let error = real.zip(predicted).map_or(f64::NAN, |(real, predicted)| predicted[phase] / real[phase] - 1.0);
+            targets.at_most(&format!("{name} on {ranks}: error of the prediction"), error.abs(), 0.25);
         }
-        None => println!("skipped llama.cpp: neither llama-bench nor micromamba is on the PATH"),
-    }
-    for (peer, times, wanted) in peers {
-        for (phase, name) in ["prefill", "decode"].into_iter().enumerate() {
+        for (peer, wanted) in [("DTensor", [2.5, 6.0]), ("PyTorch", [1.0; 2]), ("llama.cpp", [1.0; 2])] {
+            let Some(times) = table.best(peer) else { continue };
             targets.at_least(
-                &format!("{name}: times faster than {peer}"),
-                times[phase] / ours.times[phase],
+                &format!("{name}: times faster than {peer} at its best"),
+                times[phase] / ours[phase],
                 wanted[phase],
             );
         }
@@ -147,19 +185,6 @@ fn json(command: &mut Command) -> Result<Value> {
     Ok(serde_json::from_str(String::from_utf8_lossy(&output.stdout).lines().last().unwrap_or_default())?)
 }
 
-/// Prints a peer's chosen modes, and returns the best time of any of them in each phase.
-fn best(modes: &Value, peer: &str, chosen: impl Fn(&str) -> bool) -> Result<Times> {
-    let mut best = [f64::INFINITY; 2];
-    for (name, mode) in modes.as_object().into_iter().flatten().filter(|mode| chosen(mode.0)) {
-        let time = |key| mode[key].as_f64().with_context(|| format!("{peer} gave no {key}"));
-        let times = [time("prefill_ms")?, time("decode_ms_per_token")?];
-        show(&format!("{peer}, {name}"), times);
-        best = [best[0].min(times[0]), best[1].min(times[1])];
-    }
-    ensure!(best[0].is_finite(), "{peer} gave no result");
-    Ok(best)
-}
-
 /// `llama-bench` from the PATH, or else from conda-forge.
 fn llama_bench() -> Result<Option<PathBuf>> {
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -169,7 +194,10 @@ fn llama_bench() -> Result<Option<PathBuf>> {
     if let Some(found) = find("llama-bench").or(installed.is_file().then(|| installed.clone())) {
         return Ok(Some(found));
     }
-    let Some(micromamba) = find("micromamba") else { return Ok(None) };
+    let Some(micromamba) = find("micromamba") else {
+        println!("skipped llama.cpp: neither llama-bench nor micromamba is on the PATH");
+        return Ok(None);
+    };
     run(Command::new(micromamba)
         .args(["create", "-q", "-y", "-c", "conda-forge", "llama.cpp=*=cpu*", "-p"])
         .arg(prefix))?;
