@@ -19,7 +19,10 @@ pub(crate) fn run_all() -> Result<()> {
 
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
     let mut slow = cargo("test --locked --workspace --tests -- --ignored");
-    run(slow.envs(shared.iter().map(|folder| ("SHARDWRIGHT_SHARED", folder))))?;
+    match &shared {
+        Some(folder) => run(slow.env("SHARDWRIGHT_SHARED", folder))?,
+        None => run(slow.args(["--skip", "real_configs"]))?,
+    }
     crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
     if let Some(shared) = shared {
         run(tool("fit").arg("--check").arg(shared.join("measured")))?;

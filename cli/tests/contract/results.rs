@@ -92,3 +92,21 @@ fn cost_is_dearer_across_nodes() {
         |count| folder.json(&format!("cost all-reduce --bytes 1GiB --cluster h100:{count}"))["seconds"].as_f64();
     assert!(seconds(1) == Some(0.0) && seconds(1) < seconds(8) && seconds(8) < seconds(64));
 }
+
+#[test]
+fn a_chat_prompt_gets_the_template() {
+    let folder = Folder::new();
+    let cache =
+        |flag| folder.json(&format!("generate llama3 --ranks 1 {flag} --prompt hi"))["plan"]["cache_bytes"].as_u64();
+    assert!(cache("--chat") > cache(""), "the template adds tokens to the prompt");
+}
+
+#[test]
+#[ignore = "measures this machine for some seconds, with half a gigabyte of weights"]
+fn a_calibrated_cluster_plans_and_runs() {
+    let folder = Folder::new();
+    let printed = folder.json("calibrate --ranks 2 -o here.toml")["cluster"].take();
+    assert_eq!(printed, std::fs::read_to_string(folder.path("here.toml")).unwrap());
+    let verified = folder.json("verify llama3 --cluster here.toml --seq 8");
+    assert_eq!((&verified["matches"], &verified["plan"]["cluster"]), (&true.into(), &"2 CPU ranks".into()));
+}
