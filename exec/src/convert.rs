@@ -109,7 +109,8 @@ impl Remote {
         let reduces = matches!(kind, Collective::AllReduce | Collective::ReduceScatter);
         Self {
             kind,
-            reduction: from.reduction().filter(|_| reduces).map(|reduction| (reduction, ty.dtype())),
+            // A layout cannot be pending over half an axis, so a gradient that is summed over one shows no reduction.
+            reduction: reduces.then(|| (from.reduction().unwrap_or(Reduction::Sum), ty.dtype())),
             position: group.iter().position(|&peer| peer == rank).unwrap_or(0),
             sent: Pieces::new(ty, &before(rank), group.iter().copied().map(after), true, staged[0]),
             received: Pieces::new(ty, &after(rank), group.iter().copied().map(before), false, staged[1]),

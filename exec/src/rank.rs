@@ -216,7 +216,7 @@ impl Task {
             }
             ref other => return Err(Error::new(format!("CPU ranks cannot run {other:?}"))),
         };
-        Ok(Self { value: instruction.value, work, inputs: instruction.inputs.clone(), output: instruction.output })
+        Ok(Self { value: instruction.value, work, inputs: instruction.inputs.to_vec(), output: instruction.outputs[0] })
     }
 }
 

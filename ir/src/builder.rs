@@ -27,6 +27,13 @@ pub enum Mask {
     Window(usize),
 }
 
+impl Mask {
+    fn attention(self, scale: f32, dropout: f32) -> Op {
+        let window = if let Self::Window(window) = self { Some(window) } else { None };
+        Op::Attention { scale: scale.into(), causal: self != Self::None, window, dropout: dropout.into() }
+    }
+}
+
 /// Builds a [`Graph`], checking each op's operands as it is added.
 ///
 /// Floating-point operands may differ in type, so that 16-bit weights meet f32 activations. The result has the type of
@@ -188,9 +195,30 @@ impl Builder {
     ///
     /// A key's position is its index. A query's is too, unless `[batch, tokens]` positions are given, as with a cache.
     pub fn attention(&mut self, [q, k, v]: [ValueId; 3], positions: Option<ValueId>, mask: Mask, scale: f32) -> Built {
-        let window = if let Mask::Window(window) = mask { Some(window) } else { None };
         let operands: Vec<_> = [q, k, v].into_iter().chain(positions).collect();
-        self.apply(Op::Attention { scale: scale.into(), causal: mask != Mask::None, window }, &operands, None)
+        self.apply(mask.attention(scale, 0.0), &operands, None)
+    }
+
+    /// As [`attention`](Self::attention) with no positions, and with [`dropout`](Self::dropout) on the softmax.
+    pub fn attention_with_dropout(&mut self, qkv: [ValueId; 3], mask: Mask, scale: f32, rate: f32) -> Built {
+        self.apply(mask.attention(scale, rate), &qkv, None)
+    }
+
+    /// Zeroes each element with probability `rate`, and divides the others by `1 - rate`.
+    ///
+    /// The mask depends on the seed, the node, the step and the element's global index, and never on a layout.
+    pub fn dropout(&mut self, x: ValueId, rate: f32) -> Built {
+        self.apply(Op::Dropout { rate: rate.into() }, &[x], None)
+    }
+
+    /// The f32 loss of each row of `[.., classes]` logits, given `[..]` labels. A negative label is ignored: its loss
+    /// and gradient are zero.
+    ///
+    /// It makes three nodes, so that ranks that split the classes exchange only two numbers a row.
+    pub fn cross_entropy(&mut self, logits: ValueId, labels: ValueId) -> Built {
+        let largest = self.apply(Op::LogitMax, &[logits], None)?;
+        let sum = self.apply(Op::LogitSum, &[logits, largest], None)?;
+        self.apply(Op::CrossEntropy, &[logits, labels, largest, sum], None)
     }
 
     /// Writes `update[b, t]` to `state[b, positions[b, t]]` in place, and returns the state afterwards. Nothing else

@@ -33,6 +33,7 @@ mod pattern;
 mod pin;
 mod plan;
 mod tensor;
+mod training;
 mod ty;
 
 pub use builder::{Builder, MAX_NODES, Mask};
@@ -42,12 +43,13 @@ pub use error::Error;
 pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
-pub use module::Module;
+pub use module::{Module, layer_of};
 pub use op::{Binary, Factor, Op, Role, Scalar, Signature, Unary};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};
 pub use tensor::{Tensor, Weights};
+pub use training::{GradientPlan, Optimizer, Recompute, Training, Zero};
 pub use ty::{MAX_DIMS, MAX_ELEMENTS, Shape, Size, TensorType};
 
 fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {

@@ -67,6 +67,20 @@ impl Graph {
     }
 }
 
+/// A path cut at its first numbered segment: `model.layers.3.mlp` is `model.layers.`, 3 and `.mlp`.
+#[doc(hidden)]
+pub fn layer_of(path: &str) -> Option<(&str, usize, &str)> {
+    let mut start = 0;
+    for segment in path.split('.') {
+        // Only a number that prints back the same, so that folding loses nothing.
+        if let Some(number) = segment.parse::<usize>().ok().filter(|number| number.to_string() == segment) {
+            return Some((&path[..start], number, &path[start + segment.len()..]));
+        }
+        start += segment.len() + 1;
+    }
+    None
+}
+
 /// The root, and then each module down to this one.
 fn lineage(path: &str) -> impl Iterator<Item = &str> {
     let parents = path.match_indices('.').map(|(end, _)| &path[..end]);

@@ -7,7 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Axis, Collective, Error, Layout, Mesh};
+use crate::{Axis, Collective, Error, GradientPlan, Layout, Mesh, Recompute, Training};
 
 /// What one step of a route does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,12 +99,23 @@ pub struct NodePlan {
     /// From the layout that the op produces, or a parameter is stored in, to the one that the value is held in. This
     /// conversion runs once for all users.
     pub result: Route,
+    /// How its gradient flows, if the plan trains and the loss depends on a weight through this node.
+    pub gradient: Option<GradientPlan>,
+    /// What its layer computes again in the backward pass. All ops of a layer must agree.
+    pub recompute: Recompute,
 }
 
 impl NodePlan {
     /// A node's plan with these routes.
     pub fn new(operands: Vec<Route>, result: Route) -> Self {
-        Self { operands, result }
+        Self { operands, result, gradient: None, recompute: Recompute::None }
+    }
+
+    /// The layout that a weight or state is stored in between runs. At ZeRO stage 3 it is finer than the one that ops
+    /// read.
+    pub fn stored(&self) -> &Layout {
+        let zero = self.gradient.as_ref().and_then(|gradient| gradient.zero.as_ref());
+        zero.filter(|zero| zero.stage == 3).map_or(&self.result.from, |zero| &zero.gather.from)
     }
 }
 
@@ -128,11 +139,13 @@ pub struct Stage {
 pub struct Plan {
     /// The stages.
     pub stages: Vec<Stage>,
+    /// Set if a step trains the graph's weights. Its first output is then the loss.
+    pub training: Option<Training>,
 }
 
 impl Plan {
     /// A plan with one stage, on all ranks of a mesh.
     pub fn new(mesh: Mesh, nodes: Vec<Arc<NodePlan>>, outputs: Vec<Route>) -> Self {
-        Self { stages: vec![Stage { first_device: 0, mesh, nodes, outputs }] }
+        Self { stages: vec![Stage { first_device: 0, mesh, nodes, outputs }], training: None }
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! A rank's memory is its weights, then its state, then one arena. Arena buffers are placed in turn, each at the
 //! lowest offset that is free for its whole life. Largest first usually wastes nothing. Where it does, the buffers that
-//! stick out go first in the next try, and other orders are tried too. Invariant: two buffers that are alive at once share no byte.
-
-use std::ops::RangeInclusive;
+//! stick out go first in the next try, and other orders are tried too. In training, the many buffers that the
+//! backward pass keeps are simply stacked, with the first to die on top, and the others are placed above them.
+//!
+//! Invariant: two buffers that are alive at once share no byte.
 
 use std::cmp::Reverse;
+use std::ops::RangeInclusive;
 
 use shardwright_ir::Error;
 
@@ -16,6 +18,7 @@ use crate::{Program, Source};
 const ALIGNMENT: u64 = 64;
 /// How many placements are tried from each first order, until the waste is under one part in `SLACK`.
 const TRIES: usize = 10;
+const TRIES_IN_TRAINING: usize = 2;
 const SLACK: u64 = 500;
 
 /// The room that a buffer of so many bytes takes.
@@ -31,11 +34,15 @@ pub struct Memory {
     pub parameters: u64,
     /// Its shards of the state that lasts between runs, such as the KV cache.
     pub cache: u64,
+    /// Its shards of the weights' gradients.
+    pub gradients: u64,
+    /// Its shards of the optimizer's moments and of the f32 master weights.
+    pub optimizer: u64,
     /// The arena of inputs, activations, gathered weights and staging.
     pub arena: u64,
     /// The most bytes of the arena that are in use at once.
     pub live: u64,
-    /// All that it allocates: the three, and their padding.
+    /// All that it allocates: the parts above, and their padding.
     pub peak: u64,
 }
 
@@ -50,22 +57,38 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
         match buffer.source {
             Some(Source::Parameter(_)) => memory.parameters += bytes[index],
             Some(Source::State) => memory.cache += bytes[index],
+            Some(Source::Gradient) => memory.gradients += bytes[index],
+            Some(Source::Master(_) | Source::Moment) => memory.optimizer += bytes[index],
             _ => continue,
         }
         offsets[index] = memory.peak;
         memory.peak += padded(bytes[index]);
     }
 
-    let lives = lives(program);
-    let (placed, live) = pack(&lives, &lives.iter().map(|life| padded(bytes[life.buffer])).collect::<Vec<_>>());
-    for (life, offset) in lives.iter().zip(placed) {
-        offsets[life.buffer] = memory.peak + offset;
-        memory.arena = memory.arena.max(offset + padded(bytes[life.buffer]));
+    let size = |life: &Life| padded(bytes[life.buffer]);
+    let (lives, turn) = (lives(program), program.step.as_ref().map_or(0, |step| step.turn));
+    memory.live = most_alive(&lives, size);
+    let (mut kept, brief): (Vec<Life>, Vec<Life>) = lives.iter().partition(|l| l.first < turn && turn <= l.last);
+    kept.sort_by_key(|life| Reverse(life.last));
+    // The top of the stack at each instruction: it only rises before the turn, and only falls after it.
+    let mut tops = vec![0; program.instructions.len() + 1];
+    for life in &kept {
+        offsets[life.buffer] = memory.peak + memory.arena;
+        memory.arena += size(life);
+        (tops[life.first], tops[life.last]) = (memory.arena, memory.arena);
     }
-    memory.live = live;
+    (1..turn).for_each(|time| tops[time] = tops[time].max(tops[time - 1]));
+    (turn + 1..tops.len()).rev().for_each(|time| tops[time - 1] = tops[time - 1].max(tops[time]));
+    let room = |life: &Life| Room { size: size(life), floor: tops[life.first].max(tops[life.last]) };
+    let rooms: Vec<Room> = brief.iter().map(room).collect();
+    let tries = if kept.is_empty() { TRIES } else { TRIES_IN_TRAINING };
+    for (life, offset) in brief.iter().zip(pack(&brief, &rooms, memory.live, tries)) {
+        offsets[life.buffer] = memory.peak + offset;
+        memory.arena = memory.arena.max(offset + size(life));
+    }
     memory.peak += memory.arena;
     for buffer in &mut program.buffers {
-        buffer.offset = usize::try_from(offsets[buffer.owner]).map_err(|_| too_large())?;
+        buffer.offset = usize::try_from(offsets[buffer.owner]).map_err(|_| too_large())? + buffer.within;
     }
     Ok(memory)
 }
@@ -78,15 +101,30 @@ impl Program {
     }
 }
 
-/// An offset for each life, and the most bytes that are alive at once.
-fn pack(lives: &[Life], sizes: &[u64]) -> (Vec<u64>, u64) {
-    let (mut neighbours, mut alive, mut live) = (vec![Vec::new(); lives.len()], Vec::<usize>::new(), 0);
+/// The bytes that a buffer takes, and the lowest offset that it may have.
+struct Room {
+    size: u64,
+    floor: u64,
+}
+
+fn most_alive(lives: &[Life], size: impl Fn(&Life) -> u64) -> u64 {
+    let mut changes = vec![(0, 0); lives.iter().map(|life| life.last + 1).max().unwrap_or(0)];
+    for life in lives {
+        changes[life.first].0 += size(life);
+        changes[life.last].1 += size(life);
+    }
+    changes.iter().fold((0, 0), |(most, alive), (born, dead)| (u64::max(most, alive + born), alive + born - dead)).0
+}
+
+/// An offset for each life. No placement can end below `live`.
+fn pack(lives: &[Life], rooms: &[Room], live: u64, tries: usize) -> Vec<u64> {
+    let sizes: &[u64] = &rooms.iter().map(|room| room.size).collect::<Vec<_>>();
+    let (mut neighbours, mut alive) = (vec![Vec::new(); lives.len()], Vec::<usize>::new());
     for (index, life) in lives.iter().enumerate() {
         alive.retain(|&other| lives[other].last >= life.first);
         alive.iter().for_each(|&other| neighbours[other].push(index));
         neighbours[index].clone_from(&alive);
         alive.push(index);
-        live = live.max(alive.iter().map(|&other| sizes[other]).sum());
     }
     let length = |index: usize| (lives[index].last - lives[index].first + 1) as u64;
     let ranks: [&dyn Fn(usize) -> u64; 3] =
@@ -96,10 +134,10 @@ fn pack(lives: &[Life], sizes: &[u64]) -> (Vec<u64>, u64) {
     let (mut best, mut lowest) = (Vec::new(), u64::MAX);
     for rank in ranks {
         let mut promotions = vec![0; lives.len()];
-        for _ in 0..TRIES {
+        for _ in 0..tries {
             let mut order: Vec<usize> = (0..lives.len()).collect();
             order.sort_by_cached_key(|&index| Reverse((promotions[index], rank(index))));
-            let offsets = first_fit(&order, sizes, &neighbours);
+            let offsets = first_fit(&order, rooms, &neighbours);
             let ends = offsets.iter().zip(sizes).map(|(offset, size)| offset + size);
             ends.clone().zip(&mut promotions).for_each(|(end, promotions)| *promotions += usize::from(end > live));
             let top = ends.max().unwrap_or(0);
@@ -107,22 +145,24 @@ fn pack(lives: &[Life], sizes: &[u64]) -> (Vec<u64>, u64) {
                 (best, lowest) = (offsets, top);
             }
             if lowest <= live + live / SLACK {
-                return (best, live);
+                return best;
             }
         }
     }
-    (best, live)
+    best
 }
 
-fn first_fit(order: &[usize], sizes: &[u64], neighbours: &[Vec<usize>]) -> Vec<u64> {
-    let (mut offsets, mut taken) = (vec![None; sizes.len()], Vec::new());
+fn first_fit(order: &[usize], rooms: &[Room], neighbours: &[Vec<usize>]) -> Vec<u64> {
+    let (mut offsets, mut taken) = (vec![None; rooms.len()], Vec::new());
     for &index in order {
         taken.clear();
-        taken.extend(neighbours[index].iter().filter_map(|&other| offsets[other].map(|start| (start, sizes[other]))));
+        taken.extend(
+            neighbours[index].iter().filter_map(|&other| offsets[other].map(|start| (start, rooms[other].size))),
+        );
         taken.sort_unstable();
-        let mut offset = 0;
+        let mut offset = rooms[index].floor;
         for &(start, size) in &taken {
-            if offset + sizes[index] <= start {
+            if offset + rooms[index].size <= start {
                 break;
             }
             offset = offset.max(start + size);
@@ -133,6 +173,7 @@ fn first_fit(order: &[usize], sizes: &[u64], neighbours: &[Vec<usize>]) -> Vec<u
 }
 
 /// The first and last instruction during which an arena buffer is needed.
+#[derive(Clone, Copy)]
 struct Life {
     buffer: usize,
     first: usize,
@@ -155,7 +196,7 @@ fn lives(program: &Program) -> Vec<Life> {
         instruction.touches().for_each(|buffer| touch(buffer, time));
     }
     program.outputs.iter().for_each(|&(_, buffer)| touch(buffer, program.instructions.len()));
-    let lasting = |buffer: usize| matches!(program.buffers[buffer].source, Some(Source::Parameter(_) | Source::State));
+    let lasting = |buffer: usize| program.buffers[buffer].source.as_ref().is_some_and(Source::lasts);
     let life = |(buffer, span): (usize, Option<(usize, usize)>)| span.map(|(first, last)| Life { buffer, first, last });
     let mut lives: Vec<Life> = spans.into_iter().enumerate().filter_map(life).filter(|l| !lasting(l.buffer)).collect();
     lives.sort_by_key(|life| life.first);

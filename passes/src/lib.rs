@@ -28,18 +28,24 @@
 
 mod arena;
 mod check;
+mod emit;
 mod lower;
+mod overlap;
 mod program;
+mod text;
 mod time;
+mod train;
 mod widen;
 
 pub use arena::Memory;
 pub use check::check;
-pub use program::{Action, Buffer, Instruction, Program, Source};
+pub use program::{Action, Buffer, Instruction, Part, Program, Source, Trained, TrainingStep};
+pub use train::{Pass, Pipeline};
 // What the search and the runtime must agree on with lowering. These are no promise to other crates.
 #[doc(hidden)]
 pub use {
     arena::padded,
     time::{is_lasting, node_seconds, storage},
+    train::{Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
     widen::is_widened,
 };

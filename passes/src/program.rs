@@ -1,9 +1,10 @@
 //! The program: one list of instructions for all ranks, over buffers at fixed offsets.
 
-use std::fmt;
+use std::sync::Arc;
 
 use shardwright_comm::Hop;
-use shardwright_ir::{Collective, Layout, Mesh, Move, Op, RunTimeSize, Step, TensorType, ValueId};
+use shardwright_ir::{Collective, Layout, Mesh, Move, Op, Optimizer, RunTimeSize, Step, TensorType, Training, ValueId};
+use smallvec::SmallVec;
 
 use crate::Memory;
 
@@ -17,6 +18,19 @@ pub enum Source {
     Parameter(String),
     /// Zeros at first, then whatever earlier runs wrote.
     State,
+    /// The rank's slice of this weight in f32, read once. The optimizer updates it, and rounds it into the weight.
+    Master(String),
+    /// One of the optimizer's averages: zeros at first.
+    Moment,
+    /// A weight's gradient, which lasts until the update.
+    Gradient,
+}
+
+impl Source {
+    /// Whether the buffer has bytes of its own outside the arena.
+    pub fn lasts(&self) -> bool {
+        !matches!(self, Self::Input(_))
+    }
 }
 
 /// A value in one layout, at an offset of a rank's memory.
@@ -33,6 +47,8 @@ pub struct Buffer {
     pub source: Option<Source>,
     /// The buffer that owns its bytes: itself, unless it is a reshape or an update in place.
     pub(crate) owner: usize,
+    /// Where it starts within its owner, which for a bucket of gradients holds several.
+    pub(crate) within: usize,
     /// Whether it holds weights or state, which are too large to stay in a cache.
     pub(crate) cold: bool,
 }
@@ -53,6 +69,62 @@ pub enum Action {
         /// Room to receive the peers' pieces, if they cannot land in place.
         unpack: Option<usize>,
     },
+    /// Writes the loss's own gradient, an f32 scalar: the loss scale over the step's count.
+    Seed,
+    /// Gives the gradients of some of an op's operands, from the result's gradient and then the `saved` tensors.
+    ///
+    /// Every element of every output is written, even where the inputs are empty. On a CPU all floating-point tensors
+    /// are f32, except a matmul's saved right side.
+    #[non_exhaustive]
+    Backward {
+        /// The forward op.
+        op: Op,
+        /// The types of its operands, and then of its result.
+        types: Arc<[TensorType]>,
+        /// Which of those each input after the first is.
+        saved: SmallVec<[usize; 5]>,
+        /// The operand that each output is the gradient of. There are at most three.
+        wanted: SmallVec<[usize; 3]>,
+    },
+    /// Writes the sum of one or two inputs, element by element, in any floating-point types.
+    Sum,
+    /// Adds the one input to the output in place, in any floating-point types.
+    #[non_exhaustive]
+    Accumulate {
+        /// Whether a step's first micro-batch overwrites the output instead.
+        restart: bool,
+    },
+    /// Adds the squares of a gradient to an f32 scalar. Of the ranks that hold the same shard, only the first does.
+    #[non_exhaustive]
+    Square {
+        /// Whether the scalar starts from zero.
+        restart: bool,
+    },
+    /// From a gradient and the sum of all gradients' squares, updates an f32 weight and then the optimizer's moments,
+    /// in place. If that sum is not finite, they stay as they are.
+    #[non_exhaustive]
+    Update {
+        /// The rule.
+        optimizer: Optimizer,
+        /// Whether one more output gets the weight, rounded to 16 bits. It does so even if nothing changed.
+        copy: bool,
+    },
+    /// Waits for the background instructions that use its inputs, which live until then.
+    Wait,
+}
+
+/// The part of a step that an instruction belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Part {
+    /// The graph itself.
+    Forward,
+    /// Forward work that is done again for the backward pass.
+    Recompute,
+    /// The gradients, and their reduction.
+    Backward,
+    /// The gradients' norm, and the optimizer.
+    Update,
 }
 
 /// One kernel or one change of layout. Buffers are indices into [`Program::buffers`].
@@ -64,9 +136,49 @@ pub struct Instruction {
     /// What it does.
     pub action: Action,
     /// What it reads.
-    pub inputs: Vec<usize>,
+    pub inputs: SmallVec<[usize; 4]>,
     /// What it writes. Only an update in place writes the bytes of an input, its first.
-    pub output: usize,
+    pub outputs: SmallVec<[usize; 2]>,
+    /// Its part of the step.
+    pub part: Part,
+    /// Whether it runs only on a step's last micro-batch.
+    pub last_only: bool,
+    /// Whether a device with a second stream runs it there, in order, while the others go on until a [`Action::Wait`].
+    pub background: bool,
+    /// The objective charges its collective as a share of one that moves so many times its bytes.
+    pub(crate) dilution: f64,
+}
+
+/// A weight that a program trains, with its buffers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Trained {
+    /// Its name.
+    pub name: String,
+    /// The weight at its full precision: its master, if it has one.
+    pub weight: usize,
+    /// Its gradient after a step's last micro-batch, times the loss scale. Nothing is pending.
+    pub gradient: usize,
+    /// The optimizer's moments: for AdamW the mean, and then the mean square.
+    pub moments: Vec<usize>,
+}
+
+/// What makes a program a training step. It runs once for each micro-batch, and its first output is that one's loss.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainingStep {
+    /// The optimizer, and the number of micro-batches.
+    pub training: Training,
+    /// Whether gradients pass through f16, so that the loss must be scaled to keep them from vanishing.
+    pub scales_loss: bool,
+    /// The weights that the loss depends on.
+    pub weights: Vec<Trained>,
+    /// The f32 scalar that holds the sum of all gradients' squares, on every rank, after the last micro-batch.
+    pub squares: usize,
+    /// The first instruction after the forward pass.
+    pub(crate) turn: usize,
+    /// The share of its time that the objective charges for background work.
+    pub(crate) exposure: f64,
 }
 
 impl Instruction {
@@ -82,9 +194,9 @@ impl Instruction {
     pub(crate) fn touches(&self) -> impl Iterator<Item = usize> {
         let staging = match self.action {
             Action::Convert { pack, unpack, .. } => [pack, unpack],
-            Action::Compute(_) => [None, None],
+            _ => [None, None],
         };
-        self.inputs.iter().copied().chain([self.output]).chain(staging.into_iter().flatten())
+        self.inputs.iter().chain(&self.outputs).copied().chain(staging.into_iter().flatten())
     }
 }
 
@@ -99,6 +211,7 @@ pub struct Program {
     pub(crate) outputs: Vec<(String, usize)>,
     pub(crate) memory: Memory,
     pub(crate) for_cpu: bool,
+    pub(crate) step: Option<TrainingStep>,
 }
 
 impl Program {
@@ -142,7 +255,12 @@ impl Program {
         self.for_cpu
     }
 
-    /// How many collectives of a kind one run makes.
+    /// Set if it trains.
+    pub fn training(&self) -> Option<&TrainingStep> {
+        self.step.as_ref()
+    }
+
+    /// How many collectives of a kind one run makes. In training, that is the last micro-batch with the update.
     pub fn count(&self, kind: Collective) -> usize {
         self.instructions.iter().filter(|instruction| instruction.collective() == Some(kind)).count()
     }
@@ -152,29 +270,5 @@ impl Program {
         let Action::Convert { step, .. } = &instruction.action else { return None };
         let input = &self.buffers[instruction.inputs[0]];
         Some(Hop::new(&input.ty, &input.layout, step))
-    }
-}
-
-impl fmt::Display for Program {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut defined = vec![None; self.buffers.len()];
-        self.instructions.iter().for_each(|instruction| defined[instruction.output] = Some(instruction));
-        for (index, (buffer, instruction)) in self.buffers.iter().zip(defined).enumerate() {
-            let reads = |inputs: &[usize]| inputs.iter().map(|input| format!(" b{input}")).collect::<String>();
-            let what = match (&buffer.source, instruction.map(|i| (&i.action, reads(&i.inputs)))) {
-                (Some(Source::Input(name)), _) => format!("input {name}"),
-                (Some(Source::Parameter(name)), _) => format!("parameter {name}"),
-                (Some(Source::State), _) => "state".to_owned(),
-                (_, Some((Action::Compute(op), reads))) => format!("{op}{reads}"),
-                (_, Some((Action::Convert { step, .. }, reads))) => {
-                    let axes: Vec<String> = step.axes.iter().map(|&axis| self.mesh.name(axis)).collect();
-                    format!("{}[{}]{reads}", step.kind, axes.join(", "))
-                }
-                _ if buffer.owner != index => format!("view b{}", buffer.owner),
-                _ => "staging".to_owned(),
-            };
-            writeln!(f, "b{index}: {} {} = {what}", buffer.ty, buffer.layout.text(&buffer.ty, &self.mesh))?;
-        }
-        self.outputs.iter().try_for_each(|(name, buffer)| writeln!(f, "output {name} = b{buffer}"))
     }
 }

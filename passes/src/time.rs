@@ -1,10 +1,11 @@
-//! The predicted time of ops and programs. Work is counted on the largest shard, which sets the pace.
+//! The predicted time of ops and instructions. Work is counted on the largest shard, which sets the pace.
 
 use shardwright_comm::{Cluster, Kernel, Pricer};
-use shardwright_ir::{Binary, DType, Error, Graph, Layout, Op, Phase, TensorType, Unary, ValueId};
+use shardwright_ir::{Binary, DType, Graph, Layout, Op, Shape, TensorType, Unary, ValueId};
+use smallvec::SmallVec;
 
 use crate::widen::is_widened;
-use crate::{Action, Program};
+use crate::{Action, Instruction, Program};
 
 /// The value whose bytes a value shares if nothing converts it: itself, or what it reshapes or updates in place.
 pub fn storage(graph: &Graph, mut value: ValueId) -> ValueId {
@@ -54,49 +55,109 @@ pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands
 }
 
 impl Program {
-    /// The predicted seconds of a whole step. Fails if the cluster is smaller than the mesh.
-    pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
-        let seconds =
-            |phase: &Phase| Ok(phase.repeats as f64 * self.seconds(cluster, &phase.sizes)?.iter().sum::<f64>());
-        phases.iter().map(seconds).sum()
-    }
-
-    /// The predicted seconds of each instruction in one run, when the run-time sizes have these values.
-    ///
-    /// Instructions run one after another, so a run takes their sum. Fails if the cluster is smaller than the mesh.
-    pub fn seconds(&self, cluster: &Cluster, sizes: &[usize]) -> Result<Vec<f64>, Error> {
-        let pricer = Pricer::new(cluster, &self.mesh, &[])?;
+    /// The predicted seconds of one instruction. Its collective, if any, goes out in a call of `dilution` times its bytes.
+    pub(crate) fn price(&self, pricer: &Pricer<'_>, instruction: &Instruction, sizes: &[usize], dilution: f64) -> f64 {
+        if let Some(hop) = self.hop(instruction) {
+            return pricer.hop_among(&hop, sizes, dilution);
+        }
         let access = |&buffer: &usize| {
             let buffer = &self.buffers[buffer];
             Access { ty: &buffer.ty, layout: &buffer.layout, dtype: buffer.ty.dtype(), cold: buffer.cold }
         };
-        let seconds = self.instructions.iter().map(|instruction| match &instruction.action {
-            Action::Compute(op) => {
-                let tensors: Vec<_> = instruction.inputs.iter().chain([&instruction.output]).map(access).collect();
-                cluster.kernel_seconds(&kernel(op, &tensors, sizes))
-            }
-            Action::Convert { .. } => self.hop(instruction).map_or(0.0, |hop| pricer.hop_at(&hop, sizes)),
-        });
-        Ok(seconds.collect())
+        let tensors =
+            || instruction.inputs.iter().chain(&instruction.outputs).map(access).collect::<SmallVec<[_; 8]>>();
+        // For work without an op: the operations on each element of the first tensor, and from which tensor on each is
+        // both read and written.
+        let streaming = |flops: f64, updated: usize| {
+            let tensors = tensors();
+            let touched = |(index, tensor): (usize, &Access<'_>)| {
+                tensor.elements(sizes) * if index < updated { 1.0 } else { 2.0 }
+            };
+            let kernel = Kernel::new(DType::F32, flops * tensors[0].elements(sizes), 0.0);
+            with_bytes(kernel, &tensors, tensors.iter().enumerate().map(touched))
+        };
+        pricer.cluster().kernel_seconds(&match &instruction.action {
+            Action::Compute(op) => kernel(op, &tensors(), sizes),
+            Action::Backward { op, wanted, .. } => backward_kernel(op, wanted, &tensors(), sizes),
+            Action::Seed | Action::Sum | Action::Square { .. } => streaming(1.0, usize::MAX),
+            Action::Accumulate { .. } => streaming(1.0, 1),
+            Action::Update { optimizer, .. } => streaming(4.0 + 6.0 * optimizer.moments() as f64, 2),
+            Action::Convert { .. } | Action::Wait => return 0.0,
+        })
     }
+}
+
+impl Access<'_> {
+    fn shape(&self, sizes: &[usize]) -> Shape {
+        self.layout.local_shape(self.ty, sizes)
+    }
+
+    fn elements(&self, sizes: &[usize]) -> f64 {
+        self.shape(sizes).iter().product::<usize>() as f64
+    }
+}
+
+/// The seconds of a node's op if one device ran all of it, with no casts.
+pub(crate) fn unsplit_seconds(cluster: &Cluster, graph: &Graph, value: ValueId) -> f64 {
+    let whole = Layout::replicated();
+    let access = |ty| Access { ty, layout: &whole, dtype: TensorType::dtype(ty), cold: false };
+    let tensors: SmallVec<[_; 5]> = graph.types(value).into_iter().map(access).collect();
+    cluster.kernel_seconds(&kernel(graph.node(value).op(), &tensors, &[]))
+}
+
+/// The work of an op's backward, on the result's gradient, the saved tensors and the gradients that it gives.
+fn backward_kernel(op: &Op, wanted: &[usize], tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
+    let (incoming, given) = (tensors[0].elements(sizes), tensors.len() - wanted.len());
+    let mut backward = Kernel::new(tensors[given].dtype, 0.0, 0.0);
+    backward.flops = match (op, wanted) {
+        (Op::MatMul { .. }, &[side @ (0 | 1)]) => {
+            let [c, a, b] = [0, 2 - side, 1 + side].map(|tensor| tensors[tensor].shape(sizes));
+            let [batch, rows, n, k] = product(&a, &b, &c);
+            backward.matmul = Some(if side == 0 { [batch, rows, k, n] } else { [batch, k, n, rows] });
+            2.0 * incoming * k as f64
+        }
+        (Op::Attention { .. }, _) => {
+            // Five products where the forward has two, since the scores are computed again.
+            backward.matrix_units = true;
+            2.5 * kernel(op, &tensors[1..given], sizes).flops
+        }
+        (Op::Unary(_) | Op::CrossEntropy, _) => 14.0 * tensors[given].elements(sizes),
+        (Op::Norm { .. }, _) => 10.0 * incoming,
+        _ => 2.0 * incoming,
+    };
+    with_bytes(backward, tensors, tensors.iter().map(|tensor| tensor.elements(sizes)))
+}
+
+/// The batch, rows, columns and depth of a matmul with these local shapes.
+fn product(a: &[usize], b: &[usize], c: &[usize]) -> [u64; 4] {
+    // Batch dims that the right side lacks only add rows.
+    let batch: usize = b[..b.len() - 2].iter().product();
+    let rows = c[..c.len() - 1].iter().product::<usize>() / batch.max(1);
+    [batch, rows, c[c.len() - 1], a[a.len() - 1]].map(|size| size as u64)
+}
+
+/// Adds the traffic of so many elements of each tensor.
+fn with_bytes(mut kernel: Kernel, tensors: &[Access<'_>], touched: impl IntoIterator<Item = f64>) -> Kernel {
+    for (tensor, elements) in tensors.iter().zip(touched) {
+        let bytes = elements * tensor.dtype.bytes() as f64;
+        kernel.bytes += bytes;
+        kernel.streamed_bytes += if tensor.cold { bytes } else { 0.0 };
+    }
+    kernel
 }
 
 /// The work of an op on its operands and result.
 fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
-    let shape = |tensor: usize| tensors[tensor].layout.local_shape(tensors[tensor].ty, sizes);
-    let mut touched: Vec<f64> = (0..tensors.len()).map(|t| shape(t).iter().product::<usize>() as f64).collect();
+    let shape = |tensor: usize| tensors[tensor].shape(sizes);
+    let mut touched: SmallVec<[f64; 8]> = tensors.iter().map(|tensor| tensor.elements(sizes)).collect();
     let result = tensors.len() - 1;
     let out = touched[result];
     let mut kernel = Kernel::new(tensors[result].dtype, 0.0, 0.0);
     kernel.flops = match op {
         Op::MatMul { .. } => {
-            let (a, b, c) = (shape(0), shape(1), shape(result));
-            let (k, n) = (a[a.len() - 1], c[c.len() - 1]);
-            // Batch dims that the right side lacks only add rows.
-            let batch: usize = b[..b.len() - 2].iter().product();
-            let rows = c[..c.len() - 1].iter().product::<usize>() / batch.max(1);
-            kernel.matmul = Some([batch, rows, n, k].map(|size| size as u64));
-            2.0 * out * k as f64
+            let dims = product(&shape(0), &shape(1), &shape(result));
+            kernel.matmul = Some(dims);
+            2.0 * out * dims[3] as f64
         }
         Op::Attention { causal, window, .. } => {
             let (tokens, local, keys) = (tensors[0].ty.sizes()[1].at(sizes), shape(0)[1], shape(1)[1]);
@@ -115,17 +176,18 @@ fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
             (touched[0], touched[result]) = (0.0, touched[1]);
             0.0
         }
-        Op::Reduce { .. } => touched[0],
+        Op::CrossEntropy => {
+            touched[0] = touched[0].min(out);
+            out
+        }
+        Op::Reduce { .. } | Op::LogitMax => touched[0],
+        Op::LogitSum => 13.0 * touched[0],
+        Op::Dropout { .. } => 12.0 * out,
         Op::Unary(Unary::Silu | Unary::GeluTanh | Unary::Sigmoid | Unary::Tanh | Unary::Exp) => 12.0 * out,
         Op::Softmax { .. } => 14.0 * out,
         Op::Norm { .. } | Op::Rotary { .. } | Op::Binary(Binary::Div) => 4.0 * out,
         Op::Unary(_) | Op::Binary(_) => out,
         _ => 0.0,
     };
-    for (tensor, elements) in tensors.iter().zip(touched) {
-        let bytes = elements * tensor.dtype.bytes() as f64;
-        kernel.bytes += bytes;
-        kernel.streamed_bytes += if tensor.cold { bytes } else { 0.0 };
-    }
-    kernel
+    with_bytes(kernel, tensors, touched)
 }

@@ -129,8 +129,9 @@ pub(super) fn work(instruction: &Instruction) -> String {
 
 fn transients(Planned { graph, program, .. }: &Planned) -> Vec<Transient> {
     let mut origins = vec![None; program.buffers().len()];
-    for Instruction { value, action, output, .. } in program.instructions() {
-        origins[*output] = Some((*value, if is_lasting(graph, *value) { WEIGHT_COPIES } else { ACTIVATIONS }));
+    for Instruction { value, action, outputs, .. } in program.instructions() {
+        let kind = if is_lasting(graph, *value) { WEIGHT_COPIES } else { ACTIVATIONS };
+        outputs.iter().for_each(|&output| origins[output] = Some((*value, kind)));
         if let Action::Convert { pack, unpack, .. } = action {
             pack.iter().chain(unpack).for_each(|&buffer| origins[buffer] = Some((*value, STAGING)));
         }

@@ -2,18 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// A path cut at its first numbered segment: `model.layers.3.mlp` is `model.layers.`, 3 and `.mlp`.
-pub(crate) fn layer_of(path: &str) -> Option<(&str, usize, &str)> {
-    let mut start = 0;
-    for segment in path.split('.') {
-        // Only a number that prints back the same, so that folding loses nothing.
-        if let Some(number) = segment.parse::<usize>().ok().filter(|number| number.to_string() == segment) {
-            return Some((&path[..start], number, &path[start + segment.len()..]));
-        }
-        start += segment.len() + 1;
-    }
-    None
-}
+pub(crate) use shardwright_ir::layer_of;
 
 /// Rows that differ only in their layer's number, as one.
 pub(crate) struct Folded<T> {

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use hashbrown::{HashMap, HashSet};
-use shardwright_ir::{Axis, Error, Layout, Mesh, Move, Phase};
+use shardwright_ir::{Axis, Collective, Error, Layout, Mesh, Move, Phase};
 
 use super::Hop;
 use crate::{Cluster, Kernel, Span};
@@ -33,6 +33,11 @@ impl<'a> Pricer<'a> {
         self.cluster
     }
 
+    /// The mesh.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
     /// The phases of a step.
     pub fn phases(&self) -> &'a [Phase] {
         self.phases
@@ -50,16 +55,25 @@ impl<'a> Pricer<'a> {
 
     /// The seconds that a hop takes once, with its local copies, when the run-time sizes have these values.
     pub fn hop_at(&self, hop: &Hop<'_>, sizes: &[usize]) -> f64 {
+        self.hop_among(hop, sizes, 1.0)
+    }
+
+    /// As [`hop_at`](Self::hop_at), for a hop whose collective is issued in one call with others, and so pays only its
+    /// share of the latency. The call moves `dilution` times its own bytes.
+    pub fn hop_among(&self, hop: &Hop<'_>, sizes: &[usize], dilution: f64) -> f64 {
         let copy = |layout: &Layout| {
             let bytes = 2.0 * layout.local_bytes(hop.ty, sizes) as f64;
             self.cluster.kernel_seconds(&Kernel::new(hop.ty.dtype(), 0.0, bytes))
         };
         let Move::Collective(kind) = hop.kind else { return copy(hop.to) };
+        let shared = self.collective(kind, hop.axes, (hop.bytes(sizes) as f64 * dilution).round() as u64) / dilution;
+        shared + if hop.packs() { copy(hop.from) } else { 0.0 } + if hop.unpacks() { copy(hop.to) } else { 0.0 }
+    }
+
+    fn collective(&self, kind: Collective, axes: &[Axis], bytes: u64) -> f64 {
         let mut spans = self.spans.lock().unwrap_or_else(PoisonError::into_inner);
-        let spans = spans.entry_ref(hop.axes).or_insert_with(|| self.spans_of(hop.axes));
-        let bytes = hop.bytes(sizes);
-        let slowest = spans.iter().map(|&span| self.cluster.collective_seconds(kind, bytes, span)).fold(0.0, f64::max);
-        slowest + if hop.packs() { copy(hop.from) } else { 0.0 } + if hop.unpacks() { copy(hop.to) } else { 0.0 }
+        let spans = spans.entry_ref(axes).or_insert_with(|| self.spans_of(axes));
+        spans.iter().map(|&span| self.cluster.collective_seconds(kind, bytes, span)).fold(0.0, f64::max)
     }
 
     /// Groups differ when the mesh does not line up with the nodes, as `tp=3` on nodes of 8. The slowest sets the pace.

@@ -2,7 +2,7 @@
 
 use super::Op;
 use crate::error::ensure;
-use crate::{DType, Error, Size, TensorType, joined};
+use crate::{DType, Error, Scalar, Size, TensorType, joined};
 
 impl Op {
     /// The result's type, for every op whose attributes and operands decide it. `asked` is the type that the caller
@@ -87,8 +87,17 @@ impl Op {
                 ensure!(fits, "it needs [batch, tokens, heads, width] and [batch, tokens]");
                 ensure!(sizes[3] == (2 * frequencies.len()).into(), "a head must be twice as wide as the frequencies");
             }
-            Self::Attention { causal, window, .. } => {
+            Self::Dropout { rate } => check_rate(*rate)?,
+            Self::LogitMax | Self::LogitSum | Self::CrossEntropy => {
+                let classes = sizes.pop().filter(|classes| classes.symbol().is_none() && classes.bound() > 0);
+                ensure!(classes.is_some(), "the logits' last dim must be a constant above zero");
+                let fits = operands[1..].iter().all(|operand| operand.sizes() == sizes);
+                ensure!(fits, "there must be one label for each row of logits");
+                dtype = DType::F32;
+            }
+            Self::Attention { causal, window, dropout, .. } => {
                 attention(operands)?;
+                check_rate(*dropout)?;
                 ensure!(*window != Some(0) && (*causal || window.is_none()), "a window must be causal and not empty");
             }
             Self::CacheWrite => {
@@ -106,7 +115,7 @@ impl Op {
         ensure!(!operands.is_empty(), "it needs an operand");
         let indices = match self {
             Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => return Ok(()),
-            Self::Embedding | Self::Select | Self::Rotary { .. } => 1,
+            Self::Embedding | Self::Select | Self::Rotary { .. } | Self::CrossEntropy => 1,
             Self::CacheWrite => 2,
             Self::Attention { .. } => 3,
             _ => usize::MAX,
@@ -117,6 +126,11 @@ impl Op {
         }
         Ok(())
     }
+}
+
+fn check_rate(rate: Scalar) -> Result<(), Error> {
+    ensure!((0.0..1.0).contains(&rate.get()), "the dropout rate is {rate:?}, and must be at least 0 and below 1");
+    Ok(())
 }
 
 fn broadcast(a: &[Size], b: &[Size]) -> Result<Vec<Size>, Error> {

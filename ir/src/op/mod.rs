@@ -1,5 +1,6 @@
-//! Ops. Each has a type rule, a signature and, in a back end, a kernel; nothing else needs to know it.
+//! Ops. Each has a type rule, a signature, a gradient and, in a back end, kernels; nothing else needs to know it.
 
+mod gradient;
 mod infer;
 mod signature;
 
@@ -139,8 +140,20 @@ pub enum Op {
         scale: Scalar,
         causal: bool,
         window: Option<usize>,
+        dropout: Scalar,
     },
     CacheWrite,
+    #[non_exhaustive]
+    Dropout {
+        rate: Scalar,
+    },
+    /// The first of a cross-entropy's three nodes: the largest of each row of logits, as f32.
+    LogitMax,
+    /// The second: each row's sum of `exp(logit - largest)`, from the logits and the first node.
+    LogitSum,
+    /// The third: `ln(sum) + largest - logit[label]`, from the logits, the labels and the other two nodes. Only the
+    /// rank that holds a label's logit answers for it, so a split vocabulary leaves a pending sum.
+    CrossEntropy,
 }
 
 impl Op {
@@ -178,6 +191,10 @@ impl fmt::Display for Op {
             Self::Rotary { .. } => "rotary".to_owned(),
             Self::Attention { .. } => "attention".to_owned(),
             Self::CacheWrite => "cache_write".to_owned(),
+            Self::Dropout { .. } => "dropout".to_owned(),
+            Self::LogitMax => "logit_max".to_owned(),
+            Self::LogitSum => "logit_sum".to_owned(),
+            Self::CrossEntropy => "cross_entropy".to_owned(),
             Self::Input | Self::Parameter | Self::State | Self::Reshape | Self::Embedding | Self::Select => lower(self),
         };
         f.pad(&text)

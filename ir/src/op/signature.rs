@@ -218,12 +218,29 @@ impl Op {
                 let x = s.fresh(result.sizes(), whole_at(3));
                 vec![x.clone(), x[..2].to_vec(), x]
             }
-            Self::Attention { .. } => {
+            Self::Dropout { .. } => {
+                let x = s.fresh(result.sizes(), free);
+                s.factors.iter_mut().for_each(|factor| factor.positional = true);
+                vec![x.clone(), x]
+            }
+            Self::LogitMax | Self::LogitSum | Self::CrossEntropy => {
+                let rows = s.fresh(result.sizes(), free);
+                let reduction = if *self == Self::LogitMax { Reduction::Max } else { Reduction::Sum };
+                let class = s.factor(operands[0].sizes()[rows.len()], Role::Reduced(reduction));
+                s.factors[class].positional = *self == Self::CrossEntropy;
+                let logits = rows.iter().cloned().chain([smallvec![class]]).collect();
+                [logits].into_iter().chain(vec![rows; operands.len()]).collect()
+            }
+            Self::Attention { dropout, .. } => {
                 let key = s.fresh(operands[1].sizes(), |dim| if dim % 2 == 0 { Role::Free } else { Role::Whole });
                 let &[_, tokens, heads, _] = result.sizes() else { unreachable!("the type rule requires four dims") };
                 let token = s.factor(tokens, Role::Free);
                 s.factors[token].positional = true;
-                let member = s.factor((heads.bound() / operands[1].sizes()[2].bound()).into(), Role::Free);
+                // A mask is drawn by global index, so a rank's sequences and heads must then each be one range.
+                let drops = dropout.get() > 0.0;
+                [key[0][0], key[2][0]].into_iter().for_each(|factor| s.factors[factor].positional = drops);
+                let group = (heads.bound() / operands[1].sizes()[2].bound()).into();
+                let member = s.factor(group, if drops { Role::Whole } else { Role::Free });
                 let query = vec![key[0].clone(), smallvec![token], smallvec![key[2][0], member], key[3].clone()];
                 let positions = operands.get(3).map(|_| query[..2].to_vec());
                 [query.clone(), key.clone(), key].into_iter().chain(positions).chain([query]).collect()
@@ -249,6 +266,7 @@ impl Op {
             | Self::Reshape
             | Self::Transpose { .. }
             | Self::Slice { .. }
+            | Self::Dropout { .. }
             | Self::Select => vec![vec![0]],
             Self::Binary(Binary::Add | Binary::Sub) | Self::Concat { .. } => vec![(0..operands).collect()],
             Self::Binary(Binary::Mul) | Self::MatMul { .. } => {

@@ -3,6 +3,7 @@
 //! It asks which elements each rank holds, and from that alone whether each op and each step yields what the plan
 //! says. Nodes and steps that repeat are checked once.
 
+mod gradient;
 mod op;
 mod step;
 
@@ -44,7 +45,7 @@ pub fn check(graph: &Graph, plan: &Plan) -> Result<(), Error> {
             .and_then(|()| require(whole, || "it does not end up whole".to_owned()))
             .map_err(|error| error.within(format!("the plan is wrong at output `{}`", output.name)))?;
     }
-    Ok(())
+    checker.gradients(plan)
 }
 
 fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<(), Error> {

@@ -1,0 +1,258 @@
+//! What a graph's backward pass needs, whatever the plan: which values have gradients, which tensors are saved, and what
+//! each layer would compute again. The search prices from these answers, and the passes emit from them.
+
+use std::ops::Range;
+
+use shardwright_ir::{DType, Error, Graph, Op, Recompute, ValueId, layer_of};
+use smallvec::SmallVec;
+
+use crate::{is_lasting, storage};
+
+/// For each value, whether the loss depends on a weight through it. Fails if the graph cannot be trained.
+pub(crate) fn trained_values(graph: &Graph) -> Result<Vec<bool>, Error> {
+    if let Some(state) = graph.values().find(|&value| *graph.node(value).op() == Op::State) {
+        let cause = format!("training conflicts with {}, which lasts from run to run", graph.describe(state));
+        return Err(Error::new(cause).with_help("build the graph without caches"));
+    }
+    let loss = graph.outputs()[0].value;
+    if graph.ty(loss).dims() > 0 || graph.ty(loss).dtype() != DType::F32 || graph.node(loss).op().is_source() {
+        let cause =
+            format!("the first output is the loss, and must be an f32 scalar from an op, not {}", graph.ty(loss));
+        return Err(Error::new(cause).with_help("sum it over all its dims, and cast it to f32"));
+    }
+    let differentiated = |value: ValueId| {
+        let operands = graph.node(value).operands().iter().enumerate();
+        operands
+            .filter(move |&(index, _)| graph.node(value).op().differentiates(index))
+            .map(|operand| operand.1.index())
+    };
+    let mut varies = Vec::with_capacity(graph.values().len());
+    for value in graph.values() {
+        let weight = *graph.node(value).op() == Op::Parameter;
+        varies.push(
+            graph.ty(value).dtype().is_float() && (weight || differentiated(value).any(|operand| varies[operand])),
+        );
+    }
+    if !varies[loss.index()] {
+        return Err(Error::new("the loss depends on no weight, so there is nothing to train"));
+    }
+    let mut flows = vec![false; varies.len()];
+    flows[loss.index()] = true;
+    for value in graph.values().rev() {
+        if flows[value.index()] {
+            differentiated(value).for_each(|operand| flows[operand] = varies[operand]);
+        }
+    }
+    Ok(flows)
+}
+
+/// Neighbouring nodes: a layer, or what lies between layers. Weights are gathered and reduced a block at a time.
+#[derive(Clone, Debug)]
+struct Block {
+    values: Range<usize>,
+    is_layer: bool,
+    /// The elements of the trained weights that it is the first to read.
+    weights: usize,
+}
+
+/// The backward pass of a graph.
+#[derive(Clone, Debug)]
+pub struct Flow<'a> {
+    graph: &'a Graph,
+    values: Vec<ValueId>,
+    flows: Vec<bool>,
+    blocks: Vec<Block>,
+    block_of: Vec<usize>,
+    /// For each op, the tensors that its backward reads: its operands by position, and then its result.
+    saved: Vec<SmallVec<[usize; 5]>>,
+    /// Whether a value has several users, or one in another block.
+    shared: Vec<bool>,
+    /// For each value, whether selective and whether full recompute makes it again.
+    rerun: Vec<[bool; 2]>,
+}
+
+impl<'a> Flow<'a> {
+    /// Fails if the graph cannot be trained.
+    pub fn new(graph: &'a Graph) -> Result<Self, Error> {
+        let (values, flows) = (graph.values().collect(), trained_values(graph)?);
+        let (blocks, block_of, saved, shared, rerun) = Default::default();
+        let mut flow = Self { graph, values, flows, blocks, block_of, saved, shared, rerun };
+        flow.find_blocks();
+        for value in graph.values() {
+            let (op, count) = (graph.node(value).op(), graph.node(value).operands().len());
+            let mut saved: SmallVec<[usize; 5]> =
+                flow.wanted(value).flat_map(|operand| op.saved(operand, count)).collect();
+            saved.sort_unstable();
+            saved.dedup();
+            flow.saved.push(saved);
+            flow.shared.push(graph.users(value).nth(1).is_some() || (!op.is_source() && flow.leaves_its_block(value)));
+        }
+        flow.find_reruns();
+        Ok(flow)
+    }
+
+    /// A source joins the block of the op before it, since only ops say where a layer begins.
+    fn find_blocks(&mut self) {
+        let mut current = None;
+        for value in self.graph.values() {
+            let node = self.graph.node(value);
+            let layer = layer_of(node.path()).map(|(prefix, number, _)| (prefix, number));
+            if self.blocks.is_empty() || (layer != current && (layer.is_some() || !node.op().is_source())) {
+                self.blocks.push(Block { values: value.index()..value.index(), is_layer: layer.is_some(), weights: 0 });
+                current = layer;
+            }
+            self.block_of.push(self.blocks.len() - 1);
+            self.blocks[self.block_of[value.index()]].values.end += 1;
+        }
+        for weight in self.graph.parameters().filter(|weight| self.flows[weight.index()]) {
+            let block = self.first_block(weight);
+            self.blocks[block].weights += self.graph.ty(weight).elements();
+        }
+    }
+
+    fn leaves_its_block(&self, value: ValueId) -> bool {
+        self.graph.users(value).any(|(user, _)| self.block_of(user) != self.block_of(value))
+    }
+
+    fn find_reruns(&mut self) {
+        let graph = self.graph;
+        let needed: Vec<bool> = graph.values().map(|value| self.is_saved(value)).collect();
+        let mut allowed: Vec<[bool; 2]> = Vec::with_capacity(needed.len());
+        for value in graph.values() {
+            let node = graph.node(value);
+            let inside = self.is_in_layer(value) && !node.op().is_source() && !self.leaves_its_block(value);
+            // Making it again must not keep anything that would otherwise go.
+            let at_hand = |&operand: &ValueId| {
+                needed[operand.index()]
+                    || allowed[operand.index()][0]
+                    || graph.node(storage(graph, operand)).op().is_source()
+            };
+            allowed.push([inside && !node.op().is_heavy() && node.operands().iter().all(at_hand), inside]);
+        }
+        self.rerun = vec![[false; 2]; needed.len()];
+        for value in graph.values().rev() {
+            self.rerun[value.index()] = [0, 1].map(|mode| {
+                allowed[value.index()][mode]
+                    && (needed[value.index()] || graph.users(value).any(|(user, _)| self.rerun[user.index()][mode]))
+            });
+        }
+    }
+
+    /// The graph.
+    pub fn graph(&self) -> &'a Graph {
+        self.graph
+    }
+
+    /// The loss.
+    pub fn loss(&self) -> ValueId {
+        self.graph.outputs()[0].value
+    }
+
+    /// Whether a value has a gradient.
+    pub fn flows(&self, value: ValueId) -> bool {
+        self.flows[value.index()]
+    }
+
+    /// The positions of the operands that get a gradient from this op.
+    pub fn wanted(&self, value: ValueId) -> impl Iterator<Item = usize> {
+        (0..self.graph.node(value).operands().len()).filter(move |&operand| self.wants(value, operand))
+    }
+
+    /// Whether the operand at this position gets a gradient from this op.
+    pub fn wants(&self, value: ValueId, operand: usize) -> bool {
+        let node = self.graph.node(value);
+        self.flows(value) && node.op().differentiates(operand) && self.flows(node.operands()[operand])
+    }
+
+    /// Whether that gradient is added to one that came before it, from a later user.
+    pub fn adds(&self, value: ValueId, operand: usize) -> bool {
+        let others = || self.graph.users(self.graph.node(value).operands()[operand]);
+        self.wants(value, operand)
+            && others().any(|(user, position)| {
+                (user > value || (user == value && position < operand)) && self.wants(user, position)
+            })
+    }
+
+    /// The tensors that an op's backward reads: its operands by position, and then its result.
+    pub fn saved(&self, value: ValueId) -> &[usize] {
+        &self.saved[value.index()]
+    }
+
+    /// Whether any op's backward reads a value.
+    pub fn is_saved(&self, value: ValueId) -> bool {
+        self.saved(value).contains(&self.graph.node(value).operands().len())
+            || self.graph.users(value).any(|(user, operand)| self.saved(user).contains(&operand))
+    }
+
+    /// Whether a backward takes this saved operand as it is held and converts it again, so that its users share one
+    /// copy. Otherwise it takes the very copy that the forward read.
+    pub fn converts_again(&self, value: ValueId, operand: usize) -> bool {
+        let held = self.graph.node(value).operands()[operand];
+        self.saved(value).contains(&operand) && self.shared[held.index()] && *self.graph.node(held).op() != Op::Input
+    }
+
+    /// Whether an op runs again when its layer has this mode.
+    pub fn reruns(&self, value: ValueId, mode: Recompute) -> bool {
+        mode != Recompute::None && self.rerun[value.index()][usize::from(mode == Recompute::Full)]
+    }
+
+    /// Whether recompute converts an operand again: for an op that runs again, or for the backward of one that does not.
+    pub fn rereads(&self, value: ValueId, operand: usize, mode: Recompute) -> bool {
+        self.reruns(value, mode)
+            || (self.saved(value).contains(&operand)
+                && !self.converts_again(value, operand)
+                && self.reruns(self.graph.node(value).operands()[operand], mode))
+    }
+
+    /// Whether a value's bytes are in the arena, and were computed.
+    pub fn is_activation(&self, value: ValueId) -> bool {
+        !is_lasting(self.graph, value) && *self.graph.node(storage(self.graph, value)).op() != Op::Input
+    }
+
+    /// The number of blocks.
+    pub fn blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// The nodes of a block.
+    pub fn block(&self, block: usize) -> &[ValueId] {
+        &self.values[self.blocks[block].values.clone()]
+    }
+
+    /// The block of a node.
+    pub fn block_of(&self, value: ValueId) -> usize {
+        self.block_of[value.index()]
+    }
+
+    /// Whether a node's block is a layer, which can be computed again.
+    pub fn is_in_layer(&self, value: ValueId) -> bool {
+        self.blocks[self.block_of(value)].is_layer
+    }
+
+    /// The elements of the weights that each block is the first to read.
+    pub(crate) fn block_weights(&self) -> impl Iterator<Item = usize> {
+        self.blocks.iter().map(|block| block.weights)
+    }
+
+    /// The first block that reads a weight. Its gradient is complete after that block's backward.
+    pub fn first_block(&self, weight: ValueId) -> usize {
+        self.graph.users(weight).map(|(user, _)| self.block_of(user)).min().unwrap_or(0)
+    }
+
+    /// How many times larger than a weight are all those that travel with it.
+    pub fn dilution(&self, weight: ValueId) -> f64 {
+        self.blocks[self.first_block(weight)].weights.max(1) as f64 / self.graph.ty(weight).elements().max(1) as f64
+    }
+
+    /// Where ZeRO 3 gathers a weight: each block that reads it, and whether that block's backward gathers it again. The
+    /// last block's backward follows at once, and keeps the forward's copy.
+    pub fn gathers(&self, weight: ValueId) -> SmallVec<[(usize, bool); 2]> {
+        let visit = |(user, operand)| {
+            (self.block_of(user), self.block_of(user) + 1 < self.blocks() && self.saved(user).contains(&operand))
+        };
+        let mut visits: SmallVec<[(usize, bool); 2]> = self.graph.users(weight).map(visit).collect();
+        visits.sort_unstable_by_key(|&(block, again)| (block, !again));
+        visits.dedup_by_key(|visit| visit.0);
+        visits
+    }
+}

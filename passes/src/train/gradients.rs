@@ -1,0 +1,147 @@
+//! Reverse-mode differentiation of a partitioned graph: each rank runs every op's backward on its own shards.
+
+use std::sync::Arc;
+
+use shardwright_ir::{Axis, Collective, DType, Layout, Mesh, Move, Op, Reduction, Step, TensorType, ValueId};
+use smallvec::SmallVec;
+
+use super::Flow;
+use crate::lower::Lowering;
+use crate::{Action, Program};
+
+/// The layout in which an op's backward leaves an operand's gradient. `layouts` are the operands' and the result's.
+pub fn gradient_layout(layouts: &[&Layout], operand: usize, mesh: &Mesh) -> Layout {
+    let (own, whole) = (layouts[operand].resolved(), terms(layouts, operand, mesh).filter(|axis| axis.is_whole()));
+    // The axes are whole and distinct, and the operand does not use them.
+    own.with_pending(Reduction::Sum, whole).unwrap_or(own)
+}
+
+/// The axes and sub-axes along which ranks read the same shard of an operand for different work.
+fn terms(layouts: &[&Layout], operand: usize, mesh: &Mesh) -> impl Iterator<Item = Axis> {
+    let used = |layout: &Layout, axis: Axis| {
+        let mut parts = layout.splits().iter().map(|split| split.axis).filter(|part| part.overlaps(axis));
+        match (parts.next(), parts.next()) {
+            (Some(part), None) => Some(part),
+            (part, _) => (part.is_some() || layout.is_pending_on(axis)).then_some(axis),
+        }
+    };
+    mesh.axes().filter_map(move |axis| {
+        let widest = layouts.iter().filter_map(|layout| used(layout, axis)).max_by_key(|part| part.size())?;
+        match used(layouts[operand], axis) {
+            None => Some(widest),
+            Some(own) => own.complement().filter(|_| widest.is_whole()),
+        }
+    })
+}
+
+impl Program {
+    /// Emits an op's backward, and returns each wanted operand's position with the buffer of its gradient.
+    ///
+    /// `layouts` and `tensors` are the operands' and the result's; only the saved tensors are read. A weight's gradient
+    /// is always a buffer of its own, while an activation's may be a view of `incoming`.
+    pub(super) fn backward(
+        &mut self,
+        flow: &Flow<'_>,
+        value: ValueId,
+        layouts: &[&Layout],
+        tensors: &[usize],
+        incoming: usize,
+    ) -> SmallVec<[(usize, usize); 3]> {
+        let (graph, node) = (flow.graph(), flow.graph().node(value));
+        let (op, types) = (node.op(), graph.types(value));
+        let is_weight = |operand: usize| *graph.node(node.operands()[operand]).op() == Op::Parameter;
+        let unchanged = |&operand: &usize| {
+            (op.passes_gradient_on() || matches!(op, Op::Cast(_))) && types[operand].elements() == node.ty().elements()
+        };
+        let (passed, computed): (SmallVec<[usize; 3]>, SmallVec<[usize; 3]>) = flow.wanted(value).partition(unchanged);
+        let mut gradients: SmallVec<[(usize, usize); 3]> = SmallVec::new();
+        for operand in passed {
+            let (ty, layout) = (types[operand], gradient_layout(layouts, operand, &self.mesh));
+            let mut gradient = self.view(incoming, &ty.with_dtype(node.ty().dtype()), &layout);
+            if is_weight(operand) || ty.dtype() != node.ty().dtype() {
+                let copy = self.like(gradient, ty.dtype(), None);
+                gradient = self.emit(value, Action::Sum, &[gradient], copy);
+            }
+            gradients.push((operand, gradient));
+        }
+        if !computed.is_empty() {
+            let all: Arc<[TensorType]> = types.iter().copied().cloned().collect();
+            let incoming = self.widened(value, incoming);
+            for wanted in computed.chunks(if op.has_joint_backward() { computed.len() } else { 1 }) {
+                let saved = op.saved(wanted[0], node.operands().len());
+                let mut inputs: SmallVec<[usize; 6]> = [incoming].into_iter().collect();
+                for &tensor in &saved {
+                    let native = matches!(op, Op::MatMul { .. }) && tensor == 1;
+                    inputs.push(if native { tensors[tensor] } else { self.widened(value, tensors[tensor]) });
+                }
+                let output = |&operand: &usize| {
+                    let ty = types[operand].with_dtype(if self.for_cpu { DType::F32 } else { types[operand].dtype() });
+                    self.buffer(&ty, &gradient_layout(layouts, operand, &self.mesh), None)
+                };
+                let outputs: SmallVec<[usize; 3]> = wanted.iter().map(output).collect();
+                let action = Action::Backward { op: op.clone(), types: all.clone(), saved, wanted: wanted.into() };
+                self.push(value, action, &inputs, &outputs);
+                for (&operand, output) in wanted.iter().zip(outputs) {
+                    let dtype = types[operand].dtype();
+                    let same = self.buffers[output].ty.dtype() == dtype;
+                    gradients.push((operand, if same { output } else { self.cast(value, output, dtype) }));
+                }
+            }
+        }
+        gradients.sort_unstable();
+        for (operand, gradient) in &mut gradients {
+            // No layout can be pending over half an axis, so those terms are added up at once.
+            let halves: Vec<Axis> = terms(layouts, *operand, &self.mesh).filter(|axis| !axis.is_whole()).collect();
+            if !halves.is_empty() {
+                let step =
+                    Step::new(Move::Collective(Collective::AllReduce), halves, self.buffers[*gradient].layout.clone());
+                *gradient = self.convert(node.operands()[*operand], *gradient, &[step], None);
+            }
+        }
+        gradients
+    }
+
+    fn widened(&mut self, value: ValueId, buffer: usize) -> usize {
+        let narrow = matches!(self.buffers[buffer].ty.dtype(), DType::Bf16 | DType::F16);
+        if self.for_cpu && narrow { self.cast(value, buffer, DType::F32) } else { buffer }
+    }
+
+    /// Adds one more user's gradient to those of a value so far, and returns the sum.
+    pub(super) fn add_gradient(&mut self, flow: &Flow<'_>, value: ValueId, sum: usize, term: usize) -> usize {
+        if *flow.graph().node(value).op() == Op::Parameter {
+            return self.emit(value, Action::Accumulate { restart: false }, &[term], sum);
+        }
+        // An activation's gradient may share its bytes with another's, so it is not changed in place.
+        let output = self.like(sum, self.buffers[sum].ty.dtype(), None);
+        self.emit(value, Action::Sum, &[sum, term], output)
+    }
+
+    pub(super) fn seed(&mut self, flow: &Flow<'_>) -> usize {
+        let seed = self.buffer(flow.graph().ty(flow.loss()), &Layout::replicated(), None);
+        self.emit(flow.loss(), Action::Seed, &[], seed)
+    }
+}
+
+impl Lowering<'_> {
+    /// Emits the backward of one op. `sums` holds the buffer of each value's gradient so far.
+    pub(super) fn differentiate(&mut self, flow: &Flow<'_>, value: ValueId, sums: &mut [Option<usize>]) {
+        let (operands, stage) = (self.graph.node(value).operands(), self.stage);
+        let plan = &stage.nodes[value.index()];
+        let (Some(gradient), Some(sum), false) = (&plan.gradient, sums[value.index()], operands.is_empty()) else {
+            return;
+        };
+        let incoming = self.program.convert(value, sum, &gradient.result.steps, None);
+        let mut tensors = self.nodes[value.index()].tensors.clone();
+        for operand in (0..operands.len()).filter(|&operand| flow.converts_again(value, operand)) {
+            tensors[operand] = self.read(operands[operand], &plan.operands[operand]);
+        }
+        let layouts: SmallVec<[&Layout; 5]> =
+            plan.operands.iter().map(|route| route.to()).chain([&plan.result.from]).collect();
+        for (position, buffer) in self.program.backward(flow, value, &layouts, &tensors, incoming) {
+            let (operand, route) = (operands[position], gradient.operands[position].as_ref());
+            let term = self.program.convert(operand, buffer, route.map_or(&[], |route| &route.steps), None);
+            let sum = &mut sums[operand.index()];
+            *sum = Some(sum.map_or(term, |sum| self.program.add_gradient(flow, operand, sum, term)));
+        }
+    }
+}

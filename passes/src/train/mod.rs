@@ -1,0 +1,162 @@
+//! From a plan that trains to its program, one pass at a time.
+
+mod flow;
+mod gradients;
+mod passes;
+mod price;
+mod schedule;
+mod weight;
+
+use std::fmt;
+use std::str::FromStr;
+
+use shardwright_comm::Cluster;
+use shardwright_ir::{Error, Graph, Plan, Route, Training};
+
+pub use self::flow::Flow;
+pub(crate) use self::flow::trained_values;
+pub use self::gradients::gradient_layout;
+pub use self::price::{StepPricer, WeightCost};
+pub use self::weight::is_bucketed;
+use self::weight::{Weight, finish};
+use crate::lower::Lowering;
+use crate::{Instruction, Part};
+
+/// The passes that make a training step, in the order that they must run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Pass {
+    /// Each rank's forward and backward pass on one micro-batch, with plain all-reduces and a plain update.
+    Partition,
+    /// Gives 16-bit weights f32 masters, and scales the loss if gradients pass through f16.
+    Amp,
+    /// Makes layers compute values again rather than keep them.
+    Recompute,
+    /// Splits the optimizer's state, the gradients and the weights.
+    Zero,
+    /// Sums gradients over micro-batches.
+    GradientMerge,
+}
+
+impl Pass {
+    /// Every pass, in order.
+    pub const ALL: &[Self] = &[Self::Partition, Self::Amp, Self::Recompute, Self::Zero, Self::GradientMerge];
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Partition => "partition",
+            Self::Amp => "amp",
+            Self::Recompute => "recompute",
+            Self::Zero => "zero",
+            Self::GradientMerge => "gradient-merge",
+        })
+    }
+}
+
+impl FromStr for Pass {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let name = text.trim().replace(['_', ' '], "-");
+        Self::ALL.iter().copied().find(|pass| pass.to_string().eq_ignore_ascii_case(&name)).ok_or_else(|| {
+            Error::new(format!("unknown pass `{text}`"))
+                .with_help("use partition, amp, recompute, zero or gradient-merge")
+        })
+    }
+}
+
+/// A block's turn in the forward or the backward pass.
+#[derive(Clone, Debug, Default)]
+struct Slot {
+    /// The gathers of its weights, which start a slot earlier.
+    gathers: Vec<Instruction>,
+    work: Vec<Instruction>,
+}
+
+/// A training step on its way through the passes. [`Program::new`](crate::Program::new) runs them all.
+///
+/// Each pass carries out its own part of the plan. To see the program in between, print a clone's
+/// [`finish`](Self::finish).
+#[derive(Clone, Debug)]
+pub struct Pipeline<'a> {
+    lowering: Lowering<'a>,
+    flow: Flow<'a>,
+    /// Each block's forward in order, and then their backwards in reverse.
+    slots: Vec<Slot>,
+    weights: Vec<Weight>,
+    /// The step so far, and the number of micro-batches that the plan asks for.
+    training: Training,
+    accumulation: usize,
+    scales_loss: bool,
+    exposure: f64,
+    done: Pass,
+}
+
+impl<'a> Pipeline<'a> {
+    /// Checks a plan that trains, and partitions it.
+    pub fn new(graph: &'a Graph, plan: &'a Plan, cluster: &Cluster) -> Result<Self, Error> {
+        let Some(Training { optimizer, accumulation, .. }) = plan.training else {
+            return Err(Error::new("the plan does not train, so it has no passes after partition"));
+        };
+        let (mut lowering, flow) = (Lowering::new(graph, plan, cluster)?, Flow::new(graph)?);
+        let mut slots = Vec::new();
+        for block in 0..flow.blocks() {
+            flow.block(block).iter().for_each(|&value| lowering.node(value));
+            if block + 1 == flow.blocks() {
+                lowering.outputs();
+            }
+            slots.push(Slot { gathers: Vec::new(), work: lowering.program.take(Part::Forward) });
+        }
+        let mut sums = vec![None; graph.values().len()];
+        sums[flow.loss().index()] = Some(lowering.program.seed(&flow));
+        for block in (0..flow.blocks()).rev() {
+            flow.block(block).iter().rev().for_each(|&value| lowering.differentiate(&flow, value, &mut sums));
+            slots.push(Slot { gathers: Vec::new(), work: lowering.program.take(Part::Backward) });
+        }
+        let weight = |value: shardwright_ir::ValueId| {
+            let gradient = lowering.stage.nodes[value.index()].gradient.as_ref()?;
+            let (stored, local) = (lowering.nodes[value.index()].held?, sums[value.index()]?);
+            let plain = || Route::new(gradient.result.from.clone(), finish(&gradient.result.from));
+            let reduce = if gradient.zero.is_some() { plain() } else { gradient.result.clone() };
+            let (name, dilution) = (graph.node(value).path().to_owned(), price::dilution(&flow, cluster, value));
+            Some(Weight { value, name, stored, local, reduce, master: false, stage: 0, gather: Vec::new(), dilution })
+        };
+        Ok(Self {
+            weights: graph.parameters().filter_map(weight).collect(),
+            exposure: price::exposure(&flow, cluster, lowering.stage.mesh.ranks()),
+            training: Training::new(optimizer, 1),
+            scales_loss: false,
+            done: Pass::Partition,
+            accumulation,
+            lowering,
+            flow,
+            slots,
+        })
+    }
+
+    /// Runs every pass up to and including `last`.
+    pub fn through(last: Pass, graph: &'a Graph, plan: &'a Plan, cluster: &Cluster) -> Result<Self, Error> {
+        let mut passes = Pass::ALL[1..].iter().take_while(|&&pass| pass <= last);
+        passes.try_fold(Self::new(graph, plan, cluster)?, |pipeline, &pass| pipeline.apply(pass))
+    }
+
+    /// Runs one pass. It fails if that or a later one has run, or if the plan conflicts with it.
+    pub fn apply(mut self, pass: Pass) -> Result<Self, Error> {
+        if pass <= self.done {
+            let cause = format!("the {pass} pass cannot follow the {} pass", self.done);
+            return Err(Error::new(cause).with_help("the order is partition, amp, recompute, zero, gradient-merge"));
+        }
+        let outcome = match pass {
+            Pass::Partition => Ok(()),
+            Pass::Amp => self.amp(),
+            Pass::Recompute => self.recompute(),
+            Pass::Zero => self.zero(),
+            Pass::GradientMerge => self.merge(),
+        };
+        outcome.map_err(|error| error.within(format!("the {pass} pass")))?;
+        self.done = pass;
+        Ok(self)
+    }
+}

@@ -1,0 +1,198 @@
+//! What happens to one weight once its gradient is computed: accumulation, reduction and the update.
+//!
+//! | Stage | The gradient lasts | It is reduced | The update runs on |
+//! |---|---|---|---|
+//! | 0 | as computed, in terms | once a step | the whole weight |
+//! | 1 | the same | once a step, into a shard | a shard, which is then gathered |
+//! | 2 | as a shard | on every micro-batch | the same |
+//! | 3 | as a shard | on every micro-batch | the shard that is stored |
+
+use shardwright_ir::{Axis, Collective, DType, Layout, Move, Reduction, Route, Step, TensorType, Training, ValueId};
+
+use crate::{Action, Instruction, Part, Program, Source, Trained, padded};
+
+/// A vector of at most so many elements is small.
+const SMALL: usize = 1 << 16;
+/// A bucket of small gradients goes out once it has so many bytes, or at the end of the backward pass.
+pub(super) const BUCKET_BYTES: usize = 4 << 20;
+
+/// Whether a weight is so small that its gradient should be all-reduced in a bucket with others.
+pub fn is_bucketed(ty: &TensorType) -> bool {
+    ty.dims() <= 1 && ty.elements() <= SMALL
+}
+
+/// A weight that is trained. The passes fill this in, and the schedule emits from it.
+#[derive(Clone, Debug)]
+pub(super) struct Weight {
+    pub(super) value: ValueId,
+    pub(super) name: String,
+    /// The buffer that it lasts in.
+    pub(super) stored: usize,
+    /// The buffer of its gradient on one micro-batch, as the backward pass leaves it.
+    pub(super) local: usize,
+    /// From there to the layout of the optimizer's state.
+    pub(super) reduce: Route,
+    /// Whether the optimizer keeps an f32 copy.
+    pub(super) master: bool,
+    pub(super) stage: u8,
+    /// From the layout of the optimizer's state to the one that the weight is read in.
+    pub(super) gather: Vec<Step>,
+    /// How many times larger are all the weights that travel with it.
+    pub(super) dilution: f64,
+}
+
+impl Weight {
+    /// Marks instructions as this weight's background work.
+    pub(super) fn send(&self, instructions: &mut [Instruction], last_only: bool) {
+        for instruction in instructions {
+            (instruction.background, instruction.last_only, instruction.dilution) = (true, last_only, self.dilution);
+        }
+    }
+
+    pub(super) fn is_reduced_once(&self) -> bool {
+        self.stage < 2
+    }
+
+    /// The all-reduce that its gradient shares with others, if it is small.
+    pub(super) fn bucket_step(&self, program: &Program) -> Option<&Step> {
+        let finishes =
+            |step: &&Step| step.kind == Move::Collective(Collective::AllReduce) && step.to.reduction().is_none();
+        self.reduce.steps.first().filter(finishes).filter(|_| is_bucketed(&program.buffers[self.local].ty))
+    }
+}
+
+/// The all-reduce that finishes a pending sum, if anything is pending.
+pub(super) fn finish(layout: &Layout) -> Vec<Step> {
+    let step = Step::new(Move::Collective(Collective::AllReduce), layout.pending().to_vec(), layout.resolved());
+    layout.reduction().map(|_| step).into_iter().collect()
+}
+
+impl Program {
+    /// The buffer whose terms are reduced: up to stage 1, the one that lasts.
+    pub(super) fn terms(&mut self, weight: &Weight, training: Training) -> usize {
+        if weight.is_reduced_once() { self.keep(weight, weight.local, training) } else { weight.local }
+    }
+
+    /// Makes a micro-batch's gradient last: as it is if there is only one, and otherwise summed in f32.
+    fn keep(&mut self, weight: &Weight, gradient: usize, training: Training) -> usize {
+        if training.accumulation == 1 {
+            self.buffers[gradient].source = Some(Source::Gradient);
+            return gradient;
+        }
+        let total = self.like(gradient, DType::F32, Some(Source::Gradient));
+        self.emit(weight.value, Action::Accumulate { restart: true }, &[gradient], total)
+    }
+
+    /// Reduces a weight's `terms`, and returns the buffer that the update reads. `bucketed` holds them after the
+    /// first step, if a bucket took that.
+    pub(super) fn reduce(
+        &mut self,
+        weight: &Weight,
+        terms: usize,
+        bucketed: Option<usize>,
+        training: Training,
+    ) -> usize {
+        let (start, steps) = (self.instructions.len(), &weight.reduce.steps[usize::from(bucketed.is_some())..]);
+        let reduced = self.convert(weight.value, bucketed.unwrap_or(terms), steps, None);
+        let gradient = if !weight.is_reduced_once() {
+            self.keep(weight, reduced, training)
+        } else if reduced == terms {
+            terms
+        } else {
+            let home = self.view(terms, &self.buffers[terms].ty.clone(), weight.reduce.to());
+            self.emit(weight.value, Action::Sum, &[reduced], home)
+        };
+        weight.send(&mut self.instructions[start..], weight.is_reduced_once());
+        gradient
+    }
+
+    /// All-reduces the terms of small weights as one flat buffer, and returns the buffer that the update reads of each.
+    /// They must agree in their axes, their type and how often they are reduced.
+    pub(super) fn reduce_bucket(
+        &mut self,
+        members: &[(&Weight, usize)],
+        axes: &[Axis],
+        training: Training,
+    ) -> Vec<usize> {
+        let (start, (first, dtype)) = (self.instructions.len(), (members[0].0, self.buffers[members[0].1].ty.dtype()));
+        let size = |terms: usize| padded(self.buffers[terms].layout.local_bytes(&self.buffers[terms].ty, &[])) as usize;
+        let sizes: Vec<usize> = members.iter().map(|member| size(member.1)).collect();
+        let bytes: usize = sizes.iter().sum();
+        let (Ok(flat), Ok(pending)) = (
+            TensorType::new(dtype, [bytes / dtype.bytes()]),
+            Layout::replicated().with_pending(Reduction::Sum, axes.iter().map(|axis| axis.whole())),
+        ) else {
+            unreachable!("a bucket is small, and its axes come from a checked all-reduce")
+        };
+        let bucket = self.buffer(&flat, &pending, None);
+        let place = |program: &mut Self, bucket: usize, member: usize, finished: bool| {
+            let (ty, layout) =
+                (program.buffers[members[member].1].ty.clone(), program.buffers[members[member].1].layout.clone());
+            let view = program.view(bucket, &ty, &if finished { layout.resolved() } else { layout });
+            program.buffers[view].within = sizes[..member].iter().sum();
+            view
+        };
+        for (index, &(weight, terms)) in members.iter().enumerate() {
+            let view = place(self, bucket, index, false);
+            self.emit(weight.value, Action::Sum, &[terms], view);
+        }
+        let reduced = self.convert(first.value, bucket, &finish(&pending), None);
+        first.send(&mut self.instructions[start..], first.is_reduced_once());
+        // At a full bucket's rate, so that each member's charge does not depend on the others.
+        self.instructions[start..].iter_mut().for_each(|one| one.dilution = BUCKET_BYTES as f64 / bytes.max(1) as f64);
+        let rest = |(index, &(weight, terms))| {
+            let view = place(self, reduced, index, true);
+            self.reduce(weight, terms, Some(view), training)
+        };
+        members.iter().enumerate().map(rest).collect()
+    }
+
+    /// Updates a weight, and returns its buffers and the shard that must then be gathered, if any.
+    pub(super) fn update(
+        &mut self,
+        weight: &Weight,
+        gradient: usize,
+        squares: usize,
+        training: Training,
+    ) -> (Trained, Option<usize>) {
+        let Weight { value, stored, ref name, .. } = *weight;
+        let (dtype, in_place) = (self.buffers[stored].ty.dtype(), matches!(weight.stage, 0 | 3));
+        let shard = match (in_place, weight.master) {
+            (true, _) => stored,
+            (false, true) => self.like(gradient, dtype, None),
+            (false, false) => {
+                let slice = Step::new(Move::Slice, self.mesh.axes().collect(), weight.reduce.to().clone());
+                self.convert(value, stored, &[slice], None)
+            }
+        };
+        let master = weight.master.then(|| self.like(gradient, DType::F32, Some(Source::Master(name.clone()))));
+        let Training { optimizer, .. } = training;
+        let moments: Vec<usize> =
+            (0..optimizer.moments()).map(|_| self.like(gradient, DType::F32, Some(Source::Moment))).collect();
+        let outputs = [&[master.unwrap_or(shard)], &moments[..], master.map(|_| shard).as_slice()].concat();
+        self.push(value, Action::Update { optimizer, copy: weight.master }, &[gradient, squares], &outputs);
+        (
+            Trained { name: name.clone(), weight: master.unwrap_or(stored), gradient, moments },
+            (!in_place).then_some(shard),
+        )
+    }
+
+    /// Gathers a weight's shards into a buffer, or into a new one.
+    pub(super) fn gather(&mut self, weight: &Weight, shard: usize, into: Option<usize>) -> usize {
+        let start = self.instructions.len();
+        let whole = self.convert(weight.value, shard, &weight.gather, into);
+        weight.send(&mut self.instructions[start..], false);
+        whole
+    }
+
+    /// The scalar that the gradients' squares are added to.
+    pub(super) fn squares(&mut self, scalar: &TensorType) -> usize {
+        let terms = Layout::replicated().with_pending(Reduction::Sum, self.mesh.axes()).unwrap_or_default();
+        self.buffer(scalar, &terms, None)
+    }
+
+    /// Marks the instructions from `start` on as the update's.
+    pub(super) fn mark_update(&mut self, start: usize) {
+        self.instructions[start..].iter_mut().for_each(|one| (one.part, one.last_only) = (Part::Update, true));
+    }
+}
