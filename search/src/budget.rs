@@ -11,7 +11,7 @@ use std::time::Instant;
 use shardwright_ir::Error;
 
 use crate::space::{Aim, Pinned, TIE_BREAK};
-use crate::{Found, SolveSettings, Unsolved};
+use crate::{Found, Problem, Solution, SolveSettings, Unsolved};
 
 /// The most bands that are solved, and the most of them whose plans are tightened.
 const BANDS: usize = 24;
@@ -31,6 +31,34 @@ pub(crate) enum Outcome {
     /// No plan was found, and none can take less than this.
     Bound(f64),
     TooLarge,
+}
+
+impl Outcome {
+    /// The least that a plan can take.
+    pub(crate) fn bound(&self) -> f64 {
+        match self {
+            Self::Found(found) => found.lower_bound,
+            Self::Bound(bound) => *bound,
+            Self::TooLarge => f64::INFINITY,
+        }
+    }
+
+    pub(crate) fn of_bound(bound: f64) -> Self {
+        if bound.is_finite() { Self::Bound(bound) } else { Self::TooLarge }
+    }
+}
+
+/// Fits the plans of one mesh, under its pins, into budgets.
+pub(crate) trait Fit {
+    /// One solve: the fastest plan if it happens to fit, and otherwise a bound.
+    fn glance(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error>;
+    /// The fastest plan within the budgets, unless none can take less than `cutoff`.
+    fn fastest(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error>;
+    /// The plan with the lowest peak that is found, within a budget for the weights if any plan is. Its lower bound
+    /// means nothing.
+    fn smallest(&self, weights: u64) -> Result<Option<Found>, Error>;
+    /// The problem that gives the lower bound.
+    fn problem(&self) -> Result<Problem, Error>;
 }
 
 /// The plans that need at least `least` bytes of the arena and at most `cap`. None of them takes less than `bound`.
@@ -55,31 +83,22 @@ impl Attempt {
 /// A plan, or else the least that one could take: infinity if there is none.
 type Solved = Result<Attempt, f64>;
 
-pub(crate) struct Fitter<'p, 's, 'a> {
-    pub(crate) pinned: &'p Pinned<'s, 'a>,
+pub(crate) struct Fitter<'s, 'a> {
+    pub(crate) pinned: Pinned<'s, 'a>,
     pub(crate) deadline: Option<Instant>,
 }
 
-impl Fitter<'_, '_, '_> {
-    /// One solve: the fastest plan if it happens to fit, and otherwise a bound.
-    pub(crate) fn glance(&self, [memory, weights]: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
+impl Fit for Fitter<'_, '_> {
+    fn glance(&self, [memory, weights]: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
         let Some((_, floor)) = self.room([memory, weights]) else { return Ok(Outcome::TooLarge) };
         Ok(match self.solve(Aim::Seconds, None, [memory - floor, weights], cutoff)? {
             Ok(attempt) if attempt.peak() <= memory => Outcome::Found(Box::new(attempt.found)),
             Ok(attempt) => Outcome::Bound(attempt.found.lower_bound),
-            Err(bound) if bound.is_finite() => Outcome::Bound(bound),
-            Err(_) => Outcome::TooLarge,
+            Err(bound) => Outcome::of_bound(bound),
         })
     }
 
-    /// The least that any plan has of weights and state, and needs of the arena; unless that is already too much.
-    fn room(&self, [memory, weights]: Budgets) -> Option<(u64, u64)> {
-        let ([lasting, least_weights], floor) = self.pinned.least_memory();
-        (lasting.saturating_add(floor) <= memory && least_weights <= weights).then_some((lasting, floor))
-    }
-
-    /// The fastest plan within the budgets, unless none can take less than `cutoff`.
-    pub(crate) fn fastest(&self, [memory, weights]: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
+    fn fastest(&self, [memory, weights]: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
         let Some((lasting, floor)) = self.room([memory, weights]) else { return Ok(Outcome::TooLarge) };
         let mut bands = vec![Band { least: floor, cap: None, bound: 0.0 }];
         let (mut best, mut settled, mut tightened, mut timed_out) = (None::<Found>, f64::INFINITY, 0, false);
@@ -133,9 +152,25 @@ impl Fitter<'_, '_, '_> {
                 let (lower_bound, timed_out) = (lower_bound.min(best.objective), timed_out || best.timed_out);
                 Outcome::Found(Box::new(Found { lower_bound, timed_out, ..best }))
             }
-            None if lower_bound.is_finite() => Outcome::Bound(lower_bound),
-            None => Outcome::TooLarge,
+            None => Outcome::of_bound(lower_bound),
         })
+    }
+
+    fn smallest(&self, weights: u64) -> Result<Option<Found>, Error> {
+        let weights = weights.max(self.pinned.least_memory().0[1]);
+        Ok(self.smallest_attempt(weights)?.map(|attempt| attempt.found))
+    }
+
+    fn problem(&self) -> Result<Problem, Error> {
+        self.pinned.problem(Aim::Seconds, None)
+    }
+}
+
+impl Fitter<'_, '_> {
+    /// The least that any plan has of weights and state, and needs of the arena; unless that is already too much.
+    fn room(&self, [memory, weights]: Budgets) -> Option<(u64, u64)> {
+        let ([lasting, least_weights], floor) = self.pinned.least_memory();
+        (lasting.saturating_add(floor) <= memory && least_weights <= weights).then_some((lasting, floor))
     }
 
     /// Makes a plan fit whose arena is larger than its need, because bystanders are larger than they might be.
@@ -189,11 +224,6 @@ impl Fitter<'_, '_, '_> {
         Ok(faster(Some(smallest.found), quicker))
     }
 
-    /// The plan with the lowest peak that is found within a budget for the weights. Its lower bound means nothing.
-    pub(crate) fn smallest(&self, weights: u64) -> Result<Option<Found>, Error> {
-        Ok(self.smallest_attempt(weights)?.map(|attempt| attempt.found))
-    }
-
     fn smallest_attempt(&self, weights: u64) -> Result<Option<Attempt>, Error> {
         let (mut cap, mut best) = (None, None::<Attempt>);
         for stride in [0.0, 0.0, 0.02, 0.05, 0.1, 0.25] {
@@ -207,27 +237,35 @@ impl Fitter<'_, '_, '_> {
     }
 
     fn solve(&self, aim: Aim, cap: Option<u64>, budgets: Budgets, cutoff: Option<f64>) -> Result<Solved, Error> {
-        let settings = SolveSettings { deadline: self.deadline, cutoff };
-        let solution = match self.pinned.problem(aim, cap)?.solve(budgets, &settings) {
+        let settings = SolveSettings { deadline: self.deadline, cutoff, tolerance: 0.0 };
+        let solution = match solve(&self.pinned.problem(aim, cap)?, budgets, &settings)? {
             Ok(solution) => solution,
-            Err(Unsolved::Invalid(error)) => return Err(Error::new(format!("a cost is out of range: {error}"))),
-            Err(Unsolved::Cutoff { lower_bound } | Unsolved::NotFound { lower_bound }) => return Ok(Err(lower_bound)),
-            Err(Unsolved::Forbidden | Unsolved::OverBudget { .. }) => return Ok(Err(f64::INFINITY)),
+            Err(bound) => return Ok(Err(bound)),
         };
         if cap.map(|cap| self.pinned.learn(&solution.choices, cap)).transpose()? == Some(true) {
             return self.solve(aim, cap, budgets, cutoff);
         }
-        let (plan, program) = self.pinned.lower(&solution.choices)?;
-        let (objective, timed_out) = (self.pinned.seconds(&program)?, solution.timed_out);
+        let found = self.pinned.lower(&solution.choices)?;
+        let (objective, timed_out) = (found.objective, solution.timed_out);
         debug_assert!(aim != Aim::Seconds || (solution.cost - objective).abs() <= 2.0 * TIE_BREAK * objective);
-        debug_assert!(self.pinned.need(&solution.choices)? <= program.memory().arena);
+        debug_assert!(self.pinned.need(&solution.choices)? <= found.program.memory().arena);
         let proven = solution.lower_bound >= solution.cost;
         let lower_bound = if proven { objective } else { solution.lower_bound / (1.0 + TIE_BREAK) };
-        Ok(Ok(Attempt { found: Found { plan, program, objective, lower_bound, timed_out }, choices: solution.choices }))
+        Ok(Ok(Attempt { found: Found { lower_bound, timed_out, ..found }, choices: solution.choices }))
+    }
+}
+
+/// A solution, or else the least that one could cost: infinity if there is none.
+pub(crate) fn solve(problem: &Problem, budgets: Budgets, settings: &SolveSettings) -> Result<Result<Solution, f64>, Error> {
+    match problem.solve(budgets, settings) {
+        Ok(solution) => Ok(Ok(solution)),
+        Err(Unsolved::Invalid(error)) => Err(Error::new(format!("a cost is out of range: {error}"))),
+        Err(Unsolved::Cutoff { lower_bound } | Unsolved::NotFound { lower_bound }) => Ok(Err(lower_bound)),
+        Err(Unsolved::Forbidden | Unsolved::OverBudget { .. }) => Ok(Err(f64::INFINITY)),
     }
 }
 
 /// The faster of two plans, and of equals the first.
-fn faster(first: Option<Found>, second: Option<Found>) -> Option<Found> {
+pub(crate) fn faster(first: Option<Found>, second: Option<Found>) -> Option<Found> {
     first.into_iter().chain(second).min_by(|a, b| a.objective.total_cmp(&b.objective))
 }

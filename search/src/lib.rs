@@ -32,7 +32,9 @@ mod race;
 mod search;
 mod solver;
 mod space;
+mod step_budget;
 
 pub use meshes::meshes;
-pub use search::{Candidate, Found, Limits, Search, SearchError};
+pub use race::Race;
+pub use search::{Candidate, Found, Limits, Search, SearchError, ZeroPin};
 pub use solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};

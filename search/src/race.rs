@@ -12,44 +12,54 @@ pub(crate) struct Lap {
     pub(crate) late: bool,
 }
 
-/// The best plan so far, and the best bound known for each job.
-pub(crate) struct Race {
-    best: Option<Found>,
+/// In training, a plan whose objective is within this share of the best may still have the shortest step.
+const FINAL: f64 = 5e-3;
+
+/// The best plans so far of one or more [searches](crate::Search::enter), and what is known of all others.
+#[derive(Debug, Default)]
+pub struct Race {
+    finalists: Vec<Found>,
+    /// The best bound known for each job.
     bounds: Vec<f64>,
     timed_out: bool,
 }
 
 impl Race {
-    pub(crate) fn new(jobs: usize) -> Self {
-        Self { best: None, bounds: vec![f64::INFINITY; jobs], timed_out: false }
-    }
-
-    /// The best plan, with the bound that holds over all the jobs.
-    pub(crate) fn winner(self) -> Option<Found> {
-        let (best, bound) = (self.best?, self.bounds.into_iter().fold(f64::INFINITY, f64::min));
+    /// The finalist with the shortest step, with the bound that holds over all that ran.
+    pub fn winner(self) -> Option<Found> {
+        // Rounding must not decide between two spellings of one plan.
+        let shorter = |best: Found, next: Found| if next.step_seconds * (1.0 + 1e-9) < best.step_seconds { next } else { best };
+        let (best, bound) = (self.finalists.into_iter().reduce(shorter)?, self.bounds.into_iter().fold(f64::INFINITY, f64::min));
         let lower_bound = if bound >= best.objective * (1.0 - 1e-9) { best.objective } else { bound };
         Some(Found { lower_bound, timed_out: self.timed_out, ..best })
     }
 
+    /// The least objective so far.
+    pub fn objective(&self) -> Option<f64> {
+        self.finalists.iter().map(|found| found.objective).reduce(f64::min)
+    }
+
+    /// The objective that a plan must beat to matter.
     pub(crate) fn cutoff(&self) -> Option<f64> {
-        self.best.as_ref().map(|best| best.objective)
+        let overlaps = self.finalists.iter().any(|found| (found.step_seconds - found.objective).abs() > 1e-9 * found.objective);
+        self.objective().map(|least| if overlaps { least * (1.0 + FINAL) } else { least })
+    }
+
+    /// Makes room for so many more jobs, and returns the first one's number.
+    pub(crate) fn open(&mut self, jobs: usize) -> usize {
+        self.bounds.resize(self.bounds.len() + jobs, f64::INFINITY);
+        self.bounds.len() - jobs
     }
 
     pub(crate) fn record(&mut self, job: usize, Lap { outcome, untied, late }: Lap) {
         self.timed_out |= late;
-        let bound = match outcome {
-            Outcome::TooLarge => f64::INFINITY,
-            Outcome::Bound(bound) => bound,
-            Outcome::Found(found) => {
-                let bound = found.lower_bound;
-                self.timed_out |= found.timed_out;
-                // Rounding must not decide between two spellings of one plan.
-                self.best =
-                    self.best.take().filter(|best| best.objective <= found.objective * (1.0 + 1e-9)).or(Some(*found));
-                bound
-            }
-        };
-        let (known, bound) = (self.bounds[job], untied.unwrap_or(bound));
+        let (known, bound) = (self.bounds[job], untied.unwrap_or(outcome.bound()));
         self.bounds[job] = if known.is_finite() { known.max(bound) } else { bound };
+        if let Outcome::Found(found) = outcome {
+            self.timed_out |= found.timed_out;
+            self.finalists.push(*found);
+            let cutoff = self.cutoff().unwrap_or(f64::INFINITY);
+            self.finalists.retain(|found| found.objective <= cutoff * (1.0 + 1e-9));
+        }
     }
 }

@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
 use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan};
-use shardwright_passes::{Memory, Program};
+use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan, Recompute, Training};
+use shardwright_passes::{Flow, Memory, Program};
 
-use crate::budget::{Budgets, Fitter, Outcome};
+use crate::budget::{Budgets, Fit, Fitter, Outcome};
 use crate::race::{Lap, Race};
-use crate::space::{Aim, Space};
+use crate::space::{PinnedStep, Space};
+use crate::step_budget::StepFitter;
 use crate::{Problem, parallel};
 
 /// The most axes of more than one position that a mesh may have in a search.
@@ -19,6 +20,8 @@ const MAX_AXES: usize = 4;
 const MAX_RANKS: usize = 1 << 16;
 /// With more such axes than this, they are tied into two groups, in every way, to keep the tables small.
 const FREE_AXES: usize = 3;
+/// The same in training, where each option comes once for each mode of recompute.
+const FREE_AXES_IN_TRAINING: usize = 2;
 /// So many meshes are solved at once when the best so far is what they must beat. The number is fixed, so that the
 /// result does not depend on the threads.
 const WAVE: usize = 2;
@@ -31,12 +34,31 @@ pub struct Candidate {
     pub mesh: Mesh,
     /// Constraints that the plan must meet.
     pub pins: Vec<Pin>,
+    /// In training, the ZeRO stage of every weight. Without it each takes its own.
+    pub zero: Option<ZeroPin>,
+}
+
+/// Holds every weight to one ZeRO stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ZeroPin {
+    /// From 0 to 3.
+    pub stage: u8,
+    /// The axis that must carry it, though others may too. With none, every axis that a weight is read whole along must.
+    pub axis: Option<Axis>,
+}
+
+impl ZeroPin {
+    /// A stage along an axis.
+    pub fn new(stage: u8, axis: Option<Axis>) -> Self {
+        Self { stage, axis }
+    }
 }
 
 impl Candidate {
     /// A mesh with no pins.
     pub fn new(mesh: Mesh) -> Self {
-        Self { mesh, pins: Vec::new() }
+        Self { mesh, pins: Vec::new(), zero: None }
     }
 }
 
@@ -64,8 +86,10 @@ pub struct Found {
     pub plan: Plan,
     /// Its program.
     pub program: Program,
-    /// The predicted seconds of a step: the sum over the program's instructions, in every phase.
+    /// The sum over the program's instructions, in every phase, with background work at a discount.
     pub objective: f64,
+    /// The predicted seconds of a step. Where nothing runs in the background, it equals the objective.
+    pub step_seconds: f64,
     /// No plan on any of the candidates that fits the budgets has a lower objective.
     pub lower_bound: f64,
     /// Whether the deadline cut the search short.
@@ -92,10 +116,16 @@ pub struct Search<'a> {
     graph: &'a Graph,
     cluster: &'a Cluster,
     phases: &'a [Phase],
-    spaces: Mutex<Vec<(SpaceKey, Arc<OnceLock<Space<'a>>>)>>,
+    /// In training: the backward pass, the step, and the modes that a layer may take.
+    step: Option<(Flow<'a>, Training, Vec<Recompute>)>,
+    spaces: Mutex<Vec<(SpaceKey, LazySpace<'a>)>>,
 }
 
+type LazySpace<'a> = Arc<OnceLock<Result<Space<'a>, Error>>>;
+
 struct Job<'c> {
+    /// The candidate, and its place among those given.
+    place: usize,
     candidate: &'c Candidate,
     ties: Option<Vec<bool>>,
 }
@@ -103,16 +133,46 @@ struct Job<'c> {
 impl<'a> Search<'a> {
     /// A search for the least total time over `phases`.
     pub fn new(graph: &'a Graph, cluster: &'a Cluster, phases: &'a [Phase]) -> Self {
-        Self { graph, cluster, phases, spaces: Mutex::default() }
+        Self { graph, cluster, phases, step: None, spaces: Mutex::default() }
+    }
+
+    /// A search for a training step, whose phases repeat once for each micro-batch. The graph is one micro-batch, and its
+    /// first output the loss. Without `recompute`, each layer takes its own mode.
+    pub fn training(
+        graph: &'a Graph,
+        cluster: &'a Cluster,
+        phases: &'a [Phase],
+        training: Training,
+        recompute: Option<Recompute>,
+    ) -> Result<Self, Error> {
+        let (flow, repeats) = (Flow::new(graph)?, training.accumulation);
+        if !matches!(phases, [phase] if phase.repeats == repeats && repeats > 0) {
+            return Err(Error::new(format!("a step of {repeats} micro-batches needs one phase that repeats as often")));
+        }
+        if let Some(mode) = recompute.filter(|&mode| mode != Recompute::None && !graph.values().any(|value| flow.is_in_layer(value))) {
+            let cause = format!("{mode} recompute needs layers, and the graph has none");
+            return Err(Error::new(cause).with_help("a layer is a module with a number in its path, such as `layers.3`"));
+        }
+        let modes = recompute.map_or(Recompute::ALL.to_vec(), |mode| vec![mode]);
+        Ok(Self { step: Some((flow, training, modes)), ..Self::new(graph, cluster, phases) })
     }
 
     /// The fastest plan on any of the candidates. Of equals, the one found first wins.
+    pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
+        let mut race = Race::default();
+        self.enter(&mut race, candidates, limits)?;
+        race.winner().ok_or(SearchError::NoFit)
+    }
+
+    /// Lets the candidates run against the plans that a race already has, which may be other searches' for the same work.
+    /// Returns a bound for each candidate that leaves a training step's activations free, and so holds for any larger
+    /// number of micro-batches.
     ///
     /// Every mesh gets one solve, which settles it unless its fastest plan overshoots the budget. Those that are left
     /// are then fitted in the order of their bounds, for as long as a bound can win.
-    pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
+    pub fn enter(&self, race: &mut Race, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Vec<f64>, Error> {
         let jobs = self.jobs(candidates)?;
-        let mut race = Race::new(jobs.len());
+        let (lanes, mut floors) = (race.open(jobs.len()), vec![f64::INFINITY; candidates.len()]);
         let (mut conflicts, mut open, done) = (Vec::new(), Vec::new(), AtomicUsize::new(0));
         let count = |total: usize| {
             let done = done.fetch_add(1, Ordering::Relaxed) + 1;
@@ -122,24 +182,23 @@ impl<'a> Search<'a> {
         let (first, rest) = places.split_at(jobs.len().min(WAVE));
         for wave in [first, rest] {
             let glance = |&job: &usize| {
-                let outcome =
-                    self.attempt(&jobs[job], limits, race.cutoff(), |fitter, b, cutoff| fitter.glance(b, cutoff));
+                let outcome = self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.glance(b, cutoff));
                 count(jobs.len());
                 outcome
             };
-            for (&job, outcome) in wave.iter().zip(parallel::map(wave, threads(limits), glance)) {
-                match outcome {
-                    Ok(outcome) => {
-                        open.extend(if let Outcome::Bound(bound) = outcome.outcome {
-                            Some((bound, job))
-                        } else {
-                            None
-                        });
-                        race.record(job, outcome);
+            for (&job, lap) in wave.iter().zip(parallel::map(wave, threads(limits), glance)) {
+                match lap {
+                    Ok(lap) => {
+                        open.extend(matches!(lap.outcome, Outcome::Bound(_)).then_some((lap.outcome.bound(), job)));
+                        floors[jobs[job].place] = floors[jobs[job].place].min(lap.outcome.bound());
+                        race.record(lanes + job, lap);
                     }
                     Err(conflict) => conflicts.push(conflict),
                 }
             }
+        }
+        if conflicts.len() == jobs.len() {
+            return Err(conflicts.swap_remove(0));
         }
         open.retain(|&(bound, _)| race.cutoff().is_none_or(|cutoff| bound < cutoff));
         open.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -148,21 +207,16 @@ impl<'a> Search<'a> {
         for wave in [first].into_iter().chain(rest.chunks(WAVE)) {
             let fit = |&(bound, job): &(f64, usize)| {
                 let beaten = race.cutoff().is_some_and(|cutoff| bound >= cutoff);
-                let fit =
-                    || self.attempt(&jobs[job], limits, race.cutoff(), |fitter, b, cutoff| fitter.fastest(b, cutoff));
+                let fit = || self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff));
                 let outcome = (!beaten).then(fit);
                 count(jobs.len() + open.len());
                 outcome
             };
             for (&(_, job), outcome) in wave.iter().zip(parallel::map(wave, threads(limits), fit)) {
-                outcome.transpose()?.into_iter().for_each(|outcome| race.record(job, outcome));
+                outcome.transpose()?.into_iter().for_each(|outcome| race.record(lanes + job, outcome));
             }
         }
-        match race.winner() {
-            Some(best) => Ok(best),
-            None if conflicts.len() == jobs.len() => Err(conflicts.swap_remove(0).into()),
-            None => Err(SearchError::NoFit),
-        }
+        Ok(floors)
     }
 
     /// The memory of the plan with the lowest peak that is found, within `limits.param_memory` if any plan is. A search
@@ -170,11 +224,7 @@ impl<'a> Search<'a> {
     pub fn smallest(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Memory, SearchError> {
         let weights = self.budgets(limits)[1];
         let smallest = |job: &Job<'_>| {
-            self.with_space(job, |space| {
-                let pinned = space.pinned(&job.candidate.mesh, &job.candidate.pins)?;
-                let weights = weights.max(pinned.least_memory().0[1]);
-                Ok(Fitter { pinned: &pinned, deadline: None }.smallest(weights)?.map(|found| found.program.memory()))
-            })
+            self.with_space(job, |space| Ok(fitter(space, job.candidate, None)?.smallest(weights)?.map(|found| found.program.memory())))
         };
         let found = parallel::map(&self.jobs(candidates)?, threads(limits), smallest);
         let found = found.into_iter().filter_map(|found| found.ok().flatten());
@@ -184,8 +234,7 @@ impl<'a> Search<'a> {
     /// The problem that the solver is given for a candidate: costs in seconds, and the bytes of weights and state.
     pub fn problem(&self, candidate: &Candidate) -> Result<Problem, SearchError> {
         let jobs = self.jobs(std::slice::from_ref(candidate))?;
-        let problem = |space: &Space<'a>| space.pinned(&candidate.mesh, &candidate.pins)?.problem(Aim::Seconds, None);
-        Ok(self.with_space(&jobs[0], problem)?)
+        Ok(self.with_space(&jobs[0], |space| fitter(space, candidate, None)?.problem())?)
     }
 
     fn attempt(
@@ -193,7 +242,7 @@ impl<'a> Search<'a> {
         job: &Job<'_>,
         limits: &Limits<'_>,
         cutoff: Option<f64>,
-        fit: impl FnOnce(&Fitter<'_, '_, 'a>, Budgets, Option<f64>) -> Result<Outcome, Error>,
+        fit: impl FnOnce(&dyn Fit, Budgets, Option<f64>) -> Result<Outcome, Error>,
     ) -> Result<Lap, Error> {
         self.with_space(job, |space| {
             let bound = space.compute_bound();
@@ -201,8 +250,7 @@ impl<'a> Search<'a> {
             if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
                 return Ok(Lap { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
             }
-            let pinned = space.pinned(&job.candidate.mesh, &job.candidate.pins)?;
-            let outcome = fit(&Fitter { pinned: &pinned, deadline: limits.deadline }, self.budgets(limits), cutoff)?;
+            let outcome = fit(&*fitter(space, job.candidate, limits.deadline)?, self.budgets(limits), cutoff)?;
             Ok(Lap { outcome, untied: job.ties.is_some().then_some(bound), late: false })
         })
     }
@@ -212,7 +260,7 @@ impl<'a> Search<'a> {
     }
 
     fn with_space<R>(&self, job: &Job<'_>, work: impl FnOnce(&Space<'a>) -> Result<R, Error>) -> Result<R, Error> {
-        let Candidate { mesh, pins } = job.candidate;
+        let Candidate { mesh, pins, .. } = job.candidate;
         let pricer = Pricer::new(self.cluster, mesh, self.phases)?;
         let shaping: Vec<Pin> = pins.iter().filter(|pin| Space::is_shaped_by(self.graph, pin)).cloned().collect();
         let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
@@ -225,7 +273,12 @@ impl<'a> Search<'a> {
             }
             spaces[place].1.clone()
         };
-        work(cell.get_or_init(|| Space::new(self.graph, pricer, mesh, &shaping, job.ties.clone())))
+        let build = || {
+            let mut space = Space::new(self.graph, pricer, mesh, &shaping, job.ties.clone(), self.step.is_some());
+            self.step.iter().try_for_each(|(flow, training, modes)| space.train(flow, *training, modes))?;
+            Ok(space)
+        };
+        work(cell.get_or_init(build).as_ref().map_err(Clone::clone)?)
     }
 
     fn jobs<'c>(&self, candidates: &'c [Candidate]) -> Result<Vec<Job<'c>>, Error> {
@@ -233,7 +286,7 @@ impl<'a> Search<'a> {
             return Err(Error::new("there is no mesh to search"));
         }
         let mut jobs = Vec::new();
-        for candidate in candidates {
+        for (place, candidate) in candidates.iter().enumerate() {
             let mesh = &candidate.mesh;
             Pricer::new(self.cluster, mesh, self.phases)?;
             if mesh.ranks() > MAX_RANKS {
@@ -241,19 +294,22 @@ impl<'a> Search<'a> {
                 return Err(Error::new(cause).with_help("plan for one replica's share of the devices"));
             }
             candidate.pins.iter().try_for_each(|pin| self.check(pin, mesh))?;
+            if candidate.zero.is_some_and(|zero| zero.stage > 3 || zero.axis.is_some_and(|axis| !mesh.contains(axis))) {
+                return Err(Error::new(format!("ZeRO needs a stage from 0 to 3, and an axis of {mesh}")));
+            }
             let wide: Vec<Axis> = mesh.axes().filter(|axis| axis.size() > 1).collect();
             if wide.len() > MAX_AXES {
                 let cause =
                     format!("the mesh {mesh} has {} axes above size 1, and the limit is {MAX_AXES}", wide.len());
                 return Err(Error::new(cause).with_help("merge axes that play one role"));
             }
-            if wide.len() <= FREE_AXES {
-                jobs.push(Job { candidate, ties: None });
+            if wide.len() <= if self.step.is_some() { FREE_AXES_IN_TRAINING } else { FREE_AXES } {
+                jobs.push(Job { place, candidate, ties: None });
                 continue;
             }
             for set in 1..1usize << (wide.len() - 1) {
                 let group = |axis| wide.iter().position(|&other| other == axis).is_some_and(|at| set >> at & 1 == 1);
-                jobs.push(Job { candidate, ties: Some(mesh.axes().map(group).collect()) });
+                jobs.push(Job { place, candidate, ties: Some(mesh.axes().map(group).collect()) });
             }
         }
         Ok(jobs)
@@ -273,6 +329,14 @@ impl<'a> Search<'a> {
         let foreign = || format!("the pin on {} was not made for its shape on {mesh}", self.graph.describe(pin.value));
         if suits { Ok(()) } else { Err(Error::new(foreign())) }
     }
+}
+
+fn fitter<'s>(space: &'s Space<'_>, candidate: &'s Candidate, deadline: Option<Instant>) -> Result<Box<dyn Fit + 's>, Error> {
+    let pinned = space.pinned(&candidate.mesh, &candidate.pins)?;
+    Ok(match &space.step {
+        Some(step) => Box::new(StepFitter { pinned: PinnedStep::new(pinned, step, &candidate.pins, candidate.zero)?, deadline }),
+        None => Box::new(Fitter { pinned, deadline }),
+    })
 }
 
 fn threads(limits: &Limits<'_>) -> usize {

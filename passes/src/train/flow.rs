@@ -164,6 +164,13 @@ impl<'a> Flow<'a> {
         self.flows(value) && node.op().differentiates(operand) && self.flows(node.operands()[operand])
     }
 
+    /// Whether that gradient is the result's own, so that it needs no kernel but for a change of type.
+    pub fn passes_on(&self, value: ValueId, operand: usize) -> bool {
+        let node = self.graph.node(value);
+        (node.op().passes_gradient_on() || matches!(node.op(), Op::Cast(_)))
+            && self.graph.ty(node.operands()[operand]).elements() == node.ty().elements()
+    }
+
     /// Whether that gradient is added to one that came before it, from a later user.
     pub fn adds(&self, value: ValueId, operand: usize) -> bool {
         let others = || self.graph.users(self.graph.node(value).operands()[operand]);

@@ -50,9 +50,7 @@ impl Program {
         let (graph, node) = (flow.graph(), flow.graph().node(value));
         let (op, types) = (node.op(), graph.types(value));
         let is_weight = |operand: usize| *graph.node(node.operands()[operand]).op() == Op::Parameter;
-        let unchanged = |&operand: &usize| {
-            (op.passes_gradient_on() || matches!(op, Op::Cast(_))) && types[operand].elements() == node.ty().elements()
-        };
+        let unchanged = |&operand: &usize| flow.passes_on(value, operand);
         let (passed, computed): (SmallVec<[usize; 3]>, SmallVec<[usize; 3]>) = flow.wanted(value).partition(unchanged);
         let mut gradients: SmallVec<[(usize, usize); 3]> = SmallVec::new();
         for operand in passed {

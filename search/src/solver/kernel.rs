@@ -121,10 +121,18 @@ impl WithSimd for Product<'_> {
         let (product, _) = S::as_mut_simd_f64s(&mut self.kernel.product);
         let (tiles, vectors) = (self.height / TILE, self.width / S::F64_LANES);
         let options = left.len() / tiles;
+        // A tile or a vector often forbids all options outside one range, as where modes must agree.
+        let finite = |allows: &dyn Fn(usize) -> bool| {
+            (0..options).find(|&option| allows(option)).unwrap_or(0)..(0..options).rfind(|&option| allows(option)).map_or(0, |last| last + 1)
+        };
+        let any_finite = |values: &[f64]| values.iter().any(|value| value.is_finite());
+        let columns = |vector| finite(&|option| any_finite(&self.kernel.right[option * self.width + vector * S::F64_LANES..][..S::F64_LANES]));
+        let columns: SmallVec<[_; 32]> = (0..vectors).map(columns).collect();
         for tile in 0..tiles {
-            for vector in 0..vectors {
+            let rows = finite(&|option| any_finite(&left[option * tiles + tile]));
+            for (vector, columns) in columns.iter().enumerate() {
                 let mut least = [simd.splat_f64s(f64::INFINITY); TILE];
-                for option in 0..options {
+                for option in rows.start.max(columns.start)..rows.end.min(columns.end) {
                     let (lefts, right) = (&left[option * tiles + tile], right[option * vectors + vector]);
                     for row in 0..TILE {
                         least[row] = simd.min_f64s(least[row], simd.add_f64s(simd.splat_f64s(lefts[row]), right));

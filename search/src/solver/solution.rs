@@ -12,6 +12,8 @@ pub struct SolveSettings {
     pub deadline: Option<Instant>,
     /// Give up with [`Unsolved::Cutoff`] once nothing can cost less than this.
     pub cutoff: Option<f64>,
+    /// Settle for an assignment whose cost is within this share of the bound.
+    pub tolerance: f64,
 }
 
 /// An assignment that fits the budgets.

@@ -279,7 +279,8 @@ impl<'a> Search<'a> {
     }
 
     fn is_over(&mut self) -> bool {
-        if self.is_optimal() || self.is_cut_off() || self.lower_bound >= self.out_of_reach {
+        let is_close = self.best.is_some() && self.lower_bound >= self.best_cost() * (1.0 - self.settings.tolerance);
+        if is_close || self.is_optimal() || self.is_cut_off() || self.lower_bound >= self.out_of_reach {
             return true;
         }
         self.timed_out = self.best.is_some() && self.settings.deadline.is_some_and(|at| Instant::now() >= at);

@@ -49,6 +49,7 @@ struct Builder<'a> {
     rules: Rules,
     /// On a wide mesh, a group for each axis. Axes of one group must do the same.
     ties: Option<Vec<bool>>,
+    trains: bool,
     pool_of: Vec<usize>,
     menus: HashMap<MenuKey<'a>, usize>,
     tables: HashMap<TableKey, usize>,
@@ -70,6 +71,7 @@ impl<'a> Space<'a> {
         mesh: &Mesh,
         pins: &[Pin],
         ties: Option<Vec<bool>>,
+        trains: bool,
     ) -> Self {
         let count = graph.values().len();
         let mut pools = Vec::new();
@@ -88,7 +90,7 @@ impl<'a> Space<'a> {
         }
         let reached =
             pins.iter().filter(|pin| matches!(pin.demand, Demand::Reached(..))).map(|pin| pin.value).collect();
-        let (menus, variables, outputs, links, tables, routes, needs) = Default::default();
+        let (menus, variables, outputs, links, tables, exact, step, routes, needs) = Default::default();
         let (mesh, producers, holders) = (mesh.clone(), vec![None; count], vec![None; count]);
         let space = Self {
             graph,
@@ -102,11 +104,13 @@ impl<'a> Space<'a> {
             outputs,
             links,
             tables,
+            exact,
+            step,
             routes,
             needs,
         };
         let (menus, tables) = Default::default();
-        let mut builder = Builder { space, rules: Rules::new(), ties, pool_of, menus, tables, pinned, reached };
+        let mut builder = Builder { space, rules: Rules::new(), ties, trains, pool_of, menus, tables, pinned, reached };
         builder.variables();
         builder.links();
         builder.space
@@ -241,8 +245,14 @@ impl<'a> Builder<'a> {
         let open = source.is_some() || self.reached.contains(&value);
         let key = MenuKey::Value { source, lasting, pool, ports: ports.clone(), pinned: pinned.clone(), open };
         self.menu(key, |builder| {
-            let mut layouts = if open { builder.tied_layouts(pool) } else { Vec::new() };
-            layouts.extend(ports.iter().flat_map(|&port| builder.layouts(port)).cloned().chain(pinned));
+            let mut layouts = match source {
+                // ZeRO may split a weight along one of two axes that otherwise act alike.
+                Some(Op::Parameter) if builder.trains => builder.rules.layouts(node.ty(), &builder.space.mesh),
+                _ if open => builder.tied_layouts(pool),
+                _ => Vec::new(),
+            };
+            layouts.extend(ports.iter().flat_map(|&port| builder.layouts(port)).chain(&pinned).cloned());
+            builder.space.exact.insert(builder.space.menus.len(), pinned);
             layouts.retain(|layout| source.is_none() || layout.reduction().is_none());
             let stored = [lasting && source.is_some(), source == Some(&Op::Parameter)];
             builder.layout_menu(pool, layouts, stored, lasting)
@@ -278,13 +288,7 @@ impl<'a> Builder<'a> {
         least_seconds: f64,
     ) -> Menu {
         let port = |(port, pool): (usize, usize)| {
-            let Pool { layouts, index, .. } = &mut self.space.pools[pool];
-            let intern = |option: &(Vec<Layout>, _, _)| {
-                *index.entry(option.0[port].clone()).or_insert_with(|| {
-                    layouts.push(option.0[port].clone());
-                    layouts.len() - 1
-                })
-            };
+            let intern = |option: &(Vec<Layout>, _, _)| self.space.pools[pool].intern(option.0[port].clone());
             Port { pool, layouts: options.iter().map(intern).collect() }
         };
         Menu {

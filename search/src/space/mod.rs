@@ -12,6 +12,7 @@ mod crowds;
 mod needs;
 mod plan;
 mod problem;
+mod step;
 
 use std::sync::{Arc, OnceLock};
 
@@ -21,6 +22,7 @@ use shardwright_ir::{Error, Graph, Layout, Mesh, TensorType, ValueId};
 
 use self::needs::Needs;
 pub(crate) use self::problem::{Aim, Pinned};
+pub(crate) use self::step::{Counting, PinnedStep, StepSpace};
 use crate::Choice;
 
 /// The solver sees an op on a pending sum as dearer by this share. Putting a reduction off often costs exactly nothing,
@@ -32,6 +34,15 @@ struct Pool<'a> {
     ty: &'a TensorType,
     layouts: Vec<Layout>,
     index: HashMap<Layout, usize>,
+}
+
+impl Pool<'_> {
+    fn intern(&mut self, layout: Layout) -> usize {
+        *self.index.entry(layout).or_insert_with_key(|layout| {
+            self.layouts.push(layout.clone());
+            self.layouts.len() - 1
+        })
+    }
 }
 
 /// One of a variable's tensors: its type's pool, and its layout there under each option.
@@ -96,6 +107,10 @@ pub(crate) struct Space<'a> {
     outputs: Vec<Option<usize>>,
     links: Vec<Link>,
     tables: Vec<TableKey>,
+    /// The layouts that pins name in full, for each menu with any.
+    exact: HashMap<usize, Vec<Layout>>,
+    /// Set if it trains.
+    pub(crate) step: Option<StepSpace>,
     routes: OnceLock<Result<Routes, Error>>,
     /// Found only once a budget binds.
     needs: OnceLock<Result<Needs, Error>>,
@@ -104,7 +119,8 @@ pub(crate) struct Space<'a> {
 impl Space<'_> {
     /// No plan on this mesh takes less, since its ops alone do not.
     pub(crate) fn compute_bound(&self) -> f64 {
-        self.variables.iter().map(|variable| self.menus[variable.menu].least_seconds).sum()
+        let forward = || self.variables.iter().map(|variable| self.menus[variable.menu].least_seconds).sum();
+        self.step.as_ref().map_or_else(forward, |step| step.compute_bound(self))
     }
 
     fn menu(&self, variable: usize) -> &Menu {

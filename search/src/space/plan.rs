@@ -7,7 +7,8 @@ use shardwright_ir::{Error, Layout, Move, NodePlan, Output, Plan, Route, Step, V
 use shardwright_passes::Program;
 use smallvec::SmallVec;
 
-use super::Pinned;
+use super::{Pinned, Space};
+use crate::Found;
 
 /// A route by its pool and two layouts there. With no start, it is an input that is sliced as needed.
 type Leg = (usize, Option<usize>, usize);
@@ -19,7 +20,7 @@ pub(super) fn input_route(layout: &Layout) -> Route {
 }
 
 impl Pinned<'_, '_> {
-    fn plan(&self, choices: &[usize]) -> Result<Plan, Error> {
+    pub(crate) fn plan(&self, choices: &[usize]) -> Result<Plan, Error> {
         let space = self.space;
         let routers = &space.routes()?.routers;
         let layout = |variable: usize, port: usize| {
@@ -58,14 +59,18 @@ impl Pinned<'_, '_> {
         Ok(Plan::new(self.mesh.clone(), nodes, outputs))
     }
 
-    pub(crate) fn seconds(&self, program: &Program) -> Result<f64, Error> {
-        program.step_seconds(self.space.pricer.cluster(), self.space.pricer.phases())
+    pub(crate) fn lower(&self, choices: &[usize]) -> Result<Found, Error> {
+        self.space.lower(self.plan(choices)?)
     }
+}
 
-    /// The plan for these choices, and its program.
-    pub(crate) fn lower(&self, choices: &[usize]) -> Result<(Plan, Program), Error> {
-        let plan = self.plan(choices)?;
-        let program = Program::new(self.space.graph, &plan, self.space.pricer.cluster())?;
-        Ok((plan, program))
+impl Space<'_> {
+    /// A plan with its program and its times, and no bound yet.
+    pub(super) fn lower(&self, plan: Plan) -> Result<Found, Error> {
+        let (cluster, phases) = (self.pricer.cluster(), self.pricer.phases());
+        let program = Program::new(self.graph, &plan, cluster)?;
+        let objective = program.objective(cluster, phases)?;
+        let step_seconds = if plan.training.is_some() { program.step_seconds(cluster, phases)? } else { objective };
+        Ok(Found { plan, program, objective, step_seconds, lower_bound: 0.0, timed_out: false })
     }
 }

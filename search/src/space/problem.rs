@@ -28,8 +28,8 @@ pub(crate) struct Pinned<'s, 'a> {
     /// The mesh under the caller's names. Meshes of one shape share a space.
     pub(super) mesh: &'s Mesh,
     /// Menus, with the options that are left of each.
-    masks: Vec<(usize, Vec<bool>)>,
-    mask_of: Vec<usize>,
+    pub(super) masks: Vec<(usize, Vec<bool>)>,
+    pub(super) mask_of: Vec<usize>,
     /// The kinds of crowd that are held to a cap.
     minded: RefCell<BTreeSet<usize>>,
 }
