@@ -1,4 +1,4 @@
-//! The graph that generates text.
+//! The graphs of a language model, and the limits on their sizes.
 
 use shardwright_ir::{DType, Graph, Mesh, Pin};
 
@@ -30,8 +30,7 @@ impl DecoderShape {
 
     pub(crate) fn check(&self, max_positions: usize) -> Result<()> {
         let Self { batch, tokens, context, dtype } = *self;
-        ensure!(dtype.is_float(), "a model cannot compute in {dtype}"; "use f32, bf16 or f16");
-        ensure!((1..=MAX_BATCH).contains(&batch), "the batch is {batch}, but must be from 1 to {MAX_BATCH}");
+        check_batch(batch, dtype)?;
         ensure!(tokens > 0, "a prompt needs at least 1 token");
         ensure!(tokens <= context, "a prompt of {tokens} tokens does not fit in a context of {context}");
         ensure!(
@@ -43,12 +42,32 @@ impl DecoderShape {
     }
 }
 
-/// One graph for both prefill and decode, and what its recipes need to know about it.
+pub(crate) fn check_micro_batch(batch: usize, tokens: usize, dtype: DType, max_positions: usize) -> Result<()> {
+    check_batch(batch, dtype)?;
+    ensure!(tokens > 0, "a sequence needs at least 1 token");
+    ensure!(
+        tokens <= max_positions,
+        "a sequence of {tokens} tokens is over the model's limit of {max_positions}";
+        "train on shorter sequences"
+    );
+    Ok(())
+}
+
+fn check_batch(batch: usize, dtype: DType) -> Result<()> {
+    ensure!(dtype.is_float(), "a model cannot compute in {dtype}"; "use f32, bf16 or f16");
+    ensure!((1..=MAX_BATCH).contains(&batch), "the batch is {batch}, but must be from 1 to {MAX_BATCH}");
+    Ok(())
+}
+
+/// A language model's graph, and what its recipes need to know about it.
+///
+/// [`Model::loss_graph`](crate::Model::loss_graph) builds the one for training. [`Model::decoder`](crate::Model::decoder)
+/// builds the one for both prefill and decode:
 ///
 /// - Its run-time sizes are `tokens` and `context`, in that order.
 /// - Its inputs, all i32, are `input_ids` and `positions`, both `[batch, tokens]`, and `last`, `[batch]`: the index of
 ///   the token whose logits are wanted.
-/// - Each layer has the states `self_attn.key_cache` and `self_attn.value_cache`, `[batch, context, KV heads, width]`.
+/// - Each attention module has the states `key_cache` and `value_cache`, `[batch, context, KV heads, width]`.
 /// - Its output is `logits`, `[batch, vocabulary]`.
 ///
 /// Parameters have the checkpoint's names, and modules have transformers' paths.

@@ -72,6 +72,11 @@ impl Fields {
         }
     }
 
+    /// The object as the text of a file.
+    pub(crate) fn to_text(&self) -> String {
+        format!("{:#}\n", Value::Object(self.0.clone()))
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.0.iter().map(|(key, value)| (key.as_str(), value))
     }
@@ -109,6 +114,12 @@ impl Fields {
     pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>> {
         let fits = |number: &f64| *number > 0.0 && (*number as f32).is_normal();
         self.typed(key, "a number above 0, in the range of f32", |value| number(value).filter(fits))
+    }
+
+    /// The probability with which dropout zeroes an element.
+    pub(crate) fn rate(&self, key: &str) -> Result<Option<f32>> {
+        let rate = |value| Some(number(value)? as f32).filter(|rate| (0.0..1.0).contains(rate)).map(f32::abs);
+        self.typed(key, "at least 0 and below 1", rate)
     }
 
     pub(crate) fn count(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {

@@ -32,6 +32,7 @@ mod presets;
 mod progress;
 mod recipe;
 mod rotary;
+mod sequence;
 mod spec;
 mod tokenizer;
 

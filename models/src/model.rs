@@ -3,13 +3,28 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use shardwright_ir::DType;
+
+use crate::decoder::check_micro_batch;
 use crate::error::Result;
 use crate::files::Files;
 use crate::hub::{Repo, Settings};
-use crate::json::Fields;
+use crate::json::{self, Fields};
 use crate::llama::Llama;
+use crate::sequence::Task;
 use crate::spec::Spec;
 use crate::{Checkpoint, Decoder, DecoderShape, Error, Progress, Tokenizer};
+
+/// The files beside the config and the weights that transformers needs to generate text.
+const COMPANIONS: [&str; 7] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+];
 
 /// A model whose config has been read and checked. Its weights and tokenizer are read only when asked for.
 #[derive(Clone, Debug)]
@@ -94,8 +109,42 @@ impl Model {
     /// A weight is held in its stored type, or in the compute type if that is narrower. With a checkpoint, the stored
     /// types are its own, and it must hold exactly the weights that the config describes.
     pub fn decoder(&self, shape: &DecoderShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder, Error> {
-        let decoder = shape.check(self.max_positions()).and_then(|()| self.network.decoder(shape, checkpoint));
+        let checked = shape.check(self.max_positions());
+        let decoder = checked.and_then(|()| self.network.graph(Task::Generate(shape), checkpoint));
         decoder.map_err(|error| error.within(&self.name))
+    }
+
+    /// Builds the graph of one micro-batch of training, with the config's dropout and no cache.
+    ///
+    /// - Its one run-time size is `tokens`.
+    /// - Its inputs are `input_ids`, `positions` and `labels`, all i32 `[batch, tokens]`. A label is the token that
+    ///   follows, and a negative one is ignored.
+    /// - Its output is `loss`, the f32 sum of the tokens' cross-entropies.
+    ///
+    /// Every weight is held in `dtype`, whatever it is stored in. Names are those of [`decoder`](Self::decoder).
+    pub fn loss_graph(
+        &self,
+        batch: usize,
+        tokens: usize,
+        dtype: DType,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Decoder, Error> {
+        let checked = check_micro_batch(batch, tokens, dtype, self.max_positions());
+        let graph = checked.and_then(|()| self.network.graph(Task::Train { batch, tokens, dtype }, checkpoint));
+        graph.map_err(|error| error.within(&self.name))
+    }
+
+    /// The names and UTF-8 contents of the files that make a folder of this model's weights one that transformers
+    /// loads: `config.json` first, then those of the generation config and the tokenizer that the model has.
+    pub fn companion_files(&self) -> Result<Vec<(String, Vec<u8>)>, Error> {
+        let mut companions = vec![("config.json".to_owned(), self.config.to_text().into_bytes())];
+        let Some(files) = &self.files else { return Ok(companions) };
+        for name in COMPANIONS {
+            if let Some(path) = files.optional(name)? {
+                companions.push((name.to_owned(), json::read_text(&path)?.into_bytes()));
+            }
+        }
+        Ok(companions)
     }
 
     fn files(&self, wanted: &str) -> Result<&Files> {

@@ -1,10 +1,11 @@
 //! The layers that model families are made of. They choose each weight's type, and record its role.
 
-use shardwright_ir::{Builder, DType, Graph, Mask, Size, ValueId, Weights};
+use shardwright_ir::{Builder, DType, Graph, Size, ValueId, Weights};
 
 use crate::Checkpoint;
 use crate::error::Result;
 use crate::recipe::{Role, Roles};
+use crate::sequence::Task;
 
 /// Decides the type that each weight is held in.
 #[derive(Clone, Copy)]
@@ -12,15 +13,20 @@ pub(crate) struct Types<'a> {
     pub(crate) checkpoint: Option<&'a Checkpoint>,
     /// The stored type according to the config.
     pub(crate) declared: DType,
-    pub(crate) compute: DType,
+    pub(crate) task: Task<'a>,
 }
 
 impl Types<'_> {
     fn held(&self, name: &str) -> DType {
+        let compute = self.task.dtype();
+        // An update is smaller than the gaps between the numbers of a narrower type.
+        if matches!(self.task, Task::Train { .. }) {
+            return compute;
+        }
         // A weight that the checkpoint lacks is reported once the graph is whole, together with all other mismatches.
         let stored = self.checkpoint.and_then(|checkpoint| checkpoint.describe(name).ok()).map(|(dtype, _)| dtype);
         let stored = stored.filter(|dtype| dtype.is_float()).unwrap_or(self.declared);
-        if stored.bytes() > self.compute.bytes() { self.compute } else { stored }
+        if stored.bytes() > compute.bytes() { compute } else { stored }
     }
 }
 
@@ -76,28 +82,17 @@ impl Net<'_> {
         })
     }
 
-    /// Writes new keys and values to caches of `context` tokens, and attends to the caches.
-    pub(crate) fn cached_attention(
-        &mut self,
-        [q, k, v]: [ValueId; 3],
-        positions: ValueId,
-        context: Size,
-        mask: Mask,
-    ) -> Result<ValueId> {
-        let mut cached = |name, update| -> Result<ValueId> {
-            let mut sizes = self.b.ty(update).sizes().to_vec();
-            sizes[1] = context;
-            let cache = self.b.state(name, self.types.compute, sizes)?;
-            self.batched(cache);
-            Ok(self.b.cache_write(cache, update, positions)?)
-        };
-        let (k, v) = (cached("key_cache", k)?, cached("value_cache", v)?);
-        let scale = (self.width(q) as f64).sqrt().recip() as f32;
-        let y = self.b.attention([q, k, v], Some(positions), mask, scale)?;
-        Ok(self.batched(y))
+    /// Writes new keys or values to a cache of `context` tokens, and gives the cache.
+    pub(crate) fn cached(&mut self, name: &str, update: ValueId, positions: ValueId, context: Size) -> Result<ValueId> {
+        let mut sizes = self.b.ty(update).sizes().to_vec();
+        sizes[1] = context;
+        let cache = self.b.state(name, self.types.task.dtype(), sizes)?;
+        self.batched(cache);
+        Ok(self.b.cache_write(cache, update, positions)?)
     }
 
-    fn batched(&mut self, value: ValueId) -> ValueId {
+    /// Records that data parallelism splits a value by its batch.
+    pub(crate) fn batched(&mut self, value: ValueId) -> ValueId {
         self.roles.batched.push(value);
         value
     }

@@ -74,7 +74,7 @@ pub(crate) enum Role {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Roles {
     pub(crate) parameters: Vec<(ValueId, Role)>,
-    /// The values that data parallelism splits by dim 0: the results of the heavy ops, and the caches.
+    /// The values that data parallelism splits by dim 0: the results of the heavy ops, the caches and the losses.
     pub(crate) batched: Vec<ValueId>,
 }
 

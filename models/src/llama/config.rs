@@ -47,6 +47,7 @@ impl Llama {
             masks: masks(config, family, size("num_hidden_layers", 32, MAX_LAYERS)?, rotary.max_positions)?,
             activation: activation(config)?,
             epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            attention_dropout: config.rate("attention_dropout")?.unwrap_or(0.0),
             rotary,
             qkv_bias,
             output_bias,

@@ -20,9 +20,10 @@ const SUPPORTED: &str =
 const EXPERT_COUNTS: [&str; 4] = ["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"];
 
 /// The keys that we read. A near miss of one is a slip, which would otherwise select its default in silence.
-const KEYS: [&str; 24] = [
+const KEYS: [&str; 25] = [
     "architectures",
     "attention_bias",
+    "attention_dropout",
     "eos_token_id",
     "head_dim",
     "hidden_act",

@@ -3,14 +3,15 @@
 mod config;
 mod family;
 
-use shardwright_ir::{Binary, DType, Mask, Size, Unary, ValueId};
+use shardwright_ir::{Binary, DType, Mask, Unary, ValueId};
 
 use self::family::Family;
 use crate::error::Result;
 use crate::net::{Net, Types};
 use crate::recipe::Role;
 use crate::rotary::Rotary;
-use crate::{Checkpoint, Decoder, DecoderShape};
+use crate::sequence::{Attention, Sequence, Task};
+use crate::{Checkpoint, Decoder};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -30,6 +31,7 @@ pub(crate) struct Llama {
     masks: Vec<Mask>,
     activation: Unary,
     epsilon: f32,
+    attention_dropout: f32,
     rotary: Rotary,
     qkv_bias: bool,
     output_bias: bool,
@@ -38,43 +40,28 @@ pub(crate) struct Llama {
     stored: DType,
 }
 
-/// What every layer reads.
-#[derive(Clone, Copy)]
-struct Sequence {
-    batch: Size,
-    tokens: Size,
-    context: Size,
-    positions: ValueId,
-}
-
 impl Llama {
-    pub(crate) fn decoder(&self, shape: &DecoderShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
+    pub(crate) fn graph(&self, task: Task<'_>, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
         let shared = self.shared_table(checkpoint)?;
-        let types = Types { checkpoint, declared: self.stored, compute: shape.dtype };
+        let types = Types { checkpoint, declared: self.stored, task };
         let (graph, roles) = Net::build(types, |net| {
-            let batch = Size::from(shape.batch);
-            let (tokens, context) = (net.b.size("tokens", shape.tokens)?, net.b.size("context", shape.context)?);
-            let ids = net.b.input("input_ids", DType::I32, [batch, tokens])?;
-            let positions = net.b.input("positions", DType::I32, [batch, tokens])?;
-            let last = net.b.input("last", DType::I32, [batch])?;
-            let sequence = Sequence { batch, tokens, context, positions };
-
+            let sequence = Sequence::declare(net, task)?;
             let table = net.parameter(shared.unwrap_or(EMBEDDING), &[self.vocabulary, self.hidden], Role::Column)?;
             let x = net.module("model", |net| {
-                let mut x = net.b.module("embed_tokens", |b| b.embedding(table, ids, shape.dtype))?;
+                let mut x = net.b.module("embed_tokens", |b| b.embedding(table, sequence.ids, task.dtype()))?;
                 for (index, &mask) in self.masks.iter().enumerate() {
                     x = net.module(&format!("layers.{index}"), |net| self.layer(net, x, sequence, mask))?;
                 }
                 // Attention rotates for itself here, but a pattern must select the same modules as in transformers.
                 net.b.module("rotary_emb", |_| ());
-                let x = net.b.select(x, last)?;
+                let x = sequence.wanted(net, x)?;
                 net.rms_norm("norm", x, self.epsilon)
             })?;
             let logits = match shared {
                 Some(_) => net.module("lm_head", |net| net.project(x, table, None))?,
                 None => net.linear("lm_head", x, self.vocabulary, Role::Column, false)?,
             };
-            Ok(net.b.batched_output("logits", logits)?)
+            sequence.finish(net, logits)
         })?;
         if let Some(checkpoint) = checkpoint {
             // Old checkpoints store the rotary frequencies, which transformers also computes afresh.
@@ -105,7 +92,7 @@ impl Llama {
     }
 
     fn attention(&self, net: &mut Net<'_>, x: ValueId, sequence: Sequence, mask: Mask) -> Result<ValueId> {
-        let Sequence { batch, tokens, context, positions } = sequence;
+        let Sequence { batch, tokens, positions, .. } = sequence;
         let mut project = |name, heads: usize| -> Result<ValueId> {
             let flat = net.linear(name, x, heads * self.head_width, Role::Column, self.qkv_bias)?;
             Ok(net.b.reshape(flat, [batch, tokens, heads.into(), self.head_width.into()])?)
@@ -118,7 +105,8 @@ impl Llama {
             Ok(net.b.rotary(x, positions, &self.rotary.frequencies, self.rotary.scale)?)
         };
         let (q, k) = (rotate("q_norm", q)?, rotate("k_norm", k)?);
-        let heads = net.cached_attention([q, k, v], positions, context, mask)?;
+        let scale = (self.head_width as f64).sqrt().recip() as f32;
+        let heads = sequence.attend(net, [q, k, v], Attention { mask, scale, dropout: self.attention_dropout })?;
         let flat = net.b.reshape(heads, [batch, tokens, (self.heads * self.head_width).into()])?;
         net.linear("o_proj", flat, self.hidden, Role::Row, self.output_bias)
     }

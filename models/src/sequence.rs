@@ -1,0 +1,98 @@
+//! What differs between generating and training, so that a family states its layers once for both.
+
+use shardwright_ir::{DType, Mask, Reduction, Size, ValueId};
+
+use crate::DecoderShape;
+use crate::error::Result;
+use crate::net::Net;
+
+/// What a graph is for, with its bounds.
+#[derive(Clone, Copy)]
+pub(crate) enum Task<'a> {
+    /// The logits of the next token, with a KV cache.
+    Generate(&'a DecoderShape),
+    /// The summed loss of a micro-batch.
+    Train { batch: usize, tokens: usize, dtype: DType },
+}
+
+impl Task<'_> {
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::Generate(&DecoderShape { dtype, .. }) | Self::Train { dtype, .. } => dtype,
+        }
+    }
+}
+
+/// A graph's sizes and inputs.
+#[derive(Clone, Copy)]
+pub(crate) struct Sequence {
+    pub(crate) batch: Size,
+    pub(crate) tokens: Size,
+    pub(crate) ids: ValueId,
+    pub(crate) positions: ValueId,
+    goal: Goal,
+}
+
+#[derive(Clone, Copy)]
+enum Goal {
+    Logits { context: Size, last: ValueId },
+    Loss { labels: ValueId },
+}
+
+/// How a layer attends.
+#[derive(Clone, Copy)]
+pub(crate) struct Attention {
+    pub(crate) mask: Mask,
+    pub(crate) scale: f32,
+    /// The rate in training.
+    pub(crate) dropout: f32,
+}
+
+impl Sequence {
+    pub(crate) fn declare(net: &mut Net<'_>, task: Task<'_>) -> Result<Self> {
+        let (Task::Generate(&DecoderShape { batch, tokens, .. }) | Task::Train { batch, tokens, .. }) = task;
+        let (batch, tokens) = (Size::from(batch), net.b.size("tokens", tokens)?);
+        let ids = net.b.input("input_ids", DType::I32, [batch, tokens])?;
+        let positions = net.b.input("positions", DType::I32, [batch, tokens])?;
+        let goal = match task {
+            Task::Generate(shape) => Goal::Logits {
+                context: net.b.size("context", shape.context)?,
+                last: net.b.input("last", DType::I32, [batch])?,
+            },
+            Task::Train { .. } => Goal::Loss { labels: net.b.input("labels", DType::I32, [batch, tokens])? },
+        };
+        Ok(Self { batch, tokens, ids, positions, goal })
+    }
+
+    /// Attention over `[batch, tokens, heads, width]`. Generating writes the new keys and values to caches first, and
+    /// attends to those.
+    pub(crate) fn attend(self, net: &mut Net<'_>, [q, k, v]: [ValueId; 3], how: Attention) -> Result<ValueId> {
+        let y = match self.goal {
+            Goal::Logits { context, .. } => {
+                let k = net.cached("key_cache", k, self.positions, context)?;
+                let v = net.cached("value_cache", v, self.positions, context)?;
+                net.b.attention([q, k, v], Some(self.positions), how.mask, how.scale)?
+            }
+            Goal::Loss { .. } => net.b.attention_with_dropout([q, k, v], how.mask, how.scale, how.dropout)?,
+        };
+        Ok(net.batched(y))
+    }
+
+    /// The hidden states that the head needs: in generating, only one token of each sequence.
+    pub(crate) fn wanted(self, net: &mut Net<'_>, x: ValueId) -> Result<ValueId> {
+        match self.goal {
+            Goal::Logits { last, .. } => Ok(net.b.select(x, last)?),
+            Goal::Loss { .. } => Ok(x),
+        }
+    }
+
+    /// Makes the graph's output from the head's logits.
+    pub(crate) fn finish(self, net: &mut Net<'_>, logits: ValueId) -> Result<()> {
+        let Goal::Loss { labels } = self.goal else { return Ok(net.b.batched_output("logits", logits)?) };
+        let losses = net.b.cross_entropy(logits, labels)?;
+        net.batched(losses);
+        // A sum, since only the whole step knows how many tokens count.
+        let loss = net.b.reduce(Reduction::Sum, losses, &[0, 1], false)?;
+        Ok(net.b.output("loss", loss)?)
+    }
+}
