@@ -31,6 +31,7 @@ mod planned;
 mod planning;
 mod report;
 mod seeded;
+mod train_options;
 mod verify;
 mod workload;
 
@@ -48,13 +49,14 @@ pub use options::{Options, SearchProgress};
 pub use plan_file::PlanFile;
 pub use planned::Planned;
 pub use planning::{plan, plan_graph};
-pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report};
+pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report, TrainingReport};
 pub use seeded::SeededWeights;
 pub use shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes};
 pub use shardwright_exec::{Session, eager};
 pub use shardwright_ir as ir;
 pub use shardwright_models::{Model, Progress, Recipe};
-pub use shardwright_passes::Program;
+pub use shardwright_passes::{Pass, Program};
+pub use train_options::{TrainOptions, ZeroStage};
 pub use verify::{Verified, verify};
 
 #[cfg(doctest)]

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardwright_comm::Cluster;
-use shardwright_ir::{DType, Mesh};
+use shardwright_ir::{DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
 
-use crate::{Error, Hints, PlanFile, machine};
+use crate::{Error, Hints, PlanFile, TrainOptions, ZeroStage, machine};
 
 /// Told how many of how many meshes a search has tried. The default tells no one.
 #[derive(Clone, Default)]
@@ -53,6 +53,8 @@ pub struct Options {
     pub memory: Option<u64>,
     /// Bytes for the weights on one rank, in the type that they are held in.
     pub param_memory: Option<u64>,
+    /// Plans a training step in place of generation. `batch` is then the whole step's, and `seq` its sequences' length.
+    pub train: Option<TrainOptions>,
     /// A hand-written plan to follow. The search fills in what it leaves open.
     pub recipe: Option<Recipe>,
     /// Styles and marks that the plan must meet. Where they overlap the recipe, they win.
@@ -68,6 +70,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn zero(&self) -> Option<&ZeroStage> {
+        self.train.as_ref().and_then(|train| train.zero.as_ref())
+    }
+
     /// The devices that the plan will use.
     pub(crate) fn devices(&self) -> Result<Cluster, Error> {
         let by_mesh = self.mesh.as_ref().map(Mesh::ranks);
@@ -94,7 +100,11 @@ impl Options {
     }
 
     /// Fails if a saved plan comes with options that it has already settled.
-    pub(crate) fn check_beside_a_plan(&self) -> Result<(), Error> {
+    pub(crate) fn check_beside(&self, file: &PlanFile) -> Result<(), Error> {
+        let (train, stored) = (self.train.clone().unwrap_or_default(), file.optimizer()?);
+        if self.train.is_some() && stored.is_none() {
+            return Err(Error::bad("the plan is for inference, and cannot train").help("plan again with --train"));
+        }
         let given = [
             ("--ranks", self.ranks.is_some()),
             ("--cluster", self.cluster.is_some()),
@@ -105,6 +115,10 @@ impl Options {
             ("--dtype", self.dtype.is_some()),
             ("--memory", self.memory.is_some()),
             ("--param-memory", self.param_memory.is_some()),
+            ("--zero", train.zero.is_some()),
+            ("--recompute", train.recompute.is_some()),
+            ("--accumulate", train.accumulate.is_some()),
+            ("--optimizer", train.optimizer != Optimizer::default() && Some(train.optimizer) != stored),
             ("--recipe", self.recipe.is_some()),
             ("--style, --mark and --hints", !self.hints.is_empty()),
             ("--time-limit", self.time_limit.is_some()),

@@ -2,11 +2,12 @@
 
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_exec::Session;
-use shardwright_ir::{Graph, Phase, Pin, Plan, Weights};
-use shardwright_passes::Program;
+use shardwright_ir::{Graph, Mesh, Phase, Pin, Plan, Training, Weights};
+use shardwright_passes::{Pass, Pipeline, Program};
+use shardwright_search::{Candidate, Search};
 
 use crate::workload::Workload;
-use crate::{Error, ErrorKind, HintReport, Hints, RecipeReport, machine};
+use crate::{Error, ErrorKind, HintReport, Hints, RecipeReport, TrainOptions, ZeroStage, machine};
 
 /// What is being planned.
 #[derive(Clone, Debug)]
@@ -19,12 +20,33 @@ pub(crate) struct Subject {
     /// Bytes for everything on a rank, and for its weights alone.
     pub(crate) memory: u64,
     pub(crate) param_memory: Option<u64>,
+    /// Set if it trains. A recipe's own ZeRO stage is filled in.
+    pub(crate) train: Option<TrainOptions>,
+}
+
+impl Subject {
+    pub(crate) fn zero(&self) -> Option<&ZeroStage> {
+        self.train.as_ref().and_then(|train| train.zero.as_ref())
+    }
+
+    pub(crate) fn search<'a>(&'a self, graph: &'a Graph, cluster: &'a Cluster) -> Result<Search<'a>, Error> {
+        let Some(train) = &self.train else { return Ok(Search::new(graph, cluster, &self.phases)) };
+        let training = Training::new(train.optimizer, self.phases.first().map_or(1, |phase| phase.repeats));
+        Ok(Search::training(graph, cluster, &self.phases, training, train.recompute)?)
+    }
+
+    pub(crate) fn candidate(&self, mesh: &Mesh, pins: Vec<Pin>) -> Result<Candidate, Error> {
+        let mut candidate = Candidate::new(mesh.clone());
+        (candidate.pins, candidate.zero) = (pins, self.zero().map(|zero| zero.on(mesh)).transpose()?);
+        Ok(candidate)
+    }
 }
 
 /// What the search learnt beside the plan.
 #[derive(Clone, Debug)]
 pub(crate) struct Verdict {
     pub(crate) objective: f64,
+    pub(crate) step_seconds: f64,
     pub(crate) lower_bound: f64,
     pub(crate) timed_out: bool,
     /// The recipe that it was held to.
@@ -58,19 +80,37 @@ impl Planned {
         &self.plan
     }
 
+    /// The program that every rank runs. It prints as text.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// The program as it stands after one pass. A plan that does not train has only [`Pass::Partition`].
+    pub fn program_after(&self, pass: Pass) -> Result<Program, Error> {
+        if self.plan.training.is_none() && pass == Pass::Partition {
+            return Ok(self.program.clone());
+        }
+        Ok(Pipeline::through(pass, &self.graph, &self.plan, &self.subject.cluster)?.finish()?)
+    }
+
     /// Starts the plan's ranks on this machine, each with its own slices of the weights.
     pub fn session(&self, weights: &dyn Weights) -> Result<Session, Error> {
         start(&self.program, weights)
     }
 }
 
-/// Refuses ranks that would not fit this machine together, which would otherwise be killed with no word of why.
 pub(crate) fn start(program: &Program, weights: &dyn Weights) -> Result<Session, Error> {
+    check_room(program)?;
+    Ok(Session::new(program, weights)?)
+}
+
+/// Refuses ranks that would not fit this machine together, which would otherwise be killed with no word of why.
+pub(crate) fn check_room(program: &Program) -> Result<(), Error> {
     let (ranks, each, available) = (program.mesh().ranks(), program.memory().peak, machine::memory());
     if program.is_for_cpu() && each.saturating_mul(ranks as u64) > available {
         let (each, available) = (format_bytes(each), format_bytes(available));
         let cause = format!("{ranks} x {each} of ranks do not fit this machine's {available}");
         return Err(Error::new(ErrorKind::NoFit, cause).help("use a smaller model, or a lower --memory"));
     }
-    Ok(Session::new(program, weights)?)
+    Ok(())
 }

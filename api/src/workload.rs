@@ -10,20 +10,39 @@ use crate::{Error, Options};
 
 const DEFAULT_SEQ: usize = 2048;
 const DEFAULT_NEW_TOKENS: usize = 64;
+/// The most sequences in a training step.
+const MAX_BATCH: usize = 1 << 24;
+/// The one phase of a training step.
+pub(crate) const MICRO_BATCH: &str = "micro-batch";
 
-/// One prefill of up to `seq` tokens for each of `batch` sequences, and then `new_tokens` decode steps.
+/// One prefill of up to `seq` tokens for each of `batch` sequences, and then `new_tokens` decode steps; or a
+/// training step on as many sequences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Workload {
     pub(crate) batch: usize,
     pub(crate) seq: usize,
     pub(crate) new_tokens: usize,
     pub(crate) dtype: DType,
+    /// Set if it trains. It divides the batch.
+    pub(crate) micro_batches: Option<usize>,
 }
 
 impl Workload {
     /// What the options leave open shrinks to fit the model's limit. What they state is never changed.
     pub(crate) fn new(model: &Model, options: &Options, cluster: &Cluster) -> Result<Self, Error> {
         let limit = model.max_positions();
+        let dtype = options.dtype.unwrap_or(if cluster.is_cpu() { DType::F32 } else { DType::Bf16 });
+        let batch = options.batch.unwrap_or(1);
+        if options.train.is_some() {
+            if options.max_new_tokens.is_some() {
+                return Err(Error::bad("--max-new-tokens conflicts with --train").help("a training step decodes nothing"));
+            }
+            if !(1..=MAX_BATCH).contains(&batch) {
+                return Err(Error::bad(format!("the batch is {batch}, but must be from 1 to {MAX_BATCH}")));
+            }
+            let seq = options.seq.unwrap_or(DEFAULT_SEQ.min(limit));
+            return Ok(Self { batch, seq, new_tokens: 0, dtype, micro_batches: Some(1) });
+        }
         let wanted = options.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS.min(limit / 2));
         let seq = options.seq.unwrap_or(DEFAULT_SEQ.min(limit.saturating_sub(wanted)).max(1));
         let new_tokens = options.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS.min(limit.saturating_sub(seq)));
@@ -32,8 +51,7 @@ impl Workload {
             let cause = format!("a prompt of {seq} tokens{more} is too long: {} has {limit} positions", model.name());
             return Err(Error::bad(cause).help("shorten the prompt, or lower --seq or --max-new-tokens"));
         }
-        let dtype = options.dtype.unwrap_or(if cluster.is_cpu() { DType::F32 } else { DType::Bf16 });
-        Ok(Self { batch: options.batch.unwrap_or(1), seq, new_tokens, dtype })
+        Ok(Self { batch, seq, new_tokens, dtype, micro_batches: None })
     }
 
     /// The length of the KV cache.
@@ -42,11 +60,17 @@ impl Workload {
     }
 
     pub(crate) fn decoder(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Decoder, Error> {
+        if let Some(count) = self.micro_batches {
+            return Ok(model.loss_graph(self.batch / count, self.seq, self.dtype, checkpoint)?);
+        }
         Ok(model.decoder(&DecoderShape::new(self.batch, self.seq, self.context(), self.dtype), checkpoint)?)
     }
 
     /// Decoding is priced at the mean length of its cache.
     pub(crate) fn phases(&self) -> Vec<Phase> {
+        if let Some(count) = self.micro_batches {
+            return vec![Phase::new(MICRO_BATCH, Vec::new(), count)];
+        }
         let decode = Phase::new("decode", vec![1, self.seq + self.new_tokens.div_ceil(2)], self.new_tokens);
         [Phase::new("prefill", vec![self.seq; 2], 1)]
             .into_iter()
@@ -57,7 +81,11 @@ impl Workload {
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { batch, seq, new_tokens, dtype } = self;
-        write!(f, "batch {batch}, {seq} prompt tokens, {new_tokens} decode steps, {dtype}")
+        let Self { batch, seq, new_tokens, dtype, micro_batches } = self;
+        match micro_batches {
+            None => write!(f, "batch {batch}, {seq} prompt tokens, {new_tokens} decode steps, {dtype}"),
+            Some(1) => write!(f, "training on {batch} x {seq} tokens, {dtype}"),
+            Some(count) => write!(f, "training on {batch} x {seq} tokens in {count} micro-batches, {dtype}"),
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 use shardwright::ir::Collective;
-use shardwright::parse_bytes;
+use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
 use crate::planning::{Planning, device, positive};
@@ -31,6 +31,9 @@ pub(crate) enum Command {
         /// Save the plan, for use with --plan
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
+        /// Print a rank's program after this pass: partition, amp, recompute, zero or gradient-merge
+        #[arg(long, value_name = "PASS")]
+        print_after: Option<Pass>,
         #[command(flatten)]
         planning: Planning,
     },

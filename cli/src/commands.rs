@@ -12,15 +12,18 @@ use crate::{Failure, log, print, progress};
 pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
     let show = |value: Value, text: String| print(&if json { format!("{value}\n") } else { text + "\n" });
     match command {
-        Command::Plan { output, planning } => {
+        Command::Plan { output, print_after, planning } => {
             let (model, options) = open(&planning)?;
             let planned = shardwright::plan(&model, &options)?;
             let report = planned.report()?;
+            let program = print_after.map(|pass| planned.program_after(pass)).transpose()?.map(|program| program.to_string());
             if let Some(path) = output {
                 planned.to_file().save(&path)?;
                 log(&format!("wrote {}", path.display()));
             }
-            show(json!(report), report.to_string())?;
+            let mut value = json!(report);
+            program.iter().for_each(|program| value["program"] = json!(program));
+            show(value, program.map_or_else(|| report.to_string(), |program| program.trim_end().to_owned()))?;
         }
         Command::Explain(explain) => {
             let (value, text) = explain.run()?;

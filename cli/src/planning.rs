@@ -1,11 +1,12 @@
 //! The flags that every command that plans takes.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use clap::Args;
-use shardwright::ir::{DType, Mesh};
-use shardwright::{Options, PlanFile, Recipe, open_cluster, parse_bytes};
+use shardwright::ir::{DType, Mesh, Optimizer, Recompute};
+use shardwright::{Options, PlanFile, Recipe, TrainOptions, ZeroStage, open_cluster, parse_bytes};
 
 use crate::Failure;
 use crate::hints::HintFlags;
@@ -31,7 +32,7 @@ pub(crate) struct Planning {
     /// Sequences in a batch [default: 1, or the number of prompts]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
-    /// Tokens in a prompt [default: 2048, the model's limit, or the longest prompt]
+    /// Tokens in a prompt or a training sequence [default: 2048, the model's limit, or the longest prompt]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
     /// Decode steps [default: 64]
@@ -46,6 +47,21 @@ pub(crate) struct Planning {
     /// Budget per rank for the weights alone
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, allow_hyphen_values = true)]
     param_memory: Option<u64>,
+    /// Plan a training step. --batch is then the whole step's
+    #[arg(long)]
+    train: bool,
+    /// The ZeRO stage of every weight, along `dp` or as in 3@fsdp [default: auto, for each weight]
+    #[arg(long, value_name = "0..3|auto", allow_negative_numbers = true)]
+    zero: Option<Auto<ZeroStage>>,
+    /// What layers compute again in the backward pass [default: auto, for each layer]
+    #[arg(long, value_name = "none|selective|full|auto")]
+    recompute: Option<Auto<Recompute>>,
+    /// Micro-batches in a training step; it must divide the batch [default: searched]
+    #[arg(long, value_name = "K", value_parser = positive)]
+    accumulate: Option<usize>,
+    /// The optimizer to train with [default: adamw]
+    #[arg(long, value_name = "adamw|sgd")]
+    optimizer: Option<Optimizer>,
     /// Follow a hand-written plan: ddp, fsdp, tp or fsdp+tp
     #[arg(long)]
     recipe: Option<Recipe>,
@@ -59,9 +75,48 @@ pub(crate) struct Planning {
     plan: Option<PathBuf>,
 }
 
+/// A value, or `auto`.
+#[derive(Clone)]
+struct Auto<T>(Option<T>);
+
+impl<T: FromStr> FromStr for Auto<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        Ok(Self(if text.trim().eq_ignore_ascii_case("auto") { None } else { Some(text.parse()?) }))
+    }
+}
+
 impl Planning {
     pub(crate) fn options(&self) -> Result<Options, Failure> {
+        self.to_options(self.train)
+    }
+
+    /// The options with `--train` implied.
+    pub(crate) fn training_options(&self) -> Result<Options, Failure> {
+        self.to_options(true)
+    }
+
+    fn train_options(&self, train: bool) -> Result<Option<TrainOptions>, Failure> {
+        let given = [
+            ("--zero", self.zero.is_some()),
+            ("--recompute", self.recompute.is_some()),
+            ("--accumulate", self.accumulate.is_some()),
+            ("--optimizer", self.optimizer.is_some()),
+        ];
+        if let Some((flag, _)) = given.iter().find(|flag| flag.1 && !train) {
+            return Err(Failure::bad_input(format!("{flag} applies only to training\n  help: add --train")));
+        }
+        let mut options = TrainOptions::default();
+        options.zero = self.zero.clone().and_then(|zero| zero.0);
+        options.recompute = self.recompute.clone().and_then(|recompute| recompute.0);
+        (options.accumulate, options.optimizer) = (self.accumulate, self.optimizer.unwrap_or_default());
+        Ok(train.then_some(options))
+    }
+
+    fn to_options(&self, train: bool) -> Result<Options, Failure> {
         let mut options = Options::default();
+        options.train = self.train_options(train)?;
         options.cluster = self.cluster.as_deref().map(open_cluster).transpose()?;
         if let (Some(spec), Some(cluster), Some(mesh)) = (&self.cluster, &options.cluster, &self.mesh)
             && !std::path::Path::new(spec).is_file()

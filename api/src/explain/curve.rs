@@ -17,20 +17,18 @@ pub(super) struct Point {
 
 impl Point {
     pub(super) fn of(found: &Found) -> Self {
-        Self { bytes: found.program.memory().peak, seconds: found.objective }
+        Self { bytes: found.program.memory().peak, seconds: found.step_seconds }
     }
 }
 
 impl Planned {
-    pub(super) fn search(&self) -> Search<'_> {
-        Search::new(&self.graph, &self.subject.cluster, &self.subject.phases)
+    pub(super) fn search(&self) -> Result<Search<'_>, Error> {
+        self.subject.search(&self.graph, &self.subject.cluster)
     }
 
     /// The plan's mesh, under its pins and some more.
-    pub(super) fn candidate(&self, more: &[Pin]) -> [Candidate; 1] {
-        let mut candidate = Candidate::new(self.program.mesh().clone());
-        candidate.pins = self.pins.iter().chain(more).cloned().collect();
-        [candidate]
+    pub(super) fn candidate(&self, more: &[Pin]) -> Result<[Candidate; 1], Error> {
+        Ok([self.subject.candidate(self.program.mesh(), self.pins.iter().chain(more).cloned().collect())?])
     }
 
     /// The plan's budget for weights, with this one for everything.
@@ -41,12 +39,12 @@ impl Planned {
     }
 
     pub(super) fn point(&self) -> Point {
-        Point { bytes: self.program.memory().peak, seconds: self.verdict.objective }
+        Point { bytes: self.program.memory().peak, seconds: self.verdict.step_seconds }
     }
 
     /// The plans that no other beats in both time and memory, smallest first. There is at least one.
     pub(super) fn curve(&self) -> Result<Vec<Point>, Error> {
-        let (search, candidate) = (self.search(), self.candidate(&[]));
+        let (search, candidate) = (self.search()?, self.candidate(&[])?);
         let within = |memory| match search.best(&candidate, &self.limits(memory)) {
             Err(SearchError::NoFit) => Ok(None),
             other => other.map(|found| Some(Point::of(&found))),

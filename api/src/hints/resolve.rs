@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use shardwright_ir::{Axis, Demand, Layout, Mesh, Pin, Placement, Plan, ValueId};
+use shardwright_ir::{Axis, Demand, Layout, Mesh, Op, Pin, Placement, Plan, ValueId};
 use shardwright_rules::Rules;
 
 use super::bind::Target;
@@ -134,6 +134,7 @@ impl Resolved<'_> {
                 let routes = pin.readers(graph).map(|(user, port)| &nodes[user.index()].operands[port]);
                 let layouts: Vec<&Layout> = match pin.demand {
                     Demand::Read(..) => routes.map(|route| route.to()).collect(),
+                    _ if *graph.node(pin.value).op() == Op::Parameter => vec![nodes[pin.value.index()].stored()],
                     // An op may take its own slice of an input, whatever the input's own entry says.
                     _ => routes.map(|route| &route.from).chain([nodes[pin.value.index()].result.to()]).collect(),
                 };

@@ -7,15 +7,16 @@ use std::path::Path;
 
 use serde::Deserialize;
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_ir::{Graph, Phase, Pin};
+use shardwright_ir::{Graph, Optimizer, Phase, Pin, Training};
 use shardwright_models::{Checkpoint, Model};
 use shardwright_passes::Program;
 
 use crate::files::{read_text, write_whole};
 use crate::hints::{Bound, Hint};
 use crate::planned::{Subject, Verdict};
+use crate::planning::base_pins;
 use crate::workload::Workload;
-use crate::{Error, Hints, Planned, RecipeReport};
+use crate::{Error, Hints, Planned, RecipeReport, TrainOptions};
 
 const FORMAT: &str = "shardwright-plan";
 const VERSION: u64 = 1;
@@ -72,7 +73,25 @@ impl PlanFile {
         let stored = self.0.workload.as_ref();
         let stored = stored.ok_or_else(|| Error::bad("the plan was made for a graph, not for a language model"))?;
         let v1::Workload { batch, seq, max_new_tokens: new_tokens, ref dtype } = *stored;
-        Ok(Workload { batch, seq, new_tokens, dtype: dtype.parse()? })
+        let micro_batches = self.0.training.as_ref().map(|training| training.accumulation);
+        if let Some(count) = micro_batches.filter(|&count| count == 0 || !batch.is_multiple_of(count)) {
+            return Err(Error::bad(format!("the plan's {count} micro-batches do not divide its batch of {batch}")));
+        }
+        Ok(Workload { batch, seq, new_tokens, dtype: dtype.parse()?, micro_batches })
+    }
+
+    /// Set if the plan trains.
+    pub(crate) fn optimizer(&self) -> Result<Option<Optimizer>, Error> {
+        Ok(self.0.training.as_ref().map(|training| training.optimizer.parse()).transpose()?)
+    }
+
+    fn train_options(&self) -> Result<Option<TrainOptions>, Error> {
+        let Some(v1::Training { optimizer, accumulation, zero, recompute }) = &self.0.training else { return Ok(None) };
+        if !matches!(&self.0.phases[..], [phase] if phase.repeats == *accumulation) {
+            return Err(Error::bad(format!("the plan must have one phase, which repeats for its {accumulation} micro-batches")));
+        }
+        let (zero, recompute) = (zero.as_deref().map(str::parse).transpose()?, recompute.as_deref().map(str::parse).transpose()?);
+        Ok(Some(TrainOptions { zero, recompute, accumulate: Some(*accumulation), optimizer: optimizer.parse()? }))
     }
 
     pub(crate) fn cluster(&self) -> Result<Cluster, Error> {
@@ -83,18 +102,17 @@ impl PlanFile {
         let workload = self.workload()?;
         let decoder = workload.decoder(model, checkpoint)?;
         let mut planned = self.unpinned(decoder.graph().clone())?;
-        let of_recipe = match &self.0.search.recipe {
-            Some(recipe) => decoder.pins(recipe.parse()?, planned.program.mesh())?,
-            None => Vec::new(),
-        };
-        self.pin(&mut planned, of_recipe)?;
+        let recipe = self.0.search.recipe.as_deref().map(str::parse).transpose()?.map(|recipe| (&decoder, recipe));
+        let base = base_pins(decoder.graph(), recipe, planned.subject.zero(), planned.program.mesh())?;
+        self.pin(&mut planned, base)?;
         (planned.subject.name, planned.subject.workload) = (model.name().to_owned(), Some(workload));
         Ok(planned)
     }
 
     pub(crate) fn for_graph(&self, graph: Graph) -> Result<Planned, Error> {
         let mut planned = self.unpinned(graph)?;
-        self.pin(&mut planned, Vec::new())?;
+        let base = base_pins(&planned.graph, None, planned.subject.zero(), planned.program.mesh())?;
+        self.pin(&mut planned, base)?;
         Ok(planned)
     }
 
@@ -118,10 +136,11 @@ impl PlanFile {
 
     fn unpinned(&self, graph: Graph) -> Result<Planned, Error> {
         let v1::File { model, phases, memory, param_memory, search, stages, .. } = &self.0;
-        let plan = nodes::read(stages, &graph).map_err(|error| {
+        let mut plan = nodes::read(stages, &graph).map_err(|error| {
             error.within(format!("the plan for {model} does not suit this model")).help("plan again for this model")
         })?;
-        let cluster = self.cluster()?;
+        let (cluster, train) = (self.cluster()?, self.train_options()?);
+        plan.training = train.as_ref().map(|train| Training::new(train.optimizer, train.accumulate.unwrap_or(1)));
         let program = Program::new(&graph, &plan, &cluster)?;
         let used = program.memory();
         if used.peak > *memory || param_memory.is_some_and(|budget| used.parameters > budget) {
@@ -132,14 +151,16 @@ impl PlanFile {
         }
         let phases: Vec<Phase> = phases.iter().map(|p| Phase::new(&p.name, p.sizes.clone(), p.repeats)).collect();
         // What the search proved holds only while the plan still costs what it did then.
-        let priced = program.step_seconds(&cluster, &phases)?;
+        let priced = program.objective(&cluster, &phases)?;
         let same = (priced - search.objective).abs() <= 1e-9 * priced;
         let recipe = |stored: &v1::Recipe| {
             let v1::Recipe { name, mesh, fits, objective, step_seconds, peak_bytes } = stored.clone();
             RecipeReport { name, mesh, fits, objective, step_seconds, peak_bytes }
         };
+        let objective = if same { search.objective } else { priced };
         let verdict = Verdict {
-            objective: if same { search.objective } else { priced },
+            objective,
+            step_seconds: if train.is_some() { program.step_seconds(&cluster, &phases)? } else { objective },
             lower_bound: if same { search.lower_bound.min(search.objective).max(0.0) } else { 0.0 },
             timed_out: search.timed_out,
             recipe: search.recipe.clone(),
@@ -148,7 +169,7 @@ impl PlanFile {
             outcomes: Vec::new(),
         };
         let (name, memory, param_memory) = (model.clone(), *memory, *param_memory);
-        let subject = Subject { name, workload: None, cluster, phases, memory, param_memory };
+        let subject = Subject { name, workload: None, cluster, phases, memory, param_memory, train };
         Ok(Planned { graph, subject, pins: Vec::new(), plan, program, verdict })
     }
 }
@@ -157,7 +178,7 @@ impl Planned {
     /// The plan as a file, with repeated layers folded.
     pub fn to_file(&self) -> PlanFile {
         let Self { graph, subject, plan, verdict, .. } = self;
-        let workload = |Workload { batch, seq, new_tokens, dtype }| v1::Workload {
+        let workload = |Workload { batch, seq, new_tokens, dtype, .. }| v1::Workload {
             batch,
             seq,
             max_new_tokens: new_tokens,
@@ -180,6 +201,12 @@ impl Planned {
             version: VERSION,
             model: subject.name.clone(),
             workload: subject.workload.map(workload),
+            training: plan.training.zip(subject.train.as_ref()).map(|(training, asked)| v1::Training {
+                optimizer: training.optimizer.to_string(),
+                accumulation: training.accumulation,
+                zero: asked.zero.as_ref().map(ToString::to_string),
+                recompute: asked.recompute.map(|mode| mode.to_string()),
+            }),
             phases: subject.phases.iter().map(phase).collect(),
             cluster: subject.cluster.to_toml().lines().map(str::to_owned).collect(),
             memory: subject.memory,

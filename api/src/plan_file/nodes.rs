@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use shardwright_ir::{Graph, Layout, Mesh, NodePlan, Plan, Route, Stage, Step, TensorType, ValueId};
+use shardwright_ir::{GradientPlan, Graph, Layout, Mesh, NodePlan, Plan, Recompute, Route, Stage, Step, TensorType, ValueId, Zero};
 
 use super::v1;
 use crate::Error;
@@ -14,7 +14,17 @@ pub(super) fn write(stage: &Stage, graph: &Graph) -> v1::Stage {
     let node = |value: ValueId| {
         let (node, plan) = (graph.node(value), &stage.nodes[value.index()]);
         let operands = plan.operands.iter().zip(node.operands());
+        let gradient = |GradientPlan { operands, result, zero, .. }: &GradientPlan| {
+            let operands = operands.iter().zip(graph.types(value));
+            v1::Gradient {
+                operands: operands.map(|(route, ty)| route.as_ref().map(|route| route_text(route, ty, mesh))).collect(),
+                result: route_text(result, node.ty(), mesh),
+                zero: zero.as_ref().map(|zero| v1::Zero { stage: zero.stage, gather: route_text(&zero.gather, node.ty(), mesh) }),
+            }
+        };
         v1::Node {
+            recompute: (plan.recompute != Recompute::None).then(|| plan.recompute.to_string()),
+            gradient: plan.gradient.as_ref().map(gradient),
             path: layer_of(node.path()).map_or(node.path(), |layer| layer.2).to_owned(),
             op: node.op().to_string(),
             shape: shape(node.ty()),
@@ -66,11 +76,7 @@ pub(super) fn read(stages: &[v1::Stage], graph: &Graph) -> Result<Plan, Error> {
             let types = graph.types(value);
             let plan = match parsed.get(&(index, types.clone())) {
                 Some(plan) => Arc::clone(plan),
-                None => {
-                    let texts = stored.operands.iter().zip(&types);
-                    let operands = texts.map(|(text, ty)| route(text, ty, &mesh)).collect::<Result<_, _>>()?;
-                    Arc::new(NodePlan::new(operands, route(&stored.result, node.ty(), &mesh)?))
-                }
+                None => Arc::new(node_plan(stored, &types, &mesh)?),
             };
             parsed.insert((index, types), plan.clone());
             nodes.push(plan);
@@ -86,6 +92,22 @@ pub(super) fn read(stages: &[v1::Stage], graph: &Graph) -> Result<Plan, Error> {
     let outputs = outputs.map(|(text, output)| route(text, graph.ty(output.value), &mesh)).collect::<Result<_, _>>()?;
     let mut plan = Plan::new(mesh, nodes, outputs);
     plan.stages[0].first_device = stage.first_device;
+    Ok(plan)
+}
+
+/// `types` are the operands' and then the result's.
+fn node_plan(stored: &v1::Node, types: &[&TensorType], mesh: &Mesh) -> Result<NodePlan, Error> {
+    let ty = types[types.len() - 1];
+    let operands = stored.operands.iter().zip(types).map(|(text, ty)| route(text, ty, mesh));
+    let mut plan = NodePlan::new(operands.collect::<Result<_, _>>()?, route(&stored.result, ty, mesh)?);
+    plan.recompute = stored.recompute.as_deref().map(str::parse).transpose()?.unwrap_or_default();
+    if let Some(v1::Gradient { operands, result, zero }) = &stored.gradient {
+        let operands = operands.iter().zip(types).map(|(text, ty)| text.as_ref().map(|text| route(text, ty, mesh)).transpose());
+        let gradient = plan.gradient.insert(GradientPlan::new(operands.collect::<Result<_, _>>()?, route(result, ty, mesh)?));
+        if let Some(v1::Zero { stage, gather }) = zero {
+            gradient.zero = Some(Zero::new(*stage, route(gather, ty, mesh)?));
+        }
+    }
     Ok(plan)
 }
 

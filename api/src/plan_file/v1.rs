@@ -9,6 +9,8 @@ pub(super) struct File {
     pub(super) version: u64,
     pub(super) model: String,
     pub(super) workload: Option<Workload>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) training: Option<Training>,
     pub(super) phases: Vec<Phase>,
     /// The lines of a cluster file, which has a version of its own.
     pub(super) cluster: Vec<String>,
@@ -25,6 +27,16 @@ pub(super) struct Workload {
     pub(super) seq: usize,
     pub(super) max_new_tokens: usize,
     pub(super) dtype: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Training {
+    pub(super) optimizer: String,
+    pub(super) accumulation: usize,
+    /// What the search was held to, if anything. The nodes say what it chose.
+    pub(super) zero: Option<String>,
+    pub(super) recompute: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,4 +115,25 @@ pub(super) struct Node {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) operands: Vec<String>,
     pub(super) result: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) recompute: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) gradient: Option<Gradient>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Gradient {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) operands: Vec<Option<String>>,
+    pub(super) result: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) zero: Option<Zero>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Zero {
+    pub(super) stage: u8,
+    pub(super) gather: String,
 }

@@ -1,26 +1,60 @@
 //! Why a search found no plan, and what would give one.
 
-use shardwright_comm::format_bytes;
+use shardwright_comm::{Cluster, format_bytes};
 use shardwright_passes::Memory;
-use shardwright_search::{Search, SearchError};
+use shardwright_search::Search;
 
-use super::Planner;
-use crate::hints::{Resolved, culprits};
+use super::{Planner, Round};
+use crate::hints::{Bound, Resolved, culprits};
 use crate::planned::Subject;
 use crate::report::breakdown;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Options};
 
 /// When nothing fits, clusters of up to so many times the devices are tried for the advice.
 const LARGEST_GROWTH: usize = 1024;
 
+/// Why no round has a plan, told of the round with the smallest one. That has the most micro-batches, or else only one,
+/// which needs no f32 sums of gradients.
+pub(super) fn no_plan(options: &Options, counts: &[usize], round: impl Fn(usize) -> Result<Round, Error>) -> Error {
+    let advice = || {
+        let mut ends = vec![counts[0], counts[counts.len() - 1]];
+        ends.dedup();
+        let mut rounds = ends.into_iter().map(&round).collect::<Result<Vec<_>, _>>()?;
+        let peak = |round: &Round| {
+            let hints = Bound::new(&options.hints, round.graph()).ok()?;
+            Planner { round, hints: &hints, options }.smallest_on(&round.subject.cluster, usize::MAX).map(|least| least.peak)
+        };
+        rounds.sort_by_cached_key(|round| peak(round).unwrap_or(u64::MAX));
+        let hints = Bound::new(&options.hints, rounds[0].graph())?;
+        Ok(Planner { round: &rounds[0], hints: &hints, options }.failure(None))
+    };
+    advice().unwrap_or_else(|error: Error| error)
+}
+
 impl Planner<'_> {
     fn fits(&self, used: &Memory) -> bool {
-        used.peak <= self.subject.memory && self.subject.param_memory.is_none_or(|budget| used.parameters <= budget)
+        let Subject { memory, param_memory, .. } = self.round.subject;
+        used.peak <= memory && param_memory.is_none_or(|budget| used.parameters <= budget)
     }
 
-    /// Why a search failed, naming the hints without which it would not have.
-    pub(super) fn failure(&self, error: SearchError, search: &Search<'_>, resolved: &[Resolved<'_>]) -> Error {
-        let smallest = |keep: &dyn Fn(usize) -> bool| search.smallest(&self.candidates(resolved, keep), &self.limits());
+    /// The smallest plan on the first so many meshes of a cluster.
+    fn smallest_on(&self, cluster: &Cluster, meshes: usize) -> Option<Memory> {
+        let mut candidates = self.candidates(&self.resolved(cluster).ok()?, |_| true).ok()?;
+        candidates.truncate(meshes);
+        self.search(cluster).ok()?.smallest(&candidates, &self.limits()).ok()
+    }
+
+    /// Why a search failed, naming the hints without which it would not have. `conflict` is what the search itself said.
+    pub(super) fn failure(&self, conflict: Option<Error>) -> Error {
+        let cluster = &self.round.subject.cluster;
+        let explained = self.search(cluster).and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster)?)));
+        explained.unwrap_or_else(|error| error)
+    }
+
+    fn blame(&self, conflict: Option<Error>, search: &Search<'_>, resolved: &[Resolved<'_>]) -> Error {
+        let smallest = |keep: &dyn Fn(usize) -> bool| -> Result<Memory, Error> {
+            Ok(search.smallest(&self.candidates(resolved, keep)?, &self.limits())?)
+        };
         let count = self.options.hints.list().len();
         if let Ok(least) = smallest(&|_| true) {
             let blamed = culprits(count, |keep| smallest(keep).is_ok_and(|least| self.fits(&least)));
@@ -29,10 +63,7 @@ impl Planner<'_> {
         }
         let blamed = culprits(count, |keep| smallest(keep).is_ok());
         if blamed.is_empty() {
-            return match error {
-                SearchError::NoFit => Error::bad("no plan meets all the pins together").help("drop some of them"),
-                other => other.into(),
-            };
+            return conflict.unwrap_or(Error::bad("no plan meets all the pins together").help("drop some of them"));
         }
         let lines: String =
             blamed.iter().map(|one| format!("\n  {}", self.hints.blame(one, "cannot be met"))).collect();
@@ -45,7 +76,7 @@ impl Planner<'_> {
 
     /// `blamed` has a line for each hint that is in the way.
     fn no_fit(&self, smallest: &Memory, blamed: &str) -> Error {
-        let Subject { cluster, memory, param_memory, .. } = self.subject;
+        let Subject { cluster, memory, param_memory, .. } = &self.round.subject;
         let plan = self.options.recipe.map_or("plan".to_owned(), |recipe| format!("{recipe} plan"));
         let (cause, flag, needed) = match param_memory.filter(|&budget| smallest.parameters > budget) {
             Some(budget) => {
@@ -79,22 +110,19 @@ impl Planner<'_> {
 
     /// The least doubling of the cluster on which a plan fits.
     fn ranks_that_fit(&self, smallest: &Memory) -> Option<usize> {
-        let Subject { cluster, phases, memory, param_memory, .. } = self.subject;
+        let Subject { cluster, memory, param_memory, .. } = &self.round.subject;
         // More ranks on one machine share the same memory.
         if self.options.mesh.is_some() || (cluster.is_cpu() && self.options.memory.is_none() && smallest.peak > *memory)
         {
             return None;
         }
-        let excess = ((smallest.parameters + smallest.cache) / memory.max(&1))
+        let excess = ((smallest.peak - smallest.arena) / memory.max(&1))
             .max(param_memory.map_or(0, |budget| smallest.parameters / budget.max(1)));
         let first = usize::try_from(excess).ok()?.max(2).checked_next_power_of_two()?;
         let growths = [first, first.saturating_mul(2), first.saturating_mul(4)];
         growths.into_iter().filter(|&growth| growth <= LARGEST_GROWTH).find_map(|growth| {
             let larger = cluster.with_devices(cluster.devices() * growth).ok()?;
-            let mut candidates = self.candidates(&self.resolved(&larger).ok()?, |_| true);
-            candidates.truncate(2);
-            let smallest = Search::new(self.graph, &larger, phases).smallest(&candidates, &self.limits()).ok()?;
-            self.fits(&smallest).then_some(larger.devices())
+            self.fits(&self.smallest_on(&larger, 2)?).then_some(larger.devices())
         })
     }
 }

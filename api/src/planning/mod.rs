@@ -1,20 +1,20 @@
-//! The `plan` workflow: the search, with the recipes beside it.
+//! The `plan` workflow: what to search, on which meshes, and under which pins.
 
 mod advice;
-
-use std::time::Instant;
+mod contest;
 
 use shardwright_comm::Cluster;
-use shardwright_ir::{Graph, Mesh, Phase, Pin};
+use shardwright_ir::{Demand, Graph, Mesh, Phase, Pin, Placement};
 use shardwright_models::{Checkpoint, Decoder, Model, Recipe};
-use shardwright_search::{Candidate, Found, Limits, Search, meshes};
+use shardwright_search::{Candidate, Limits, Search, ZeroPin, meshes};
 
 use crate::hints::{Bound, Resolved};
-use crate::planned::{Subject, Verdict};
+use crate::planned::Subject;
 use crate::workload::Workload;
-use crate::{Error, Options, Planned, RecipeReport};
+use crate::{Error, Options, Planned, TrainOptions, ZeroStage};
 
-/// Finds the fastest plan for one prefill and its decode steps, or loads `options.plan`. It reads no weights.
+/// Finds the fastest plan for one prefill and its decode steps, or for a training step if `options.train` is set; or
+/// loads `options.plan`. It reads no weights.
 pub fn plan(model: &Model, options: &Options) -> Result<Planned, Error> {
     plan_stored(model, options, None)
 }
@@ -22,23 +22,26 @@ pub fn plan(model: &Model, options: &Options) -> Result<Planned, Error> {
 /// As [`plan`], with the weights' types taken from a checkpoint rather than from the config.
 pub(crate) fn plan_stored(model: &Model, options: &Options, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
     if let Some(file) = &options.plan {
-        options.check_beside_a_plan()?;
+        options.check_beside(file)?;
         return file.for_model(model, checkpoint);
     }
     let cluster = options.devices()?;
-    let workload = Workload::new(model, options, &cluster)?;
-    let decoder = workload.decoder(model, checkpoint)?;
-    let subject = subject(model.name(), Some(workload), cluster, workload.phases(), options);
-    let (graph, hints) = (decoder.graph(), &Bound::new(&options.hints, decoder.graph())?);
-    let (found, pins, verdict) =
-        Planner { graph, decoder: Some(&decoder), pins: &[], hints, subject: &subject, options }.run()?;
-    Ok(Planned { graph: decoder.into_graph(), subject, pins, plan: found.plan, program: found.program, verdict })
+    let whole = Workload::new(model, options, &cluster)?;
+    let counts = options.train.as_ref().map_or(Ok(vec![1]), |train| train.counts(whole.batch, cluster.devices()))?;
+    contest::run(options, &counts, |count| {
+        let workload = Workload { micro_batches: whole.micro_batches.and(Some(count)), ..whole };
+        let subject = subject(model.name(), Some(workload), cluster.clone(), workload.phases(), options);
+        Ok(Round { built: Built::Model(workload.decoder(model, checkpoint)?), subject })
+    })
 }
 
 /// Finds the fastest plan for a graph of your own, or loads `options.plan`.
 ///
 /// A step is `phases`, or one run at the bounds if there are none. Pins name axes, so they need `options.mesh`.
 /// They hold beside `options.hints`, which cannot override them.
+///
+/// With `options.train`, the graph is one micro-batch, its first output is that one's summed loss, and there must be no
+/// `phases`. There is one micro-batch unless `accumulate` says otherwise.
 pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Options) -> Result<Planned, Error> {
     let Options { batch, seq, max_new_tokens, dtype, recipe, .. } = options;
     if batch.or(*seq).or(*max_new_tokens).is_some() || dtype.is_some() || recipe.is_some() {
@@ -49,109 +52,143 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
         return Err(Error::bad("pins need the mesh that they were made for").help("set `options.mesh`"));
     }
     if let Some(file) = &options.plan {
-        options.check_beside_a_plan()?;
+        options.check_beside(file)?;
         return file.for_graph(graph);
     }
-    let phases = if phases.is_empty() { vec![Phase::new("run", Vec::new(), 1)] } else { phases.to_vec() };
+    let count = options.train.as_ref().and_then(|train| train.accumulate).unwrap_or(1);
+    let phases = match (&options.train, phases) {
+        (Some(_), []) => vec![Phase::new(crate::workload::MICRO_BATCH, Vec::new(), count)],
+        (Some(_), _) => return Err(Error::bad("training conflicts with phases").help("give none, and set `accumulate`")),
+        (None, []) => vec![Phase::new("run", Vec::new(), 1)],
+        (None, _) => phases.to_vec(),
+    };
     let subject = subject("graph", None, options.devices()?, phases, options);
-    let hints = &Bound::new(&options.hints, &graph)?;
-    let (found, pins, verdict) =
-        Planner { graph: &graph, decoder: None, pins, hints, subject: &subject, options }.run()?;
-    Ok(Planned { graph, subject, pins, plan: found.plan, program: found.program, verdict })
+    contest::run(options, &[count], |_| Ok(Round { built: Built::Own(graph.clone(), pins.to_vec()), subject: subject.clone() }))
 }
 
 fn subject(name: &str, workload: Option<Workload>, cluster: Cluster, phases: Vec<Phase>, options: &Options) -> Subject {
     let (memory, param_memory) = (options.memory.unwrap_or(cluster.memory()), options.param_memory);
-    Subject { name: name.to_owned(), workload, cluster, phases, memory, param_memory }
+    let train = options.train.clone().map(|train| TrainOptions { zero: stage_of(options.recipe, train.zero), ..train });
+    Subject { name: name.to_owned(), workload, cluster, phases, memory, param_memory, train }
+}
+
+/// A recipe has a stage of its own, unless one is asked for.
+fn stage_of(recipe: Option<Recipe>, asked: Option<ZeroStage>) -> Option<ZeroStage> {
+    asked.or(recipe.map(|recipe| ZeroStage::new(if is_fully_sharded(recipe) { 3 } else { 0 })))
+}
+
+fn is_fully_sharded(recipe: Recipe) -> bool {
+    matches!(recipe, Recipe::Fsdp | Recipe::FsdpTp)
+}
+
+/// The pins that hints may override: a recipe's, and those that make ZeRO's axis one of data parallelism.
+pub(crate) fn base_pins(graph: &Graph, recipe: Option<(&Decoder, Recipe)>, zero: Option<&ZeroStage>, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
+    let mut pins = recipe.map(|(decoder, recipe)| decoder.pins(recipe, mesh)).transpose()?.unwrap_or_default();
+    let Some((zero, ZeroPin { stage, axis, .. })) = zero.map(|zero| zero.on(mesh).map(|pin| (zero, pin))).transpose()? else { return Ok(pins) };
+    if let Some((_, recipe)) = recipe.filter(|recipe| is_fully_sharded(recipe.1) && stage != 3) {
+        let other = if recipe == Recipe::Fsdp { "--recipe ddp" } else { "--recipe tp and a --mesh with dp and tp" };
+        let cause = format!("--zero {zero} conflicts with the recipe {recipe}, which is stage 3");
+        return Err(Error::bad(cause).help(format!("drop --zero, or use {other}")));
+    }
+    if stage == 3 {
+        // What a recipe reads whole is now stored split.
+        let is_carrier = |along| axis.is_none_or(|axis| axis == along);
+        pins.retain(|pin| !matches!(pin.demand, Demand::Held(along, Placement::Replicate) if is_carrier(along)));
+    }
+    if let Some(axis) = axis.filter(|_| recipe.is_none()) {
+        pins.extend(graph.parameters().map(|weight| Pin::new(weight, Demand::Read(axis, Placement::Replicate))));
+    }
+    Ok(pins)
+}
+
+enum Built {
+    Model(Decoder),
+    /// A graph of the user's own, with its pins.
+    Own(Graph, Vec<Pin>),
+}
+
+/// One graph to search. Training has one for each number of micro-batches.
+struct Round {
+    built: Built,
+    subject: Subject,
+}
+
+impl Round {
+    fn graph(&self) -> &Graph {
+        match &self.built {
+            Built::Model(decoder) => decoder.graph(),
+            Built::Own(graph, _) => graph,
+        }
+    }
+
+    fn into_parts(self) -> (Graph, Subject) {
+        match self.built {
+            Built::Model(decoder) => (decoder.into_graph(), self.subject),
+            Built::Own(graph, _) => (graph, self.subject),
+        }
+    }
 }
 
 struct Planner<'a> {
-    graph: &'a Graph,
-    decoder: Option<&'a Decoder>,
-    pins: &'a [Pin],
+    round: &'a Round,
     hints: &'a Bound<'a>,
-    subject: &'a Subject,
     options: &'a Options,
 }
 
 impl<'a> Planner<'a> {
-    fn run(&self) -> Result<(Found, Vec<Pin>, Verdict), Error> {
-        let Subject { cluster, phases, .. } = self.subject;
-        let search = Search::new(self.graph, cluster, phases);
-        let mut limits = self.limits();
-        limits.deadline = self.options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-        let progress = |done, total| self.options.progress.report(done, total);
-        let mut watched = limits;
-        watched.progress = Some(&progress);
-        let resolved = self.resolved(cluster)?;
-        let candidates = self.candidates(&resolved, |_| true);
-        let mut best = search.best(&candidates, &watched).map_err(|error| self.failure(error, &search, &resolved))?;
-        let unhinted = self.options.hints.is_empty();
-        let mut recipes = Vec::new();
-        for &recipe in if self.decoder.is_some() { Recipe::ALL } else { &[] } {
-            // A recipe that the mesh has no axes for is left out.
-            let Ok(candidates) = self.of_recipe(recipe, cluster) else { continue };
-            let Some((found, fits)) = try_recipe(&search, &candidates, &limits) else { continue };
-            recipes.push(RecipeReport::new(recipe, &found, fits));
-            // A search that is cut short or bounded may miss a plan that a recipe finds. But these recipes are
-            // priced without the hints, so that they show what the hints gain or cost, and may well break them.
-            if fits && unhinted && self.options.recipe.is_none() && found.objective < best.objective * (1.0 - 1e-9) {
-                let (lower_bound, timed_out) = (best.lower_bound.min(found.objective), best.timed_out);
-                best = found;
-                (best.lower_bound, best.timed_out) = (lower_bound, timed_out);
-            }
-        }
-        // Where the plan is a recipe's, the two sums differ only by the order of their terms.
-        let tied =
-            recipes.iter_mut().filter(|recipe| (recipe.objective - best.objective).abs() <= 1e-9 * best.objective);
-        tied.for_each(|recipe| (recipe.objective, recipe.step_seconds) = (best.objective, best.objective));
-        let Found { objective, lower_bound, timed_out, .. } = best;
-        let recipe = self.options.recipe.map(|recipe| recipe.to_string());
-        let chosen = self.resolve(best.program.mesh())?;
-        chosen.check(&best.plan)?;
-        let (hints, outcomes) = (self.hints.as_applied(), chosen.outcomes());
-        let pins = self.candidate(&chosen, |_| true).pins;
-        Ok((best, pins, Verdict { objective, lower_bound, timed_out, recipe, recipes, hints, outcomes }))
+    fn search<'c>(&self, cluster: &'c Cluster) -> Result<Search<'c>, Error>
+    where
+        'a: 'c,
+    {
+        self.round.subject.search(self.round.graph(), cluster)
     }
 
     fn limits(&self) -> Limits<'static> {
         let mut limits = Limits::default();
-        (limits.memory, limits.param_memory) = (Some(self.subject.memory), self.subject.param_memory);
+        (limits.memory, limits.param_memory) = (Some(self.round.subject.memory), self.round.subject.param_memory);
         limits.threads = self.options.threads;
         limits
     }
 
     fn meshes(&self, recipe: Option<Recipe>, cluster: &Cluster) -> Result<Vec<Mesh>, Error> {
+        let flat = |name: &str| Mesh::new([(name, cluster.devices())]);
         Ok(match (&self.options.mesh, recipe) {
             (Some(mesh), _) => vec![mesh.clone()],
-            (None, Some(Recipe::Ddp | Recipe::Fsdp)) => vec![Mesh::new([("dp", cluster.devices())])?],
-            (None, Some(Recipe::Tp)) => vec![Mesh::new([("tp", cluster.devices())])?],
+            (None, Some(Recipe::Ddp | Recipe::Fsdp)) => vec![flat("dp")?],
+            (None, Some(Recipe::Tp)) => vec![flat("tp")?],
             (None, Some(_)) => two_axes(cluster)?,
-            (None, None) => meshes(cluster),
+            (None, None) => {
+                let mut meshes = meshes(cluster);
+                // In training one axis is nearly always data parallel. Styles need it under its other name.
+                if self.options.train.is_some() && (self.options.hints.is_empty() || self.options.zero().is_some()) {
+                    meshes[0] = flat(self.options.zero().and_then(|zero| zero.axis.as_deref()).unwrap_or("dp"))?;
+                    meshes.retain(|mesh| self.options.zero().is_none_or(|zero| zero.on(mesh).is_ok() || mesh.axes().len() == 1));
+                }
+                meshes
+            }
         })
     }
 
-    fn recipe_pins(&self, recipe: Option<Recipe>, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
-        Ok(self
-            .decoder
-            .zip(recipe)
-            .map(|(decoder, recipe)| decoder.pins(recipe, mesh))
-            .transpose()?
-            .unwrap_or_default())
+    fn recipe(&self, recipe: Option<Recipe>) -> Option<(&'a Decoder, Recipe)> {
+        if let Built::Model(decoder) = &self.round.built { recipe.map(|recipe| (decoder, recipe)) } else { None }
     }
 
     /// A recipe alone, on each mesh that suits it.
     fn of_recipe(&self, recipe: Recipe, cluster: &Cluster) -> Result<Vec<Candidate>, Error> {
+        let of_model = self.recipe(Some(recipe)).ok_or_else(|| Error::bad("only a model has recipes"))?;
+        let zero = self.options.train.as_ref().and_then(|_| stage_of(Some(recipe), None));
         let candidate = |mesh| {
             let mut candidate = Candidate::new(mesh);
-            candidate.pins = self.recipe_pins(Some(recipe), &candidate.mesh)?;
+            candidate.pins = base_pins(self.round.graph(), Some(of_model), zero.as_ref(), &candidate.mesh)?;
+            candidate.zero = zero.as_ref().map(|zero| zero.on(&candidate.mesh)).transpose()?;
             Ok(candidate)
         };
         self.meshes(Some(recipe), cluster)?.into_iter().map(candidate).collect()
     }
 
     fn resolve(&self, mesh: &Mesh) -> Result<Resolved<'a>, Error> {
-        self.hints.resolve(mesh, self.recipe_pins(self.options.recipe, mesh)?)
+        let (recipe, zero) = (self.recipe(self.options.recipe), self.round.subject.zero());
+        self.hints.resolve(mesh, base_pins(self.round.graph(), recipe, zero, mesh)?)
     }
 
     /// The user's recipe and hints, on each mesh to search.
@@ -164,13 +201,12 @@ impl<'a> Planner<'a> {
     }
 
     /// `keep` picks among the hints, by their place.
-    fn candidate(&self, resolved: &Resolved<'_>, keep: impl Fn(usize) -> bool) -> Candidate {
-        let mut candidate = Candidate::new(resolved.mesh().clone());
-        candidate.pins = [&resolved.pins(keep), self.pins].concat();
-        candidate
+    fn candidate(&self, resolved: &Resolved<'_>, keep: impl Fn(usize) -> bool) -> Result<Candidate, Error> {
+        let own = if let Built::Own(_, pins) = &self.round.built { &pins[..] } else { &[] };
+        self.round.subject.candidate(resolved.mesh(), [&resolved.pins(keep), own].concat())
     }
 
-    fn candidates(&self, resolved: &[Resolved<'_>], keep: impl Fn(usize) -> bool) -> Vec<Candidate> {
+    fn candidates(&self, resolved: &[Resolved<'_>], keep: impl Fn(usize) -> bool) -> Result<Vec<Candidate>, Error> {
         resolved.iter().map(|resolved| self.candidate(resolved, &keep)).collect()
     }
 }
@@ -186,12 +222,4 @@ fn two_axes(cluster: &Cluster) -> Result<Vec<Mesh>, Error> {
         return Err(Error::bad(cause).help("use --recipe tp or fsdp, or give a --mesh"));
     }
     Ok(meshes)
-}
-
-/// A recipe's best plan within the budgets, or else beyond them; and whether it fits.
-fn try_recipe(search: &Search<'_>, candidates: &[Candidate], limits: &Limits<'_>) -> Option<(Found, bool)> {
-    let mut unlimited = *limits;
-    (unlimited.memory, unlimited.param_memory) = (Some(u64::MAX), None);
-    let within = search.best(candidates, limits).map(|found| (found, true));
-    within.or_else(|_| search.best(candidates, &unlimited).map(|found| (found, false))).ok()
 }

@@ -50,7 +50,7 @@ pub(crate) fn folded_paths<'a>(
     fold(paths.map(|path| (path, ())), all).into_iter().map(|folded| folded.path).collect()
 }
 
-fn ranges(numbers: &BTreeSet<usize>) -> String {
+pub(super) fn ranges(numbers: &BTreeSet<usize>) -> String {
     let numbers: Vec<usize> = numbers.iter().copied().collect();
     let range = |run: &[usize]| match run {
         [first, .., last] => format!("{first}-{last}"),

@@ -2,16 +2,19 @@
 
 mod fold;
 mod text;
+mod training;
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 use shardwright_ir::Collective;
 use shardwright_models::Recipe;
+use shardwright_passes::Instruction;
 use shardwright_search::Found;
 
 pub(crate) use self::fold::{fold, folded_paths, layer_of};
 pub(crate) use self::text::{breakdown, columns};
+pub use self::training::TrainingReport;
 use crate::{Error, Planned};
 
 /// A plan in figures. It prints as one screen of text, and serialises as the `--json` of `shardwright plan`.
@@ -28,7 +31,7 @@ pub struct Report {
     pub parameters: u64,
     /// The mesh's axes, major first.
     pub mesh: Vec<AxisReport>,
-    /// The seconds of one step: all its phases.
+    /// The seconds of one step: all its phases, with the collectives that overlap compute simulated.
     pub step_seconds: f64,
     /// The sum that the search minimised, in seconds. Nothing overlaps in inference, so it equals `step_seconds`.
     pub objective: f64,
@@ -44,11 +47,15 @@ pub struct Report {
     pub parameter_bytes: u64,
     /// Its weights, gradients and optimizer state. In inference these are the weights alone.
     pub state_bytes: u64,
+    /// In training, the rest of the step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub training: Option<TrainingReport>,
     /// Its KV cache.
     pub cache_bytes: u64,
     /// Its arena of activations and other transients.
     pub activation_bytes: u64,
-    /// How many collectives of each kind one run of the graph makes: the prefill, or one decode step.
+    /// How many collectives of each kind one run of the graph makes: the prefill, one decode step, or the last
+    /// micro-batch with the update.
     pub collectives: BTreeMap<&'static str, usize>,
     /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`.
     pub placements: BTreeMap<String, Vec<String>>,
@@ -76,13 +83,13 @@ pub struct AxisReport {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct PhaseReport {
-    /// Its name: `prefill` or `decode` for a language model.
+    /// Its name: `prefill` or `decode` for a language model, and `micro-batch` in training.
     pub name: String,
     /// How many times the graph runs.
     pub repeats: usize,
-    /// The seconds of one run.
+    /// The seconds of one run. In training, an even share of the step.
     pub seconds: f64,
-    /// The part of them that is spent in collectives.
+    /// The part of them that is spent in collectives, or in waiting for those in the background.
     pub collective_seconds: f64,
 }
 
@@ -119,7 +126,7 @@ pub struct HintReport {
 impl RecipeReport {
     pub(crate) fn new(recipe: Recipe, found: &Found, fits: bool) -> Self {
         let (name, mesh, objective) = (recipe.to_string(), found.program.mesh().to_string(), found.objective);
-        Self { name, mesh, fits, objective, step_seconds: objective, peak_bytes: found.program.memory().peak }
+        Self { name, mesh, fits, objective, step_seconds: found.step_seconds, peak_bytes: found.program.memory().peak }
     }
 }
 
@@ -131,14 +138,23 @@ impl Planned {
         let mut phases = Vec::new();
         for phase in &subject.phases {
             let seconds = program.seconds(&subject.cluster, &phase.sizes)?;
-            let collectives = seconds.iter().zip(program.instructions()).filter(|pair| pair.1.collective().is_some());
-            let collective_seconds = collectives.fold(0.0, |sum, pair| sum + pair.0);
             let (name, repeats) = (phase.name.clone(), phase.repeats);
-            phases.push(PhaseReport { name, repeats, seconds: seconds.iter().sum(), collective_seconds });
+            let sum = |keep: &dyn Fn(&Instruction) -> bool| {
+                let kept = seconds.iter().zip(program.instructions()).filter(|pair| keep(pair.1));
+                kept.fold(0.0, |sum, (seconds, one)| sum + seconds / if one.last_only { repeats as f64 } else { 1.0 })
+            };
+            let (seconds, collective_seconds) = if plan.training.is_some() {
+                let is_hidden = |one: &Instruction| one.background && !subject.cluster.is_cpu();
+                let (share, compute) = (verdict.step_seconds / repeats as f64, sum(&|one| one.collective().is_none() && !is_hidden(one)));
+                (share, if share - compute > share * 1e-9 { share - compute } else { 0.0 })
+            } else {
+                (sum(&|_| true), sum(&|one| one.collective().is_some()))
+            };
+            phases.push(PhaseReport { name, repeats, seconds, collective_seconds });
         }
         let (mut placements, mut layouts) = (BTreeMap::new(), BTreeMap::new());
         for value in graph.parameters() {
-            let (node, layout) = (graph.node(value), &plan.stages[0].nodes[value.index()].result.from);
+            let (node, layout) = (graph.node(value), plan.stages[0].nodes[value.index()].stored());
             placements.insert(node.path().into(), layout.placements(mesh).iter().map(ToString::to_string).collect());
             layouts.insert(node.path().into(), layout.text(node.ty(), mesh));
         }
@@ -147,14 +163,15 @@ impl Planned {
             cluster: subject.cluster.to_string(),
             parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
             mesh: mesh.axes().map(|axis| AxisReport { name: mesh.name(axis), size: axis.size() }).collect(),
-            step_seconds: verdict.objective,
+            step_seconds: verdict.step_seconds,
             objective: verdict.objective,
             lower_bound: verdict.lower_bound,
             timed_out: verdict.timed_out,
             phases,
             peak_bytes: memory.peak,
             parameter_bytes: memory.parameters,
-            state_bytes: memory.parameters,
+            state_bytes: memory.parameters + memory.gradients + memory.optimizer,
+            training: TrainingReport::new(self),
             cache_bytes: memory.cache,
             activation_bytes: memory.arena,
             collectives: Collective::ALL.iter().map(|&kind| (kind.key(), program.count(kind))).collect(),

@@ -6,6 +6,7 @@ use shardwright_passes::Memory;
 
 use super::Report;
 use super::fold::fold;
+use super::training::{collective_rows, zero_text};
 use crate::Planned;
 
 /// The most rows of weights, and of collectives, that are listed.
@@ -18,6 +19,7 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     text.extend(subject.workload.map(|workload| format!("{workload}\n")));
     text += &hints(report);
     text += &format!("\n{}\n{}", tensors(planned), collectives(planned));
+    text.extend(report.training.as_ref().map(|training| format!("\nrecompute  {}", training.recompute_text())));
 
     let budget = format_bytes(subject.memory);
     text += &format!("\nper rank   {} (of {budget})\n", breakdown(&program.memory()));
@@ -27,7 +29,12 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     };
     let phases: Vec<String> = report.phases.iter().map(phase).collect();
     let phases = if phases.len() > 1 { format!(": {}", phases.join(", ")) } else { String::new() };
-    text += &format!("predicted  {} a step{phases}\n", format_seconds(report.step_seconds));
+    let rate = subject.workload.filter(|workload| workload.micro_batches.is_some()).map(|workload| {
+        let tokens = workload.batch as f64 * workload.seq as f64 / report.step_seconds;
+        let waiting = report.phases[0].collective_seconds / report.phases[0].seconds;
+        format!(": {} tokens a second, {:.0}% of it in collectives", count(tokens.round() as u64), 100.0 * waiting)
+    });
+    text += &format!("predicted  {} a step{}\n", format_seconds(report.step_seconds), rate.unwrap_or(phases));
     let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
     let quality =
         if gap > 0.0 { format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0) } else { "optimal".into() };
@@ -54,7 +61,7 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
 
 /// A peak, and what it is made of.
 pub(crate) fn breakdown(memory: &Memory) -> String {
-    let parts = [("weights", memory.parameters), ("KV cache", memory.cache), ("activations", memory.arena)];
+    let parts = [("weights", memory.parameters), ("gradients", memory.gradients), ("optimizer", memory.optimizer), ("KV cache", memory.cache), ("activations", memory.arena)];
     let parts = parts.iter().filter(|part| part.1 > 0).map(|(name, bytes)| format!("{name} {}", format_bytes(*bytes)));
     format!("{}: {}", format_bytes(memory.peak), parts.collect::<Vec<_>>().join(", "))
 }
@@ -76,19 +83,21 @@ fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
     let mesh = program.mesh();
     let lasting = graph.values().filter(|&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
     let rows = lasting.map(|value| {
-        let (node, layout) = (graph.node(value), &plan.stages[0].nodes[value.index()].result.from);
+        let (node, own) = (graph.node(value), &plan.stages[0].nodes[value.index()]);
         let tied = *node.op() == Op::Parameter && graph.users(value).count() > 1;
-        (node.path(), (layout, node.ty().shape(&[]), tied, node.ty().dtype()))
+        let zero = plan.training.map(|_| zero_text(own, mesh));
+        (node.path(), (own.stored(), node.ty().shape(&[]), tied, node.ty().dtype(), zero))
     });
     let folded = fold(rows, graph.values().map(|value| graph.node(value).path()));
     let rows = folded.into_iter().filter_map(|folded| {
-        let (layout, shape, tied, dtype) = folded.row;
+        let (layout, shape, tied, dtype, zero) = folded.row;
         let ty = TensorType::new(dtype, shape).ok()?;
         let name = folded.path + if tied { " (tied)" } else { "" };
         let bytes = format_bytes(layout.local_bytes(&ty, &[]) * folded.count as u64);
-        Some(vec![name, layout.text(&ty, mesh), shards(layout, &ty, mesh), bytes])
+        Some([name, layout.text(&ty, mesh), shards(layout, &ty, mesh), bytes].into_iter().chain(zero).collect())
     });
-    table(&["tensor", "layout", "shards", "per rank"], rows.collect())
+    let header = ["tensor", "layout", "shards", "per rank", "ZeRO"];
+    table(&header[..if plan.training.is_some() { 5 } else { 4 }], rows.collect())
 }
 
 /// The local shape. An uneven dim shows each share, as in `384+192 x 576`, or the largest if there are many.
@@ -108,6 +117,9 @@ fn shards(layout: &Layout, ty: &TensorType, mesh: &Mesh) -> String {
 }
 
 fn collectives(Planned { graph, program, .. }: &Planned) -> String {
+    if program.training().is_some() {
+        return table(&["collectives in a step", "over", "of", "at most"], collective_rows(graph, program));
+    }
     let rows = program.instructions().iter().filter_map(|instruction| {
         let (kind, hop, node) = (instruction.collective()?, program.hop(instruction)?, graph.node(instruction.value));
         let axes: Vec<String> = hop.axes.iter().map(|&axis| program.mesh().name(axis)).collect();
