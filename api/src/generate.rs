@@ -9,7 +9,7 @@ use shardwright_models::{Model, TextStream};
 
 use crate::planning::plan_stored;
 use crate::workload::Workload;
-use crate::{Error, ErrorKind, Generator, Options, Report};
+use crate::{Error, ErrorKind, Generator, Options, PlanFile, Report};
 
 /// What to generate. Make one with [`new`](Self::new), and set what you need.
 #[derive(Clone, Debug)]
@@ -72,6 +72,9 @@ pub fn generate(
     let Generation { ignore_eos, temperature, seed, .. } = *generation;
     if !(temperature.is_finite() && temperature >= 0.0) {
         return Err(Error::bad(format!("the temperature is {temperature}, and must be 0 or more")));
+    }
+    if options.train.is_some() || options.plan.as_ref().map(PlanFile::optimizer).transpose()?.flatten().is_some() {
+        return Err(Error::bad("a plan that trains cannot generate").help("plan without --train"));
     }
     let cluster = options.plan.as_ref().map_or_else(|| options.devices(), |file| file.cluster())?;
     if !cluster.is_cpu() {

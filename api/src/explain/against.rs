@@ -86,7 +86,7 @@ impl Planned {
     fn stored(&self) -> impl Iterator<Item = (&str, String)> {
         let is_stored = |&value: &ValueId| matches!(self.graph.node(value).op(), Op::Parameter | Op::State);
         self.graph.values().filter(is_stored).map(|value| {
-            let (node, layout) = (self.graph.node(value), &self.plan.stages[0].nodes[value.index()].result.from);
+            let (node, layout) = (self.graph.node(value), self.plan.stages[0].nodes[value.index()].stored());
             (node.path(), layout.text(node.ty(), self.program.mesh()))
         })
     }

@@ -94,7 +94,7 @@ impl<'a> Ledger<'a> {
             let mut cost = ModuleCost { path: group.path, ..ModuleCost::default() };
             for value in group.items {
                 module[value.index()] = modules.len();
-                let bytes = plan.stages[0].nodes[value.index()].result.from.local_bytes(graph.ty(value), &[]);
+                let bytes = plan.stages[0].nodes[value.index()].stored().local_bytes(graph.ty(value), &[]);
                 match graph.node(value).op() {
                     Op::Parameter => cost.parameter_bytes += bytes,
                     Op::State => cost.cache_bytes += bytes,

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
-use shardwright_ir::{Axis, Demand, Op, Pattern, Pin, Placement, Plan, Reduction, ValueId};
+use shardwright_ir::{Axis, Demand, Layout, Op, Pattern, Pin, Placement, Plan, Reduction, ValueId};
 use shardwright_search::{Candidate, Search, SearchError};
 
 use super::matching::matching;
@@ -110,7 +110,7 @@ impl Planned {
     ///
     /// Each alternative is a search on the plan's mesh, within its budgets and under its pins.
     pub fn why(&self, pattern: &Pattern) -> Result<Why, Error> {
-        let (graph, mesh, search) = (&self.graph, self.program.mesh(), self.search());
+        let (graph, mesh, search) = (&self.graph, self.program.mesh(), self.search()?);
         let mut groups = matching(graph, pattern)?;
         let skipped = groups.split_off(groups.len().min(MOST_DECISIONS)).into_iter().map(|group| group.0).collect();
         let decide = |(name, values): (String, Vec<ValueId>)| {
@@ -130,16 +130,21 @@ impl Planned {
         };
         Ok(Why {
             axes: mesh.axes().map(|axis| mesh.name(axis)).collect(),
-            step_seconds: self.verdict.objective,
+            step_seconds: self.verdict.step_seconds,
             decisions: groups.into_iter().map(decide).collect::<Result<_, Error>>()?,
             skipped,
         })
     }
 
+    fn held<'p>(&self, plan: &'p Plan, value: ValueId) -> &'p Layout {
+        let node = &plan.stages[0].nodes[value.index()];
+        if self.graph.node(value).op().is_source() { node.stored() } else { node.result.to() }
+    }
+
     fn layouts(&self, plan: &Plan, values: &[ValueId]) -> BTreeMap<String, usize> {
         let mut layouts = BTreeMap::new();
         for &value in values {
-            let layout = plan.stages[0].nodes[value.index()].result.to();
+            let layout = self.held(plan, value);
             *layouts.entry(layout.text(self.graph.ty(value), self.program.mesh())).or_default() += 1;
         }
         layouts
@@ -147,7 +152,7 @@ impl Planned {
 
     fn as_planned(&self, values: &[ValueId]) -> Alternative {
         let placement = |axis| {
-            let held = values.iter().map(|value| self.plan.stages[0].nodes[value.index()].result.to());
+            let held = values.iter().map(|&value| self.held(&self.plan, value));
             let all: BTreeSet<String> = held.map(|layout| layout.placement(axis).to_string()).collect();
             Vec::from_iter(all).join("/")
         };
@@ -155,7 +160,7 @@ impl Planned {
             placements: self.program.mesh().axes().map(placement).collect(),
             chosen: true,
             layouts: self.layouts(&self.plan, values),
-            step_seconds: Some(self.verdict.objective),
+            step_seconds: Some(self.verdict.step_seconds),
             peak_bytes: Some(self.program.memory().peak),
             ruled_out: None,
         }
@@ -178,7 +183,7 @@ impl Planned {
                 starts.iter().flat_map(|start| along(axis).iter().map(|&way| [start, &[way][..]].concat())).collect()
             });
         }
-        let held = self.plan.stages[0].nodes[value.index()].result.to();
+        let held = self.held(&self.plan, value);
         let planned: Vec<Way> = held.placements(mesh).into_iter().map(Way::Placed).collect();
         let mut all = vec![planned.clone()];
         for axis in mesh.axes() {
@@ -217,7 +222,7 @@ impl Planned {
     /// `None` if the ops around the tensor cannot work that way at all.
     fn alternative(&self, search: &Search<'_>, values: &[ValueId], ways: &[Way]) -> Result<Option<Alternative>, Error> {
         let pins = self.pins_for(values, ways);
-        let (candidate, limits) = (self.candidate(&pins), self.limits(self.subject.memory));
+        let (candidate, limits) = (self.candidate(&pins)?, self.limits(self.subject.memory));
         let mut unlimited = self.limits(u64::MAX);
         unlimited.param_memory = None;
         let (found, ruled_out) = match search.best(&candidate, &limits) {
@@ -235,8 +240,8 @@ impl Planned {
             },
         };
         let layouts = found.as_ref().map(|found| self.layouts(&found.plan, values)).unwrap_or_default();
-        let step_seconds = found.as_ref().map(|found| found.objective);
-        let as_fast = |seconds: f64| (seconds - self.verdict.objective).abs() <= 1e-9 * seconds;
+        let step_seconds = found.as_ref().map(|found| found.step_seconds);
+        let as_fast = |seconds: f64| (seconds - self.verdict.step_seconds).abs() <= 1e-9 * seconds;
         Ok(Some(Alternative {
             placements: ways.iter().map(ToString::to_string).collect(),
             chosen: ruled_out.is_none()

@@ -61,7 +61,7 @@ pub(super) fn section(planned: &Planned, explanation: &Explanation) -> String {
         let spans = if nodes.len() > 1 { format!("{} nodes", nodes.len()) } else { "one node".to_owned() };
         let splits = |kind: fn(&Op) -> bool| {
             let mut values = graph.values().filter(|&value| kind(graph.node(value).op()));
-            values.any(|value| plan.stages[0].nodes[value.index()].result.from.is_split_on(axis))
+            values.any(|value| plan.stages[0].nodes[value.index()].stored().is_split_on(axis))
         };
         let split = [
             ("weights", splits(|op| *op == Op::Parameter)),
