@@ -34,6 +34,11 @@ impl Extent {
         self.dims[dim].1
     }
 
+    /// The size of a dim of the whole tensor.
+    pub(crate) fn size(&self, dim: usize) -> Size {
+        self.dims[dim].0
+    }
+
     /// The length of a dim of the whole tensor.
     pub(crate) fn whole(&self, dim: usize, sizes: &[usize]) -> usize {
         self.dims[dim].0.at(sizes)

@@ -36,8 +36,11 @@ mod error;
 mod load;
 mod rank;
 mod session;
+mod team;
 mod threads;
+mod trainer;
 mod wait;
 
 pub use error::Error;
 pub use session::Session;
+pub use trainer::{Counters, Held, Hyperparameters, StepOutcome, Trainer};

@@ -5,22 +5,66 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{Error, Reduction};
+use shardwright_ir::{Error, Op, Reduction};
 
+use super::dropout::{Draw, Key, Mask};
 use super::gemm::{Product, Rows};
 use super::lanes::{Element, Lanes, with_element};
-use super::{Call, Scratch, math};
+use super::{Call, Scratch, View, math, no_kernel};
 
-const QUERIES: usize = 36;
-const KEYS: usize = 256;
+pub(super) const QUERIES: usize = 36;
+pub(super) const KEYS: usize = 256;
 
 pub(super) type Scores = [f32; QUERIES * KEYS];
 
-#[derive(Clone, Copy)]
-pub(super) struct Options {
+/// A rank's part of one attention: its sizes, and which keys each query sees and drops.
+pub(super) struct Problem<'a> {
+    /// The queries' shape.
+    pub(super) shape: [usize; 4],
+    pub(super) keys: usize,
+    pub(super) kv_heads: usize,
     pub(super) scale: f32,
-    pub(super) causal: bool,
-    pub(super) window: Option<usize>,
+    pub(super) mask: Option<Mask>,
+    causal: bool,
+    window: Option<usize>,
+    positions: Option<&'a [i32]>,
+    /// The global index of the first sequence, token and head.
+    first: [usize; 3],
+}
+
+impl<'a> Problem<'a> {
+    pub(super) fn new(
+        op: &Op,
+        [q, k]: [&View<'_>; 2],
+        positions: Option<&'a [i32]>,
+        draw: Option<Draw<'_>>,
+    ) -> Result<Self, Error> {
+        let (&Op::Attention { scale, causal, window, dropout, .. }, Ok(shape), &[_, keys, kv_heads, _]) =
+            (op, q.shape.try_into(), k.shape)
+        else {
+            return Err(no_kernel(op));
+        };
+        if let Some(bad) = positions.into_iter().flatten().find(|&&at| !usize::try_from(at).is_ok_and(|at| at < keys)) {
+            return Err(Error::new(format!("position {bad} is outside the {keys} keys")));
+        }
+        let first = [draw.map_or(0, |draw| draw.first(q)), q.extent.start(1), q.extent.start(2)];
+        let mask = Mask::new(draw, dropout.get());
+        Ok(Self { shape, keys, kv_heads, scale: scale.get(), mask, causal, window, positions, first })
+    }
+
+    /// The keys that a query sees.
+    pub(super) fn seen_by(&self, sequence: usize, token: usize) -> Range<usize> {
+        let position =
+            self.positions.map_or(self.first[1] + token, |all| all[sequence * self.shape[1] + token] as usize);
+        let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        if self.causal { start.min(self.keys)..self.keys.min(position + 1) } else { 0..self.keys }
+    }
+
+    /// What the dropout of a query's weights is drawn from, given its local sequence, token and head.
+    pub(super) fn drawn_by(&self, query: [usize; 3]) -> Key {
+        let key = |mask: Mask| (0..3).fold(mask.key, |key, dim| key.with((self.first[dim] + query[dim]) as u64));
+        self.mask.map(key).unwrap_or_default()
+    }
 }
 
 /// Queries that share one head of keys and values.
@@ -31,52 +75,41 @@ struct Tile<'a, E> {
     width: usize,
     /// The keys that each query sees.
     visible: &'a [Range<usize>],
+    /// The dropout, with each query's part of it.
+    dropped: Option<(Mask, &'a [Key])>,
 }
 
-pub(super) fn run<L: Lanes>(
-    lanes: L,
-    call: &Call<'_>,
-    options: Options,
-    out: &mut [f32],
-    scratch: &mut Scratch,
-) -> Result<(), Error> {
+pub(super) fn run<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
     let [q, k, v] = [0, 1, 2].map(call.operand);
-    let positions: Option<&[i32]> = call.optional(3).map(|positions| positions.elements());
-    let (&[batch, tokens, heads, width], &[_, keys, kv_heads, _]) = (q.shape, k.shape) else {
-        return Err(Error::new("attention needs four dims"));
-    };
-    if let Some(bad) = positions.into_iter().flatten().find(|&&at| !usize::try_from(at).is_ok_and(|at| at < keys)) {
-        return Err(Error::new(format!("position {bad} is outside the {keys} keys")));
-    }
+    let problem = Problem::new(call.op, [&q, &k], call.optional(3).map(|positions| positions.elements()), call.draw)?;
+    let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, scale, mask, .. } = problem;
     if keys == 0 {
         out.fill(0.0);
         return Ok(());
     }
-    let seen_by = |sequence: usize, token: usize| {
-        let position = positions.map_or(q.extent.start(1) + token, |all| all[sequence * tokens + token] as usize);
-        let start = options.window.map_or(0, |window| (position + 1).saturating_sub(window));
-        if options.causal { start.min(keys)..keys.min(position + 1) } else { 0..keys }
-    };
     // A tile's rows are the tokens of one head. With fewer tokens than that, as in decoding, they are the heads of one
     // group, which then read their keys once between them.
     let group = heads / kv_heads;
     let by_token = tokens >= group;
     let (rows, others, stride) = if by_token { (tokens, group, heads * width) } else { (group, tokens, width) };
-    let mut visible = [const { 0..0 }; QUERIES];
+    let (mut visible, mut drawn) = ([const { 0..0 }; QUERIES], [Key::default(); QUERIES]);
     for (sequence, kv_head) in (0..batch * kv_heads).map(|index| (index / kv_heads, index % kv_heads)) {
         for (other, first) in (0..others).flat_map(|other| (0..rows).step_by(QUERIES).map(move |first| (other, first)))
         {
             let (token, member) = if by_token { (first, other) } else { (other, first) };
             let visible = &mut visible[..QUERIES.min(rows - first)];
             for (row, visible) in visible.iter_mut().enumerate() {
-                *visible = seen_by(sequence, if by_token { token + row } else { token });
+                let (token, member) = if by_token { (token + row, member) } else { (token, member + row) };
+                *visible = problem.seen_by(sequence, token);
+                drawn[row] = problem.drawn_by([sequence, token, kv_head * group + member]);
             }
             let query = ((sequence * tokens + token) * heads + kv_head * group + member) * width;
             let (key, key_stride) = ((sequence * keys * kv_heads + kv_head) * width, kv_heads * width);
             with_element!(k.dtype, E => {
                 let queries = Rows { elements: &q.elements()[query..], stride };
                 let [keys, values] = [&k, &v].map(|x| Rows { elements: &x.elements::<E>()[key..], stride: key_stride });
-                Tile { queries, keys, values, width, visible }.attend(lanes, options.scale, &mut out[query..], scratch);
+                let dropped = mask.map(|mask| (mask, &drawn[..]));
+                Tile { queries, keys, values, width, visible, dropped }.attend(lanes, scale, &mut out[query..], scratch);
             });
         }
     }
@@ -85,7 +118,7 @@ pub(super) fn run<L: Lanes>(
 
 impl<'a, E: Element> Tile<'a, E> {
     fn attend<L: Lanes>(&self, lanes: L, scale: f32, out: &mut [f32], scratch: &mut Scratch) {
-        let Scratch { panel, scores } = scratch;
+        let Scratch { panel, scores, .. } = scratch;
         let (m, width, stride) = (self.visible.len(), self.width, self.queries.stride);
         let mut running = [(f32::NEG_INFINITY, 0.0); QUERIES];
         (0..m).for_each(|row| out[row * stride..][..width].fill(0.0));
@@ -109,6 +142,9 @@ impl<'a, E: Element> Tile<'a, E> {
                             running,
                             &mut out[row * stride..][..width],
                         );
+                        if let Some((mask, drawn)) = self.dropped {
+                            mask.apply(drawn[row], first, scores);
+                        }
                     }
                 },
             );
@@ -125,7 +161,7 @@ impl<'a, E: Element> Tile<'a, E> {
 
 /// Turns one query's scores for a block into weights. They come padded to whole vectors, so no loop has a remainder.
 #[inline(always)]
-fn weigh(scores: &mut [f32], visible: Range<usize>, (largest, sum): &mut (f32, f32), gathered: &mut [f32]) {
+pub(super) fn weigh(scores: &mut [f32], visible: Range<usize>, (largest, sum): &mut (f32, f32), gathered: &mut [f32]) {
     if visible.is_empty() {
         return scores.fill(0.0);
     }

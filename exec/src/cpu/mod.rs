@@ -4,23 +4,32 @@
 //! Arithmetic is f32. No kernel allocates.
 
 mod attention;
+mod backward;
+mod blocked;
+mod dropout;
 mod gemm;
 mod lanes;
+mod loss;
 mod math;
 mod matmul;
 mod movement;
 mod pointwise;
 mod rowwise;
+mod update;
 mod walk;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use shardwright_ir::{DType, Error, Op, Reduction};
 
+pub(crate) use self::backward::{Backward, MAX_GRADIENTS};
+pub(crate) use self::dropout::{Draw, Key};
 use self::lanes::{Lanes, Portable};
+pub(crate) use self::update::{Rule, Update};
 use crate::copy::Extent;
 
 /// A rank's shard of a tensor, at this run's sizes.
+#[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
     pub(crate) bytes: &'a [u8],
     pub(crate) dtype: DType,
@@ -46,6 +55,8 @@ pub(crate) struct Call<'a> {
     pub(crate) operands: usize,
     pub(crate) operand: &'a dyn Fn(usize) -> View<'a>,
     pub(crate) result: View<'a>,
+    /// Set in training. Without it, dropout drops nothing.
+    pub(crate) draw: Option<Draw<'a>>,
 }
 
 impl<'a> Call<'a> {
@@ -54,16 +65,19 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A rank's fixed working room: about 230 KiB, whatever the model.
+/// A rank's fixed working room: about 230 KiB and as much again in training, whatever the model.
 #[repr(C, align(64))]
 pub(crate) struct Scratch {
     panel: gemm::Panel,
     scores: attention::Scores,
+    /// The gradients of the scores, and then a block of a product's left side. Inference never touches these pages.
+    spare: Box<[f32]>,
 }
 
 impl Scratch {
     pub(crate) fn new() -> Box<Self> {
-        Box::new(Self { panel: [0.0; _], scores: [0.0; _] })
+        let spare = vec![0.0; attention::QUERIES * attention::KEYS + blocked::ROOM].into();
+        Box::new(Self { panel: [0.0; _], scores: [0.0; _], spare })
     }
 }
 
@@ -122,6 +136,31 @@ impl Cpu {
         Ok(())
     }
 
+    /// Writes the gradient of each wanted operand.
+    pub(crate) fn backward(
+        self,
+        call: &Backward<'_>,
+        outs: [&mut [u8]; MAX_GRADIENTS],
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        with_lanes!(self, lanes => backward::run(lanes, call, outs.map(floats), scratch))
+    }
+
+    /// Writes the sum of the terms, and of what `out` held if it `adds`.
+    pub(crate) fn sum(self, terms: &[View<'_>], adds: bool, dtype: DType, out: &mut [u8]) {
+        with_lanes!(self, lanes => update::sum(lanes, terms, adds, dtype, out));
+    }
+
+    /// The sum of the elements' squares.
+    pub(crate) fn squares(self, x: &View<'_>) -> f64 {
+        with_lanes!(self, lanes => update::squares(lanes, x))
+    }
+
+    /// Takes one step of the optimizer.
+    pub(crate) fn update(self, update: Update<'_>) -> Result<(), Error> {
+        with_lanes!(self, lanes => update.run(lanes))
+    }
+
     /// Folds one more term of a reduction into `sum`.
     pub(crate) fn combine(self, reduction: Reduction, dtype: DType, term: &[u8], sum: &mut [f32]) {
         with_lanes!(self, lanes => pointwise::combine(lanes, reduction, dtype, term, sum));
@@ -140,14 +179,21 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
         Op::Softmax { dim, .. } => rowwise::softmax(lanes, &x, dim, out),
         Op::Norm { centred, epsilon, .. } => rowwise::norm(lanes, call, centred, epsilon.get(), out),
         Op::Rotary { ref frequencies, scale, .. } => {
-            rowwise::rotary(lanes, &x, (call.operand)(1).elements(), frequencies, scale.get(), out);
+            rowwise::rotary(lanes, &x, (call.operand)(1).elements(), frequencies, [scale.get(); 2], out);
         }
-        Op::Attention { scale, causal, window, .. } => {
-            attention::run(lanes, call, attention::Options { scale: scale.get(), causal, window }, out, scratch)?;
-        }
+        Op::Attention { .. } => attention::run(lanes, call, out, scratch)?,
+        Op::Dropout { rate, .. } => dropout::run(lanes, &x, call.draw, rate.get(), out),
+        Op::LogitMax => loss::largest(lanes, &x, out),
+        Op::LogitSum => loss::sum(lanes, &x, (call.operand)(1).elements(), out),
+        Op::CrossEntropy => loss::Rows::new([0, 1, 2, 3].map(call.operand)).losses(out)?,
         ref other => return Err(no_kernel(other)),
     }
     Ok(())
+}
+
+/// An empty buffer may lie anywhere, aligned or not.
+pub(crate) fn floats(bytes: &mut [u8]) -> &mut [f32] {
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }
 
 fn no_kernel(what: &dyn std::fmt::Debug) -> Error {

@@ -61,7 +61,7 @@ pub(super) fn concat(call: &Call<'_>, dim: usize, out: &mut [u8]) {
 }
 
 /// Where a global index of a dim lies in the shard, or `None` if another rank holds it.
-fn locate(view: &View<'_>, dim: usize, index: i32, what: &str) -> Result<Option<usize>, Error> {
+pub(super) fn locate(view: &View<'_>, dim: usize, index: i32, what: &str) -> Result<Option<usize>, Error> {
     let count = view.whole(dim);
     let index = usize::try_from(index).ok().filter(|&index| index < count).ok_or_else(|| {
         Error::new(format!("{what} {index} is out of range: it must be at least 0 and below {count}"))

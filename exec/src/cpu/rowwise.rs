@@ -87,13 +87,13 @@ pub(super) fn norm<L: Lanes>(lanes: L, call: &Call<'_>, centred: bool, epsilon: 
 }
 
 /// The angles are computed here, not read from a table: a table that every layer read would tie the layers together
-/// in the search, and cost memory that grows with the context.
+/// in the search, and cost memory that grows with the context. A negative scale for the sines turns the other way.
 pub(super) fn rotary<L: Lanes>(
     lanes: L,
     x: &View<'_>,
     positions: &[i32],
     frequencies: &[Scalar],
-    scale: f32,
+    [sine_scale, cosine_scale]: [f32; 2],
     out: &mut [f32],
 ) {
     const BLOCK: usize = 64;
@@ -108,7 +108,7 @@ pub(super) fn rotary<L: Lanes>(
                     let (first, count) = (block * BLOCK, frequencies.len());
                     for ((sin, cos), frequency) in sines.iter_mut().zip(&mut cosines).zip(frequencies) {
                         let turn = math::sin_cos(position as f32 * frequency.get());
-                        (*sin, *cos) = (turn.0 * scale, turn.1 * scale);
+                        (*sin, *cos) = (turn.0 * sine_scale, turn.1 * cosine_scale);
                     }
                     for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
                         let (a, b) = (&x[first..][..count], &x[half + first..][..count]);

@@ -31,7 +31,7 @@ use shardwright_rules::Rules;
 pub use self::greedy::{Strategies, StrategyCost};
 use crate::Error;
 use crate::copy::Transfer;
-use crate::session::MAX_THREADS;
+use crate::team::MAX_THREADS;
 
 /// The most axes above size 1, as in a search: strategies and routes multiply with each.
 const MAX_AXES: usize = 4;

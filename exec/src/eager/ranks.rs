@@ -11,7 +11,7 @@ use crate::Error;
 use crate::convert::{Local, Remote};
 use crate::copy::Extent;
 use crate::cpu::{Call, Cpu, Scratch, View};
-use crate::session::{lock, on_every_rank};
+use crate::team::{lock, on_every_rank};
 use crate::threads::{Board, Threads};
 
 /// One rank's side of a collective.
@@ -78,7 +78,7 @@ pub(super) fn compute(
         let (mut output, extent) = (Tensor::zeros(dtype, &shard.shape())?, Extent::new(ty, &shard));
         let shape = shard.shape();
         let result = View { bytes: &[], dtype, shape: &shape, extent: &extent, sizes: &[] };
-        let call = Call { op, operands: operands.len(), operand: &operand, result };
+        let call = Call { op, operands: operands.len(), operand: &operand, result, draw: None };
         Cpu::best().run(&call, output.bytes_mut(), &mut Scratch::new()).map_err(|error| error.within(op))?;
         Ok(if dtype == ty.dtype() { output } else { output.cast(ty.dtype())? })
     })

@@ -1,0 +1,220 @@
+//! The ranks of a program and their threads, which inference and training share.
+//!
+//! The calling thread is rank 0, and every other rank has a thread that lasts as long as the team. A rank is locked by
+//! its thread during a run, and by the caller between runs.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use shardwright_ir::{self as ir, RunTimeSize, Tensor, TensorType, Weights};
+use shardwright_passes::{Program, Source};
+
+use crate::error::Halt;
+use crate::rank::{Rank, Turn};
+use crate::threads::{Board, Threads};
+use crate::wait::Patience;
+use crate::{Error, load};
+
+/// The most ranks that run as threads of one process.
+pub(crate) const MAX_THREADS: usize = 512;
+/// The run number that tells the threads to end.
+const CLOSED: u64 = u64::MAX;
+
+struct Shared {
+    ranks: Vec<Mutex<Rank>>,
+    board: Arc<Board>,
+    /// The number of the latest run.
+    started: AtomicU64,
+    running: AtomicUsize,
+    failure: Mutex<Option<Error>>,
+    patience: Patience,
+}
+
+/// Every rank of a program, loaded and waiting for a run.
+pub(crate) struct Team {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    declared: Vec<RunTimeSize>,
+    inputs: Vec<(String, TensorType)>,
+    /// The run-time sizes of the inputs that were bound last.
+    pub(crate) sizes: Vec<usize>,
+    /// For each of `inputs`, its place among those of the current call.
+    places: Vec<usize>,
+}
+
+impl Team {
+    /// Starts the ranks. Each reads only its own slices of the weights, and of the optimizer's moments if there are any.
+    pub(crate) fn new(program: &Program, weights: &dyn Weights, moments: &[&dyn Weights]) -> Result<Self, Error> {
+        let count = program.mesh().ranks();
+        if !program.is_for_cpu() {
+            let error = ir::Error::new("the program was made for GPUs, and only CPU ranks can run");
+            return Err(error.with_help("plan for ranks on this machine, not for a cluster").into());
+        }
+        if count > MAX_THREADS {
+            return Err(
+                ir::Error::new(format!("{count} ranks are more than the limit of {MAX_THREADS} threads")).into()
+            );
+        }
+        for buffer in program.buffers() {
+            if let Some(Source::Parameter(name)) = &buffer.source {
+                load::check(weights, name, &buffer.ty)?;
+            }
+        }
+        let board = Arc::new(Board::new(count));
+        let ranks = on_every_rank(&board, |rank| {
+            Ok(Mutex::new(Rank::load(program, rank, weights, moments, Box::new(Threads::new(board.clone(), rank)))?))
+        })?;
+        let (started, running, failure) = Default::default();
+        let mut team = Self {
+            shared: Arc::new(Shared { ranks, board, started, running, failure, patience: Patience::new(count) }),
+            threads: Vec::new(),
+            declared: program.sizes().to_vec(),
+            inputs: program.inputs().to_vec(),
+            sizes: vec![0; program.sizes().len()],
+            places: vec![0; program.inputs().len()],
+        };
+        for rank in 1..count {
+            let shared = team.shared.clone();
+            let thread = thread::Builder::new().name(format!("rank {rank}")).spawn(move || shared.serve(rank));
+            team.threads.push(thread.map_err(|error| no_thread(rank, error))?);
+        }
+        Ok(team)
+    }
+
+    /// Runs the program once on the inputs that were just bound. If a rank fails, the others stop.
+    pub(crate) fn run(&self, inputs: &[(&str, &Tensor)], turn: Option<Turn>) -> Result<(), Error> {
+        let shared = &*self.shared;
+        self.ranks().for_each(|mut rank| rank.feed(&self.sizes, |input| inputs[self.places[input]].1, turn));
+        shared.board.reset();
+        shared.running.store(shared.ranks.len(), Release);
+        shared.started.fetch_add(1, AcqRel);
+        self.threads.iter().for_each(|thread| thread.thread().unpark());
+        shared.run(0);
+        shared.patience.until(|| shared.running.load(Acquire) == 0);
+        lock(&shared.failure).take().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn rank(&self, rank: usize) -> MutexGuard<'_, Rank> {
+        lock(&self.shared.ranks[rank])
+    }
+
+    pub(crate) fn ranks(&self) -> impl ExactSizeIterator<Item = MutexGuard<'_, Rank>> {
+        self.shared.ranks.iter().map(lock)
+    }
+
+    /// Matches the given inputs with the graph's, and reads the run-time sizes off their shapes.
+    pub(crate) fn bind(&mut self, given: &[(&str, &Tensor)]) -> Result<(), ir::Error> {
+        let names = || self.inputs.iter().map(|input| input.0.as_str()).collect::<Vec<_>>().join(", ");
+        let bad = |cause: String| ir::Error::new(cause).with_help(format!("give each of these once: {}", names()));
+        for (place, (name, _)) in given.iter().enumerate() {
+            if !self.inputs.iter().any(|input| input.0 == *name) || given[..place].iter().any(|other| other.0 == *name)
+            {
+                return Err(bad(format!("the input `{name}` is unknown, or given twice")));
+            }
+        }
+        const UNSET: usize = usize::MAX;
+        self.sizes.fill(UNSET);
+        for ((name, ty), place) in self.inputs.iter().zip(&mut self.places) {
+            let found = given.iter().position(|input| input.0 == name);
+            *place = found.ok_or_else(|| bad(format!("the input `{name}` is missing")))?;
+            let (dtype, shape) = (given[*place].1.dtype(), given[*place].1.shape());
+            let wrong = |why: String| ir::Error::new(format!("the input `{name}` is {dtype}{shape:?}, but {why}"));
+            let fits = |(size, &length): (&ir::Size, &usize)| {
+                if size.symbol().is_some() { length <= size.bound() } else { length == size.bound() }
+            };
+            if dtype != ty.dtype() || shape.len() != ty.dims() || !ty.sizes().iter().zip(shape).all(fits) {
+                return Err(wrong(format!("the graph takes {ty}")));
+            }
+            for (symbol, &length) in ty.sizes().iter().zip(shape).filter_map(|(size, n)| Some((size.symbol()?, n))) {
+                let before = std::mem::replace(&mut self.sizes[symbol], length);
+                if before != UNSET && before != length {
+                    return Err(wrong(format!("`{}` is {before} elsewhere", self.declared[symbol].name)));
+                }
+            }
+        }
+        self.sizes.iter_mut().zip(&self.declared).for_each(|(size, declared)| *size = declared.bound.min(*size));
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn serve(&self, rank: usize) {
+        for run in 1.. {
+            self.patience.until_unparked(|| self.started.load(Acquire) >= run);
+            if self.started.load(Acquire) == CLOSED {
+                return;
+            }
+            self.run(rank);
+        }
+    }
+
+    fn run(&self, rank: usize) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| lock(&self.ranks[rank]).run()));
+        if let Err(Halt::Failed(cause)) = outcome.unwrap_or_else(|panic| Err(panicked(&*panic).into())) {
+            lock(&self.failure).get_or_insert(Error::Rank { rank, cause });
+            self.board.abort();
+        }
+        self.running.fetch_sub(1, AcqRel);
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.shared.started.store(CLOSED, Release);
+        for thread in self.threads.drain(..) {
+            thread.thread().unpark();
+            // A rank's panics are caught and reported by the run, so there is nothing to learn here.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Does `work` for every rank at once, each on a thread of its own. If one fails, those that wait for it give up.
+pub(crate) fn on_every_rank<T: Send>(
+    board: &Board,
+    work: impl Fn(usize) -> Result<T, Halt> + Sync,
+) -> Result<Vec<T>, Error> {
+    let guarded = |rank| {
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| work(rank))).unwrap_or_else(|panic| Err(panicked(&*panic).into()));
+        outcome.inspect_err(|_| board.abort())
+    };
+    let outcomes = thread::scope(|scope| {
+        let start = |rank| {
+            let thread = thread::Builder::new().spawn_scoped(scope, move || guarded(rank));
+            thread.map_err(|error| no_thread(rank, error)).inspect_err(|_| board.abort())
+        };
+        let threads: Vec<_> = (0..board.ranks()).map(start).collect();
+        threads
+            .into_iter()
+            .map(|thread| Ok(thread?.join().unwrap_or(Err(Halt::Aborted))))
+            .collect::<Result<Vec<_>, Error>>()
+    })?;
+    let mut results = Vec::new();
+    for (rank, outcome) in outcomes.into_iter().enumerate() {
+        match outcome {
+            Ok(result) => results.push(result),
+            Err(Halt::Failed(cause)) => return Err(Error::Rank { rank, cause }),
+            // The rank that caused this comes later.
+            Err(Halt::Aborted) => {}
+        }
+    }
+    Ok(results)
+}
+
+fn no_thread(rank: usize, error: std::io::Error) -> Error {
+    Error::Rank { rank, cause: ir::Error::new(format!("its thread did not start: {error}")) }
+}
+
+/// A rank that panicked holds only bytes, which the next run overwrites, so poison means nothing here.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn panicked(panic: &(dyn std::any::Any + Send)) -> ir::Error {
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    ir::Error::new(format!("it panicked: {}", message.unwrap_or("no message")))
+}

@@ -1,0 +1,202 @@
+//! A loaded training step, with the weights and optimizer state that it updates.
+
+mod settings;
+
+use std::collections::BTreeMap;
+
+use shardwright_ir::{self as ir, DType, Layout, Mesh, Tensor, TensorType, Weights};
+use shardwright_passes::{Program, Source, TrainingStep};
+
+pub use self::settings::{Counters, Held, Hyperparameters, StepOutcome};
+use crate::copy::Transfer;
+use crate::cpu::{Key, Rule, floats};
+use crate::rank::{Turn, is_first_holder};
+use crate::team::Team;
+use crate::{Error, load};
+
+/// A buffer that holds something of a weight between steps.
+struct Kept {
+    held: Held,
+    buffer: usize,
+    ty: TensorType,
+    layout: Layout,
+}
+
+/// Every rank of a program that trains. A step allocates nothing.
+pub struct Trainer {
+    team: Team,
+    mesh: Mesh,
+    step: TrainingStep,
+    /// The buffer of a micro-batch's loss.
+    loss: usize,
+    kept: BTreeMap<String, Vec<Kept>>,
+    counters: Counters,
+    /// The loss scale that the gradients carry.
+    last_scale: f32,
+}
+
+impl Trainer {
+    /// Starts the ranks, with the optimizer's moments at zero. Each reads only its own slices of the weights.
+    pub fn new(program: &Program, weights: &dyn Weights) -> Result<Self, Error> {
+        Self::start(program, weights, &[], Counters::default())
+    }
+
+    /// Goes on from an earlier run, under this or any other plan.
+    ///
+    /// `moments` has a source for each of the optimizer's moments, which is read under the weights' own names.
+    pub fn resume(
+        program: &Program,
+        weights: &dyn Weights,
+        moments: &[&dyn Weights],
+        counters: Counters,
+    ) -> Result<Self, Error> {
+        let step = step_of(program)?;
+        let (optimizer, given) = (step.training.optimizer, moments.len());
+        if given != optimizer.moments() {
+            let error =
+                ir::Error::new(format!("{optimizer} keeps {} moments, but {given} were given", optimizer.moments()));
+            return Err(error.with_help("resume with the optimizer that the run began with").into());
+        }
+        counters.check()?;
+        for trained in &step.weights {
+            for (index, (&source, &buffer)) in moments.iter().zip(&trained.moments).enumerate() {
+                let checked = load::check(source, &trained.name, &program.buffers()[buffer].ty);
+                checked.map_err(|error| error.within(format!("moment {index}")))?;
+            }
+        }
+        Self::start(program, weights, moments, counters)
+    }
+
+    fn start(
+        program: &Program,
+        weights: &dyn Weights,
+        moments: &[&dyn Weights],
+        counters: Counters,
+    ) -> Result<Self, Error> {
+        let (step, buffers) = (step_of(program)?.clone(), program.buffers());
+        let keep = |(held, buffer): (Held, usize)| Kept {
+            held,
+            buffer,
+            ty: buffers[buffer].ty.clone(),
+            layout: buffers[buffer].layout.clone(),
+        };
+        let mut kept = BTreeMap::new();
+        for (index, buffer) in buffers.iter().enumerate() {
+            if let Some(Source::Parameter(name)) = &buffer.source {
+                kept.insert(name.clone(), vec![keep((Held::Weight, index))]);
+            }
+        }
+        for trained in &step.weights {
+            let moments = trained.moments.iter().enumerate().map(|(index, &buffer)| (Held::Moment(index), buffer));
+            let all = [(Held::Weight, trained.weight), (Held::Gradient, trained.gradient)].into_iter().chain(moments);
+            kept.insert(trained.name.clone(), all.map(keep).collect());
+        }
+        let (team, mesh, loss) =
+            (Team::new(program, weights, moments)?, program.mesh().clone(), program.outputs()[0].1);
+        Ok(Self { team, mesh, step, loss, kept, counters, last_scale: 1.0 })
+    }
+
+    /// Runs forward and backward on each micro-batch, and updates the weights.
+    ///
+    /// There must be as many micro-batches as the plan accumulates. The step's loss is the sum of their first outputs
+    /// over `count`, such as the number of tokens that have a label; with a count of 0, it and its gradients are 0.
+    /// A step that fails on its inputs changes neither the weights, the moments nor the counters.
+    pub fn step(
+        &mut self,
+        micro_batches: &[&[(&str, &Tensor)]],
+        count: f32,
+        settings: &Hyperparameters,
+    ) -> Result<StepOutcome, Error> {
+        let (planned, given) = (self.step.training.accumulation, micro_batches.len());
+        if given != planned {
+            return Err(ir::Error::new(format!("the plan takes {planned} micro-batches a step, not {given}")).into());
+        }
+        settings.check()?;
+        settings::not_negative("the count", count)?;
+        let (scale, share) =
+            (self.counters.scale(self.step.scales_loss), if count > 0.0 { 1.0 / f64::from(count) } else { 0.0 });
+        let rule = Rule::new(settings, scale, self.counters.updates.saturating_add(1));
+        let (seed, key) =
+            ((f64::from(scale) * share) as f32, Key::default().with(settings.seed).with(self.counters.steps));
+        let mut sum = 0.0;
+        for (index, inputs) in micro_batches.iter().enumerate() {
+            self.team.bind(inputs).map_err(|error| error.within(format!("micro-batch {index}")))?;
+            self.last_scale = scale;
+            self.team.run(inputs, Some(Turn { index, is_last: index + 1 == given, seed, key, rule }))?;
+            sum += f64::from(self.scalar(self.loss));
+        }
+        let grad_norm = rule.norm(self.scalar(self.step.squares));
+        let skipped = !grad_norm.is_finite();
+        self.counters.count(skipped, self.step.scales_loss);
+        Ok(StepOutcome { loss: if count > 0.0 { (sum * share) as f32 } else { 0.0 }, grad_norm, skipped })
+    }
+
+    /// What has been counted so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// Lends one rank's shard, row-major as [`Shard`](ir::Shard) describes, with the whole tensor's type and layout.
+    ///
+    /// A weight that the loss does not depend on has only [`Held::Weight`]. A gradient still carries the loss scale.
+    /// The rank is locked meanwhile, so `read` must not ask this trainer for a tensor.
+    pub fn with_shard<R>(
+        &self,
+        rank: usize,
+        name: &str,
+        held: Held,
+        read: impl FnOnce(&TensorType, &Layout, &[u8]) -> R,
+    ) -> Result<R, Error> {
+        if rank >= self.mesh.ranks() {
+            return Err(ir::Error::new(format!("the mesh {} has no rank {rank}", self.mesh)).into());
+        }
+        let Kept { buffer, ty, layout, .. } = self.find(name, held)?;
+        Ok(read(ty, layout, self.team.rank(rank).shard(*buffer)))
+    }
+
+    /// The whole tensor as f32. A gradient comes without the loss scale, and unclipped.
+    pub fn gather(&self, name: &str, held: Held) -> Result<Tensor, Error> {
+        let (Kept { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
+        let (mut whole, all) = (Tensor::zeros(ty.dtype(), &ty.shape(&[]))?, Layout::replicated().shard(ty, mesh, 0));
+        for rank in (0..mesh.ranks()).filter(|&rank| is_first_holder(layout, mesh, rank)) {
+            let transfer = Transfer::new(ty, &layout.shard(ty, mesh, rank), &all);
+            transfer.copy(&[], self.team.rank(rank).shard(*buffer), whole.bytes_mut());
+        }
+        if ty.dtype() != DType::F32 {
+            whole = whole.cast(DType::F32)?;
+        }
+        if held == Held::Gradient {
+            floats(whole.bytes_mut()).iter_mut().for_each(|gradient| *gradient /= self.last_scale);
+        }
+        Ok(whole)
+    }
+
+    fn find(&self, name: &str, held: Held) -> Result<&Kept, ir::Error> {
+        let all = self.kept.get(name).ok_or_else(|| ir::Error::new(format!("there is no weight named `{name}`")))?;
+        all.iter().find(|kept| kept.held == held).ok_or_else(|| {
+            let optimizer = self.step.training.optimizer;
+            ir::Error::new(match held {
+                Held::Moment(index) if all.len() > 1 => format!("{optimizer} has no moment {index}"),
+                _ => format!("the loss does not depend on `{name}`, so it has no gradient and no moments"),
+            })
+        })
+    }
+
+    /// An f32 scalar that is whole on every rank.
+    fn scalar(&self, buffer: usize) -> f32 {
+        bytemuck::pod_read_unaligned(self.team.rank(0).shard(buffer))
+    }
+}
+
+fn step_of(program: &Program) -> Result<&TrainingStep, ir::Error> {
+    program.training().ok_or_else(|| {
+        ir::Error::new("the program is for inference, and a trainer runs only training steps")
+            .with_help("use a session, or plan for training")
+    })
+}
+
+impl std::fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Trainer").field("mesh", &self.mesh).field("counters", &self.counters).finish_non_exhaustive()
+    }
+}
