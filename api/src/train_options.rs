@@ -70,7 +70,10 @@ impl FromStr for ZeroStage {
         let (stage, axis) = text.split_once('@').map_or((text, None), |(stage, axis)| (stage, Some(axis.trim())));
         match stage.trim().parse() {
             Ok(stage @ 0..=3) if axis != Some("") => Ok(Self { stage, axis: axis.map(str::to_owned) }),
-            _ => Err(Error::bad(format!("there is no ZeRO stage `{text}`")).help("use 0, 1, 2 or 3, or one such as 3@fsdp")),
+            _ => {
+                Err(Error::bad(format!("there is no ZeRO stage `{text}`"))
+                    .help("use 0, 1, 2 or 3, or one such as 3@fsdp"))
+            }
         }
     }
 }
@@ -80,19 +83,23 @@ impl TrainOptions {
     ///
     /// Those that leave a micro-batch as easy to share among the ranks come first, so that later ones are only slower.
     pub(crate) fn counts(&self, batch: usize, ranks: usize) -> Result<Vec<usize>, Error> {
-        let divisors = |number: usize| (1..=number.isqrt()).filter(move |&d| number.is_multiple_of(d)).flat_map(move |d| [d, number / d]);
+        let divisors = |number: usize| {
+            (1..=number.isqrt()).filter(move |&d| number.is_multiple_of(d)).flat_map(move |d| [d, number / d])
+        };
         if let Some(count) = self.accumulate {
             if count == 0 || !batch.is_multiple_of(count) {
                 let cause = format!("a batch of {batch} cannot be cut into {count} equal micro-batches");
                 let larger = batch.checked_next_multiple_of(count).map(|batch| format!(", or --batch {batch}"));
-                return Err(Error::bad(cause).help(format!("use an --accumulate that divides it{}", larger.unwrap_or_default())));
+                return Err(Error::bad(cause)
+                    .help(format!("use an --accumulate that divides it{}", larger.unwrap_or_default())));
             }
             return Ok(vec![count]);
         }
         let shared = divisors(ranks).filter(|&divisor| batch.is_multiple_of(divisor)).max().unwrap_or(1);
         let mut counts: Vec<usize> = divisors(batch / shared).chain(divisors(shared).map(|d| batch / d)).collect();
         counts.sort_unstable();
-        counts.dedup_by(|next, kept| 2 * *next < 3 * *kept && *next != batch / shared && *next != batch || next == kept);
+        counts
+            .dedup_by(|next, kept| 2 * *next < 3 * *kept && *next != batch / shared && *next != batch || next == kept);
         Ok(counts)
     }
 }

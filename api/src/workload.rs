@@ -35,7 +35,9 @@ impl Workload {
         let batch = options.batch.unwrap_or(1);
         if options.train.is_some() {
             if options.max_new_tokens.is_some() {
-                return Err(Error::bad("--max-new-tokens conflicts with --train").help("a training step decodes nothing"));
+                return Err(
+                    Error::bad("--max-new-tokens conflicts with --train").help("a training step decodes nothing")
+                );
             }
             if !(1..=MAX_BATCH).contains(&batch) {
                 return Err(Error::bad(format!("the batch is {batch}, but must be from 1 to {MAX_BATCH}")));

@@ -16,7 +16,8 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let (model, options) = open(&planning)?;
             let planned = shardwright::plan(&model, &options)?;
             let report = planned.report()?;
-            let program = print_after.map(|pass| planned.program_after(pass)).transpose()?.map(|program| program.to_string());
+            let program =
+                print_after.map(|pass| planned.program_after(pass)).transpose()?.map(|program| program.to_string());
             if let Some(path) = output {
                 planned.to_file().save(&path)?;
                 log(&format!("wrote {}", path.display()));

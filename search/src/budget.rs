@@ -256,7 +256,11 @@ impl Fitter<'_, '_> {
 }
 
 /// A solution, or else the least that one could cost: infinity if there is none.
-pub(crate) fn solve(problem: &Problem, budgets: Budgets, settings: &SolveSettings) -> Result<Result<Solution, f64>, Error> {
+pub(crate) fn solve(
+    problem: &Problem,
+    budgets: Budgets,
+    settings: &SolveSettings,
+) -> Result<Result<Solution, f64>, Error> {
     match problem.solve(budgets, settings) {
         Ok(solution) => Ok(Ok(solution)),
         Err(Unsolved::Invalid(error)) => Err(Error::new(format!("a cost is out of range: {error}"))),

@@ -28,8 +28,10 @@ impl Race {
     /// The finalist with the shortest step, with the bound that holds over all that ran.
     pub fn winner(self) -> Option<Found> {
         // Rounding must not decide between two spellings of one plan.
-        let shorter = |best: Found, next: Found| if next.step_seconds * (1.0 + 1e-9) < best.step_seconds { next } else { best };
-        let (best, bound) = (self.finalists.into_iter().reduce(shorter)?, self.bounds.into_iter().fold(f64::INFINITY, f64::min));
+        let shorter =
+            |best: Found, next: Found| if next.step_seconds * (1.0 + 1e-9) < best.step_seconds { next } else { best };
+        let (best, bound) =
+            (self.finalists.into_iter().reduce(shorter)?, self.bounds.into_iter().fold(f64::INFINITY, f64::min));
         let lower_bound = if bound >= best.objective * (1.0 - 1e-9) { best.objective } else { bound };
         Some(Found { lower_bound, timed_out: self.timed_out, ..best })
     }
@@ -41,7 +43,8 @@ impl Race {
 
     /// The objective that a plan must beat to matter.
     pub(crate) fn cutoff(&self) -> Option<f64> {
-        let overlaps = self.finalists.iter().any(|found| (found.step_seconds - found.objective).abs() > 1e-9 * found.objective);
+        let overlaps =
+            self.finalists.iter().any(|found| (found.step_seconds - found.objective).abs() > 1e-9 * found.objective);
         self.objective().map(|least| if overlaps { least * (1.0 + FINAL) } else { least })
     }
 

@@ -149,9 +149,13 @@ impl<'a> Search<'a> {
         if !matches!(phases, [phase] if phase.repeats == repeats && repeats > 0) {
             return Err(Error::new(format!("a step of {repeats} micro-batches needs one phase that repeats as often")));
         }
-        if let Some(mode) = recompute.filter(|&mode| mode != Recompute::None && !graph.values().any(|value| flow.is_in_layer(value))) {
+        if let Some(mode) =
+            recompute.filter(|&mode| mode != Recompute::None && !graph.values().any(|value| flow.is_in_layer(value)))
+        {
             let cause = format!("{mode} recompute needs layers, and the graph has none");
-            return Err(Error::new(cause).with_help("a layer is a module with a number in its path, such as `layers.3`"));
+            return Err(
+                Error::new(cause).with_help("a layer is a module with a number in its path, such as `layers.3`")
+            );
         }
         let modes = recompute.map_or(Recompute::ALL.to_vec(), |mode| vec![mode]);
         Ok(Self { step: Some((flow, training, modes)), ..Self::new(graph, cluster, phases) })
@@ -224,7 +228,9 @@ impl<'a> Search<'a> {
     pub fn smallest(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Memory, SearchError> {
         let weights = self.budgets(limits)[1];
         let smallest = |job: &Job<'_>| {
-            self.with_space(job, |space| Ok(fitter(space, job.candidate, None)?.smallest(weights)?.map(|found| found.program.memory())))
+            self.with_space(job, |space| {
+                Ok(fitter(space, job.candidate, None)?.smallest(weights)?.map(|found| found.program.memory()))
+            })
         };
         let found = parallel::map(&self.jobs(candidates)?, threads(limits), smallest);
         let found = found.into_iter().filter_map(|found| found.ok().flatten());
@@ -331,10 +337,16 @@ impl<'a> Search<'a> {
     }
 }
 
-fn fitter<'s>(space: &'s Space<'_>, candidate: &'s Candidate, deadline: Option<Instant>) -> Result<Box<dyn Fit + 's>, Error> {
+fn fitter<'s>(
+    space: &'s Space<'_>,
+    candidate: &'s Candidate,
+    deadline: Option<Instant>,
+) -> Result<Box<dyn Fit + 's>, Error> {
     let pinned = space.pinned(&candidate.mesh, &candidate.pins)?;
     Ok(match &space.step {
-        Some(step) => Box::new(StepFitter { pinned: PinnedStep::new(pinned, step, &candidate.pins, candidate.zero)?, deadline }),
+        Some(step) => {
+            Box::new(StepFitter { pinned: PinnedStep::new(pinned, step, &candidate.pins, candidate.zero)?, deadline })
+        }
         None => Box::new(Fitter { pinned, deadline }),
     })
 }

@@ -52,14 +52,28 @@ impl StepFitter<'_, '_> {
     fn lower(&self, attempt: &Attempt, counting: Counting) -> Result<Found, Error> {
         let found = self.pinned.lower(self.pinned.plan(&attempt.choices)?)?;
         let error = (attempt.cost - found.objective).abs() / found.objective;
-        debug_assert!(counting == Counting::Smallest || error <= 2.0 * TIE_BREAK, "{} is not {}", attempt.cost, found.objective);
+        debug_assert!(
+            counting == Counting::Smallest || error <= 2.0 * TIE_BREAK,
+            "{} is not {}",
+            attempt.cost,
+            found.objective
+        );
         debug_assert!(self.pinned.bytes(&attempt.choices, Counting::Kept) <= found.program.memory().peak);
         Ok(Found { lower_bound: attempt.lower_bound.min(found.objective), timed_out: attempt.timed_out, ..found })
     }
 
     /// Solves again and again, each time with the last plan's uncounted bytes taken off the budget.
-    fn correct(&self, counting: Counting, start: (&[usize], u64), [memory, weights]: Budgets, bound: f64, cutoff: Option<f64>) -> Result<Option<Found>, Error> {
-        let room_beside = |choices: &[usize], peak: u64| self.pinned.bytes(choices, counting).saturating_add(memory).saturating_sub(peak);
+    fn correct(
+        &self,
+        counting: Counting,
+        start: (&[usize], u64),
+        [memory, weights]: Budgets,
+        bound: f64,
+        cutoff: Option<f64>,
+    ) -> Result<Option<Found>, Error> {
+        let room_beside = |choices: &[usize], peak: u64| {
+            self.pinned.bytes(choices, counting).saturating_add(memory).saturating_sub(peak)
+        };
         let (mut room, mut best) = (room_beside(start.0, start.1), None::<Found>);
         // Rooms known to give nothing better, and to give a plan that overshoots.
         let (mut low, mut high) = (self.pinned.least_memory(counting)[0], u64::MAX);
@@ -130,14 +144,17 @@ impl Fit for StepFitter<'_, '_> {
         }
         let mut best = self.correct(Counting::Kept, start, budgets, bound, cutoff)?;
         let limit = |best: &Option<Found>| best.as_ref().map(|best| best.objective).or(cutoff);
-        let is_open = |best: &Option<Found>| limit(best).is_none_or(|limit| limit > bound * (1.0 + CLOSE) && !self.is_late());
+        let is_open =
+            |best: &Option<Found>| limit(best).is_none_or(|limit| limit > bound * (1.0 + CLOSE) && !self.is_late());
         if is_open(&best) {
             let other = self.correct(Counting::All, start, budgets, bound, limit(&best))?;
             best = faster(best, other);
         }
         // Starting from the smallest plan makes sure that a budget equal to its reported peak is met.
         if best.is_none() && cutoff.is_none() {
-            if let Some((choices, smallest)) = self.smallest_attempt(budgets[1])?.filter(|one| one.1.program.memory().peak <= budgets[0]) {
+            if let Some((choices, smallest)) =
+                self.smallest_attempt(budgets[1])?.filter(|one| one.1.program.memory().peak <= budgets[0])
+            {
                 let start = (&choices[..], smallest.program.memory().peak);
                 let other = self.correct(Counting::All, start, budgets, bound, Some(smallest.objective))?;
                 best = faster(Some(smallest), other);

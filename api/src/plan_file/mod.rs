@@ -88,9 +88,12 @@ impl PlanFile {
     fn train_options(&self) -> Result<Option<TrainOptions>, Error> {
         let Some(v1::Training { optimizer, accumulation, zero, recompute }) = &self.0.training else { return Ok(None) };
         if !matches!(&self.0.phases[..], [phase] if phase.repeats == *accumulation) {
-            return Err(Error::bad(format!("the plan must have one phase, which repeats for its {accumulation} micro-batches")));
+            return Err(Error::bad(format!(
+                "the plan must have one phase, which repeats for its {accumulation} micro-batches"
+            )));
         }
-        let (zero, recompute) = (zero.as_deref().map(str::parse).transpose()?, recompute.as_deref().map(str::parse).transpose()?);
+        let (zero, recompute) =
+            (zero.as_deref().map(str::parse).transpose()?, recompute.as_deref().map(str::parse).transpose()?);
         Ok(Some(TrainOptions { zero, recompute, accumulate: Some(*accumulation), optimizer: optimizer.parse()? }))
     }
 

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use shardwright_ir::{GradientPlan, Graph, Layout, Mesh, NodePlan, Plan, Recompute, Route, Stage, Step, TensorType, ValueId, Zero};
+use shardwright_ir::{
+    GradientPlan, Graph, Layout, Mesh, NodePlan, Plan, Recompute, Route, Stage, Step, TensorType, ValueId, Zero,
+};
 
 use super::v1;
 use crate::Error;
@@ -19,7 +21,9 @@ pub(super) fn write(stage: &Stage, graph: &Graph) -> v1::Stage {
             v1::Gradient {
                 operands: operands.map(|(route, ty)| route.as_ref().map(|route| route_text(route, ty, mesh))).collect(),
                 result: route_text(result, node.ty(), mesh),
-                zero: zero.as_ref().map(|zero| v1::Zero { stage: zero.stage, gather: route_text(&zero.gather, node.ty(), mesh) }),
+                zero: zero
+                    .as_ref()
+                    .map(|zero| v1::Zero { stage: zero.stage, gather: route_text(&zero.gather, node.ty(), mesh) }),
             }
         };
         v1::Node {
@@ -102,8 +106,10 @@ fn node_plan(stored: &v1::Node, types: &[&TensorType], mesh: &Mesh) -> Result<No
     let mut plan = NodePlan::new(operands.collect::<Result<_, _>>()?, route(&stored.result, ty, mesh)?);
     plan.recompute = stored.recompute.as_deref().map(str::parse).transpose()?.unwrap_or_default();
     if let Some(v1::Gradient { operands, result, zero }) = &stored.gradient {
-        let operands = operands.iter().zip(types).map(|(text, ty)| text.as_ref().map(|text| route(text, ty, mesh)).transpose());
-        let gradient = plan.gradient.insert(GradientPlan::new(operands.collect::<Result<_, _>>()?, route(result, ty, mesh)?));
+        let operands =
+            operands.iter().zip(types).map(|(text, ty)| text.as_ref().map(|text| route(text, ty, mesh)).transpose());
+        let gradient =
+            plan.gradient.insert(GradientPlan::new(operands.collect::<Result<_, _>>()?, route(result, ty, mesh)?));
         if let Some(v1::Zero { stage, gather }) = zero {
             gradient.zero = Some(Zero::new(*stage, route(gather, ty, mesh)?));
         }

@@ -22,7 +22,9 @@ pub(super) fn no_plan(options: &Options, counts: &[usize], round: impl Fn(usize)
         let mut rounds = ends.into_iter().map(&round).collect::<Result<Vec<_>, _>>()?;
         let peak = |round: &Round| {
             let hints = Bound::new(&options.hints, round.graph()).ok()?;
-            Planner { round, hints: &hints, options }.smallest_on(&round.subject.cluster, usize::MAX).map(|least| least.peak)
+            Planner { round, hints: &hints, options }
+                .smallest_on(&round.subject.cluster, usize::MAX)
+                .map(|least| least.peak)
         };
         rounds.sort_by_cached_key(|round| peak(round).unwrap_or(u64::MAX));
         let hints = Bound::new(&options.hints, rounds[0].graph())?;
@@ -47,7 +49,8 @@ impl Planner<'_> {
     /// Why a search failed, naming the hints without which it would not have. `conflict` is what the search itself said.
     pub(super) fn failure(&self, conflict: Option<Error>) -> Error {
         let cluster = &self.round.subject.cluster;
-        let explained = self.search(cluster).and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster)?)));
+        let explained =
+            self.search(cluster).and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster)?)));
         explained.unwrap_or_else(|error| error)
     }
 

@@ -41,7 +41,11 @@ impl Entrant {
 }
 
 /// Plans a round for each of `counts` in turn, for as long as one may give a faster plan.
-pub(super) fn run(options: &Options, counts: &[usize], round: impl Fn(usize) -> Result<Round, Error>) -> Result<Planned, Error> {
+pub(super) fn run(
+    options: &Options,
+    counts: &[usize],
+    round: impl Fn(usize) -> Result<Round, Error>,
+) -> Result<Planned, Error> {
     let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
     let (mut rounds, mut main) = (Vec::new(), Entrant::default());
     let mut recipes: Vec<(Recipe, Entrant)> = Recipe::ALL.iter().map(|&recipe| (recipe, Entrant::default())).collect();
@@ -53,7 +57,8 @@ pub(super) fn run(options: &Options, counts: &[usize], round: impl Fn(usize) -> 
         let round = &rounds[rounds.len() - 1].1;
         let hints = Bound::new(&options.hints, round.graph())?;
         let planner = Planner { round, hints: &hints, options };
-        let (search, cluster, mut limits) = (planner.search(&round.subject.cluster)?, &round.subject.cluster, planner.limits());
+        let (search, cluster, mut limits) =
+            (planner.search(&round.subject.cluster)?, &round.subject.cluster, planner.limits());
         limits.deadline = deadline;
         if !main.is_done {
             let (progress, mut watched) = (|done, total| options.progress.report(done, total), limits);
@@ -69,7 +74,10 @@ pub(super) fn run(options: &Options, counts: &[usize], round: impl Fn(usize) -> 
             // A recipe that the mesh has no axes for is left out.
             entrant.is_done = true;
             let Ok(candidates) = planner.of_recipe(*recipe, cluster) else { continue };
-            if entrant.run(&search, candidates.clone(), &limits).is_ok() && rounds.len() == 1 && entrant.race.objective().is_none() {
+            if entrant.run(&search, candidates.clone(), &limits).is_ok()
+                && rounds.len() == 1
+                && entrant.race.objective().is_none()
+            {
                 let mut unlimited = limits;
                 (unlimited.memory, unlimited.param_memory) = (Some(u64::MAX), None);
                 entrant.unlimited = search.best(&candidates, &unlimited).ok();
@@ -83,7 +91,10 @@ pub(super) fn run(options: &Options, counts: &[usize], round: impl Fn(usize) -> 
     let is_free = options.hints.is_empty() && options.recipe.is_none() && options.zero().is_none();
     let mut reports = Vec::new();
     for (recipe, Entrant { race, unlimited, .. }) in recipes {
-        let Some((found, fits)) = race.winner().map(|found| (found, true)).or(unlimited.map(|found| (found, false))) else { continue };
+        let Some((found, fits)) = race.winner().map(|found| (found, true)).or(unlimited.map(|found| (found, false)))
+        else {
+            continue;
+        };
         reports.push(RecipeReport::new(recipe, &found, fits));
         if fits && is_free && found.step_seconds < best.step_seconds * (1.0 - 1e-9) {
             let (lower_bound, timed_out) = (best.lower_bound.min(found.objective), best.timed_out);
@@ -93,9 +104,11 @@ pub(super) fn run(options: &Options, counts: &[usize], round: impl Fn(usize) -> 
     }
     let Found { plan, program, objective, step_seconds, lower_bound, timed_out, .. } = best;
     // Where the plan is a recipe's, the two sums differ only by the order of their terms.
-    for report in reports.iter_mut().filter(|report| (report.step_seconds - step_seconds).abs() <= 1e-9 * step_seconds) {
+    for report in reports.iter_mut().filter(|report| (report.step_seconds - step_seconds).abs() <= 1e-9 * step_seconds)
+    {
         report.step_seconds = step_seconds;
-        report.objective = if (report.objective - objective).abs() <= 1e-9 * objective { objective } else { report.objective };
+        report.objective =
+            if (report.objective - objective).abs() <= 1e-9 * objective { objective } else { report.objective };
     }
 
     let count = plan.training.map_or(1, |training| training.accumulation);

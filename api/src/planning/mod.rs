@@ -58,12 +58,16 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
     let count = options.train.as_ref().and_then(|train| train.accumulate).unwrap_or(1);
     let phases = match (&options.train, phases) {
         (Some(_), []) => vec![Phase::new(crate::workload::MICRO_BATCH, Vec::new(), count)],
-        (Some(_), _) => return Err(Error::bad("training conflicts with phases").help("give none, and set `accumulate`")),
+        (Some(_), _) => {
+            return Err(Error::bad("training conflicts with phases").help("give none, and set `accumulate`"));
+        }
         (None, []) => vec![Phase::new("run", Vec::new(), 1)],
         (None, _) => phases.to_vec(),
     };
     let subject = subject("graph", None, options.devices()?, phases, options);
-    contest::run(options, &[count], |_| Ok(Round { built: Built::Own(graph.clone(), pins.to_vec()), subject: subject.clone() }))
+    contest::run(options, &[count], |_| {
+        Ok(Round { built: Built::Own(graph.clone(), pins.to_vec()), subject: subject.clone() })
+    })
 }
 
 fn subject(name: &str, workload: Option<Workload>, cluster: Cluster, phases: Vec<Phase>, options: &Options) -> Subject {
@@ -82,9 +86,18 @@ fn is_fully_sharded(recipe: Recipe) -> bool {
 }
 
 /// The pins that hints may override: a recipe's, and those that make ZeRO's axis one of data parallelism.
-pub(crate) fn base_pins(graph: &Graph, recipe: Option<(&Decoder, Recipe)>, zero: Option<&ZeroStage>, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
+pub(crate) fn base_pins(
+    graph: &Graph,
+    recipe: Option<(&Decoder, Recipe)>,
+    zero: Option<&ZeroStage>,
+    mesh: &Mesh,
+) -> Result<Vec<Pin>, Error> {
     let mut pins = recipe.map(|(decoder, recipe)| decoder.pins(recipe, mesh)).transpose()?.unwrap_or_default();
-    let Some((zero, ZeroPin { stage, axis, .. })) = zero.map(|zero| zero.on(mesh).map(|pin| (zero, pin))).transpose()? else { return Ok(pins) };
+    let Some((zero, ZeroPin { stage, axis, .. })) =
+        zero.map(|zero| zero.on(mesh).map(|pin| (zero, pin))).transpose()?
+    else {
+        return Ok(pins);
+    };
     if let Some((_, recipe)) = recipe.filter(|recipe| is_fully_sharded(recipe.1) && stage != 3) {
         let other = if recipe == Recipe::Fsdp { "--recipe ddp" } else { "--recipe tp and a --mesh with dp and tp" };
         let cause = format!("--zero {zero} conflicts with the recipe {recipe}, which is stage 3");
@@ -162,7 +175,9 @@ impl<'a> Planner<'a> {
                 // In training one axis is nearly always data parallel. Styles need it under its other name.
                 if self.options.train.is_some() && (self.options.hints.is_empty() || self.options.zero().is_some()) {
                     meshes[0] = flat(self.options.zero().and_then(|zero| zero.axis.as_deref()).unwrap_or("dp"))?;
-                    meshes.retain(|mesh| self.options.zero().is_none_or(|zero| zero.on(mesh).is_ok() || mesh.axes().len() == 1));
+                    meshes.retain(|mesh| {
+                        self.options.zero().is_none_or(|zero| zero.on(mesh).is_ok() || mesh.axes().len() == 1)
+                    });
                 }
                 meshes
             }

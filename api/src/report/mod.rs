@@ -145,7 +145,8 @@ impl Planned {
             };
             let (seconds, collective_seconds) = if plan.training.is_some() {
                 let is_hidden = |one: &Instruction| one.background && !subject.cluster.is_cpu();
-                let (share, compute) = (verdict.step_seconds / repeats as f64, sum(&|one| one.collective().is_none() && !is_hidden(one)));
+                let (share, compute) =
+                    (verdict.step_seconds / repeats as f64, sum(&|one| one.collective().is_none() && !is_hidden(one)));
                 (share, if share - compute > share * 1e-9 { share - compute } else { 0.0 })
             } else {
                 (sum(&|_| true), sum(&|one| one.collective().is_some()))

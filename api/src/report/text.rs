@@ -61,7 +61,13 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
 
 /// A peak, and what it is made of.
 pub(crate) fn breakdown(memory: &Memory) -> String {
-    let parts = [("weights", memory.parameters), ("gradients", memory.gradients), ("optimizer", memory.optimizer), ("KV cache", memory.cache), ("activations", memory.arena)];
+    let parts = [
+        ("weights", memory.parameters),
+        ("gradients", memory.gradients),
+        ("optimizer", memory.optimizer),
+        ("KV cache", memory.cache),
+        ("activations", memory.arena),
+    ];
     let parts = parts.iter().filter(|part| part.1 > 0).map(|(name, bytes)| format!("{name} {}", format_bytes(*bytes)));
     format!("{}: {}", format_bytes(memory.peak), parts.collect::<Vec<_>>().join(", "))
 }

@@ -45,7 +45,10 @@ impl TrainingReport {
             gradient_bytes: memory.gradients,
             optimizer_bytes: memory.optimizer,
             zero,
-            recompute: layers.into_iter().map(|((prefix, number), mode)| (format!("{prefix}{number}"), mode.to_string())).collect(),
+            recompute: layers
+                .into_iter()
+                .map(|((prefix, number), mode)| (format!("{prefix}{number}"), mode.to_string()))
+                .collect(),
         })
     }
 
@@ -70,7 +73,8 @@ impl TrainingReport {
 pub(super) fn zero_text(plan: &NodePlan, mesh: &Mesh) -> String {
     let Some(gradient) = &plan.gradient else { return "not trained".to_owned() };
     gradient.zero.as_ref().map_or("0".to_owned(), |zero| {
-        let carriers = mesh.axes().filter(|&axis| zero.gather.from.is_split_on(axis) && !zero.gather.to().is_split_on(axis));
+        let carriers =
+            mesh.axes().filter(|&axis| zero.gather.from.is_split_on(axis) && !zero.gather.to().is_split_on(axis));
         format!("{} over {}", zero.stage, carriers.map(|axis| mesh.name(axis)).collect::<Vec<_>>().join(", "))
     })
 }

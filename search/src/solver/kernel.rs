@@ -123,10 +123,15 @@ impl WithSimd for Product<'_> {
         let options = left.len() / tiles;
         // A tile or a vector often forbids all options outside one range, as where modes must agree.
         let finite = |allows: &dyn Fn(usize) -> bool| {
-            (0..options).find(|&option| allows(option)).unwrap_or(0)..(0..options).rfind(|&option| allows(option)).map_or(0, |last| last + 1)
+            (0..options).find(|&option| allows(option)).unwrap_or(0)
+                ..(0..options).rfind(|&option| allows(option)).map_or(0, |last| last + 1)
         };
         let any_finite = |values: &[f64]| values.iter().any(|value| value.is_finite());
-        let columns = |vector| finite(&|option| any_finite(&self.kernel.right[option * self.width + vector * S::F64_LANES..][..S::F64_LANES]));
+        let columns = |vector| {
+            finite(&|option| {
+                any_finite(&self.kernel.right[option * self.width + vector * S::F64_LANES..][..S::F64_LANES])
+            })
+        };
         let columns: SmallVec<[_; 32]> = (0..vectors).map(columns).collect();
         for tile in 0..tiles {
             let rows = finite(&|option| any_finite(&left[option * tiles + tile]));

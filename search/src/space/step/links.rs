@@ -41,14 +41,18 @@ impl StepSpace {
         };
         let mut joined = UnionFind::new(space.variables.len());
         for &Link { from, to, table } in &space.links {
-            let (value, user, port) = (space.variables[from].value, space.variables[to].value, space.tables[table].to.1);
+            let (value, user, port) =
+                (space.variables[from].value, space.variables[to].value, space.tables[table].to.1);
             let tied = self.menu(from).modal && self.menu(to).modal && flow.block_of(value) == flow.block_of(user);
-            let by_mode = |again: &dyn Fn(Recompute) -> bool| [0, 1, 2].map(|mode| 1 + u8::from(again(Recompute::ALL[mode])));
+            let by_mode =
+                |again: &dyn Fn(Recompute) -> bool| [0, 1, 2].map(|mode| 1 + u8::from(again(Recompute::ALL[mode])));
             let mut key = TableKey { forward: Some(table), repeats: [1; 3], tied, ..TableKey::default() };
             if value != user {
-                key.repeats = by_mode(&|mode| flow.rereads(user, port, mode)).map(|n| n + u8::from(flow.converts_again(user, port)));
+                key.repeats = by_mode(&|mode| flow.rereads(user, port, mode))
+                    .map(|n| n + u8::from(flow.converts_again(user, port)));
                 (key.gradient, key.adds) = (flow.wants(user, port), flow.adds(user, port));
-                key.direct = key.gradient && *graph.node(value).op() == Op::Parameter && graph.users(value).count() == 1;
+                key.direct =
+                    key.gradient && *graph.node(value).op() == Op::Parameter && graph.users(value).count() == 1;
             } else if space.holders[value.index()] == Some(to) {
                 (key.repeats, key.gradient) = (by_mode(&|mode| flow.reruns(value, mode)), flow.flows(value));
             }
@@ -86,8 +90,11 @@ impl StepSpace {
                 return f64::INFINITY;
             }
             let forward = routes.tables[table][from.base * space.menus[end.0].choices.len() + to.base];
-            let backward = gradients.map_or(0.0, |(made, summed)| routes.routers[space.port(end).pool].cost(made, summed));
-            forward * f64::from(key.repeats[to.mode as usize]) + backward + if key.adds { source.additions[row] } else { 0.0 }
+            let backward =
+                gradients.map_or(0.0, |(made, summed)| routes.routers[space.port(end).pool].cost(made, summed));
+            forward * f64::from(key.repeats[to.mode as usize])
+                + backward
+                + if key.adds { source.additions[row] } else { 0.0 }
         };
         let mut table = Vec::with_capacity(source.options.len() * target.options.len());
         for row in source.options.iter().enumerate() {

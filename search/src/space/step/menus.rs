@@ -67,7 +67,8 @@ impl<'a> Space<'a> {
             }
         }
         let (prices, count) = (StepPricer::new(flow, &pricer, training), layers.len().max(1) as u64);
-        let mut builder = Builder { space: self, flow, pricer: &pricer, prices, menus: Vec::new(), modes, layers: count };
+        let mut builder =
+            Builder { space: self, flow, pricer: &pricer, prices, menus: Vec::new(), modes, layers: count };
         let (mut known, mut menu_of) = (HashMap::new(), vec![0; claims.len()]);
         // A weight's options follow from those of its readers, so weights come last.
         let mut order: Vec<usize> = (0..claims.len()).collect();
@@ -78,12 +79,13 @@ impl<'a> Space<'a> {
             let (flows, is_loss) = (flow.flows(value) && !is_output, value == flow.loss());
             let facts = if flows && *node.op() == Op::Parameter {
                 let readers = graph.users(value).filter(|&(user, port)| flow.wants(user, port));
-                let readers = readers.filter_map(|(user, port)| Some((menu_of[builder.space.producers[user.index()]?], port)));
+                let readers =
+                    readers.filter_map(|(user, port)| Some((menu_of[builder.space.producers[user.index()]?], port)));
                 let gathers = flow.gathers(value).iter().map(|&(_, again)| 1 + usize::from(again)).sum();
-                let is_waiting = |(user, port)| {
-                    flow.block_of(user) + 1 == flow.blocks() && flow.saved(user).contains(&port)
-                };
-                let (dilution, at_the_turn) = (builder.prices.dilution(value).to_bits(), graph.users(value).any(is_waiting));
+                let is_waiting =
+                    |(user, port)| flow.block_of(user) + 1 == flow.blocks() && flow.saved(user).contains(&port);
+                let (dilution, at_the_turn) =
+                    (builder.prices.dilution(value).to_bits(), graph.users(value).any(is_waiting));
                 Facts::Weight { readers: readers.collect(), gathers, dilution, at_the_turn }
             } else if !node.op().is_source() && builder.space.producers[value.index()] == Some(variable) {
                 let operand = |(port, &operand)| [flow.wants(value, port), *graph.node(operand).op() == Op::Parameter];
@@ -120,11 +122,13 @@ impl Builder<'_, '_> {
             Facts::Weight { ref readers, at_the_turn, .. } => self.weights(value, base, readers, at_the_turn)?,
         };
         let is_op = matches!(facts, Facts::Op { .. });
-        let (modes, last) = (if place.modal { self.modes } else { &[Recompute::None] }, self.space.menus[base].ports.len() - 1);
+        let (modes, last) =
+            (if place.modal { self.modes } else { &[Recompute::None] }, self.space.menus[base].ports.len() - 1);
         let sums = !is_op && self.flow.flows(value) && options.iter().all(|option| option.gradients[0].is_some());
         let pool = self.space.menus[base].ports[last].pool;
         let mut addition = |option: &StepOption| {
-            option.gradients[0].map_or(0.0, |layout| self.prices.addition(value, &self.space.pools[pool].layouts[layout]))
+            option.gradients[0]
+                .map_or(0.0, |layout| self.prices.addition(value, &self.space.pools[pool].layouts[layout]))
         };
         let additions: Vec<f64> = options.iter().filter(|_| sums).map(&mut addition).collect();
 
@@ -173,19 +177,25 @@ impl Builder<'_, '_> {
             option.transient = self.space.menus[base].working[index] / 4;
             if flow.flows(value) {
                 let Space { menus, pools, mesh, .. } = &*self.space;
-                let layouts: SmallVec<[&Layout; 5]> = menus[base].ports.iter().map(|port| &pools[port.pool].layouts[port.layouts[index]]).collect();
+                let layouts: SmallVec<[&Layout; 5]> =
+                    menus[base].ports.iter().map(|port| &pools[port.pool].layouts[port.layouts[index]]).collect();
                 let last = layouts.len() - 1;
                 // The gradient of a largest term goes where the finished one came from, which no rank knows alone.
                 if layouts[last].reduction().is_some_and(|reduction| reduction != Reduction::Sum) {
                     continue;
                 }
                 option.seconds += self.prices.backward(value, &layouts) + overhead;
-                let mut gradients: SmallVec<[_; 5]> = flow.wanted(value).map(|port| (port, gradient_layout(&layouts, port, mesh))).collect();
+                let mut gradients: SmallVec<[_; 5]> =
+                    flow.wanted(value).map(|port| (port, gradient_layout(&layouts, port, mesh))).collect();
                 if is_pivot {
                     // Gradients that one kernel does not give together need not be alive together.
-                    let (operands, fresh) = (graph.node(value).operands(), |gradient: &&(usize, Layout)| !flow.passes_on(value, gradient.0));
-                    let first = gradients.iter().find(fresh).filter(|gradient| flow.is_activation(operands[gradient.0]));
-                    option.kept = first.map_or(0, |(port, layout)| padded(layout.local_bytes(graph.ty(operands[*port]), &[])));
+                    let (operands, fresh) = (graph.node(value).operands(), |gradient: &&(usize, Layout)| {
+                        !flow.passes_on(value, gradient.0)
+                    });
+                    let first =
+                        gradients.iter().find(fresh).filter(|gradient| flow.is_activation(operands[gradient.0]));
+                    option.kept =
+                        first.map_or(0, |(port, layout)| padded(layout.local_bytes(graph.ty(operands[*port]), &[])));
                 }
                 gradients.push((last, layouts[last].resolved()));
                 drop(layouts);
@@ -209,7 +219,8 @@ impl Builder<'_, '_> {
             }
             let port = self.space.port((base, 0));
             let held = self.space.pools[port.pool].layouts[port.layouts[index]].clone();
-            let is_free = |&axis: &Axis| axis.size() > 1 && !held.is_split_on(axis) && !held.is_pending_on(axis) && !is_loss;
+            let is_free =
+                |&axis: &Axis| axis.size() > 1 && !held.is_split_on(axis) && !held.is_pending_on(axis) && !is_loss;
             let free: Vec<Axis> = self.space.mesh.axes().filter(is_free).collect();
             for set in 0..1usize << free.len() {
                 let pending = free.iter().enumerate().filter(|(bit, _)| set >> bit & 1 == 1).map(|(_, &axis)| axis);

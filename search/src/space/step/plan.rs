@@ -25,10 +25,17 @@ impl PinnedStep<'_, '_> {
         let summed = |variable: usize| self.option(choices, variable).gradients.last().copied().flatten();
         let mut known = HashMap::new();
         for (value, node) in space.graph.values().zip(&mut plan.stages[0].nodes) {
-            let (Some(producer), Some(holder)) = (space.producers[value.index()], space.holders[value.index()]) else { continue };
+            let (Some(producer), Some(holder)) = (space.producers[value.index()], space.holders[value.index()]) else {
+                continue;
+            };
             let (option, ports) = (self.option(choices, producer), &space.menu(producer).ports);
             // Where each gradient goes: the operands' to their holders, and this value's from its own.
-            let holders = space.graph.node(value).operands().iter().map(|operand| space.holders[operand.index()].and_then(summed));
+            let holders = space
+                .graph
+                .node(value)
+                .operands()
+                .iter()
+                .map(|operand| space.holders[operand.index()].and_then(summed));
             let others: SmallVec<[Option<usize>; 5]> = holders.chain([summed(holder)]).collect();
             let key = (Arc::as_ptr(node), self.step.menu_of[producer], choices[producer], others.clone());
             if let Some((_, trained)) = known.get(&key) {
@@ -40,11 +47,16 @@ impl PinnedStep<'_, '_> {
                 from.zip(to).map(|(from, to)| routers[ports[port].pool].route(from, to).ok_or_else(missing)).transpose()
             };
             let last = ports.len() - 1;
-            let operands = (0..last).map(|port| route(port, option.gradients[port], others[port])).collect::<Result<_, _>>()?;
+            let operands =
+                (0..last).map(|port| route(port, option.gradients[port], others[port])).collect::<Result<_, _>>()?;
             let result = route(last, others[last], option.gradients[last])?;
             let mut trained = NodePlan::clone(node);
             trained.recompute = option.mode;
-            trained.gradient = option.weight.as_ref().map(|weight| weight.plan.clone()).or(result.map(|result| GradientPlan::new(operands, result)));
+            trained.gradient = option
+                .weight
+                .as_ref()
+                .map(|weight| weight.plan.clone())
+                .or(result.map(|result| GradientPlan::new(operands, result)));
             // The forward plan stays alive, so that no other takes its address.
             let forward = std::mem::replace(node, Arc::new(trained));
             known.insert(key, (forward, node.clone()));
@@ -62,9 +74,13 @@ impl PinnedStep<'_, '_> {
             let (option, port) = (self.option(choices, variable), space.menu(variable).ports.last());
             (port.map(|port| (port.pool, port.layouts[option.base])), option.gradients.last().copied())
         };
-        let passes_through = |layer: &Range<usize>| layer.start > 0 && handover(layer.start - 1) == handover(layer.end - 1);
+        let passes_through =
+            |layer: &Range<usize>| layer.start > 0 && handover(layer.start - 1) == handover(layer.end - 1);
         let can_swap = |a: &Range<usize>, b: &Range<usize>| {
-            a.end == b.start && passes_through(a) && passes_through(b) && self.mask_of[a.clone()] == self.mask_of[b.clone()]
+            a.end == b.start
+                && passes_through(a)
+                && passes_through(b)
+                && self.mask_of[a.clone()] == self.mask_of[b.clone()]
         };
         let mut sorted = choices.clone();
         for run in self.step.layers.chunk_by(can_swap) {
@@ -72,15 +88,23 @@ impl PinnedStep<'_, '_> {
             order.sort_by_cached_key(|layer| {
                 let options = || layer.clone().map(|variable| self.option(choices, variable));
                 let mode = options().map(|option| option.mode).max().unwrap_or(Recompute::None);
-                let stages: Vec<u8> = options().filter_map(|option| option.weight.as_deref().map(WeightOption::stage)).collect();
-                (Reverse(mode), options().map(|option| option.kept).sum::<u64>(), Reverse(stages), choices[layer.clone()].to_vec())
+                let stages: Vec<u8> =
+                    options().filter_map(|option| option.weight.as_deref().map(WeightOption::stage)).collect();
+                (
+                    Reverse(mode),
+                    options().map(|option| option.kept).sum::<u64>(),
+                    Reverse(stages),
+                    choices[layer.clone()].to_vec(),
+                )
             });
             for (to, from) in run.iter().zip(order) {
                 sorted[to.clone()].copy_from_slice(&choices[from]);
             }
         }
         let cost = |choices: &[usize]| {
-            let cost = |&Link { from, to, table }: &Link| tables[table][choices[from] * self.step.menu(to).options.len() + choices[to]];
+            let cost = |&Link { from, to, table }: &Link| {
+                tables[table][choices[from] * self.step.menu(to).options.len() + choices[to]]
+            };
             self.step.links.iter().map(cost).sum::<f64>()
         };
         // Layers that are joined by more than their last value may not swap for free.

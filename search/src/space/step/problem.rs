@@ -43,7 +43,12 @@ pub(crate) struct PinnedStep<'s, 'a> {
 
 impl<'s, 'a> PinnedStep<'s, 'a> {
     /// Fails if the pins leave some variable no option.
-    pub(crate) fn new(forward: Pinned<'s, 'a>, step: &'s StepSpace, pins: &[Pin], zero: Option<ZeroPin>) -> Result<Self, Error> {
+    pub(crate) fn new(
+        forward: Pinned<'s, 'a>,
+        step: &'s StepSpace,
+        pins: &[Pin],
+        zero: Option<ZeroPin>,
+    ) -> Result<Self, Error> {
         let space = forward.space;
         let mut marked = vec![false; space.variables.len()];
         let exact = pins.iter().filter(|pin| matches!(pin.demand, Demand::Layout(_)));
@@ -81,11 +86,13 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
     /// The least that any plan has of the bytes counted, and of weights.
     pub(crate) fn least_memory(&self, counting: Counting) -> [u64; 2] {
         let least = |(menu, allowed): &(usize, Vec<bool>)| {
-            let options = || self.step.menus[*menu].options.iter().zip(allowed).filter(|pair| *pair.1).map(|pair| pair.0);
+            let options =
+                || self.step.menus[*menu].options.iter().zip(allowed).filter(|pair| *pair.1).map(|pair| pair.0);
             [options().map(|option| option.bytes(counting)).min(), options().map(|option| option.state[1]).min()]
         };
         let least: Vec<_> = self.masks.iter().map(least).collect();
-        [0, 1].map(|kind| self.mask_of.iter().fold(0u64, |sum, &mask| sum.saturating_add(least[mask][kind].unwrap_or(0))))
+        [0, 1]
+            .map(|kind| self.mask_of.iter().fold(0u64, |sum, &mask| sum.saturating_add(least[mask][kind].unwrap_or(0))))
     }
 
     /// The bytes counted of these choices.
@@ -108,7 +115,8 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
             };
             options.iter().zip(allowed).map(choice).collect()
         };
-        let (nodes, tables): (Vec<_>, _) = (self.masks.iter().map(node).collect(), self.step.tables(self.forward.space)?);
+        let (nodes, tables): (Vec<_>, _) =
+            (self.masks.iter().map(node).collect(), self.step.tables(self.forward.space)?);
         let mut problem = Problem::new();
         for &mask in &self.mask_of {
             problem.add_node(nodes[mask].clone());
@@ -124,7 +132,8 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
 /// weight that cannot be split along an axis, because it is read split there or is too small, need not be.
 fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool]) {
     let carriers = if zero.stage == 0 { 0 } else { zero.axis.map_or(usize::MAX, |axis| 1 << axis.index()) };
-    let carried = |option: &StepOption| option.weight.as_ref().map_or(0, |weight| (weight.spread & carriers).count_ones());
+    let carried =
+        |option: &StepOption| option.weight.as_ref().map_or(0, |weight| (weight.spread & carriers).count_ones());
     let mut most: HashMap<usize, u32> = HashMap::new();
     for option in &menu.options {
         most.entry(option.base).and_modify(|most| *most = carried(option).max(*most)).or_insert(carried(option));

@@ -20,7 +20,13 @@ struct Shard {
 }
 
 impl Builder<'_, '_> {
-    pub(super) fn weights(&mut self, value: ValueId, base: usize, readers: &[End], at_the_turn: bool) -> Result<Vec<StepOption>, Error> {
+    pub(super) fn weights(
+        &mut self,
+        value: ValueId,
+        base: usize,
+        readers: &[End],
+        at_the_turn: bool,
+    ) -> Result<Vec<StepOption>, Error> {
         let mut arrivals: Vec<usize> = Vec::new();
         for &(menu, port) in readers {
             arrivals.extend(self.menus[menu].options.iter().filter_map(|option| option.gradients[port]));
@@ -30,7 +36,8 @@ impl Builder<'_, '_> {
         let (port, mesh) = (self.space.port((base, 0)), &self.space.mesh);
         let (pool, stored) = (&self.space.pools[port.pool], &port.layouts);
         let (dilution, pricer) = (self.prices.dilution(value), self.pricer);
-        let router = Router::new(pool.ty, mesh, pool.layouts.clone(), |hop: &Hop<'_>| pricer.hop_among(hop, &[], dilution))?;
+        let router =
+            Router::new(pool.ty, mesh, pool.layouts.clone(), |hop: &Hop<'_>| pricer.hop_among(hop, &[], dilution))?;
         let pinned = self.space.exact.get(&base).map_or(&[][..], Vec::as_slice);
 
         let mut options = Vec::new();
@@ -40,7 +47,8 @@ impl Builder<'_, '_> {
             let reduce = |to: usize| match terms.reduction().filter(|_| is_bucketed(pool.ty)) {
                 None => router.route(arrival, to),
                 Some(_) => {
-                    let shared = Step::new(Move::Collective(Collective::AllReduce), terms.pending().to_vec(), read.clone());
+                    let shared =
+                        Step::new(Move::Collective(Collective::AllReduce), terms.pending().to_vec(), read.clone());
                     Some(Route::new(terms.clone(), [vec![shared], router.route(stored[own], to)?.steps].concat()))
                 }
             };
@@ -54,16 +62,24 @@ impl Builder<'_, '_> {
             let is_offered = |one: &&Shard| {
                 let layout = &pool.layouts[stored[one.option]];
                 let beats = |other: &Shard| {
-                    let no_worse = other.spread == one.spread && other.bytes <= one.bytes && other.seconds <= one.seconds;
+                    let no_worse =
+                        other.spread == one.spread && other.bytes <= one.bytes && other.seconds <= one.seconds;
                     no_worse && (other.bytes, other.seconds, other.option) < (one.bytes, one.seconds, one.option)
                 };
                 let mut added = layout.splits().iter().filter(|split| !read.is_split_on(split.axis));
-                let as_fsdp = one.spread.is_power_of_two() && added.all(|split| (split.dim, split.outer, split.unit) == (0, 1, 1));
+                let as_fsdp = one.spread.is_power_of_two()
+                    && added.all(|split| (split.dim, split.outer, split.unit) == (0, 1, 1));
                 !shards.iter().any(beats) || as_fsdp || pinned.contains(layout)
             };
-            let split = shards.iter().filter(is_offered).flat_map(|one| (1..=3).map(move |stage| (one.option, one.spread, stage)));
+            let split = shards
+                .iter()
+                .filter(is_offered)
+                .flat_map(|one| (1..=3).map(move |stage| (one.option, one.spread, stage)));
             for (option, spread, stage) in [(own, 0, 0)].into_iter().chain(split) {
-                let (Some(result), Some(gather)) = (reduce(stored[option]), router.route(stored[option], stored[own])) else { continue };
+                let (Some(result), Some(gather)) = (reduce(stored[option]), router.route(stored[option], stored[own]))
+                else {
+                    continue;
+                };
                 let mut plan = GradientPlan::new(Vec::new(), result);
                 plan.zero = (stage > 0).then(|| Zero::new(stage, gather));
                 let cost = self.prices.weight(value, &plan);
@@ -89,6 +105,7 @@ fn spread(coarse: &Layout, finer: &Layout, ty: &TensorType) -> Option<usize> {
     let bits = added.clone().fold(0, |bits, split| bits | 1 << split.axis.index());
     // Half an axis cannot finish a pending sum, and would leave the other half a copy.
     let whole = added.clone().all(|split| split.axis.is_whole());
-    let rebuilt = (whole && bits != 0).then(|| added.try_fold(coarse.clone(), |layout, &split| layout.with_split(ty, split)))?;
+    let rebuilt =
+        (whole && bits != 0).then(|| added.try_fold(coarse.clone(), |layout, &split| layout.with_split(ty, split)))?;
     (rebuilt? == *finer).then_some(bits)
 }
