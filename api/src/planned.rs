@@ -1,7 +1,7 @@
 //! A plan, with all that it was made for.
 
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_exec::Session;
+use shardwright_exec::{Session, Trainer};
 use shardwright_ir::{Graph, Mesh, Phase, Pin, Plan, Training, Weights};
 use shardwright_passes::{Pass, Pipeline, Program};
 use shardwright_search::{Candidate, Search};
@@ -96,6 +96,12 @@ impl Planned {
     /// Starts the plan's ranks on this machine, each with its own slices of the weights.
     pub fn session(&self, weights: &dyn Weights) -> Result<Session, Error> {
         start(&self.program, weights)
+    }
+
+    /// Starts the ranks of a plan that trains, from these weights.
+    pub fn trainer(&self, weights: &dyn Weights) -> Result<Trainer, Error> {
+        check_room(&self.program)?;
+        Ok(Trainer::new(&self.program, weights)?)
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{DType, Error, Graph, Op, Recompute, ValueId, layer_of};
+use shardwright_ir::{DType, Error, Graph, Op, Recompute, TensorType, ValueId, layer_of};
 use smallvec::SmallVec;
 
 use crate::{is_lasting, storage};
@@ -167,8 +167,10 @@ impl<'a> Flow<'a> {
     /// Whether that gradient is the result's own, so that it needs no kernel but for a change of type.
     pub fn passes_on(&self, value: ValueId, operand: usize) -> bool {
         let node = self.graph.node(value);
+        // A run-time size with a bound of 1 may be 0, so broadcasting along it is still a sum.
+        let extent = |ty: &TensorType| (ty.elements(), ty.sizes().iter().filter_map(|size| size.symbol()).count());
         (node.op().passes_gradient_on() || matches!(node.op(), Op::Cast(_)))
-            && self.graph.ty(node.operands()[operand]).elements() == node.ty().elements()
+            && extent(self.graph.ty(node.operands()[operand])) == extent(node.ty())
     }
 
     /// Whether that gradient is added to one that came before it, from a later user.

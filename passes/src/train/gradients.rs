@@ -50,16 +50,7 @@ impl Program {
         let (graph, node) = (flow.graph(), flow.graph().node(value));
         let (op, types) = (node.op(), graph.types(value));
         let is_weight = |operand: usize| *graph.node(node.operands()[operand]).op() == Op::Parameter;
-<<<<<<< HEAD
         let unchanged = |&operand: &usize| flow.passes_on(value, operand);
-=======
-        // A run-time size with a bound of 1 may be 0, so broadcasting along it is still a sum.
-        let extent =
-            |ty: &TensorType| (ty.elements(), ty.sizes().iter().filter(|size| size.symbol().is_some()).count());
-        let unchanged = |&operand: &usize| {
-            (op.passes_gradient_on() || matches!(op, Op::Cast(_))) && extent(types[operand]) == extent(node.ty())
-        };
->>>>>>> main
         let (passed, computed): (SmallVec<[usize; 3]>, SmallVec<[usize; 3]>) = flow.wanted(value).partition(unchanged);
         let mut gradients: SmallVec<[(usize, usize); 3]> = SmallVec::new();
         for operand in passed {
