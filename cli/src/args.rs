@@ -8,6 +8,7 @@ use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
 use crate::planning::{Planning, device, positive};
+use crate::train::Train;
 
 /// Finds the fastest way to split a model across devices within their memory, and runs it.
 #[derive(Parser)]
@@ -67,6 +68,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         planning: Planning,
     },
+    /// Train a model on ranks of this machine
+    Train(Train),
     /// Predict the time of one collective over a whole cluster
     Cost {
         /// all-reduce, all-gather, reduce-scatter, all-to-all or permute

@@ -54,6 +54,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             (generation.temperature, generation.seed) = (temperature, seed);
             generate(&planning, &generation, json)?;
         }
+        Command::Train(train) => {
+            let (value, text) = train.run()?;
+            show(value, text)?;
+        }
         Command::Cost { collective, bytes, cluster } => {
             let cluster = open_cluster(&cluster)?;
             let seconds = cluster.collective_seconds(collective, bytes, cluster.span(0..cluster.devices()));

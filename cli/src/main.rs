@@ -8,6 +8,7 @@ mod explain;
 mod hints;
 mod planning;
 mod progress;
+mod train;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -61,7 +61,7 @@ pub(crate) struct Planning {
     accumulate: Option<usize>,
     /// The optimizer to train with [default: adamw]
     #[arg(long, value_name = "adamw|sgd")]
-    optimizer: Option<Optimizer>,
+    pub(crate) optimizer: Option<Optimizer>,
     /// Follow a hand-written plan: ddp, fsdp, tp or fsdp+tp
     #[arg(long)]
     recipe: Option<Recipe>,

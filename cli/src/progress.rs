@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use shardwright::{Progress, SearchProgress, format_bytes};
+use shardwright::{Progress, SearchProgress, TrainEvent, TrainStep, format_bytes};
 
 /// A search that ends sooner than this shows no bar.
 const QUIET: Duration = Duration::from_millis(300);
@@ -43,4 +43,37 @@ pub(crate) fn search() -> SearchProgress {
             current.take();
         }
     })
+}
+
+/// A line for each step, so that the losses stay on the screen or in a log, above a bar with the time left.
+pub(crate) fn training(last: u64) -> impl FnMut(TrainEvent<'_>) {
+    let mut current = None::<ProgressBar>;
+    move |event| {
+        let line = match event {
+            TrainEvent::Note(note) => format!("note: {note}"),
+            TrainEvent::Planned(plan) => {
+                let mesh: Vec<String> = plan.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size)).collect();
+                format!(
+                    "planned for {} as {}, with {} a rank",
+                    plan.cluster,
+                    mesh.join(","),
+                    format_bytes(plan.peak_bytes)
+                )
+            }
+            TrainEvent::Step(&TrainStep { step, loss, grad_norm, skipped, tokens, seconds, .. }) => {
+                current.get_or_insert_with(|| bar(last + 1 - step, "training {wide_bar} {eta} left")).inc(1);
+                let (width, speed) = (last.to_string().len(), tokens as f64 / seconds);
+                let update =
+                    if skipped { "skipped: f16 overflowed".into() } else { format!("grad norm {grad_norm:.4}") };
+                format!("step {step:width$}/{last}  loss {loss:.4}  {update}  {speed:.0} tokens/s")
+            }
+            TrainEvent::Saved(folder) => format!("saved {}", folder.display()),
+            TrainEvent::Exported(folder) => format!("exported {}", folder.display()),
+            _ => return,
+        };
+        match &current {
+            Some(bar) => bar.suspend(|| crate::log(&line)),
+            None => crate::log(&line),
+        }
+    }
 }

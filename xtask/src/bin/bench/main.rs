@@ -6,6 +6,7 @@ mod search;
 #[path = "../../shell.rs"]
 mod shell;
 mod targets;
+mod train;
 
 use std::process::ExitCode;
 
@@ -28,11 +29,12 @@ fn bench() -> Result<()> {
     let peers = !arguments.iter().any(|argument| argument == "--no-peers");
     let names: Vec<&str> = arguments.iter().map(String::as_str).filter(|&word| word != "--no-peers").collect();
     let mut targets = Targets::default();
-    for &name in if names.is_empty() { &["search", "run"] } else { &names[..] } {
+    for &name in if names.is_empty() { &["search", "run", "train"] } else { &names[..] } {
         match name {
             "run" => run::bench(&mut targets, peers)?,
             "search" => search::bench(&mut targets, peers)?,
-            _ => bail!("unknown benchmark `{name}`\nusage: cargo xtask bench [run|search] [--no-peers]"),
+            "train" => train::bench(&mut targets, peers)?,
+            _ => bail!("unknown benchmark `{name}`\nusage: cargo xtask bench [run|search|train] [--no-peers]"),
         }
     }
     let missed = targets.report();

@@ -179,7 +179,7 @@ fn read_once(bytes: usize) -> Result<f64> {
     Ok(median((0..15).map(pass).collect()))
 }
 
-fn json(command: &mut Command) -> Result<Value> {
+pub(crate) fn json(command: &mut Command) -> Result<Value> {
     let output = command.stdin(Stdio::null()).output()?;
     ensure!(output.status.success(), "a peer's driver failed:\n{}", String::from_utf8_lossy(&output.stderr));
     Ok(serde_json::from_str(String::from_utf8_lossy(&output.stdout).lines().last().unwrap_or_default())?)

@@ -1,0 +1,212 @@
+//! The `train` workflow: data in; losses, checkpoints and a trained model out.
+
+mod checkpoint;
+mod data;
+mod export;
+mod folder;
+mod ranks;
+mod settings;
+mod sizes;
+mod tensors;
+
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Serialize;
+use shardwright_ir::{DType, Tensor, Weights};
+use shardwright_models::Model;
+
+use self::checkpoint::{Run, Saver, Stored};
+use self::data::Data;
+use self::export::Exporter;
+use self::ranks::Ranks;
+pub use self::settings::TrainSettings;
+use crate::planning::plan_stored;
+use crate::{Error, ErrorKind, Options, Report, SeededWeights};
+
+/// One step of training.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TrainStep {
+    /// Its number, from 1. A resumed run goes on counting.
+    pub step: u64,
+    /// The mean loss of its targets, before the update.
+    pub loss: f32,
+    /// The global norm of the gradients, before clipping.
+    pub grad_norm: f32,
+    /// Whether f16 overflowed, so that there was no update. Only then may the loss or the norm be other than finite.
+    pub skipped: bool,
+    /// The number of its targets: padding and ignored labels do not count.
+    pub tokens: usize,
+    /// Its measured seconds.
+    pub seconds: f64,
+}
+
+/// What [`train`] tells of as it goes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum TrainEvent<'a> {
+    /// Something to know before the first step, such as that the weights are seeded.
+    Note(&'a str),
+    /// All input has been checked, and this plan will run.
+    Planned(&'a Report),
+    /// A step has ended.
+    Step(&'a TrainStep),
+    /// This folder holds a checkpoint of the latest step.
+    Saved(&'a Path),
+    /// This folder holds the trained model.
+    Exported(&'a Path),
+}
+
+/// The result of [`train`]. It serialises as the `--json` of `shardwright train`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Trained {
+    /// The steps of this run, without those that it resumed from.
+    pub steps: Vec<TrainStep>,
+    /// Whether it started from made-up weights, for lack of any others.
+    pub seeded_weights: bool,
+    /// The plan that ran.
+    pub plan: Report,
+}
+
+/// Plans a training step for the data, loads the model, and trains it. `options.train` is implied.
+///
+/// The settings, all of the data, the checkpoint to resume and the folders to write are checked before the first step.
+///
+/// ```no_run
+/// use shardwright::{Model, Options, Progress, TrainEvent, TrainSettings};
+///
+/// let model = Model::open("HuggingFaceTB/SmolLM2-135M-Instruct", Progress::default())?;
+/// let mut settings = TrainSettings::new(100);
+/// (settings.data, settings.export) = (Some("notes.txt".into()), Some("tuned".into()));
+/// settings.learning_rate = Some(1e-4);
+/// shardwright::train(&model, &Options::default(), &settings, |event| {
+///     if let TrainEvent::Step(step) = event {
+///         println!("{} {}", step.step, step.loss);
+///     }
+/// })?;
+/// # Ok::<(), shardwright::Error>(())
+/// ```
+pub fn train(
+    model: &Model,
+    options: &Options,
+    settings: &TrainSettings,
+    mut on_event: impl FnMut(TrainEvent<'_>),
+) -> Result<Trained, Error> {
+    settings.check()?;
+    sizes::check_runs_here(options)?;
+    let stored = settings.resume.as_deref().map(Stored::open).transpose()?;
+    let mut run = starting_point(model, settings, stored.as_ref())?;
+    let data = settings.data.as_deref().map(|path| Data::read(path, model)).transpose()?;
+    let mut notes = Vec::from_iter(data.as_ref().and_then(Data::note));
+    let digest = data.as_ref().map_or_else(|| run.data_digest.clone(), Data::digest);
+    let same_data = digest == run.data_digest;
+    if !same_data {
+        (run.data_digest, run.data_cursor) = (digest, 0);
+        notes.extend(stored.as_ref().map(|_| "the data is not the checkpoint's, so it is read from its start".into()));
+    }
+    let options = sizes::options(model, options, settings, data.as_ref(), stored.as_ref(), same_data)?;
+    let mut saver = settings.save.as_deref().map(Saver::claim).transpose()?;
+    let exporter = settings.export.as_deref().map(|path| Exporter::claim(path, model)).transpose()?;
+
+    let checkpoint = model.has_files().then(|| model.checkpoint()).transpose()?;
+    let planned = plan_stored(model, &options, checkpoint.as_ref())?;
+    let sizes = planned.subject.workload.zip(planned.plan.training);
+    let (workload, training) = sizes.ok_or_else(|| Error::bad("the plan is not for training a language model"))?;
+    if let Some(data) = &data {
+        data.check_fits(workload.seq, "the plan takes", "plan with a larger --seq, or without one")?;
+    }
+    if let Some(stored) = &stored {
+        stored.check_weights(model.name(), &planned.graph)?;
+        stored.check_optimizer(training.optimizer)?;
+    }
+    let hyperparameters = settings.hyperparameters(training.optimizer, stored.as_ref().map(Stored::run));
+    run.adopt(training.optimizer, &hyperparameters, workload);
+    let seeded_weights = checkpoint.is_none() && stored.is_none();
+    if seeded_weights {
+        notes.push(format!("{} has no weights, so it trains from seeded ones", model.name()));
+    }
+    let mut trained = Trained { steps: Vec::new(), seeded_weights, plan: planned.report()? };
+    notes.iter().for_each(|note| on_event(TrainEvent::Note(note)));
+    on_event(TrainEvent::Planned(&trained.plan));
+
+    let mut ranks = match (&stored, &checkpoint) {
+        // With no step left and nothing to save, the files have all that an export needs.
+        (Some(_), _) if run.steps == settings.steps && saver.is_none() => None,
+        (Some(stored), _) => Some(Ranks::resume(&planned, training, stored)?),
+        (None, Some(checkpoint)) => Some(Ranks::start(&planned, training, checkpoint)?),
+        (None, None) => Some(Ranks::start(&planned, training, &SeededWeights::new(&planned.graph, run.seed))?),
+    };
+    // Open files would keep a replaced checkpoint's space in use.
+    let stored = stored.filter(|_| ranks.is_none());
+    while let Some(ranks) = &mut ranks {
+        if let Some(data) = data.as_ref().filter(|_| run.steps < settings.steps) {
+            let start = Instant::now();
+            let (outcome, tokens) = ranks.step(data, workload, &mut run, &hyperparameters)?;
+            let (loss, grad_norm, seconds) = (outcome.loss, outcome.grad_norm, start.elapsed().as_secs_f64());
+            let skipped = outcome.skipped && workload.dtype == DType::F16;
+            let step = TrainStep { step: run.steps, loss, grad_norm, skipped, tokens, seconds };
+            step.check()?;
+            on_event(TrainEvent::Step(&step));
+            trained.steps.push(step);
+        }
+        let last = run.steps == settings.steps;
+        let due = last || settings.save_every.is_some_and(|every| run.steps.is_multiple_of(every));
+        if let Some(saver) = saver.as_mut().filter(|_| due) {
+            saver.save(run.clone(), ranks)?;
+            on_event(TrainEvent::Saved(saver.path()));
+        }
+        if last {
+            break;
+        }
+    }
+    if let Some(exporter) = exporter {
+        match (&ranks, &stored) {
+            (Some(ranks), _) => exporter.export(&planned.graph, |name| ranks.weight(name))?,
+            (None, Some(stored)) => exporter.export(&planned.graph, |name| whole(&stored.part(None), name))?,
+            (None, None) => unreachable!("only a resumed run does without ranks"),
+        }
+        on_event(TrainEvent::Exported(exporter.path()));
+    }
+    Ok(trained)
+}
+
+/// The checkpoint's run, or a new one. Fails unless it is this model's, and can reach the last step.
+fn starting_point(model: &Model, settings: &TrainSettings, stored: Option<&Stored>) -> Result<Run, Error> {
+    let mut run = stored.map(Stored::run).cloned().unwrap_or_default();
+    if stored.is_some() || settings.save.is_some() {
+        (run.model, run.config) = (model.name().to_owned(), export::config(&model.companion_files()?));
+    }
+    if let Some(stored) = stored {
+        stored.check_config(model.name(), &run.config)?;
+        if run.steps > settings.steps {
+            let (shown, done, wanted) = (stored.path().display(), run.steps, settings.steps);
+            return Err(Error::bad(format!("{shown} has done {done} steps, which is more than --steps {wanted}"))
+                .help(format!("--steps counts resumed steps too: give {} for {wanted} more", done + wanted)));
+        }
+    }
+    if run.steps < settings.steps && settings.data.is_none() {
+        return Err(Error::bad("there is no data to train on").help("add --data FILE"));
+    }
+    Ok(run)
+}
+
+fn whole(weights: &dyn Weights, name: &str) -> Result<Tensor, Error> {
+    let (dtype, shape) = weights.describe(name)?;
+    let mut tensor = Tensor::zeros(dtype, &shape)?;
+    weights.read(name, 0, tensor.bytes_mut())?;
+    Ok(tensor)
+}
+
+impl TrainStep {
+    fn check(&self) -> Result<(), Error> {
+        let Self { step, loss, grad_norm, skipped, .. } = *self;
+        if skipped || loss.is_finite() && grad_norm.is_finite() {
+            return Ok(());
+        }
+        let cause =
+            format!("training diverged at step {step}: the loss is {loss}, and the gradients' norm {grad_norm}");
+        Err(Error::new(ErrorKind::Failed, cause).help("lower --lr, or add --clip 1; nothing of this step was saved"))
+    }
+}

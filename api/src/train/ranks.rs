@@ -1,0 +1,95 @@
+//! The ranks of a training run: between the trainer on one side, and the data and checkpoints on the other.
+
+use shardwright_exec::{Counters, Held, Hyperparameters, StepOutcome, Trainer};
+use shardwright_ir::{Mesh, Optimizer, Shard, Tensor, Training, Weights};
+
+use super::checkpoint::{Run, Source, Stored, key};
+use super::data::{Data, MicroBatch};
+use crate::planned::check_room;
+use crate::workload::Workload;
+use crate::{Error, Planned};
+
+pub(super) struct Ranks<'a> {
+    trainer: Trainer,
+    mesh: &'a Mesh,
+    accumulation: usize,
+    /// What a checkpoint holds: each weight, and each of its moments.
+    tensors: Vec<(&'a str, Option<usize>)>,
+}
+
+impl<'a> Ranks<'a> {
+    pub(super) fn start(planned: &'a Planned, training: Training, weights: &dyn Weights) -> Result<Self, Error> {
+        Ok(Self::new(planned, training, planned.trainer(weights)?))
+    }
+
+    pub(super) fn resume(planned: &'a Planned, training: Training, stored: &Stored) -> Result<Self, Error> {
+        check_room(&planned.program)?;
+        let moments: Vec<_> = (0..training.optimizer.moments()).map(|moment| stored.part(Some(moment))).collect();
+        let moments: Vec<&dyn Weights> = moments.iter().map(|part| part as _).collect();
+        let (run, mut counters) = (stored.run(), Counters::default());
+        (counters.steps, counters.updates) = (run.steps, run.updates);
+        (counters.loss_scale, counters.good_steps) = (run.loss_scale, run.good_steps);
+        Ok(Self::new(planned, training, Trainer::resume(&planned.program, &stored.part(None), &moments, counters)?))
+    }
+
+    fn new(Planned { graph, program, .. }: &'a Planned, training: Training, trainer: Trainer) -> Self {
+        let parts = [None].into_iter().chain((0..training.optimizer.moments()).map(Some));
+        let tensors = parts.flat_map(|part| graph.parameters().map(move |weight| (graph.node(weight).path(), part)));
+        Self { trainer, mesh: program.mesh(), accumulation: training.accumulation, tensors: tensors.collect() }
+    }
+
+    /// Trains on the next batch, and moves `run` on. It also returns the number of targets.
+    pub(super) fn step(
+        &mut self,
+        data: &Data,
+        Workload { batch, seq, .. }: Workload,
+        run: &mut Run,
+        hyperparameters: &Hyperparameters,
+    ) -> Result<(StepOutcome, usize), Error> {
+        let next = |_| data.micro_batch(&mut run.data_cursor, batch / self.accumulation, seq);
+        let micro_batches = (0..self.accumulation).map(next).collect::<Result<Vec<_>, _>>()?;
+        let targets: usize = micro_batches.iter().map(|micro_batch| micro_batch.targets).sum();
+        let inputs: Vec<_> = micro_batches.iter().map(MicroBatch::inputs).collect();
+        let inputs: Vec<&[_]> = inputs.iter().map(|inputs| &inputs[..]).collect();
+        let outcome = self.trainer.step(&inputs, targets as f32, hyperparameters)?;
+        let Counters { steps, updates, loss_scale, good_steps, .. } = self.trainer.counters();
+        (run.steps, run.updates, run.loss_scale, run.good_steps) = (steps, updates, loss_scale, good_steps);
+        Ok((outcome, targets))
+    }
+
+    pub(super) fn weight(&self, name: &str) -> Result<Tensor, Error> {
+        Ok(self.trainer.gather(name, Held::Weight)?)
+    }
+}
+
+impl Source for Ranks<'_> {
+    fn ranks(&self) -> usize {
+        self.mesh.ranks()
+    }
+
+    fn keys(&self) -> Vec<String> {
+        self.tensors.iter().map(|&(name, moment)| key(name, moment)).collect()
+    }
+
+    fn with_shard<T>(
+        &self,
+        tensor: usize,
+        rank: usize,
+        see: impl FnOnce(&[usize], Shard, &[u8]) -> T,
+    ) -> Result<T, Error> {
+        let (name, moment) = self.tensors[tensor];
+        Ok(self.trainer.with_shard(rank, name, moment.map_or(Held::Weight, Held::Moment), |ty, layout, bytes| {
+            see(&ty.shape(&[]), layout.shard(ty, self.mesh, rank), bytes)
+        })?)
+    }
+}
+
+impl Run {
+    /// Records the choices that the steps from now on are made with.
+    pub(super) fn adopt(&mut self, optimizer: Optimizer, chosen: &Hyperparameters, workload: Workload) {
+        (self.optimizer, self.dtype) = (optimizer.to_string(), workload.dtype.to_string());
+        (self.learning_rate, self.betas, self.epsilon) = (chosen.learning_rate, chosen.betas, chosen.epsilon);
+        (self.weight_decay, self.clip, self.seed) = (chosen.weight_decay, chosen.clip, chosen.seed);
+        (self.batch, self.seq) = (workload.batch, workload.seq);
+    }
+}

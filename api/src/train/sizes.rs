@@ -1,0 +1,58 @@
+//! What to plan for: the options, with what they leave open taken from the checkpoint and the data.
+
+use shardwright_ir::Optimizer;
+use shardwright_models::Model;
+
+use super::TrainSettings;
+use super::checkpoint::Stored;
+use super::data::Data;
+use crate::{Error, Options};
+
+/// The most positions that a sequence of text gets unless asked.
+const DEFAULT_SEQ: usize = 2048;
+
+pub(super) fn check_runs_here(options: &Options) -> Result<(), Error> {
+    let cluster = options.plan.as_ref().map_or_else(|| options.devices(), |file| file.cluster())?;
+    if cluster.is_cpu() {
+        return Ok(());
+    }
+    let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
+    Err(Error::bad(cause).help("use --ranks to train here, or `plan --train` to plan for a cluster"))
+}
+
+/// `same_data` says that the checkpoint was trained on this data.
+pub(super) fn options(
+    model: &Model,
+    options: &Options,
+    settings: &TrainSettings,
+    data: Option<&Data>,
+    stored: Option<&Stored>,
+    same_data: bool,
+) -> Result<Options, Error> {
+    if let Some(data) = data {
+        data.check_fits(model.max_positions(), &format!("{} has", model.name()), "split the line, or give its `text`")?;
+    }
+    let mut sized = options.clone();
+    let (train, run) = (sized.train.get_or_insert_default(), stored.map(Stored::run));
+    if let Some(file) = &options.plan {
+        sized.check_beside(file)?;
+        if let Some((asked, planned)) = settings.optimizer.zip(file.optimizer()?).filter(|(a, b)| a != b) {
+            let cause = format!("the plan is for {planned}, which conflicts with --optimizer {asked}");
+            return Err(Error::bad(cause).help("drop it, or plan anew without --plan"));
+        }
+        return Ok(sized);
+    }
+    if let Some((data, seq)) = data.zip(options.seq) {
+        data.check_fits(seq, "--seq is", "raise --seq, or drop it so that the data sets it")?;
+    }
+    match (settings.optimizer, run) {
+        (Some(optimizer), _) => train.optimizer = optimizer,
+        (None, Some(run)) if train.optimizer == Optimizer::default() => train.optimizer = run.optimizer.parse()?,
+        (None, _) => {}
+    }
+    let cap = run.map_or(DEFAULT_SEQ, |run| run.seq).min(model.max_positions());
+    sized.seq = options.seq.or(run.filter(|_| same_data).map(|run| run.seq)).or(data.map(|data| data.seq(cap)));
+    sized.batch = options.batch.or(run.map(|run| run.batch));
+    sized.dtype = options.dtype.or(run.map(|run| run.dtype.parse()).transpose()?);
+    Ok(sized)
+}
