@@ -84,6 +84,16 @@ fn qwen3() {
 }
 
 #[test]
+fn gpt2() {
+    matches_transformers_everywhere("gpt2");
+}
+
+#[test]
+fn gpt2_with_bare_names_and_stored_masks() {
+    matches_transformers_everywhere("gpt2_bare");
+}
+
+#[test]
 fn sixteen_bit_plans_stay_close_to_one_rank() {
     for (dtype, tolerance) in [(DType::Bf16, 0.25), (DType::F16, 0.03)] {
         let mut options = on_cpus("dp=2,tp=2", [3, 9, 4]);

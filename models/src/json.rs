@@ -72,6 +72,11 @@ impl Fields {
         }
     }
 
+    pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.0.insert(key.to_owned(), value.into());
+        self
+    }
+
     /// The object as the text of a file.
     pub(crate) fn to_text(&self) -> String {
         format!("{:#}\n", Value::Object(self.0.clone()))
@@ -84,6 +89,10 @@ impl Fields {
     /// Whether the key is there, even as `null`.
     pub(crate) fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
+    }
+
+    pub(crate) fn is_null(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(Value::is_null)
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {

@@ -20,14 +20,17 @@
 //! ```
 
 mod checkpoint;
+mod config;
 mod decoder;
 mod error;
 mod files;
+mod gpt2;
 mod hub;
 mod json;
 mod llama;
 mod model;
 mod net;
+mod network;
 mod presets;
 mod progress;
 mod recipe;

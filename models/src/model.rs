@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::files::Files;
 use crate::hub::{Repo, Settings};
 use crate::json::{self, Fields};
-use crate::llama::Llama;
+use crate::network::{Network, model_type};
 use crate::sequence::Task;
 use crate::spec::Spec;
 use crate::{Checkpoint, Decoder, DecoderShape, Error, Progress, Tokenizer};
@@ -32,7 +32,7 @@ pub struct Model {
     name: String,
     files: Option<Files>,
     config: Fields,
-    network: Llama,
+    network: Network,
 }
 
 impl Model {
@@ -60,7 +60,7 @@ impl Model {
     }
 
     fn new(name: &str, files: Option<Files>, config: Fields) -> Result<Self> {
-        Ok(Self { name: name.to_owned(), files, network: Llama::new(&config)?, config })
+        Ok(Self { name: name.to_owned(), files, network: Network::new(&config)?, config })
     }
 
     /// The name or path that it was opened by.
@@ -70,12 +70,12 @@ impl Model {
 
     /// The number of token ids, and so of logits.
     pub fn vocabulary(&self) -> usize {
-        self.network.vocabulary
+        self.network.vocabulary()
     }
 
     /// The most tokens that one sequence may have, prompt and answer together.
     pub fn max_positions(&self) -> usize {
-        self.network.max_positions
+        self.network.max_positions()
     }
 
     /// Whether it comes with weights. A preset, a bare config and a folder with no weights in any format do not.
@@ -83,9 +83,9 @@ impl Model {
         self.files.as_ref().is_some_and(Files::has_weights)
     }
 
-    /// Opens its safetensors files, downloading them if need be.
+    /// Opens its safetensors files, downloading them if need be. Its tensors go by the graphs' names.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
-        Checkpoint::open(self.files("weights")?)
+        Checkpoint::open(self.files("weights")?, &|stored| self.network.weight_name(stored))
     }
 
     /// Reads its `tokenizer.json`, downloading it if need be.
@@ -101,7 +101,9 @@ impl Model {
         {
             return Ok(ids);
         }
-        self.network.end_tokens(&self.config).map_err(|error| error.within(&self.name))
+        let ids = self.config.ids("eos_token_id").map_err(|error| error.within(&self.name))?;
+        let default = self.network.default_end_token().filter(|_| !self.config.has("eos_token_id"));
+        Ok(ids.unwrap_or_else(|| default.into_iter().collect()))
     }
 
     /// Builds the graph that serves both prefill and decode.
@@ -137,7 +139,8 @@ impl Model {
     /// The names and UTF-8 contents of the files that make a folder of this model's weights one that transformers
     /// loads: `config.json` first, then those of the generation config and the tokenizer that the model has.
     pub fn companion_files(&self) -> Result<Vec<(String, Vec<u8>)>, Error> {
-        let mut companions = vec![("config.json".to_owned(), self.config.to_text().into_bytes())];
+        let config = self.config.clone().with("model_type", model_type(&self.config)?);
+        let mut companions = vec![("config.json".to_owned(), config.to_text().into_bytes())];
         let Some(files) = &self.files else { return Ok(companions) };
         for name in COMPANIONS {
             if let Some(path) = files.optional(name)? {

@@ -1,11 +1,13 @@
 //! The layers that model families are made of. They choose each weight's type, and record its role.
 
-use shardwright_ir::{Builder, DType, Graph, Size, ValueId, Weights};
+use shardwright_ir::{Builder, DType, Size, ValueId, Weights};
 
-use crate::Checkpoint;
 use crate::error::Result;
 use crate::recipe::{Role, Roles};
 use crate::sequence::Task;
+use crate::{Checkpoint, Decoder};
+
+const HEAD: &str = "lm_head.weight";
 
 /// Decides the type that each weight is held in.
 #[derive(Clone, Copy)]
@@ -30,6 +32,36 @@ impl Types<'_> {
     }
 }
 
+/// How tensor parallelism splits a linear layer.
+#[derive(Clone, Copy)]
+pub(crate) enum Projection {
+    /// By its outputs: a projection into heads, the MLP or the vocabulary.
+    Column,
+    /// By its inputs: a projection back to the hidden size.
+    Row,
+    /// By the heads, each `unit` wide, inside each of the `parts` that its outputs join.
+    Fused { parts: usize, unit: usize },
+}
+
+impl Projection {
+    /// The roles of the weight, whose outputs are this one of its two dims, and of the bias.
+    fn roles(self, outputs: usize) -> [Role; 2] {
+        match self {
+            Self::Column => [Role::Split(outputs), Role::Split(0)],
+            Self::Row => [Role::Split(1 - outputs), Role::RowBias],
+            Self::Fused { parts, unit } => [outputs, 0].map(|dim| Role::Fused { dim, parts, unit }),
+        }
+    }
+}
+
+/// The embedding of tokens.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenTable {
+    pub(crate) weight: ValueId,
+    vocabulary: usize,
+    is_head: bool,
+}
+
 /// A [`Builder`] inside one module of a network.
 pub(crate) struct Net<'a> {
     pub(crate) b: &'a mut Builder,
@@ -40,11 +72,16 @@ pub(crate) struct Net<'a> {
 }
 
 impl Net<'_> {
-    /// Builds a whole graph.
-    pub(crate) fn build(types: Types<'_>, body: impl FnOnce(&mut Net<'_>) -> Result<()>) -> Result<(Graph, Roles)> {
+    /// Builds a whole graph, and checks any checkpoint against it.
+    pub(crate) fn build(types: Types<'_>, body: impl FnOnce(&mut Net<'_>) -> Result<()>) -> Result<Decoder> {
         let (mut builder, mut roles) = (Builder::new(), Roles::default());
         body(&mut Net { b: &mut builder, prefix: String::new(), types, roles: &mut roles })?;
-        Ok((builder.finish()?, roles))
+        let graph = builder.finish()?;
+        if let Some(checkpoint) = types.checkpoint {
+            // A tied table may be stored twice.
+            checkpoint.check(&graph, |name| name == HEAD)?;
+        }
+        Ok(Decoder { graph, roles })
     }
 
     pub(crate) fn module<T>(&mut self, name: &str, body: impl FnOnce(&mut Net<'_>) -> Result<T>) -> Result<T> {
@@ -59,20 +96,68 @@ impl Net<'_> {
         Ok(value)
     }
 
-    /// PyTorch's `Linear`, as a module of its own. `role` is its weight's.
-    pub(crate) fn linear(&mut self, name: &str, x: ValueId, width: usize, role: Role, bias: bool) -> Result<ValueId> {
+    /// The `[vocabulary, hidden]` embedding, which may be the head's weight too.
+    ///
+    /// As in transformers, a tied table may be stored under either name, and two that differ stay apart.
+    pub(crate) fn token_table(&mut self, name: &str, shape: [usize; 2], tied: bool) -> Result<TokenTable> {
+        let (name, is_head) = match self.types.checkpoint.filter(|checkpoint| tied && checkpoint.has(HEAD)) {
+            None => (name, tied),
+            Some(checkpoint) if !checkpoint.has(name) => (HEAD, true),
+            Some(checkpoint) => (name, checkpoint.equal(name, HEAD)?),
+        };
+        Ok(TokenTable { weight: self.parameter(name, &shape, Role::Split(0))?, vocabulary: shape[0], is_head })
+    }
+
+    /// The logits of hidden states.
+    pub(crate) fn head(&mut self, table: TokenTable, x: ValueId) -> Result<ValueId> {
+        if !table.is_head {
+            return self.linear("lm_head", x, table.vocabulary, Projection::Column, false);
+        }
+        let y = self.b.module("lm_head", |b| b.linear(x, table.weight, None))?;
+        Ok(self.batched(y))
+    }
+
+    /// PyTorch's `Linear`, whose weight is `[out, in]`.
+    pub(crate) fn linear(
+        &mut self,
+        name: &str,
+        x: ValueId,
+        width: usize,
+        how: Projection,
+        bias: bool,
+    ) -> Result<ValueId> {
         self.module(name, |net| {
-            let weight = net.parameter("weight", &[width, net.width(x)], role)?;
-            let bias_role = if role == Role::Row { Role::RowBias } else { role };
+            let [weight_role, bias_role] = how.roles(0);
+            let weight = net.parameter("weight", &[width, net.width(x)], weight_role)?;
             let bias = bias.then(|| net.parameter("bias", &[width], bias_role)).transpose()?;
-            net.project(x, weight, bias)
+            let y = net.b.linear(x, weight, bias)?;
+            Ok(net.batched(y))
         })
     }
 
-    /// A linear layer whose weight already exists.
-    pub(crate) fn project(&mut self, x: ValueId, weight: ValueId, bias: Option<ValueId>) -> Result<ValueId> {
-        let y = self.b.linear(x, weight, bias)?;
-        Ok(self.batched(y))
+    /// Transformers' `Conv1D`: a linear layer with a bias, whose weight is `[in, out]`.
+    pub(crate) fn conv1d(&mut self, name: &str, x: ValueId, width: usize, how: Projection) -> Result<ValueId> {
+        self.module(name, |net| {
+            let [weight_role, bias_role] = how.roles(1);
+            let weight = net.parameter("weight", &[net.width(x), width], weight_role)?;
+            let bias = net.parameter("bias", &[width], bias_role)?;
+            let y = net.b.add_matmul(bias, x, weight, 1.0, 1.0)?;
+            Ok(net.batched(y))
+        })
+    }
+
+    pub(crate) fn layer_norm(&mut self, name: &str, x: ValueId, epsilon: f32) -> Result<ValueId> {
+        self.module(name, |net| {
+            let weight = net.parameter("weight", &[net.width(x)], Role::Whole)?;
+            let bias = net.parameter("bias", &[net.width(x)], Role::Whole)?;
+            Ok(net.b.layer_norm(x, weight, Some(bias), epsilon)?)
+        })
+    }
+
+    /// PyTorch's `Dropout`. The module is empty unless it drops something in training.
+    pub(crate) fn dropout(&mut self, name: &str, x: ValueId, rate: f32) -> Result<ValueId> {
+        let drops = rate > 0.0 && matches!(self.types.task, Task::Train { .. });
+        Ok(self.b.module(name, |b| if drops { b.dropout(x, rate) } else { Ok(x) })?)
     }
 
     pub(crate) fn rms_norm(&mut self, name: &str, x: ValueId, epsilon: f32) -> Result<ValueId> {

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::error::Result;
+use crate::gpt2;
 use crate::json::Fields;
 
 /// A model's name and config.
@@ -26,8 +27,9 @@ const MISTRAL: Preset = Preset { family: "mistral", theta: 1e6, ..LLAMA_2 };
 const QWEN_2: Preset = Preset { family: "qwen2", theta: 1e6, end_token: 151_645, ..LLAMA_2 };
 const QWEN_3: Preset = Preset { family: "qwen3", ..QWEN_2 };
 const SMOLLM_2: Preset = Preset { theta: 1e5, tied: true, ..LLAMA_2 };
+const GPT_2: Preset = Preset { family: "gpt2", tied: true, end_token: gpt2::END_TOKEN, ..LLAMA_2 };
 
-pub(crate) static ALL: [Preset; 10] = [
+pub(crate) static ALL: [Preset; 11] = [
     Preset { name: "llama-2-7b", sizes: [32, 4096, 11008, 32, 32, 32000, 4096], ..LLAMA_2 },
     Preset { name: "llama-2-70b", sizes: [80, 8192, 28672, 64, 8, 32000, 4096], ..LLAMA_2 },
     Preset { name: "llama-3.1-8b", sizes: [32, 4096, 14336, 32, 8, 128256, 131072], ..LLAMA_3 },
@@ -38,12 +40,27 @@ pub(crate) static ALL: [Preset; 10] = [
     Preset { name: "qwen2.5-7b", sizes: [28, 3584, 18944, 28, 4, 152064, 32768], ..QWEN_2 },
     Preset { name: "qwen3-8b", sizes: [36, 4096, 12288, 32, 8, 151936, 40960], ..QWEN_3 },
     Preset { name: "smollm2-135m", sizes: [30, 576, 1536, 9, 3, 49152, 8192], ..SMOLLM_2 },
+    Preset { name: "gpt2", sizes: [12, 768, 3072, 12, 12, 50257, 1024], ..GPT_2 },
 ];
 
 impl Preset {
     /// The preset as a `config.json`, so that it takes the same path as any other model.
     pub(crate) fn config(&self) -> Result<Fields> {
         let [layers, hidden, inner, heads, kv_heads, vocabulary, positions] = self.sizes;
+        if self.family == GPT_2.family {
+            let config = json!({
+                "model_type": self.family,
+                "n_layer": layers,
+                "n_embd": hidden,
+                "n_inner": inner,
+                "n_head": heads,
+                "vocab_size": vocabulary,
+                "n_positions": positions,
+                "tie_word_embeddings": self.tied,
+                "eos_token_id": self.end_token,
+            });
+            return Fields::parse(config.to_string().as_bytes());
+        }
         let scaling = self.stretch.map(|factor| {
             json!({
                 "rope_type": "llama3",

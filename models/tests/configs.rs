@@ -35,11 +35,12 @@ fn windows(family: &str, mut fields: Value) -> Vec<usize> {
 #[test]
 fn absent_fields_take_each_familys_defaults() {
     // The counts are those of transformers, for a config with nothing but `model_type`.
-    let expected: [(_, usize, _, &[u32]); 4] = [
+    let expected: [(_, usize, _, &[u32]); 5] = [
         ("llama", 6_738_415_616, 2048, &[2]),
         ("mistral", 7_241_732_096, 131_072, &[2]),
         ("qwen2", 12_049_846_272, 32_768, &[]),
         ("qwen3", 12_049_461_248, 32_768, &[]),
+        ("gpt2", 124_439_808, 1024, &[50256]),
     ];
     for (family, parameters, positions, end) in expected {
         let model = with(family, json!({})).unwrap();
@@ -147,6 +148,44 @@ fn what_would_be_misread_is_refused_by_name() {
 }
 
 #[test]
+fn a_gpt2_config_that_would_be_misread_is_refused_by_name() {
+    let refused = [
+        json!({"architectures": ["GPT2DoubleHeadsModel"]}),
+        json!({"activation_function": "gelu"}),
+        json!({"add_cross_attention": true}),
+        json!({"pruned_heads": {"0": [1]}}),
+        json!({"n_embd": 768, "hidden_size": 1536}),
+        json!({"n_head": 7}),
+        json!({"n_heads": 6}),
+        json!({"n_layer": null}),
+        json!({"n_inner": 0}),
+        json!({"n_embd": 1 << 20, "n_head": 1}),
+        json!({"n_embd": 1 << 20, "n_head": 1 << 10}),
+        json!({"intermediate_size": 1000}),
+        json!({"num_key_value_heads": 4}),
+        json!({"attn_pdrop": 1}),
+        json!({"resid_pdrop": -0.1}),
+        json!({"embd_pdrop": null}),
+        json!({"layer_norm_epsilon": 0}),
+        json!({"scale_attn_weights": null}),
+        json!({"reorder_and_upcast_attn": "maybe"}),
+    ];
+    let texts = refused.map(|fields| with("gpt2", fields).unwrap_err().replace("MODEL/mine.json: ", ""));
+    insta::assert_snapshot!(texts.join("\n"));
+}
+
+#[test]
+fn gpt2s_sizes_have_two_names() {
+    let own = json!({"n_embd": 8192, "n_head": 64, "n_layer": 80, "n_positions": 65536, "n_ctx": 1024});
+    let common = json!({"hidden_size": 8192, "num_attention_heads": 64, "num_hidden_layers": 80,
+        "max_position_embeddings": 65536, "architectures": ["GPT2LMHeadModel"]});
+    let (own, common) = (with("gpt2", own).unwrap(), from_text(common.to_string()).unwrap());
+    let [own, common] = [own, common].map(|model| model.loss_graph(8, 65536, DType::Bf16, None).unwrap().into_graph());
+    assert!(own.to_string() == common.to_string());
+    assert_eq!(own.ty(own.find("transformer.h.79.attn.c_attn.weight").unwrap()).to_string(), "bf16[8192, 3x64x128]");
+}
+
+#[test]
 fn the_largest_model_within_the_limits_builds() {
     let (wide, layers) = (1 << 20, 4096);
     let sizes = json!({"hidden_size": wide, "intermediate_size": wide, "num_attention_heads": wide / 128,
@@ -161,7 +200,8 @@ fn a_slip_in_a_name_gets_a_suggestion_and_no_download() {
     // Tests run in the crate's folder.
     let names = [
         "llama3.1-8b",
-        "gpt",
+        "gpt-2",
+        "opt",
         " ",
         "tests/fixture",
         "./tests/fixtures/qwen4",

@@ -9,7 +9,7 @@ use shardwright_ir::{DType, Graph, Op};
 use shardwright_models::{DecoderShape, Model};
 
 /// Each preset, its real config, and the parameter count published for it.
-const PRESETS: [(&str, usize); 10] = [
+const PRESETS: [(&str, usize); 11] = [
     ("Llama-2-7B", 6_738_415_616),
     ("Llama-2-70B", 68_976_648_192),
     ("Llama-3.1-8B", 8_030_261_248),
@@ -20,6 +20,7 @@ const PRESETS: [(&str, usize); 10] = [
     ("Qwen2.5-7B", 7_615_616_512),
     ("Qwen3-8B", 8_190_735_360),
     ("SmolLM2-135M", 134_515_008),
+    ("GPT2", 124_439_808),
 ];
 
 fn graph(model: &Model, dtype: DType) -> Graph {
@@ -41,7 +42,9 @@ fn each_family_has_its_structure() {
         let graph = graph(&open(fixture(name)).unwrap(), DType::F32);
         // The text form leaves out attributes, and later layers differ from the first only in those.
         let text = graph.to_string();
-        let later = |line: &&str| line.contains("layers.") && !line.contains("layers.0");
+        let later = |line: &&str| {
+            ["layers.", ".h."].iter().any(|list| line.contains(list) && !line.contains(&format!("{list}0")))
+        };
         let mut lines: Vec<String> = text.lines().filter(|line| !later(line)).map(str::to_owned).collect();
         let ops = ops(&graph);
         lines.extend(ops.iter().filter(|op| matches!(op, Op::Attention { .. })).map(|op| format!("{op:?}")));

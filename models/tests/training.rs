@@ -33,7 +33,8 @@ fn a_loss_graph_has_the_decoders_weights_in_the_compute_type() {
             assert_eq!(names(&graph, &Op::Parameter), names(decoder.graph(), &Op::Parameter));
             assert!(graph.parameters().all(|weight| graph.ty(weight).dtype() == dtype), "{name} in {dtype}");
             assert_eq!(names(&graph, &Op::Input), ["input_ids", "positions", "labels"]);
-            assert!(names(&graph, &Op::State).is_empty() && dropouts(&graph).is_empty());
+            assert!(names(&graph, &Op::State).is_empty());
+            assert_eq!(dropouts(&graph).is_empty(), name != "gpt2_bare");
             let ([size], [loss]) = (graph.sizes(), graph.outputs()) else { panic!("{graph}") };
             assert_eq!(
                 format!("{} {} {} {}", size.name, size.bound, loss.name, graph.ty(loss.value)),
@@ -48,6 +49,20 @@ fn dropout_follows_the_config_in_training_alone() {
     let model = Scratch::of("llama3").set("config.json", json!({"attention_dropout": 0.25})).open().unwrap();
     let training = model.loss_graph(2, 5, DType::F32, None).unwrap();
     assert_eq!(dropouts(training.graph()), [("model.layers.0.self_attn", 0.25), ("model.layers.1.self_attn", 0.25)]);
+    assert_eq!(dropouts(model.decoder(&DecoderShape::new(2, 5, 5, DType::F32), None).unwrap().graph()), []);
+}
+
+#[test]
+fn each_of_gpt2s_rates_has_its_places() {
+    let rates = json!({"n_layer": 1, "embd_pdrop": 0.5, "attn_pdrop": 0.25});
+    let model = Scratch::of("gpt2_bare").set("config.json", rates).open().unwrap();
+    let expected = [
+        ("transformer.drop", 0.5),
+        ("transformer.h.0.attn", 0.25),
+        ("transformer.h.0.attn.resid_dropout", 0.1),
+        ("transformer.h.0.mlp.dropout", 0.1),
+    ];
+    assert_eq!(dropouts(model.loss_graph(2, 5, DType::F32, None).unwrap().graph()), expected);
     assert_eq!(dropouts(model.decoder(&DecoderShape::new(2, 5, 5, DType::F32), None).unwrap().graph()), []);
 }
 
@@ -82,7 +97,9 @@ fn micro_batches_that_cannot_work_are_refused() {
 #[test]
 fn companion_files_open_as_the_same_model() {
     let all = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"];
-    for (spec, count) in [(fixture("llama3"), 4), (fixture("llama3/config.json"), 1), ("smollm2-135m".into(), 1)] {
+    for (spec, count) in
+        [(fixture("llama3"), 4), (fixture("llama3/config.json"), 1), ("smollm2-135m".into(), 1), ("gpt2".into(), 1)]
+    {
         let (model, folder) = (open(spec).unwrap(), Scratch::empty());
         let files = model.companion_files().unwrap();
         assert_eq!(files.iter().map(|(name, _)| name).collect::<Vec<_>>(), all[..count]);

@@ -58,6 +58,21 @@ fn changed(change: impl FnOnce(&mut Tensors)) -> Result<Graph, Error> {
 }
 
 #[test]
+fn gpt2s_weights_load_with_or_without_their_prefix() {
+    let prefixed = load("gpt2");
+    let strip = |(name, tensor): (&String, &Tensor)| (name.replace("transformer.", ""), tensor.clone());
+    let mut bare: Tensors = prefixed.iter().map(strip).collect();
+    let scratch = Scratch::of("gpt2");
+    let expected = graph(&scratch).unwrap().to_string();
+    assert_eq!(graph(scratch.write(SINGLE, save(&bare))).unwrap().to_string(), expected);
+
+    let bias = "transformer.h.1.attn.c_attn.bias";
+    bare.insert(bias.to_owned(), prefixed[bias].clone());
+    let twice = scratch.refusal(graph(scratch.write(SINGLE, save(&bare))));
+    assert!(twice.contains(&format!("has `{bias}` twice")), "{twice}");
+}
+
+#[test]
 fn reads_give_the_stored_values_from_any_file() {
     // As PyTorch prints them.
     let tensors = load("mistral");

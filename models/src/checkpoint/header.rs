@@ -5,9 +5,9 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::Value;
 use shardwright_ir::DType;
 
+use super::Naming;
 use crate::error::{Error, Result, ensure};
 use crate::json::{self, Fields};
 
@@ -31,8 +31,8 @@ struct Stored {
     data_offsets: [u64; 2],
 }
 
-/// Opens a file, and lists its tensors in their stored order.
-pub(super) fn open(path: &Path) -> Result<(File, Vec<(String, Entry)>)> {
+/// Opens a file, and lists its tensors in their stored order, under the names that `naming` gives.
+pub(super) fn open(path: &Path, naming: Naming<'_>) -> Result<(File, Vec<(String, Entry)>)> {
     let (mut file, length) = json::open(path)?;
     let (shown, unreadable) = (path.display(), |error| Error::unreadable(path, &error));
     let mut start = Vec::new();
@@ -43,22 +43,31 @@ pub(super) fn open(path: &Path) -> Result<(File, Vec<(String, Entry)>)> {
     };
     let size = u64::from_le_bytes(*size);
     ensure!(size <= MAX_HEADER_BYTES && rest[0] == b'{', "{shown} is not a safetensors file"; "{AGAIN}");
-    let mut end = 8 + size;
+    let end = 8 + size;
     ensure!(end <= length, "{shown} is truncated: it has {length} bytes, and its header alone needs {end}"; "{AGAIN}");
 
     let mut header = vec![0; size as usize];
     file.seek(SeekFrom::Start(8)).and_then(|_| file.read_exact(&mut header)).map_err(unreadable)?;
     let fields = Fields::parse(&header).map_err(|error| error.within(format!("the header of {shown}")).help(AGAIN))?;
-    let mut entries = Vec::new();
+    let (mut entries, mut spans) = (Vec::new(), Vec::new());
     for (name, value) in fields.iter().filter(|(name, _)| *name != "__metadata__") {
-        let entry = Entry::new(value, end).map_err(|error| error.within(format!("`{name}` in {shown}")))?;
-        entries.push((name.to_owned(), entry));
+        let within = |error: Error| error.within(format!("`{name}` in {shown}"));
+        let stored = Stored::deserialize(value).map_err(|error| within(Error::bad(error.to_string()).help(AGAIN)))?;
+        spans.push((stored.data_offsets, name));
+        // What is left out may have any type, as a mask of booleans does.
+        if let Some(known) = naming(name) {
+            entries.push((known, Entry::new(stored, end).map_err(within)?));
+        }
     }
     entries.sort_by_key(|(_, entry)| (entry.offset, entry.bytes));
-    for (name, entry) in &entries {
-        ensure!(entry.offset == end, "{shown} is damaged: `{name}` overlaps a tensor or follows a gap"; "{AGAIN}");
-        end += entry.bytes;
+    spans.sort_unstable();
+    let mut data = 0;
+    for ([first, last], name) in spans {
+        let follows = first == data && first <= last;
+        ensure!(follows, "{shown} is damaged: `{name}` overlaps a tensor or follows a gap"; "{AGAIN}");
+        data = last;
     }
+    let end = end.saturating_add(data);
     ensure!(end <= length, "{shown} is truncated: it has {length} of its {end} bytes"; "{AGAIN}");
     ensure!(end == length, "{shown} is damaged: it has {length} bytes, but its header describes {end}"; "{AGAIN}");
     Ok((file, entries))
@@ -66,9 +75,8 @@ pub(super) fn open(path: &Path) -> Result<(File, Vec<(String, Entry)>)> {
 
 impl Entry {
     /// `data` is where the header ends, which the stored offsets count from.
-    fn new(value: &Value, data: u64) -> Result<Self> {
-        let Stored { dtype, shape, data_offsets: [start, end] } =
-            Stored::deserialize(value).map_err(|error| Error::bad(error.to_string()).help(AGAIN))?;
+    fn new(stored: Stored, data: u64) -> Result<Self> {
+        let Stored { dtype, shape, data_offsets: [start, end] } = stored;
         let dtype = match dtype.as_str() {
             "F32" => DType::F32,
             "BF16" => DType::Bf16,

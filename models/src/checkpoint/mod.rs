@@ -17,6 +17,9 @@ use crate::json::Fields;
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
+/// Gives the graph's name for a stored tensor, or none if it is to be left out.
+type Naming<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 /// A model's weights: open safetensors files whose headers have been checked.
 ///
 /// A read is one positioned read of a file, so any number of threads may read at once.
@@ -27,28 +30,33 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(crate) fn open(files: &Files) -> Result<Self> {
+    pub(crate) fn open(files: &Files, naming: Naming<'_>) -> Result<Self> {
         let mut checkpoint = Self { files: Vec::new(), tensors: HashMap::new() };
         // A cached index settles it, with no need to ask the Hub for a single file.
         let single = if files.local(INDEX).is_some() { files.local(SINGLE) } else { files.optional(SINGLE)? };
         if let Some(path) = single {
-            checkpoint.add(path)?;
+            checkpoint.add(path, naming)?;
             return Ok(checkpoint);
         }
         let help =
             format!("weights must be in {SINGLE}, or listed in {INDEX}; transformers' `save_pretrained` does so");
         let index = files.optional(INDEX)?.ok_or_else(|| files.missing(SINGLE, &help))?;
         for name in shard_names(&index)? {
-            checkpoint.add(files.required(&name, &format!("{INDEX} lists it; download or copy the model again"))?)?;
+            checkpoint
+                .add(files.required(&name, &format!("{INDEX} lists it; download or copy the model again"))?, naming)?;
         }
         Ok(checkpoint)
     }
 
-    fn add(&mut self, path: PathBuf) -> Result<()> {
-        let (file, entries) = header::open(&path)?;
+    fn add(&mut self, path: PathBuf, naming: Naming<'_>) -> Result<()> {
+        let (file, entries) = header::open(&path, naming)?;
         for (name, entry) in entries {
             if let Some((other, _)) = self.tensors.get(&name) {
-                let (first, second) = (self.files[*other].0.display(), path.display());
+                let Some((first, _)) = self.files.get(*other) else {
+                    return Err(Error::bad(format!("{} has `{name}` twice, under two spellings", path.display()))
+                        .help("save the model again with transformers' `save_pretrained`"));
+                };
+                let (first, second) = (first.display(), path.display());
                 return Err(Error::bad(format!("`{name}` is in both {first} and {second}"))
                     .help("the files come from different saves; download or copy the model again"));
             }

@@ -1,30 +1,46 @@
 //! Reads a `config.json`, with the defaults that transformers gives each family.
 
-use shardwright_ir::{DType, Mask, Unary};
+use shardwright_ir::Mask;
 
 use super::{Family, Llama};
+use crate::config::{
+    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_slips, size, stored_type,
+};
 use crate::error::{Error, Result, ensure};
 use crate::json::Fields;
 use crate::rotary::{MAX_POSITIONS, Rotary};
 
-// Within these limits a graph stays under the limit on nodes, and a model's bytes fit in 64 bits with room to spare.
-const MAX_LAYERS: usize = 1 << 12;
-const MAX_WIDTH: usize = 1 << 20;
-const MAX_HEAD_WIDTH: usize = 1 << 12;
-const MAX_VOCABULARY: usize = 1 << 24;
+const KEYS: [&str; 19] = [
+    "attention_bias",
+    "attention_dropout",
+    "head_dim",
+    "hidden_act",
+    "hidden_size",
+    "intermediate_size",
+    "layer_types",
+    "max_position_embeddings",
+    "max_window_layers",
+    "mlp_bias",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "rms_norm_eps",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "sliding_window",
+    "use_sliding_window",
+];
 
 impl Llama {
-    pub(crate) fn new(config: &Fields) -> Result<Self> {
-        let family = Family::of(config)?;
+    pub(crate) fn new(config: &Fields, family: Family) -> Result<Self> {
+        refuse_slips(config, &KEYS)?;
         let (vocabulary, inner, kv_heads, positions) = match family {
             Family::Llama => (32000, 11008, None, 2048),
             Family::Mistral => (32000, 14336, Some(8), 131072),
             Family::Qwen2 | Family::Qwen3 => (151936, 22016, Some(32), 32768),
         };
-        let size = |key, default, most| -> Result<usize> {
-            ensure!(!config.has(key) || config.get(key).is_some(), "`{key}` is null, but must be a whole number");
-            Ok(config.count(key, 1, most)?.unwrap_or(default))
-        };
+        let size = |key, default, most| size(config, key, most).map(|size| size.unwrap_or(default));
         let hidden = size("hidden_size", 4096, MAX_WIDTH)?;
         let heads = size("num_attention_heads", 32, MAX_WIDTH)?;
         let kv_heads = nullable(config, "num_key_value_heads", kv_heads, MAX_WIDTH)?.unwrap_or(heads);
@@ -45,7 +61,7 @@ impl Llama {
             kv_heads,
             head_width,
             masks: masks(config, family, size("num_hidden_layers", 32, MAX_LAYERS)?, rotary.max_positions)?,
-            activation: activation(config)?,
+            activation: activation(config, "hidden_act", "silu")?,
             epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             attention_dropout: config.rate("attention_dropout")?.unwrap_or(0.0),
             rotary,
@@ -57,9 +73,8 @@ impl Llama {
         })
     }
 
-    pub(crate) fn end_tokens(&self, config: &Fields) -> Result<Vec<u32>> {
-        let has_default = matches!(self.family, Family::Llama | Family::Mistral) && !config.has("eos_token_id");
-        Ok(config.ids("eos_token_id")?.unwrap_or_else(|| if has_default { vec![2] } else { Vec::new() }))
+    pub(crate) fn default_end_token(&self) -> Option<u32> {
+        matches!(self.family, Family::Llama | Family::Mistral).then_some(2)
     }
 }
 
@@ -140,23 +155,4 @@ fn masks(config: &Fields, family: Family, layers: usize, max_positions: usize) -
             .help("the supported layers are full_attention and sliding_attention")),
     };
     kinds.into_iter().map(mask).collect()
-}
-
-fn activation(config: &Fields) -> Result<Unary> {
-    match config.text("hidden_act")?.unwrap_or("silu").trim().to_lowercase().as_str() {
-        "silu" | "swish" => Ok(Unary::Silu),
-        "relu" => Ok(Unary::Relu),
-        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Unary::GeluTanh),
-        "sigmoid" => Ok(Unary::Sigmoid),
-        "tanh" => Ok(Unary::Tanh),
-        other => Err(Error::bad(format!("`hidden_act` is `{other}`, which is not supported"))
-            .help("the supported activations are silu, relu, gelu_pytorch_tanh, sigmoid and tanh")),
-    }
-}
-
-fn stored_type(config: &Fields) -> Result<DType> {
-    let key = if config.get("dtype").is_some() { "dtype" } else { "torch_dtype" };
-    let text = config.text(key)?.unwrap_or("float32");
-    let dtype = text.parse::<DType>().ok().filter(|dtype| dtype.is_float());
-    dtype.ok_or_else(|| Error::bad(format!("`{key}` is `{text}`, but must be bfloat16, float16 or float32")))
 }

@@ -1,20 +1,22 @@
 //! Llama and the families that differ from it only in details: Mistral, Qwen2 and Qwen3.
 
 mod config;
-mod family;
 
 use shardwright_ir::{Binary, DType, Mask, Unary, ValueId};
 
-use self::family::Family;
 use crate::error::Result;
-use crate::net::{Net, Types};
-use crate::recipe::Role;
+use crate::net::{Net, Projection, Types};
 use crate::rotary::Rotary;
 use crate::sequence::{Attention, Sequence, Task};
 use crate::{Checkpoint, Decoder};
 
-const EMBEDDING: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
 
 /// A checked config.
 #[derive(Clone, Debug)]
@@ -40,15 +42,18 @@ pub(crate) struct Llama {
     stored: DType,
 }
 
+/// Old checkpoints store the rotary frequencies, which transformers also computes afresh.
+pub(crate) fn weight_name(stored: &str) -> Option<String> {
+    (!stored.ends_with("rotary_emb.inv_freq")).then(|| stored.to_owned())
+}
+
 impl Llama {
     pub(crate) fn graph(&self, task: Task<'_>, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
-        let shared = self.shared_table(checkpoint)?;
-        let types = Types { checkpoint, declared: self.stored, task };
-        let (graph, roles) = Net::build(types, |net| {
+        Net::build(Types { checkpoint, declared: self.stored, task }, |net| {
             let sequence = Sequence::declare(net, task)?;
-            let table = net.parameter(shared.unwrap_or(EMBEDDING), &[self.vocabulary, self.hidden], Role::Column)?;
+            let table = net.token_table("model.embed_tokens.weight", [self.vocabulary, self.hidden], self.tied)?;
             let x = net.module("model", |net| {
-                let mut x = net.b.module("embed_tokens", |b| b.embedding(table, sequence.ids, task.dtype()))?;
+                let mut x = net.b.module("embed_tokens", |b| b.embedding(table.weight, sequence.ids, task.dtype()))?;
                 for (index, &mask) in self.masks.iter().enumerate() {
                     x = net.module(&format!("layers.{index}"), |net| self.layer(net, x, sequence, mask))?;
                 }
@@ -57,28 +62,8 @@ impl Llama {
                 let x = sequence.wanted(net, x)?;
                 net.rms_norm("norm", x, self.epsilon)
             })?;
-            let logits = match shared {
-                Some(_) => net.module("lm_head", |net| net.project(x, table, None))?,
-                None => net.linear("lm_head", x, self.vocabulary, Role::Column, false)?,
-            };
+            let logits = net.head(table, x)?;
             sequence.finish(net, logits)
-        })?;
-        if let Some(checkpoint) = checkpoint {
-            // Old checkpoints store the rotary frequencies, which transformers also computes afresh.
-            checkpoint.check(&graph, |name| name.ends_with("rotary_emb.inv_freq") || name == HEAD)?;
-        }
-        Ok(Decoder { graph, roles })
-    }
-
-    /// The name of the one table that is both embedding and head, if there is one.
-    ///
-    /// As in transformers, a tied table may be stored under either name, and two that differ stay apart.
-    fn shared_table(&self, checkpoint: Option<&Checkpoint>) -> Result<Option<&'static str>> {
-        Ok(match checkpoint.filter(|checkpoint| checkpoint.has(HEAD)) {
-            _ if !self.tied => None,
-            None => Some(EMBEDDING),
-            Some(checkpoint) if !checkpoint.has(EMBEDDING) => Some(HEAD),
-            Some(checkpoint) => checkpoint.equal(EMBEDDING, HEAD)?.then_some(EMBEDDING),
         })
     }
 
@@ -94,7 +79,7 @@ impl Llama {
     fn attention(&self, net: &mut Net<'_>, x: ValueId, sequence: Sequence, mask: Mask) -> Result<ValueId> {
         let Sequence { batch, tokens, positions, .. } = sequence;
         let mut project = |name, heads: usize| -> Result<ValueId> {
-            let flat = net.linear(name, x, heads * self.head_width, Role::Column, self.qkv_bias)?;
+            let flat = net.linear(name, x, heads * self.head_width, Projection::Column, self.qkv_bias)?;
             Ok(net.b.reshape(flat, [batch, tokens, heads.into(), self.head_width.into()])?)
         };
         let q = project("q_proj", self.heads)?;
@@ -108,14 +93,14 @@ impl Llama {
         let scale = (self.head_width as f64).sqrt().recip() as f32;
         let heads = sequence.attend(net, [q, k, v], Attention { mask, scale, dropout: self.attention_dropout })?;
         let flat = net.b.reshape(heads, [batch, tokens, (self.heads * self.head_width).into()])?;
-        net.linear("o_proj", flat, self.hidden, Role::Row, self.output_bias)
+        net.linear("o_proj", flat, self.hidden, Projection::Row, self.output_bias)
     }
 
     fn mlp(&self, net: &mut Net<'_>, x: ValueId) -> Result<ValueId> {
-        let gate = net.linear("gate_proj", x, self.inner, Role::Column, self.mlp_bias)?;
-        let up = net.linear("up_proj", x, self.inner, Role::Column, self.mlp_bias)?;
+        let gate = net.linear("gate_proj", x, self.inner, Projection::Column, self.mlp_bias)?;
+        let up = net.linear("up_proj", x, self.inner, Projection::Column, self.mlp_bias)?;
         let gate = net.b.module("act_fn", |b| b.unary(self.activation, gate))?;
         let gated = net.b.binary(Binary::Mul, gate, up)?;
-        net.linear("down_proj", gated, self.hidden, Role::Row, self.mlp_bias)
+        net.linear("down_proj", gated, self.hidden, Projection::Row, self.mlp_bias)
     }
 }

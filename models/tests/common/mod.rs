@@ -8,7 +8,7 @@ use serde_json::Value;
 use shardwright_models::{Error, Model, Progress};
 use tempfile::TempDir;
 
-pub(crate) const FIXTURES: [&str; 5] = ["llama2", "llama3", "mistral", "qwen2", "qwen3"];
+pub(crate) const FIXTURES: [&str; 7] = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "gpt2", "gpt2_bare"];
 
 pub(crate) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)

@@ -1,52 +1,20 @@
-//! Which family a config belongs to, and whether it asks for anything that the family's graph would leave out.
+//! What the configs of all families share: limits, common fields, and the requests that a graph would leave out.
 
 use serde_json::Value;
+use shardwright_ir::{DType, Unary};
 
 use crate::error::{Error, Result, ensure, nearest};
 use crate::json::{Fields, brief, number};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Family {
-    Llama,
-    Mistral,
-    Qwen2,
-    Qwen3,
-}
+// Within these limits a graph stays under the limit on nodes, and a model's bytes fit in 64 bits with room to spare.
+pub(crate) const MAX_LAYERS: usize = 1 << 12;
+pub(crate) const MAX_WIDTH: usize = 1 << 20;
+pub(crate) const MAX_HEAD_WIDTH: usize = 1 << 12;
+pub(crate) const MAX_VOCABULARY: usize = 1 << 24;
 
-const FAMILIES: [(Family, &str); 4] =
-    [(Family::Llama, "llama"), (Family::Mistral, "mistral"), (Family::Qwen2, "qwen2"), (Family::Qwen3, "qwen3")];
-const SUPPORTED: &str =
-    "the supported model types are llama, mistral, qwen2 and qwen3, as dense causal language models";
-const EXPERT_COUNTS: [&str; 4] = ["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"];
-
-/// The keys that we read. A near miss of one is a slip, which would otherwise select its default in silence.
-const KEYS: [&str; 25] = [
-    "architectures",
-    "attention_bias",
-    "attention_dropout",
-    "eos_token_id",
-    "head_dim",
-    "hidden_act",
-    "hidden_size",
-    "intermediate_size",
-    "layer_types",
-    "max_position_embeddings",
-    "max_window_layers",
-    "mlp_bias",
-    "model_type",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "num_key_value_heads",
-    "rms_norm_eps",
-    "rope_parameters",
-    "rope_scaling",
-    "rope_theta",
-    "sliding_window",
-    "tie_word_embeddings",
-    "torch_dtype",
-    "use_sliding_window",
-    "vocab_size",
-];
+/// The keys that every family reads.
+const COMMON_KEYS: [&str; 6] =
+    ["architectures", "eos_token_id", "model_type", "tie_word_embeddings", "torch_dtype", "vocab_size"];
 
 /// Keys that change what a model computes: the one number that does not, if any, and the feature that they ask for.
 const REFUSED: [(&str, Option<f64>, &str); 21] = [
@@ -73,38 +41,32 @@ const REFUSED: [(&str, Option<f64>, &str); 21] = [
     ("logits_scaling", Some(1.0), "scaled logits"),
 ];
 
-impl Family {
-    /// The family of a config whose graph we can build faithfully.
-    pub(super) fn of(config: &Fields) -> Result<Self> {
-        let classes = config.texts("architectures")?.unwrap_or_default();
-        let named = config.text("model_type")?.or_else(|| classes.first()?.split("For").next());
-        let Some(named) = named else {
-            refuse_slips(config)?;
-            return Err(Error::bad("it has neither `model_type` nor `architectures`")
-                .help("give the config.json that transformers saves with a model"));
-        };
-        for key in EXPERT_COUNTS {
-            if let Some(experts) = config.get(key).filter(|&experts| !is_off(experts)) {
-                let cause = format!("`{named}` is a mixture of experts (`{key}` is {})", brief(experts));
-                return Err(Error::bad(format!("{cause}, which is not supported")).help(SUPPORTED));
-            }
-        }
-        let Some(&(family, name)) = FAMILIES.iter().find(|(_, name)| name.eq_ignore_ascii_case(named.trim())) else {
-            return Err(Error::bad(format!("the architecture `{named}` is not supported")).help(SUPPORTED));
-        };
-        let expected = format!("{family:?}ForCausalLM");
-        ensure!(
-            classes.is_empty() || classes.iter().any(|class| class.trim().eq_ignore_ascii_case(&expected)),
-            "`architectures` is {}, but a {name} model is supported only as {expected}", classes.join(", ");
-            "{SUPPORTED}"
-        );
-        refuse_features(config)?;
-        refuse_slips(config)?;
-        Ok(family)
+/// A count that may be left out, but not `null`.
+pub(crate) fn size(config: &Fields, key: &str, most: usize) -> Result<Option<usize>> {
+    ensure!(!config.is_null(key), "`{key}` is null, but must be a whole number");
+    config.count(key, 1, most)
+}
+
+pub(crate) fn activation(config: &Fields, key: &str, default: &str) -> Result<Unary> {
+    match config.text(key)?.unwrap_or(default).trim().to_lowercase().as_str() {
+        "silu" | "swish" => Ok(Unary::Silu),
+        "relu" => Ok(Unary::Relu),
+        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" | "gelu_python_tanh" | "gelu_accurate" => Ok(Unary::GeluTanh),
+        "sigmoid" => Ok(Unary::Sigmoid),
+        "tanh" => Ok(Unary::Tanh),
+        other => Err(Error::bad(format!("`{key}` is `{other}`, which is not supported"))
+            .help("the supported activations are silu, relu, gelu_new (the tanh approximation), sigmoid and tanh")),
     }
 }
 
-fn refuse_features(config: &Fields) -> Result<()> {
+pub(crate) fn stored_type(config: &Fields) -> Result<DType> {
+    let key = if config.get("dtype").is_some() { "dtype" } else { "torch_dtype" };
+    let text = config.text(key)?.unwrap_or("float32");
+    let dtype = text.parse::<DType>().ok().filter(|dtype| dtype.is_float());
+    dtype.ok_or_else(|| Error::bad(format!("`{key}` is `{text}`, but must be bfloat16, float16 or float32")))
+}
+
+pub(crate) fn refuse_features(config: &Fields) -> Result<()> {
     ensure!(
         config.get("auto_map").is_none_or(is_off),
         "`auto_map` says that the model is defined by its own Python code, which cannot be run here";
@@ -126,19 +88,22 @@ fn refuse_features(config: &Fields) -> Result<()> {
     Ok(())
 }
 
+/// A near miss of a key that the family reads is a slip, which would otherwise select its default in silence.
+///
 /// Other unknown keys pass, as they do in transformers: real configs carry many notes from the tools that wrote them.
-fn refuse_slips(config: &Fields) -> Result<()> {
+pub(crate) fn refuse_slips(config: &Fields, own: &[&str]) -> Result<()> {
+    let keys = [own, &COMMON_KEYS].concat();
     // Real keys that happen to be close to ours, such as `bos_token_id` to `eos_token_id`.
-    let is_real = |key: &str| KEYS.contains(&key) || key.ends_with("_token_id") || key == "use_bias";
+    let is_real = |key: &str| keys.contains(&key) || key.ends_with("_token_id") || key == "use_bias";
     for (key, _) in config.iter().filter(|(key, _)| !is_real(key)) {
-        if let Some(meant) = nearest(key, KEYS, 2).filter(|meant| !config.has(meant)) {
+        if let Some(meant) = nearest(key, &keys, 2).filter(|meant| !config.has(meant)) {
             return Err(Error::bad(format!("unknown key `{key}`")).help(format!("did you mean `{meant}`?")));
         }
     }
     Ok(())
 }
 
-fn is_off(value: &Value) -> bool {
+pub(crate) fn is_off(value: &Value) -> bool {
     match value {
         Value::Object(fields) => fields.is_empty(),
         Value::Array(items) => items.is_empty(),
