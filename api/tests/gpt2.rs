@@ -6,13 +6,16 @@ use std::collections::BTreeMap;
 
 use common::{fixture, likeliest, list, on_cpus, open};
 use serde_json::Value;
-use shardwright::ir::{Builder, DType, Tensor};
+use shardwright::ir::{Builder, DType, Layout, Tensor};
 use shardwright::{Cluster, Generation, Generator, Options, Planned, Recipe, generate, plan, plan_graph, verify};
 
-const FUSED: &str = "transformer.h.1.attn.c_attn.weight";
-
-fn layout(planned: &Planned, weight: &str) -> String {
-    planned.report().unwrap().layouts[&format!("transformer.h.1.{weight}")].clone()
+#[track_caller]
+fn assert_held(planned: &Planned, module: &str, expected: &str) {
+    let (graph, stage) = (planned.graph(), &planned.plan().stages[0]);
+    let weight = graph.find(&format!("transformer.h.1.{module}.weight")).unwrap();
+    let (ty, found) = (graph.ty(weight), &stage.nodes[weight.index()].result.from);
+    let same = *found == Layout::parse(expected, ty, &stage.mesh).unwrap();
+    assert!(same, "on {}, {module} is {}, not {expected}", stage.mesh, found.text(ty, &stage.mesh));
 }
 
 /// Beside the layers' all-reduces, a split vocabulary takes one for the embedding and one gather of the logits.
@@ -61,7 +64,7 @@ fn tensor_parallelism_splits_five_heads_as_three_and_two_in_each_part() {
     options.recipe = Some(Recipe::Tp);
     let planned = plan(&open(&fixture("gpt2")), &options).unwrap();
     let (graph, stage) = (planned.graph(), &planned.plan().stages[0]);
-    let weight = graph.find(FUSED).unwrap();
+    let weight = graph.find("transformer.h.1.attn.c_attn.weight").unwrap();
     let shard = |rank| stage.nodes[weight.index()].result.from.shard(graph.ty(weight), &stage.mesh, rank);
     assert_eq!(shard(0).ranges(1), [0..24, 40..64, 80..104]);
     assert_eq!(shard(1).ranges(1), [24..40, 64..80, 104..120]);
@@ -73,14 +76,14 @@ fn the_recipes_give_megatrons_plan_whether_or_not_the_heads_divide() {
         let mut options = on_cpus(&format!("tp={ranks}"), [2, 64, 8]);
         options.recipe = Some(Recipe::Tp);
         let planned = plan(&open("gpt2"), &options).unwrap();
-        assert_eq!(layout(&planned, "attn.c_attn.weight"), "(None, tp@3x12x64)");
+        assert_held(&planned, "attn.c_attn", "(None, tp@3x12x64)");
         assert_megatron(&planned, 12);
 
         let mut options = on_cpus(&format!("dp=2,tp={ranks}"), [2, 64, 8]);
         options.recipe = Some(Recipe::FsdpTp);
         let planned = plan(&open("gpt2"), &options).unwrap();
         let report = planned.report().unwrap();
-        assert_eq!(layout(&planned, "attn.c_attn.weight"), "(dp, tp@3x12x64)");
+        assert_held(&planned, "attn.c_attn", "(dp, tp@3x12x64)");
         assert_eq!((report.collectives["all_reduce"], report.collectives["all_to_all"]), (25, 0), "{report}");
     }
 }
@@ -89,7 +92,7 @@ fn the_recipes_give_megatrons_plan_whether_or_not_the_heads_divide() {
 fn the_search_finds_megatrons_plan() {
     for ranks in ["tp=2", "tp=3", "tp=4"] {
         let planned = plan(&open("gpt2"), &on_cpus(ranks, [1, 16, 64])).unwrap();
-        assert_eq!(layout(&planned, "attn.c_attn.weight"), "(None, tp@3x12x64)");
+        assert_held(&planned, "attn.c_attn", "(None, tp@3x12x64)");
         assert_megatron(&planned, 12);
     }
 }
@@ -107,7 +110,7 @@ fn styles_follow_a_weights_inputs_and_outputs_and_a_fused_ones_heads() {
         ("tp=2", "mlp.c_fc", "colwise", "(None, tp)"),
     ] {
         let options = hinted(mesh, &[(&format!("...{module}"), style)]);
-        assert_eq!(layout(&plan(&model, &options).unwrap(), &format!("{module}.weight")), weight, "{style} on {mesh}");
+        assert_held(&plan(&model, &options).unwrap(), module, weight);
         assert!(verify(&model, &options, None).unwrap().matches, "{module}={style} on {mesh}");
     }
     let megatron = [("...c_attn", "colwise"), ("...c_fc", "colwise"), ("...c_proj", "rowwise")];
