@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use common::{fixture, likeliest, list, on_cpus, open};
 use serde_json::Value;
-use shardwright::ir::{Builder, DType, Layout, Tensor};
+use shardwright::ir::{Builder, DType, Layout, Mesh, Tensor};
 use shardwright::{Cluster, Generation, Generator, Options, Planned, Recipe, generate, plan, plan_graph, verify};
 
 #[track_caller]
@@ -72,19 +72,35 @@ fn tensor_parallelism_splits_five_heads_as_three_and_two_in_each_part() {
 
 #[test]
 fn the_recipes_give_megatrons_plan_whether_or_not_the_heads_divide() {
+    // With one token to a replica, no all-reduce can become the two halves of sequence parallelism.
     for ranks in [2, 4, 5, 8] {
-        let mut options = on_cpus(&format!("tp={ranks}"), [2, 64, 8]);
+        let mut options = on_cpus(&format!("tp={ranks}"), [1, 1, 8]);
         options.recipe = Some(Recipe::Tp);
         let planned = plan(&open("gpt2"), &options).unwrap();
         assert_held(&planned, "attn.c_attn", "(None, tp@3x12x64)");
         assert_megatron(&planned, 12);
 
-        let mut options = on_cpus(&format!("dp=2,tp={ranks}"), [2, 64, 8]);
+        let mut options = on_cpus(&format!("dp=2,tp={ranks}"), [2, 1, 8]);
         options.recipe = Some(Recipe::FsdpTp);
         let planned = plan(&open("gpt2"), &options).unwrap();
         let report = planned.report().unwrap();
         assert_held(&planned, "attn.c_attn", "(dp, tp@3x12x64)");
         assert_eq!((report.collectives["all_reduce"], report.collectives["all_to_all"]), (25, 0), "{report}");
+    }
+}
+
+#[test]
+fn with_long_sequences_and_dropout_the_recipes_still_compute_by_heads() {
+    let training = open("gpt2").loss_graph(4, 1024, DType::F32, None).unwrap();
+    let graph = training.graph();
+    let weight = graph.find("transformer.h.1.attn.c_attn.weight").unwrap();
+    let (projection, operand) = graph.users(weight).next().unwrap();
+    for (recipe, mesh) in [(Recipe::Tp, "tp=4"), (Recipe::Tp, "tp=5"), (Recipe::FsdpTp, "dp=2,tp=5")] {
+        let (mesh, mut options) = (mesh.parse::<Mesh>().unwrap(), Options::default());
+        (options.cluster, options.mesh) = (Some(Cluster::cpu(mesh.ranks(), 64 << 30).unwrap()), Some(mesh.clone()));
+        let planned = plan_graph(graph.clone(), &[], &training.pins(recipe, &mesh).unwrap(), &options).unwrap();
+        let read = planned.plan().stages[0].nodes[projection.index()].operands[operand].to();
+        assert_eq!(*read, Layout::parse("(None, tp@3x12x64)", graph.ty(weight), &mesh).unwrap(), "{recipe} on {mesh}");
     }
 }
 
