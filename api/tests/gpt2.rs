@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use common::{fixture, likeliest, list, on_cpus, open};
-use serde_json::Value;
+use serde_json::{Value, json};
 use shardwright::ir::{Builder, DType, Layout, Mesh, Tensor};
 use shardwright::{Cluster, Generation, Generator, Options, Planned, Recipe, generate, plan, plan_graph, verify};
 
@@ -35,7 +35,7 @@ fn hinted(mesh: &str, hints: &[(&str, &str)]) -> Options {
     options
 }
 
-/// Plain chunks of the fused output 1 to 6 would leave two ranks with the queries 1 and 4.
+/// If each of two ranks cut its plain chunk of the fused output 1 to 6 in three, the queries would be 1 and 4.
 #[test]
 fn a_fused_projection_keeps_its_parts_apart() {
     let mut b = Builder::new();
@@ -46,16 +46,18 @@ fn a_fused_projection_keeps_its_parts_apart() {
         let part = b.slice(parts, 1, index..index + 1).unwrap();
         b.output(name, part).unwrap();
     }
-    let mut options = Options::default();
-    (options.cluster, options.mesh) = (Some(Cluster::cpu(2, 1 << 30).unwrap()), "tp=2".parse().ok());
-    options.hints.parallelize_module("qkv", "colwise");
-    let planned = plan_graph(b.finish().unwrap(), &[], &[], &options).unwrap();
-    assert_eq!(planned.report().unwrap().layouts["qkv.weight"], "(None, tp@3x2x1)");
-
+    let graph = b.finish().unwrap();
     let weight = Tensor::from_f32(&[1, 6], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap();
-    let mut session = planned.session(&BTreeMap::from([("qkv.weight".to_owned(), weight)])).unwrap();
-    let outputs = session.run(&[("x", &Tensor::from_f32(&[1, 1], &[1.0]).unwrap())]).unwrap();
-    assert_eq!(outputs.iter().map(Tensor::to_f32).collect::<Vec<_>>(), [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]);
+    let (weights, x) =
+        (BTreeMap::from([("qkv.weight".to_owned(), weight)]), Tensor::from_f32(&[1, 1], &[1.0]).unwrap());
+    for layout in ["(None, tp@3x2x1)", "(None, tp@3x2)", "(None, tp)"] {
+        let mut options = Options::default();
+        (options.cluster, options.mesh) = (Some(Cluster::cpu(2, 1 << 30).unwrap()), "tp=2".parse().ok());
+        options.hints.mark_sharding("qkv.weight", layout).mark_sharding("qkv", layout);
+        let mut session = plan_graph(graph.clone(), &[], &[], &options).unwrap().session(&weights).unwrap();
+        let parts: Vec<_> = session.run(&[("x", &x)]).unwrap().iter().map(Tensor::to_f32).collect();
+        assert_eq!(parts, [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], "{layout}");
+    }
 }
 
 #[test]
@@ -121,6 +123,7 @@ fn styles_follow_a_weights_inputs_and_outputs_and_a_fused_ones_heads() {
         ("tp=2", "attn.c_attn", "colwise(output=S2)", "(None, tp@3x5x8)"),
         ("tp=2", "attn.c_attn", "colwise_gather_output", "(None, tp@3x5x8)"),
         ("dp=2,tp=2", "attn.c_attn", "colwise", "(None, tp@3x5x8)"),
+        ("dp=2,tp=3", "attn.c_attn", "colwise(output=R)", "(None, tp@3x5x8)"),
         ("tp=2", "attn.c_attn", "rowwise", "(tp, None)"),
         ("tp=2", "attn.c_proj", "rowwise", "(tp@5x8, None)"),
         ("tp=2", "mlp.c_fc", "colwise", "(None, tp)"),
@@ -131,9 +134,6 @@ fn styles_follow_a_weights_inputs_and_outputs_and_a_fused_ones_heads() {
     }
     let megatron = [("...c_attn", "colwise"), ("...c_fc", "colwise"), ("...c_proj", "rowwise")];
     assert_megatron(&plan(&model, &hinted("tp=2", &megatron)).unwrap(), 2);
-
-    let refused = plan(&model, &hinted("dp=2,tp=2", &[("...c_attn", "colwise(output=R)")])).unwrap_err().to_string();
-    assert!(refused.contains("c_attn` is fused") && refused.contains("mark the weight"), "{refused}");
 }
 
 #[test]
@@ -157,6 +157,22 @@ fn seeded_weights_verify_at_the_default_tolerance() {
     options.recipe = Some(Recipe::FsdpTp);
     let verified = verify(&open(&(fixture("gpt2") + "/config.json")), &options, None).unwrap();
     assert!(verified.matches, "{}", verified.max_abs_error);
+}
+
+#[test]
+fn the_recipes_work_with_one_head_and_with_heads_of_one_element() {
+    let folder = tempfile::tempdir().unwrap();
+    for heads in [1, 2, 6] {
+        let path = folder.path().join("config.json");
+        let config = json!({"model_type": "gpt2", "n_layer": 1, "n_embd": 6, "n_head": heads, "vocab_size": 11});
+        std::fs::write(&path, config.to_string()).unwrap();
+        for mesh in ["dp=2,tp=2", "dp=3,tp=3", "dp=1,tp=6"] {
+            let mut options = on_cpus(mesh, [3, 4, 2]);
+            options.recipe = Some(Recipe::FsdpTp);
+            let verified = verify(&open(path.to_str().unwrap()), &options, None);
+            assert!(verified.unwrap_or_else(|error| panic!("{heads} heads on {mesh}: {error}")).matches);
+        }
+    }
 }
 
 #[test]

@@ -91,6 +91,6 @@ impl Decoder {
     /// A recipe as constraints on the search. The mesh needs the axes that the recipe names.
     /// Along any other, the weights are replicated.
     pub fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>, Error> {
-        self.roles.pins(&self.graph, recipe, mesh)
+        self.roles.pins(recipe, mesh)
     }
 }

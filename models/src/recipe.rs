@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use shardwright_ir::{Axis, Demand, Graph, Layout, Mesh, Pin, Placement, Split, TensorType, ValueId};
+use shardwright_ir::{Axis, Demand, Mesh, Pin, Placement, ValueId};
 
 use crate::error::{Error, Result};
 
@@ -79,54 +79,46 @@ pub(crate) struct Roles {
 }
 
 impl Roles {
-    pub(crate) fn pins(&self, graph: &Graph, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>> {
-        let dp = (recipe != Recipe::Tp).then(|| recipe.axis(mesh, "dp")).transpose()?;
-        let tp = matches!(recipe, Recipe::Tp | Recipe::FsdpTp).then(|| recipe.axis(mesh, "tp")).transpose()?;
+    pub(crate) fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>> {
         let mut pins = Vec::new();
-        for &(value, role) in &self.parameters {
-            // How the weight is held, and how it is read, along each axis.
-            let mut along = Vec::new();
-            if let Some(dp) = dp {
-                let whole = Demand::Held(dp, Placement::Replicate);
-                let held = if recipe == Recipe::Ddp { whole } else { Demand::Chunked(dp, 0) };
-                along.push((held, Some(Demand::Read(dp, Placement::Replicate))));
+        if recipe != Recipe::Tp {
+            let dp = recipe.axis(mesh, "dp")?;
+            for &(value, role) in &self.parameters {
+                // Plain chunks cannot lie within a split of the heads, and a fused bias has no other dim.
+                let whole =
+                    recipe == Recipe::Ddp || (recipe == Recipe::FsdpTp && matches!(role, Role::Fused { dim: 0, .. }));
+                let held = if whole { Demand::Held(dp, Placement::Replicate) } else { Demand::Chunked(dp, 0) };
+                pins.push(Pin::new(value, held));
+                pins.push(Pin::new(value, Demand::Read(dp, Placement::Replicate)));
             }
-            let as_stored = |axis, placement| {
-                (Demand::Held(axis, placement), (role != Role::RowBias).then_some(Demand::Read(axis, placement)))
-            };
-            let mut exact = None;
-            match (tp, role) {
-                (None, _) => {}
-                (Some(tp), Role::Split(dim)) => along.push(as_stored(tp, Placement::Split(dim))),
-                (Some(tp), Role::RowBias | Role::Whole) => along.push(as_stored(tp, Placement::Replicate)),
-                (Some(tp), Role::Fused { dim, parts, unit }) => {
-                    exact = Some(fused_layout(graph.ty(value), Split::on_factor(dim, tp, parts, unit), dp)?);
-                    // With its input whole, the projection has no cheaper way than to read the weight as it is held.
-                    for (user, _) in graph.users(value).filter(|&(_, operand)| operand == 1) {
-                        pins.push(Pin::read_by(user, graph.node(user).operands()[0], tp, Placement::Replicate));
-                    }
+            pins.extend(self.batched.iter().map(|&value| Pin::new(value, Demand::Held(dp, Placement::Split(0)))));
+        }
+        if matches!(recipe, Recipe::Tp | Recipe::FsdpTp) {
+            let tp = recipe.axis(mesh, "tp")?;
+            for &(value, role) in &self.parameters {
+                let placement = match role {
+                    Role::Split(dim) => Placement::Split(dim),
+                    Role::Fused { dim, parts, unit } => Placement::Strided { dim, parts, unit },
+                    Role::RowBias | Role::Whole => Placement::Replicate,
+                };
+                pins.push(Pin::new(value, Demand::Held(tp, placement)));
+                if role != Role::RowBias {
+                    pins.push(Pin::new(value, Demand::Read(tp, placement)));
                 }
             }
-            // Left free, an axis that the recipe does not name would turn it into another recipe.
-            let others = mesh.axes().filter(|&axis| axis.size() > 1 && ![dp, tp].contains(&Some(axis)));
-            along.extend(others.map(|axis| as_stored(axis, Placement::Replicate)));
-            pins.extend(exact.clone().map(|layout| Pin::new(value, Demand::Layout(layout))));
-            for (held, read) in along {
-                let demands = exact.is_none().then_some(held).into_iter().chain(read);
-                pins.extend(demands.map(|demand| Pin::new(value, demand)));
-            }
         }
-        if let Some(dp) = dp {
-            pins.extend(self.batched.iter().map(|&value| Pin::new(value, Demand::Held(dp, Placement::Split(0)))));
+        // Left free, an axis that the recipe does not name would turn it into another recipe.
+        let named = |axis: Axis| match mesh.name(axis).as_str() {
+            "dp" => recipe != Recipe::Tp,
+            "tp" => matches!(recipe, Recipe::Tp | Recipe::FsdpTp),
+            _ => false,
+        };
+        for axis in mesh.axes().filter(|&axis| axis.size() > 1 && !named(axis)) {
+            for &(value, role) in &self.parameters {
+                pins.push(Pin::new(value, Demand::Held(axis, Placement::Replicate)));
+                pins.extend((role != Role::RowBias).then(|| Pin::new(value, Demand::Read(axis, Placement::Replicate))));
+            }
         }
         Ok(pins)
     }
-}
-
-/// A placement means a dim's leading factor, so a split of the heads inside a fused dim takes a whole layout.
-fn fused_layout(ty: &TensorType, heads: Split, chunks: Option<Axis>) -> Result<Layout> {
-    let several = ty.sizes()[heads.dim].bound() > heads.outer * heads.unit;
-    // A bias has no other dim, so its chunks lie within a rank's heads of each part.
-    let chunks = chunks.map(|axis| Split::on_factor(0, axis, if heads.dim == 0 { heads.outer } else { 1 }, 1));
-    Ok(Layout::new(ty, several.then_some(heads).into_iter().chain(chunks))?)
 }

@@ -18,6 +18,19 @@ pub(crate) fn spread(ty: &TensorType, mesh: &Mesh, axis: Axis, dim: usize) -> Ha
     choices.flat_map(|choice| layouts(ty, mesh, Some((axis, &choice)))).collect()
 }
 
+/// The layouts in which an axis splits the middle of a dim that is viewed as `[outer, _, unit]`.
+pub(crate) fn strided(
+    ty: &TensorType,
+    mesh: &Mesh,
+    axis: Axis,
+    dim: usize,
+    outer: usize,
+    unit: usize,
+) -> HashSet<Layout> {
+    let choice = Choice::Split(vec![Cut { factor: dim, axis, outer, unit }]);
+    layouts(ty, mesh, Some((axis, &choice))).into_iter().collect()
+}
+
 /// The layouts with nothing pending, nested in mesh order and in its reverse. With `forced`, only those in which that
 /// axis makes that choice.
 pub(crate) fn layouts(ty: &TensorType, mesh: &Mesh, forced: Option<(Axis, &Choice)>) -> Vec<Layout> {

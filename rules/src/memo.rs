@@ -8,7 +8,7 @@ use lru::LruCache;
 use shardwright_ir::{Axis, Demand, Graph, Layout, Mesh, Op, Placement, TensorType, ValueId};
 
 use crate::choice::choices;
-use crate::demand::{is_chunked, layouts, spread};
+use crate::demand::{is_chunked, layouts, spread, strided};
 use crate::strategy::{Strategy, combine};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -22,7 +22,7 @@ type OpKey = (Op, Vec<TensorType>, Vec<Axis>);
 #[derive(Debug)]
 pub struct Rules {
     strategies: LruCache<OpKey, Arc<[Strategy]>>,
-    leading: LruCache<(TensorType, Vec<Axis>, Axis, usize), HashSet<Layout>>,
+    placed: LruCache<(TensorType, Vec<Axis>, Axis, Placement), HashSet<Layout>>,
 }
 
 impl Default for Rules {
@@ -34,7 +34,7 @@ impl Default for Rules {
 impl Rules {
     /// An empty cache.
     pub fn new() -> Self {
-        Self { strategies: LruCache::new(CAPACITY), leading: LruCache::new(CAPACITY) }
+        Self { strategies: LruCache::new(CAPACITY), placed: LruCache::new(CAPACITY) }
     }
 
     /// Every strategy of a node on a mesh, in a fixed order, with the replicated one first.
@@ -67,18 +67,24 @@ impl Rules {
             _ => return false,
         };
         match placement {
-            Placement::Split(dim) if dim >= ty.dims() => false,
+            Placement::Split(dim) | Placement::Strided { dim, .. } if dim >= ty.dims() => false,
             _ if axis.size() == 1 => true,
             Placement::Split(dim) if ty.sizes()[dim].bound() <= 1 => layout.placement(axis) == Placement::Replicate,
             // Where other splits leave a rank one index, there is nothing left to chunk.
             Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) && !layout.is_split_on(axis) => {
                 !layout.is_pending_on(axis) && layout.local_shape(ty, &[])[dim] <= 1
             }
+            Placement::Strided { dim, parts, unit } => {
+                let key = (ty.clone(), mesh.axes().collect(), axis, placement);
+                self.placed
+                    .get_or_insert(key, || strided(ty, mesh, axis, dim, parts, unit))
+                    .contains(&layout.resolved())
+            }
             _ if layout.placement(axis) != placement => false,
             Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) => is_chunked(layout, axis, dim),
             Placement::Split(dim) => {
-                let key = (ty.clone(), mesh.axes().collect(), axis, dim);
-                self.leading.get_or_insert(key, || spread(ty, mesh, axis, dim)).contains(&layout.resolved())
+                let key = (ty.clone(), mesh.axes().collect(), axis, placement);
+                self.placed.get_or_insert(key, || spread(ty, mesh, axis, dim)).contains(&layout.resolved())
             }
             _ => true,
         }

@@ -1,6 +1,6 @@
 //! What one style demands of one module, as pins.
 
-use shardwright_ir::{Axis, Demand, Graph, Layout, Mesh, Module, Op, Pin, Placement, Split, ValueId};
+use shardwright_ir::{Axis, Demand, Graph, Mesh, Module, Op, Pin, Placement, ValueId};
 
 use super::style::{Along, Kind, Style};
 use crate::Error;
@@ -35,9 +35,6 @@ impl Site<'_> {
                 let default =
                     if style.kind == Kind::Colwise { Along::FromEnd(1) } else { Along::Fixed(Placement::Replicate) };
                 output = output.or(Some(default));
-                if style.kind == Kind::Colwise && self.module.outputs.iter().any(|&y| self.unfused(y).is_some()) {
-                    output = self.fused_output(output)?;
-                }
             }
             // The output is computed split, and is not pinned to stay so: one gather then serves all its users.
             Kind::Sequence(dim) => {
@@ -70,7 +67,8 @@ impl Site<'_> {
         }
         if let Some(along) = output {
             let placed = self.placed("output", &self.module.outputs, along)?.into_iter();
-            claims.parts.extend(placed.map(|(value, at)| vec![Pin::new(value, Demand::Reached(self.axis, at))]));
+            let reached = |(value, at)| Pin::new(value, Demand::Reached(self.axis, self.by_heads(value, value, 1, at)));
+            claims.parts.extend(placed.map(|placed| vec![reached(placed)]));
         }
         Ok(claims)
     }
@@ -96,19 +94,11 @@ impl Site<'_> {
             let from_end =
                 |value, back| graph.ty(value).dims().checked_sub(back).map_or(Placement::Replicate, Placement::Split);
             let colwise = kind == Kind::Colwise;
-            if let Some(parts) = self.unfused(op).filter(|_| colwise) {
-                pins.push(Pin::read_by(op, x, self.axis, Placement::Replicate));
-                pins.push(Pin::new(parts, Demand::Held(self.axis, from_end(parts, 2))));
-                let bias = bias.filter(|bias| is_weight(bias));
-                for (&weight, back) in [(&weight, if transposed { 2 } else { 1 })].into_iter().chain(bias.zip(Some(1)))
-                {
-                    pins.extend(self.fused_weight(weight, back, parts)?);
-                }
-                continue;
-            }
-            pins.extend(self.weight(weight, from_end(weight, if colwise == transposed { 2 } else { 1 })));
+            let outputs = |value, back| self.by_heads(op, value, back, from_end(value, back));
+            let back = if colwise == transposed { 2 } else { 1 };
+            pins.extend(self.weight(weight, if colwise { outputs(weight, back) } else { from_end(weight, back) }));
             for &bias in bias.into_iter().filter(|bias| is_weight(bias)) {
-                pins.extend(self.weight(bias, if colwise { from_end(bias, 1) } else { Placement::Replicate }));
+                pins.extend(self.weight(bias, if colwise { outputs(bias, 1) } else { Placement::Replicate }));
             }
             let whole = colwise || *graph.node(op).op() == Op::Embedding;
             pins.push(Pin::read_by(op, x, self.axis, if whole { Placement::Replicate } else { from_end(x, 1) }));
@@ -116,52 +106,30 @@ impl Site<'_> {
         only.map(|_| pins).ok_or_else(unsuited)
     }
 
-    /// The result of a fused projection seen as `[.., parts, heads, width]`, if all that it is used for is to take the
-    /// parts apart. A split of its leading factor would give one rank the queries and another the keys.
-    fn unfused(&self, projected: ValueId) -> Option<ValueId> {
+    /// Moves a split of a fused projection's outputs, which are `back` dims from the end of `value`, to the heads inside
+    /// each part. On the leading factor it would give one rank the queries and another the keys.
+    fn by_heads(&self, projected: ValueId, value: ValueId, back: usize, placement: Placement) -> Placement {
+        match (placement, self.fused_parts(projected)) {
+            (Placement::Split(dim), Some((parts, unit))) if dim + back == self.graph.ty(value).dims() => {
+                Placement::Strided { dim, parts, unit }
+            }
+            _ => placement,
+        }
+    }
+
+    /// The number of parts and the width of a head, if a value is only viewed as `[.., parts, heads, width]` and then
+    /// sliced into its parts.
+    fn fused_parts(&self, projected: ValueId) -> Option<(usize, usize)> {
         let graph = self.graph;
         let [(view, _)] = graph.users(projected).collect::<Vec<_>>()[..] else { return None };
-        let dims = graph.ty(projected).dims();
-        let takes_part = |(user, _)| matches!(graph.node(user).op(), Op::Slice { dim, .. } if dim + 1 == dims);
-        let is_view = *graph.node(view).op() == Op::Reshape
-            && graph.ty(view).dims() == dims + 2
-            && graph.ty(view).sizes().starts_with(graph.ty(projected).sizes().split_last()?.1);
-        let is_linear = matches!(graph.node(projected).op(), Op::MatMul { .. });
-        (is_linear && is_view && graph.users(view).count() > 1 && graph.users(view).all(takes_part)).then_some(view)
-    }
-
-    /// Splits the heads within each part of a fused weight, on the dim that is `back` from its end.
-    ///
-    /// Only a whole layout can say so, and it would bind the other axes too. Where there are any, the split of the
-    /// result leaves the weight no better place.
-    fn fused_weight(&self, weight: ValueId, back: usize, view: ValueId) -> Result<Option<Pin>, Error> {
-        let ty = self.graph.ty(weight);
-        let (Some(dim), &[.., parts, heads, width]) =
-            (ty.dims().checked_sub(back), &self.graph.ty(view).shape(&[])[..])
-        else {
-            return Ok(None);
-        };
-        if !self.is_only_axis() || heads == 1 {
-            return Ok(None);
-        }
-        let layout = Layout::new(ty, [Split::on_factor(dim, self.axis, parts, width)])?;
-        Ok(Some(Pin::new(weight, Demand::Layout(layout))))
-    }
-
-    /// What is left to demand of a fused projection's output, whose split on the last dim is that of its heads.
-    fn fused_output(&self, output: Option<Along>) -> Result<Option<Along>, Error> {
-        let last = self.module.outputs.first().map(|&y| Placement::Split(self.graph.ty(y).dims() - 1));
-        let output = output.filter(|&along| along != Along::FromEnd(1) && Some(along) != last.map(Along::Fixed));
-        if output.is_some() && !self.is_only_axis() {
-            let path = &self.module.path;
-            return Err(Error::bad(format!("`{path}` is fused, so on {} colwise takes no other output", self.mesh))
-                .help("drop the output, or mark the weight with its factors, as in (None, tp@3x12x64)"));
-        }
-        Ok(output)
-    }
-
-    fn is_only_axis(&self) -> bool {
-        self.axis.size() == self.mesh.ranks()
+        let (_, leading) = graph.ty(projected).sizes().split_last()?;
+        let &[parts, heads, width] = graph.ty(view).sizes().strip_prefix(leading)? else { return None };
+        let takes_part = |(user, _)| matches!(graph.node(user).op(), Op::Slice { dim, .. } if *dim == leading.len());
+        let is_fused = *graph.node(view).op() == Op::Reshape
+            && [parts, heads, width].iter().all(|size| size.bound() > 1)
+            && graph.users(view).count() > 1
+            && graph.users(view).all(takes_part);
+        is_fused.then_some((parts.bound(), width.bound()))
     }
 
     /// A weight that is stored one way, and that this module reads as it is stored.

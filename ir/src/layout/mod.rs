@@ -70,6 +70,16 @@ pub enum Placement {
     Split(usize),
     /// The positions hold terms that have yet to be combined. Written `P`, `P(max)` or `P(min)`.
     Pending(Reduction),
+    /// The positions hold different heads of each part of a fused dim, like DTensor's `_StridedShard`. Only a
+    /// [`Pin`](crate::Pin) tells it from [`Split`](Self::Split). It prints as `S1@3x_x64`.
+    Strided {
+        /// The dim, which is viewed as `[parts, heads, unit]`.
+        dim: usize,
+        /// The number of tensors that it joins.
+        parts: usize,
+        /// The width of a head.
+        unit: usize,
+    },
 }
 
 /// How a tensor lies on a mesh: ordered splits for each dim, and the axes over which it is a pending reduction.

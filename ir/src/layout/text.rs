@@ -40,6 +40,7 @@ impl Layout {
             match *placement {
                 Placement::Replicate => {}
                 Placement::Split(dim) => splits.push(Split::new(dim, axis)),
+                Placement::Strided { dim, parts, unit } => splits.push(Split::on_factor(dim, axis, parts, unit)),
                 Placement::Pending(kind) => {
                     ensure!(*reduction.get_or_insert(kind) == kind, "different reductions cannot be pending together");
                     pending.push(axis);
@@ -161,6 +162,7 @@ impl fmt::Display for Placement {
         match self {
             Self::Replicate => f.write_str("R"),
             Self::Split(dim) => write!(f, "S{dim}"),
+            Self::Strided { dim, parts, unit } => write!(f, "S{dim}@{parts}x_x{unit}"),
             Self::Pending(Reduction::Sum) => f.write_str("P"),
             Self::Pending(reduction) => write!(f, "P({reduction})"),
         }

@@ -81,8 +81,10 @@ impl Gpt2 {
     fn attention(&self, net: &mut Net<'_>, x: ValueId, sequence: Sequence, index: usize) -> Result<ValueId> {
         let Sequence { batch, tokens, .. } = sequence;
         let (heads, width) = (self.heads.into(), self.head_width.into());
-        let fused =
-            net.conv1d("c_attn", x, 3 * self.hidden(), Projection::Fused { parts: 3, unit: self.head_width })?;
+        // Heads are a middle factor, which the rules can split, only if they are several and have a width.
+        let by_heads = self.heads.min(self.head_width) > 1;
+        let how = if by_heads { Projection::Fused { parts: 3, unit: self.head_width } } else { Projection::Column };
+        let fused = net.conv1d("c_attn", x, 3 * self.hidden(), how)?;
         // A slice needs its dim whole, so the three parts get a dim of their own and the heads stay free to split.
         let fused = net.b.reshape(fused, [batch, tokens, 3.into(), heads, width])?;
         let mut part = |part: usize| -> Result<ValueId> {
