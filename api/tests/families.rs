@@ -4,8 +4,8 @@ mod common;
 
 use common::{fixture, likeliest, list, on_cpus, open};
 use serde_json::Value;
-use shardwright::ir::DType;
-use shardwright::{Generator, Recipe, plan, verify};
+use shardwright::ir::{DType, Tensor};
+use shardwright::{Generator, Options, Recipe, plan, plan_graph, verify};
 
 /// Three sequences start at different points of transformers' text, and each must predict the rest of it.
 fn matches_transformers(name: &str, ranks: &str, recipe: Option<Recipe>, weight_share: Option<f64>) {
@@ -91,6 +91,34 @@ fn gpt2() {
 #[test]
 fn gpt2_with_bare_names_and_stored_masks() {
     matches_transformers_everywhere("gpt2_bare");
+}
+
+#[test]
+fn loss_graphs_give_transformers_loss_under_every_recipe() {
+    let expected: Value = serde_json::from_slice(&std::fs::read(fixture("training.json")).unwrap()).unwrap();
+    let rows: Vec<Vec<i32>> = list(&expected["input_ids"]);
+    let (batch, tokens) = (rows.len(), rows[0].len());
+    let input = |element: &dyn Fn(&[i32], usize) -> i32| {
+        let elements: Vec<i32> = rows.iter().flat_map(|row| (0..tokens).map(|token| element(row, token))).collect();
+        Tensor::from_i32(&[batch, tokens], &elements).unwrap()
+    };
+    let (ids, positions) = (input(&|row, token| row[token]), input(&|_, token| token as i32));
+    let labels = input(&|row, token| row.get(token + 1).copied().unwrap_or(-100));
+    for (name, steps) in expected["steps"].as_object().unwrap() {
+        let model = open(&fixture(name));
+        let checkpoint = model.checkpoint().unwrap();
+        let training = model.loss_graph(batch, tokens, DType::F32, Some(&checkpoint)).unwrap();
+        for &recipe in Recipe::ALL {
+            let (ranks, mut options) = (on_cpus("dp=3,tp=2", [1; 3]), Options::default());
+            (options.cluster, options.mesh) = (ranks.cluster, ranks.mesh);
+            let pins = training.pins(recipe, options.mesh.as_ref().unwrap()).unwrap();
+            let planned = plan_graph(training.graph().clone(), &[], &pins, &options).unwrap();
+            let mut session = planned.session(&checkpoint).unwrap();
+            let outputs = session.run(&[("input_ids", &ids), ("positions", &positions), ("labels", &labels)]).unwrap();
+            let mean = f64::from(outputs[0].to_f32()[0]) / (batch * (tokens - 1)) as f64;
+            assert!((mean - steps[0]["loss"].as_f64().unwrap()).abs() <= 1e-4, "{name} under {recipe}: {mean}");
+        }
+    }
 }
 
 #[test]
