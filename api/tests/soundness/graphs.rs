@@ -1,11 +1,17 @@
 //! Every strategy of every op, and whole graphs under random plans.
 
-use shardwright_ir::{DType, Op, ValueId};
+use shardwright_ir::{DType, Graph, Op, ValueId};
 use shardwright_rules::Rules;
 
 use crate::dice::for_cases;
 use crate::plans::{Expected, Placed, Planner};
 use crate::sketch::{KINDS, Sketch};
+
+/// An op, and the two nodes that come with it if it is a cross-entropy.
+fn with_helpers(graph: &Graph, value: ValueId) -> Vec<ValueId> {
+    let node = graph.node(value);
+    [if *node.op() == Op::CrossEntropy { &node.operands()[2..] } else { &[] }, &[value]].concat()
+}
 
 fn every_strategy_is_right(meshes: &[&str], cases: u32) {
     for kind in 0..KINDS {
@@ -18,8 +24,10 @@ fn every_strategy_is_right(meshes: &[&str], cases: u32) {
             let value = sketch.op(kind);
             let sample = sketch.sample(&[value], mesh.ranks());
             let (expected, planner) = (Expected::new(&sample), Planner::whimsical(&sample.graph, &mesh, dice));
-            for strategy in Rules::new().strategies(&sample.graph, value, &mesh).iter() {
-                expected.check(&planner.around(value, Placed::by(strategy)));
+            for value in with_helpers(&sample.graph, value) {
+                for strategy in Rules::new().strategies(&sample.graph, value, &mesh).iter() {
+                    expected.check(&planner.around(value, Placed::by(strategy)));
+                }
             }
         });
     }

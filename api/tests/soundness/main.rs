@@ -13,3 +13,4 @@ mod routes;
 mod search;
 mod session;
 mod sketch;
+mod training;

@@ -38,8 +38,8 @@ type Cost<'a> = Box<dyn Fn(&Hop<'_>) -> f64 + 'a>;
 
 /// Joins layouts up with routes.
 pub(crate) struct Planner<'a> {
-    graph: &'a Graph,
-    mesh: &'a Mesh,
+    pub(crate) graph: &'a Graph,
+    pub(crate) mesh: &'a Mesh,
     cost: Cost<'a>,
     routes: RefCell<HashMap<(&'a TensorType, [Layout; 2]), Route>>,
 }
@@ -116,7 +116,7 @@ impl<'a> Planner<'a> {
         Plan::new(self.mesh.clone(), self.graph.values().zip(placed).map(node).collect(), outputs.collect())
     }
 
-    fn route(&self, value: ValueId, from: &Layout, to: &Layout) -> Route {
+    pub(crate) fn route(&self, value: ValueId, from: &Layout, to: &Layout) -> Route {
         if from == to {
             return Route::new(from.clone(), Vec::new());
         }

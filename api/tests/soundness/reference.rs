@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_ir::{Binary, Graph, Op, Reduction, Tensor, Unary};
+use shardwright_ir::{Binary, Graph, Op, Reduction, Scalar, Tensor, Unary};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Array {
@@ -36,22 +36,49 @@ impl Array {
 
 /// The outputs of one run from zero state. `sources` has the inputs and the parameters.
 pub(crate) fn evaluate(graph: &Graph, sources: &BTreeMap<String, Tensor>, sizes: &[usize]) -> Vec<Array> {
+    interpret(graph, &|name| sources[name].to_f32().into_iter().map(f64::from).collect(), sizes, false)
+}
+
+/// The same from elements in f64. In `training`, dropout has the masks of step 0 at seed 0.
+pub(crate) fn interpret(
+    graph: &Graph,
+    source: &dyn Fn(&str) -> Vec<f64>,
+    sizes: &[usize],
+    training: bool,
+) -> Vec<Array> {
     let mut values: Vec<Array> = Vec::new();
-    for node in graph.values().map(|value| graph.node(value)) {
+    for (value, node) in graph.values().map(|value| (value, graph.node(value))) {
+        let kept =
+            |rate: Scalar, index: &[usize]| if training { mask(value.index(), rate.get().into(), index) } else { 1.0 };
         let shape = node.ty().shape(sizes).to_vec();
         let x: Vec<&Array> = node.operands().iter().map(|operand| &values[operand.index()]).collect();
         let elements = match node.op() {
-            Op::Input | Op::Parameter => sources[node.path()].to_f32().into_iter().map(f64::from).collect(),
+            Op::Input | Op::Parameter => source(node.path()),
             Op::State => vec![0.0; shape.iter().product()],
             Op::Reshape | Op::Cast(_) => x[0].elements.clone(),
-            op => indices(&shape).iter().map(|index| element(op, &x, index)).collect(),
+            op => indices(&shape).iter().map(|index| element(op, &x, index, &kept)).collect(),
         };
         values.push(Array { shape, elements });
     }
     graph.outputs().iter().map(|output| values[output.value.index()].clone()).collect()
 }
 
-fn element(op: &Op, x: &[&Array], index: &[usize]) -> f64 {
+/// What dropout multiplies an element by. A resumed run must draw the same masks, so the hash is pinned here.
+fn mask(node: usize, rate: f64, index: &[usize]) -> f64 {
+    let (&last, outer) = index.split_last().unwrap_or((&0, &[]));
+    let key = [0, 0, node].iter().chain(outer).fold(0u64, |key, &number| {
+        let x = key.wrapping_add((number as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ (x >> 31)
+    });
+    let x = (last as u32 ^ key as u32).wrapping_mul(0x9e37_79b1);
+    let x = (x ^ (x >> 16)).wrapping_add((key >> 32) as u32).wrapping_mul(0x7feb_352d);
+    let x = (x ^ (x >> 15)).wrapping_mul(0x846c_a68b);
+    if f64::from(x ^ (x >> 16)) < rate * 2f64.powi(32) { 0.0 } else { 1.0 / (1.0 - rate) }
+}
+
+fn element(op: &Op, x: &[&Array], index: &[usize], kept: &dyn Fn(Scalar, &[usize]) -> f64) -> f64 {
     let last = index.len().saturating_sub(1);
     match *op {
         Op::Unary(function) => unary(function, x[0].at(index)),
@@ -103,14 +130,25 @@ fn element(op: &Op, x: &[&Array], index: &[usize]) -> f64 {
             let (a, b) = (head[pair], head[pair + half]);
             f64::from(scale.get()) * if index[3] < half { a * cos - b * sin } else { b * cos + a * sin }
         }
-        Op::Attention { scale, causal, window, .. } => {
+        Op::Attention { scale, causal, window, dropout, .. } => {
             let position = x.get(3).map_or(index[1], |positions| positions.at(&index[..2]) as usize);
             let seen = |&key: &usize| !causal || (key <= position && window.is_none_or(|size| position - key < size));
             let kv_head = index[2] / (x[0].shape[2] / x[1].shape[2]);
             let keys: Vec<_> = (0..x[1].shape[1]).filter(seen).map(|key| [index[0], key, kv_head, index[3]]).collect();
             let dot = |key| x[0].line(index, 3).iter().zip(x[1].line(key, 3)).map(|(q, k)| q * k).sum::<f64>();
             let scores: Vec<f64> = keys.iter().map(|key| f64::from(scale.get()) * dot(key)).collect();
-            softmax(&scores).iter().zip(&keys).map(|(weight, key)| weight * x[2].at(key)).sum()
+            let kept = |key: usize| kept(dropout, &[index[0], index[1], index[2], key]);
+            softmax(&scores).iter().zip(&keys).map(|(weight, key)| weight * kept(key[1]) * x[2].at(key)).sum()
+        }
+        Op::Dropout { rate, .. } => x[0].at(index) * kept(rate, index),
+        Op::LogitMax | Op::LogitSum | Op::CrossEntropy => {
+            let logits = x[0].line(&[index, &[0]].concat(), index.len());
+            match op {
+                Op::LogitMax => logits.into_iter().fold(f64::NEG_INFINITY, f64::max),
+                Op::LogitSum => logits.iter().map(|logit| (logit - x[1].at(index)).exp()).sum(),
+                _ if x[1].at(index) < 0.0 => 0.0,
+                _ => -softmax(&logits)[x[1].at(index) as usize].ln(),
+            }
         }
         Op::CacheWrite => {
             let writer = (0..x[1].shape[1]).rfind(|&token| x[2].at(&[index[0], token]) as usize == index[1]);
@@ -121,7 +159,9 @@ fn element(op: &Op, x: &[&Array], index: &[usize]) -> f64 {
 }
 
 fn softmax(scores: &[f64]) -> Vec<f64> {
-    scores.iter().map(|own| 1.0 / scores.iter().map(|other| (other - own).exp()).sum::<f64>()).collect()
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let sum: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    scores.iter().map(|score| (score - largest).exp() / sum).collect()
 }
 
 fn unary(function: Unary, x: f64) -> f64 {

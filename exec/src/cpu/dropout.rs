@@ -87,10 +87,12 @@ pub(super) fn run<L: Lanes>(lanes: L, x: &View<'_>, draw: Option<Draw<'_>>, rate
     lanes.enabled(
         #[inline(always)]
         || {
-            for (mut row, out) in out.chunks_exact_mut(length).enumerate() {
-                let mut key = mask.key;
-                for (dim, &length) in outer.iter().enumerate().rev() {
-                    (key, row) = (key.with((start(dim) + row % length) as u64), row / length);
+            let rows = out.len() / length;
+            for (row, out) in out.chunks_exact_mut(length).enumerate() {
+                let (mut key, mut stride) = (mask.key, rows);
+                for (dim, &length) in outer.iter().enumerate() {
+                    stride /= length;
+                    key = key.with((start(dim) + row / stride % length) as u64);
                 }
                 mask.apply(key, start(outer.len()), out);
             }

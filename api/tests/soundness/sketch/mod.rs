@@ -1,5 +1,7 @@
 //! Random graphs, with data for them.
 
+mod lesson;
+
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
@@ -7,10 +9,11 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use shardwright_ir::{Binary, Builder, DType, Error, Graph, Mask, Reduction, Size, Tensor, Unary, ValueId};
 
+pub(crate) use self::lesson::{Lesson, Tensors};
 use crate::dice::Dice;
 
 /// The kinds of op that [`Sketch::op`] adds.
-pub(crate) const KINDS: usize = 16;
+pub(crate) const KINDS: usize = 19;
 const BOUND: usize = 6;
 
 pub(crate) struct Sketch<'a> {
@@ -27,6 +30,8 @@ pub(crate) struct Sketch<'a> {
     pub(crate) dtype: DType,
     /// Multiplies the sizes, for a graph that is only priced.
     pub(crate) scale: usize,
+    /// Whether most operands depend on a weight, and none on state.
+    pub(crate) trains: bool,
 }
 
 /// A graph and what it runs on.
@@ -40,7 +45,18 @@ impl<'a> Sketch<'a> {
     pub(crate) fn new(dice: &'a Dice) -> Self {
         let (b, sources, values) = Default::default();
         let length = 1 + dice.below(BOUND);
-        Self { dice, b, sources, values, run_time: None, length, terms: None, dtype: DType::F32, scale: 1 }
+        Self {
+            dice,
+            b,
+            sources,
+            values,
+            run_time: None,
+            length,
+            terms: None,
+            dtype: DType::F32,
+            scale: 1,
+            trains: false,
+        }
     }
 
     fn size(&mut self) -> Size {
@@ -61,9 +77,12 @@ impl<'a> Sketch<'a> {
     }
 
     fn source(&mut self, dtype: DType, sizes: &[Size], range: Range<i32>) -> ValueId {
+        if self.trains && dtype.is_float() && !self.dice.one_in(6) {
+            return self.weighted(dtype, sizes, range);
+        }
         let name = format!("s{}", self.sources.len());
         let fixed = sizes.iter().all(|size| size.symbol().is_none());
-        let source = if fixed && dtype.is_float() && self.terms.is_none() && !self.dice.one_in(3) {
+        let source = if fixed && dtype.is_float() && self.terms.is_none() && !self.trains && !self.dice.one_in(3) {
             let dtype = if self.values.is_empty() || !self.dice.one_in(3) { dtype } else { DType::Bf16 };
             let weight = self.b.parameter(&name, dtype, sizes.iter().map(|size| size.bound())).unwrap();
             self.sources.push((weight, range));
@@ -136,6 +155,8 @@ impl<'a> Sketch<'a> {
         let value = match kind {
             0..5 => self.arithmetic(kind),
             5..10 => self.by_dim(kind),
+            13 if self.trains => self.by_token(15),
+            16 | 17 => self.by_element(kind),
             _ => self.by_token(kind),
         };
         self.values.push(value.unwrap());
@@ -209,6 +230,18 @@ impl<'a> Sketch<'a> {
         }
     }
 
+    fn by_element(&mut self, kind: usize) -> Result<ValueId, Error> {
+        let mut sizes = self.sizes(kind - 16..=3);
+        let Some(classes) = sizes.pop_if(|_| kind == 17).map(Size::bound) else {
+            let x = self.operand(&sizes, None);
+            return self.b.dropout(x, 0.25);
+        };
+        let classes = classes.max(1);
+        let logits = self.operand(&[&sizes[..], &[classes.into()]].concat(), None);
+        let labels = self.source(DType::I32, &sizes, -1..classes as i32);
+        self.b.cross_entropy(logits, labels)
+    }
+
     fn by_token(&mut self, kind: usize) -> Result<ValueId, Error> {
         let dice = self.dice;
         let sizes = self.sizes(if kind == 10 { 2..=2 } else { 2..=3 });
@@ -236,11 +269,14 @@ impl<'a> Sketch<'a> {
                 self.b.cache_write(state, update, positions)
             }
             _ => {
-                let keys = if kind == 14 { tokens } else { 5.into() };
+                let keys = if matches!(kind, 13 | 15) { 5.into() } else { tokens };
                 let q = self.operand(&heads(kv_heads * group), None);
                 let [k, v] = [0; 2].map(|_| self.operand(&[batch, keys, kv_heads.into(), 4.into()], Some(self.dtype)));
-                let positions = (kind != 14).then(|| self.indices(&sizes[..2], keys));
-                self.b.attention([q, k, v], positions, dice.pick(&[Mask::Causal, Mask::Window(2), Mask::None]), 0.25)
+                let positions = matches!(kind, 13 | 15).then(|| self.indices(&sizes[..2], keys));
+                match dice.pick(&[Mask::Causal, Mask::Window(2), Mask::None]) {
+                    mask if kind == 18 => self.b.attention_with_dropout([q, k, v], mask, 0.25, 0.25),
+                    mask => self.b.attention([q, k, v], positions, mask, 0.25),
+                }
             }
         }
     }
