@@ -196,6 +196,8 @@ fn lives(program: &Program) -> Vec<Life> {
         instruction.touches().for_each(|buffer| touch(buffer, time));
     }
     program.outputs.iter().for_each(|&(_, buffer)| touch(buffer, program.instructions.len()));
+    // The gradients' norm is read after the step, like an output.
+    program.step.iter().for_each(|step| touch(step.squares, program.instructions.len()));
     let lasting = |buffer: usize| program.buffers[buffer].source.as_ref().is_some_and(Source::lasts);
     let life = |(buffer, span): (usize, Option<(usize, usize)>)| span.map(|(first, last)| Life { buffer, first, last });
     let mut lives: Vec<Life> = spans.into_iter().enumerate().filter_map(life).filter(|l| !lasting(l.buffer)).collect();

@@ -57,10 +57,13 @@ impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut known = vec![false; self.buffers.len()];
         let mut declare = |f: &mut fmt::Formatter<'_>, index: usize, written: bool| -> Result<String, fmt::Error> {
-            if !std::mem::replace(&mut known[index], true) {
-                match self.origin(index) {
-                    None if written => return Ok(self.declared(index)),
-                    origin => writeln!(f, "{} = {}", self.declared(index), origin.as_deref().unwrap_or("staging"))?,
+            // A source may be read only through a view of it.
+            for own in [self.buffers[index].owner, index] {
+                if !std::mem::replace(&mut known[own], true) {
+                    match self.origin(own) {
+                        None if written && own == index => return Ok(self.declared(own)),
+                        origin => writeln!(f, "{} = {}", self.declared(own), origin.as_deref().unwrap_or("staging"))?,
+                    }
                 }
             }
             Ok(format!("b{index}"))

@@ -87,6 +87,10 @@ impl Trainer {
             }
         }
         for trained in &step.weights {
+            if buffers[trained.weight].ty.dtype() != DType::F32 {
+                let error = ir::Error::new(format!("`{}` has 16 bits, and no f32 master to update", trained.name));
+                return Err(error.with_help("run the amp pass").into());
+            }
             let moments = trained.moments.iter().enumerate().map(|(index, &buffer)| (Held::Moment(index), buffer));
             let all = [(Held::Weight, trained.weight), (Held::Gradient, trained.gradient)].into_iter().chain(moments);
             kept.insert(trained.name.clone(), all.map(keep).collect());

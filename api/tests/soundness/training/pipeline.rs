@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use shardwright_exec::Trainer;
 use shardwright_ir::{Binary, Collective, DType, Error, NodePlan, Optimizer, Plan, Recompute, Unary, Zero};
 use shardwright_passes::{Action, Instruction, Pass, Pipeline, Program};
 
@@ -43,6 +44,8 @@ fn each_pass_adds_its_own_part() {
     for &pass in Pass::ALL {
         let program = Pipeline::through(pass, &case.graph, &plan, &cpus(&case.mesh)).unwrap().finish().unwrap();
         insta::assert_snapshot!(format!("after_{pass}"), program);
+        // Until it has a master, the 16-bit weight cannot be updated.
+        assert_eq!(Trainer::new(&program, &case.weights).is_ok(), pass >= Pass::Amp);
     }
 }
 
