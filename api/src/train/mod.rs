@@ -22,7 +22,7 @@ use self::export::Exporter;
 use self::ranks::Ranks;
 pub use self::settings::TrainSettings;
 use crate::planning::plan_stored;
-use crate::{Error, ErrorKind, Options, Report, SeededWeights};
+use crate::{Error, ErrorKind, Options, Report, SeededWeights, format_bytes};
 
 /// One step of training.
 #[derive(Clone, Debug, Serialize)]
@@ -98,7 +98,7 @@ pub fn train(
     sizes::check_runs_here(options)?;
     let stored = settings.resume.as_deref().map(Stored::open).transpose()?;
     let mut run = starting_point(model, settings, stored.as_ref())?;
-    let data = settings.data.as_deref().map(|path| Data::read(path, model)).transpose()?;
+    let data = settings.data.as_deref().map(|path| read(path, model, &mut on_event)).transpose()?;
     let mut notes = Vec::from_iter(data.as_ref().and_then(Data::note));
     let digest = data.as_ref().map_or_else(|| run.data_digest.clone(), Data::digest);
     let same_data = digest == run.data_digest;
@@ -114,9 +114,7 @@ pub fn train(
     let planned = plan_stored(model, &options, checkpoint.as_ref())?;
     let sizes = planned.subject.workload.zip(planned.plan.training);
     let (workload, training) = sizes.ok_or_else(|| Error::bad("the plan is not for training a language model"))?;
-    if let Some(data) = &data {
-        data.check_fits(workload.seq, "the plan takes", "plan with a larger --seq, or without one")?;
-    }
+    data.iter().try_for_each(|data| sizes::check_planned(data, workload))?;
     if let Some(stored) = &stored {
         stored.check_weights(model.name(), &planned.graph)?;
         stored.check_optimizer(training.optimizer)?;
@@ -190,6 +188,16 @@ fn starting_point(model: &Model, settings: &TrainSettings, stored: Option<&Store
         return Err(Error::bad("there is no data to train on").help("add --data FILE"));
     }
     Ok(run)
+}
+
+fn read(path: &Path, model: &Model, on_event: &mut impl FnMut(TrainEvent<'_>)) -> Result<Data, Error> {
+    /// Enough to take seconds to tokenize.
+    const LARGE: u64 = 8 << 20;
+    if let Some(bytes) = path.metadata().ok().map(|metadata| metadata.len()).filter(|&bytes| bytes >= LARGE) {
+        let (shown, size) = (path.display(), format_bytes(bytes));
+        on_event(TrainEvent::Note(&format!("reading all {size} of {shown} before the first step")));
+    }
+    Data::read(path, model)
 }
 
 fn whole(weights: &dyn Weights, name: &str) -> Result<Tensor, Error> {

@@ -6,7 +6,8 @@ use shardwright_models::Model;
 use super::TrainSettings;
 use super::checkpoint::Stored;
 use super::data::Data;
-use crate::{Error, Options};
+use crate::workload::Workload;
+use crate::{Error, ErrorKind, Options, format_bytes, machine};
 
 /// The most positions that a sequence of text gets unless asked.
 const DEFAULT_SEQ: usize = 2048;
@@ -55,4 +56,17 @@ pub(super) fn options(
     sized.batch = options.batch.or(run.map(|run| run.batch));
     sized.dtype = options.dtype.or(run.map(|run| run.dtype.parse()).transpose()?);
     Ok(sized)
+}
+
+/// Fails unless the plan takes the data's lines, and a step's inputs fit this machine: no rank's budget counts them.
+pub(super) fn check_planned(data: &Data, Workload { batch, seq, .. }: Workload) -> Result<(), Error> {
+    data.check_fits(seq, "the plan takes", "plan with a larger --seq, or without one")?;
+    // An id, a position and a label for each token.
+    let bytes = (batch as u64).saturating_mul(data.seq(seq) as u64).saturating_mul(3 * size_of::<i32>() as u64);
+    if bytes <= machine::memory() / 2 {
+        return Ok(());
+    }
+    let cause =
+        format!("the tokens of one step take {}, which is over half this machine's memory", format_bytes(bytes));
+    Err(Error::new(ErrorKind::NoFit, cause).help("lower --batch"))
 }

@@ -7,8 +7,8 @@ use shardwright::ir::{DType, Optimizer, Recompute};
 use crate::common::fixture;
 use crate::{Job, assert_close, figures, on};
 
-/// A tiny model is fastest unsplit, so a recipe makes the ranks share the work.
-fn every_combination_matches_one_rank(model: &str, mesh: &str, recipe: Option<Recipe>) {
+/// A tiny model is fastest unsplit, so the batch is pinned to `dp`, and these modules to `tp`.
+fn every_combination_matches_one_rank(model: &str, mesh: &str, styles: &[(&str, &str)]) {
     let job = Job::new(model);
     let mut settings = job.settings(3);
     (settings.learning_rate, settings.clip) = (Some(0.01), Some(1.0));
@@ -16,26 +16,40 @@ fn every_combination_matches_one_rank(model: &str, mesh: &str, recipe: Option<Re
     for (zero, accumulate) in (0..=3).flat_map(|zero| [(zero, 1), (zero, 2)]) {
         for &recompute in Recompute::ALL {
             let mut options = on(mesh, zero, accumulate);
-            (options.train.as_mut().unwrap().recompute, options.recipe) = (Some(recompute), recipe);
+            (options.train.as_mut().unwrap().recompute, options.recipe) = (Some(recompute), Some(Recipe::Ddp));
+            for (pattern, style) in styles {
+                options.hints.parallelize_module(pattern, style);
+            }
             let case = format!("ZeRO {zero}, recompute {recompute}, {accumulate} micro-batches");
-            assert_close(&job.run(&options, &settings), &alone, 1e-4, &case);
+            let trained = shardwright::train(&job.model, &options, &settings, |_| {}).expect(&case);
+            assert_close(&trained.steps, &alone, 1e-4, &case);
+            let ran = trained.plan.training.unwrap();
+            assert_eq!((ran.zero.values().max(), ran.accumulation), (Some(&zero), accumulate), "{case}");
+            assert!(ran.recompute.values().any(|mode| *mode == recompute.to_string()), "{case}");
         }
     }
 }
 
 #[test]
 fn every_combination_on_one_axis_matches_one_rank() {
-    every_combination_matches_one_rank("llama3", "dp=2", Some(Recipe::Ddp));
+    every_combination_matches_one_rank("llama3", "dp=2", &[]);
 }
 
 #[test]
 fn every_combination_on_two_axes_matches_one_rank() {
-    every_combination_matches_one_rank("llama3", "dp=2,tp=2", Some(Recipe::Tp));
+    let styles = [
+        ("model.layers.*.self_attn.q_proj", "colwise@tp"),
+        ("model.layers.*.self_attn.o_proj", "rowwise@tp"),
+        ("model.layers.*.mlp.up_proj", "colwise@tp"),
+        ("model.layers.*.mlp.down_proj", "rowwise@tp"),
+        ("lm_head", "colwise@tp"),
+    ];
+    every_combination_matches_one_rank("llama3", "dp=2,tp=2", &styles);
 }
 
 #[test]
-fn every_combination_with_dropout_and_a_searched_plan_matches_one_rank() {
-    every_combination_matches_one_rank("gpt2_bare", "dp=3", None);
+fn every_combination_with_dropout_and_a_rank_with_no_sequence_matches_one_rank() {
+    every_combination_matches_one_rank("gpt2_bare", "dp=3", &[]);
 }
 
 #[test]

@@ -192,5 +192,5 @@ fn a_checkpoint_of_version_1_still_resumes() {
     let job = Job::on(folder.join("config.json").to_str().unwrap(), []);
     let (mut settings, mut options) = (TrainSettings::new(4), on("3", 1, 1));
     (settings.data, settings.resume, options.batch) = (Some(folder.join("data.jsonl")), Some(folder), None);
-    assert_close(&job.run(&options, &settings), &[[0.0, 0.0], [0.0, 0.0]], 1e-4, "version 1");
+    assert_close(&job.run(&options, &settings), &[[2.27327, 1.767948], [2.187199, 1.599077]], 1e-4, "version 1");
 }

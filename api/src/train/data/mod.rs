@@ -165,7 +165,7 @@ impl Data {
     /// What the user should know of lines that are not trained on.
     pub(super) fn note(&self) -> Option<String> {
         let (count, first) = self.passed_over;
-        let others = if count > 1 { format!(", as are {} more such lines", count - 1) } else { String::new() };
+        let others = if count > 1 { format!(" ({count} such lines in all)") } else { String::new() };
         (count > 0)
             .then(|| format!("{}: the text has no token to predict, and is passed over{others}", self.place(first)))
     }

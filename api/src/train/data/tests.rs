@@ -83,7 +83,7 @@ fn a_text_with_no_target_is_passed_over_with_a_note() {
     assert!(
         data.note()
             .unwrap()
-            .ends_with("line 2: the text has no token to predict, and is passed over, as are 1 more such lines")
+            .ends_with("line 2: the text has no token to predict, and is passed over (2 such lines in all)")
     );
 }
 
