@@ -2,11 +2,13 @@
 
 use serde::Serialize;
 use shardwright_comm::Cluster;
-use shardwright_ir::{DType, Mesh, Weights};
+use shardwright_exec::{Held, Hyperparameters, Trainer};
+use shardwright_ir::{DType, Mesh, Tensor, Training, Weights};
 use shardwright_models::Model;
 use shardwright_passes::Program;
-use shardwright_search::{Candidate, Limits, Search};
+use shardwright_search::{Candidate, Limits};
 
+use crate::planned::check_room;
 use crate::planning::plan_stored;
 use crate::seeded::mix;
 use crate::workload::Workload;
@@ -14,6 +16,8 @@ use crate::{Error, Generator, Options, Planned, Report, SeededWeights};
 
 /// Every decode step runs the same instructions, so a few stand for all.
 const DECODE_STEPS: usize = 4;
+/// In f16, the loss scale may halve so many times before the gradients fit.
+const SCALINGS: usize = 24;
 
 /// The result of [`verify`]. It serialises as the `--json` of `shardwright verify`.
 #[derive(Clone, Debug, Serialize)]
@@ -21,7 +25,7 @@ const DECODE_STEPS: usize = 4;
 pub struct Verified {
     /// Whether the error is within the tolerance.
     pub matches: bool,
-    /// The largest difference between any two logits. If either side is not finite, it is the largest f32.
+    /// The largest difference between any two logits, or in training any two gradients or losses. If either side is not finite, it is the largest f32.
     pub max_abs_error: f32,
     /// The tolerance that was applied.
     pub tolerance: f32,
@@ -32,10 +36,10 @@ pub struct Verified {
 }
 
 /// Runs a plan and one rank on the same seeded tokens, through a full prefill and some decode steps, and compares all
-/// logits. A plan for GPUs runs on as many CPU threads.
+/// logits. A plan that trains runs one step, and compares the loss and every gradient. A plan for GPUs runs on as many CPU threads.
 ///
 /// The default tolerance is 0.001 in f32. In 16 bits, where sums in another order round differently, it is a share
-/// of the largest logit: a tenth in bf16, and an eightieth in f16.
+/// of the largest value: a tenth in bf16, and an eightieth in f16.
 pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Result<Verified, Error> {
     if let Some(tolerance) = tolerance.filter(|tolerance| !(tolerance.is_finite() && *tolerance >= 0.0)) {
         return Err(Error::bad(format!("the tolerance is {tolerance}, and must be 0 or more")));
@@ -49,15 +53,22 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     let threads = Cluster::cpu(planned.program.mesh().ranks(), u64::MAX)?;
     let sharded = Program::new(&planned.graph, &planned.plan, &threads)?;
     let alone = [Candidate::new(Mesh::new([("tp", 1)])?)];
-    let whole =
-        Search::new(&planned.graph, &threads, &planned.subject.phases).best(&alone, &Limits::default())?.program;
+    let whole = planned.subject.search(&planned.graph, &threads)?.best(&alone, &Limits::default())?.program;
+    let run = |program| match planned.plan.training {
+        Some(training) => gradients(program, weights, workload, training, model.vocabulary()),
+        None => logits(&planned, program, weights, workload, model.vocabulary()),
+    };
     // One after the other, so that the machine need not hold both.
-    let ours = logits(&planned, &sharded, weights, workload, model.vocabulary())?;
-    let theirs = logits(&planned, &whole, weights, workload, model.vocabulary())?;
+    let (ours, theirs) = (run(&sharded)?, run(&whole)?);
 
     let error = |(a, b): (&f32, &f32)| Some((a - b).abs()).filter(|error| error.is_finite()).unwrap_or(f32::MAX);
     let max_abs_error = ours.iter().zip(&theirs).map(error).fold(0.0, f32::max);
-    let largest = theirs.iter().filter(|logit| logit.is_finite()).fold(0.0, |largest, logit| logit.abs().max(largest));
+    // A loss would dwarf its gradients.
+    let largest = theirs
+        .iter()
+        .skip(usize::from(planned.plan.training.is_some()))
+        .filter(|logit| logit.is_finite())
+        .fold(0.0, |largest, logit| logit.abs().max(largest));
     let tolerance = tolerance.unwrap_or(match workload.dtype {
         DType::Bf16 => largest / 10.0,
         DType::F16 => largest / 80.0,
@@ -65,6 +76,45 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     });
     let (matches, seeded_weights) = (max_abs_error <= tolerance && max_abs_error < f32::MAX, checkpoint.is_none());
     Ok(Verified { matches, max_abs_error, tolerance, seeded_weights, plan: planned.report()? })
+}
+
+/// The loss and then every gradient, of one step in which the rows have ever fewer labels.
+fn gradients(
+    program: &Program,
+    weights: &dyn Weights,
+    Workload { batch, seq, .. }: Workload,
+    Training { optimizer, accumulation, .. }: Training,
+    vocabulary: usize,
+) -> Result<Vec<f32>, Error> {
+    check_room(program)?;
+    let (mut trainer, mut settings) = (Trainer::new(program, weights)?, Hyperparameters::new(optimizer));
+    settings.learning_rate = 0.0;
+    let (rows, token) = (batch / accumulation, |index: usize| (mix(index as u64) % vocabulary as u64) as i32);
+    let label = |index: usize| if index % seq < seq - index / seq % seq { token(index + 1) } else { -1 };
+    let inputs = |part: usize| -> Result<_, Error> {
+        let tensor = |element: &dyn Fn(usize) -> i32| {
+            Tensor::from_i32(&[rows, seq], &(part * rows * seq..).take(rows * seq).map(element).collect::<Vec<_>>())
+        };
+        Ok([
+            ("input_ids", tensor(&token)?),
+            ("positions", tensor(&|index| (index % seq) as i32)?),
+            ("labels", tensor(&label)?),
+        ])
+    };
+    let inputs = (0..accumulation).map(inputs).collect::<Result<Vec<_>, _>>()?;
+    let inputs: Vec<_> = inputs.iter().map(|part| part.each_ref().map(|(name, tensor)| (*name, tensor))).collect();
+    let inputs: Vec<&[_]> = inputs.iter().map(|part| &part[..]).collect();
+    let count = (0..batch * seq).filter(|&index| label(index) >= 0).count() as f32;
+    let mut outcome = trainer.step(&inputs, count, &settings)?;
+    let scales_loss = program.training().is_some_and(|step| step.scales_loss);
+    while outcome.skipped && scales_loss && trainer.counters().steps < SCALINGS as u64 {
+        outcome = trainer.step(&inputs, count, &settings)?;
+    }
+    let mut values = vec![outcome.loss];
+    for weight in program.training().iter().flat_map(|step| &step.weights) {
+        values.extend(trainer.gather(&weight.name, Held::Gradient)?.to_f32());
+    }
+    Ok(values)
 }
 
 fn logits(

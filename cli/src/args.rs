@@ -39,7 +39,7 @@ pub(crate) enum Command {
     },
     /// Say where a saved plan's time and memory go, and why it is as it is
     Explain(Explain),
-    /// Run a plan and one rank on the same tokens, and compare their logits
+    /// Run a plan and one rank on the same tokens, and compare their logits, or with --train their gradients
     Verify {
         /// The largest difference allowed [default: 0.001 in f32; 1/80 of the largest logit in f16, 1/10 in bf16]
         #[arg(long, value_name = "X", allow_negative_numbers = true)]

@@ -3,7 +3,7 @@
 use shardwright_comm::Hop;
 use shardwright_ir::{DType, Layout, Mesh, Op, Step, TensorType, ValueId};
 
-use crate::{Action, Buffer, Instruction, Memory, Part, Program, Source};
+use crate::{Action, Buffer, Instruction, Memory, Part, Program, Source, When};
 
 impl Program {
     pub(crate) fn empty(mesh: &Mesh, for_cpu: bool) -> Self {
@@ -50,8 +50,8 @@ impl Program {
 
     pub(crate) fn push(&mut self, value: ValueId, action: Action, inputs: &[usize], outputs: &[usize]) {
         let (inputs, outputs, part) = (inputs.into(), outputs.into(), Part::Forward);
-        let (last_only, background, dilution) = (false, false, 1.0);
-        self.instructions.push(Instruction { value, action, inputs, outputs, part, last_only, background, dilution });
+        let (when, background, dilution) = (When::Always, false, 1.0);
+        self.instructions.push(Instruction { value, action, inputs, outputs, part, when, background, dilution });
     }
 
     /// Adds an instruction with one output, and returns that.

@@ -39,7 +39,7 @@ mod widen;
 
 pub use arena::Memory;
 pub use check::check;
-pub use program::{Action, Buffer, Instruction, Part, Program, Source, Trained, TrainingStep};
+pub use program::{Action, Buffer, Instruction, Part, Program, Source, Trained, TrainingStep, When};
 pub use train::{Pass, Pipeline};
 // What the search and the runtime must agree on with lowering. These are no promise to other crates.
 #[doc(hidden)]

@@ -8,23 +8,21 @@ use shardwright_ir::{Error, Phase};
 
 use crate::{Action, Instruction, Part, Program};
 
-impl Instruction {
-    /// How often it runs in a phase.
-    pub fn repeats(&self, phase: &Phase) -> usize {
-        if self.last_only { phase.repeats.min(1) } else { phase.repeats }
-    }
-}
-
 impl Program {
     /// The predicted seconds of a whole step. In training, a phase repeats once for each micro-batch. Fails if the
     /// cluster is smaller than the mesh.
     pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
         let phase = |phase: &Phase| {
             let seconds = self.seconds(cluster, &phase.sizes)?;
-            let run = |last| self.simulate(&seconds, last, !cluster.is_cpu());
-            Ok(match (&self.step, phase.repeats) {
-                (Some(_), repeats @ 1..) => (repeats - 1) as f64 * run(false) + run(true),
-                (_, repeats) => repeats as f64 * run(true),
+            if self.step.is_none() {
+                return Ok(phase.repeats as f64 * seconds.iter().sum::<f64>());
+            }
+            let pricer = Pricer::new(cluster, &self.mesh, &[])?;
+            let run = |is_first, is_last| self.simulate(&pricer, &seconds, [is_first, is_last]);
+            Ok(match phase.repeats {
+                0 => 0.0,
+                1 => run(true, true),
+                repeats => run(true, false) + (repeats - 2) as f64 * run(false, false) + run(false, true),
             })
         };
         phases.iter().map(phase).sum()
@@ -43,7 +41,7 @@ impl Program {
             // After the update there is no compute left to hide behind.
             let share = if instruction.background && instruction.part != Part::Update { exposure } else { 1.0 };
             share
-                * instruction.repeats(phase) as f64
+                * instruction.when.times(phase.repeats) as f64
                 * self.price(pricer, instruction, &phase.sizes, instruction.dilution)
         };
         pricer.phases().iter().flat_map(|phase| self.instructions.iter().map(move |one| charge(one, phase))).sum()
@@ -58,7 +56,7 @@ impl Program {
         let pricer = Pricer::new(cluster, &self.mesh, &[])?;
         let mut seconds = Vec::with_capacity(self.instructions.len());
         for batch in self.instructions.chunk_by(|a, b| a.background && b.background && !cluster.is_cpu()) {
-            let call = |one| self.hop(one).map(|hop| ((hop.kind, hop.axes, one.last_only), hop.bytes(sizes)));
+            let call = |one| self.hop(one).map(|hop| ((hop.kind, hop.axes, one.when), hop.bytes(sizes)));
             let calls: Vec<_> = if batch.len() > 1 { batch.iter().map(call).collect() } else { Vec::new() };
             for (index, instruction) in batch.iter().enumerate() {
                 let dilution = calls.get(index).copied().flatten().filter(|own| own.1 > 0).map_or(1.0, |(key, own)| {
@@ -72,18 +70,35 @@ impl Program {
     }
 
     /// The seconds of one run. Background work starts once it is issued and its stream is free.
-    fn simulate(&self, seconds: &[f64], last: bool, two_streams: bool) -> f64 {
-        let (mut front, mut back, mut ready) = (0.0, 0.0, vec![0.0; self.buffers.len()]);
-        for (instruction, seconds) in self.instructions.iter().zip(seconds).filter(|one| last || !one.0.last_only) {
-            if instruction.background && two_streams {
-                back = f64::max(back, front) + seconds;
-                instruction.outputs.iter().for_each(|&output| ready[output] = back);
-            } else if matches!(instruction.action, Action::Wait) {
-                front = instruction.inputs.iter().fold(front, |front, &input| f64::max(front, ready[input]));
+    ///
+    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet.
+    fn simulate(&self, pricer: &Pricer<'_>, seconds: &[f64], [is_first, is_last]: [bool; 2]) -> f64 {
+        let fabric = |one: &Instruction| one.collective().and(self.hop(one)).map(|hop| pricer.crosses_nodes(hop.axes));
+        // Each background instruction so far with its fabric and its end, and for each buffer the one that wrote it.
+        let (mut sent, mut writers) = (Vec::<(Option<bool>, f64)>::new(), vec![None; self.buffers.len()]);
+        let mut now = 0.0;
+        for (one, &seconds) in
+            self.instructions.iter().zip(seconds).filter(|one| one.0.when.includes(is_first, is_last))
+        {
+            if one.background && !pricer.cluster().is_cpu() {
+                one.outputs.iter().for_each(|&output| writers[output] = Some(sent.len()));
+                sent.push((fabric(one), sent.last().map_or(now, |last| last.1.max(now)) + seconds));
+            } else if matches!(one.action, Action::Wait) {
+                now = one
+                    .inputs
+                    .iter()
+                    .filter_map(|&input| writers[input])
+                    .fold(now, |now, writer| sent[writer].1.max(now));
             } else {
-                front += seconds;
+                let (done, own) = (sent.partition_point(|other| other.1 <= now), fabric(one));
+                let (mut shared, mut start) = (0.0, now);
+                for (theirs, end) in sent[done..].iter_mut().filter(|_| own.is_some()) {
+                    shared += if *theirs == own { (end.min(now + seconds) - start).max(0.0) } else { 0.0 };
+                    (start, *end) = (*end, *end + shared);
+                }
+                now += seconds + shared;
             }
         }
-        front.max(back)
+        sent.last().map_or(now, |last| last.1.max(now))
     }
 }

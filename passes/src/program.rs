@@ -127,6 +127,34 @@ pub enum Part {
     Update,
 }
 
+/// The micro-batches of a step that an instruction runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum When {
+    /// All of them.
+    Always,
+    /// The first.
+    First,
+    /// The last.
+    Last,
+}
+
+impl When {
+    /// Whether it runs on a micro-batch that is the step's first, or its last, or both or neither.
+    pub fn includes(self, is_first: bool, is_last: bool) -> bool {
+        match self {
+            Self::Always => true,
+            Self::First => is_first,
+            Self::Last => is_last,
+        }
+    }
+
+    /// How often it runs in so many micro-batches.
+    pub fn times(self, micro_batches: usize) -> usize {
+        if self == Self::Always { micro_batches } else { micro_batches.min(1) }
+    }
+}
+
 /// One kernel or one change of layout. Buffers are indices into [`Program::buffers`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -141,8 +169,8 @@ pub struct Instruction {
     pub outputs: SmallVec<[usize; 2]>,
     /// Its part of the step.
     pub part: Part,
-    /// Whether it runs only on a step's last micro-batch.
-    pub last_only: bool,
+    /// The micro-batches that it runs on.
+    pub when: When,
     /// Whether a device with a second stream runs it there, in order, while the others go on until a [`Action::Wait`].
     pub background: bool,
     /// The objective charges its collective as a share of one that moves so many times its bytes.
@@ -260,7 +288,7 @@ impl Program {
         self.step.as_ref()
     }
 
-    /// How many collectives of a kind one run makes. In training, that is the last micro-batch with the update.
+    /// How many collectives of a kind one run makes. In training, those of one micro-batch and those made once a step.
     pub fn count(&self, kind: Collective) -> usize {
         self.instructions.iter().filter(|instruction| instruction.collective() == Some(kind)).count()
     }

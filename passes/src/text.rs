@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Action, Instruction, Part, Program, Source};
+use crate::{Action, Instruction, Part, Program, Source, When};
 
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -74,7 +74,7 @@ impl fmt::Display for Program {
             let notes = [
                 (*part != Part::Forward).then(|| part.to_string()),
                 instruction.background.then(|| "in the background".to_owned()),
-                (instruction.last_only && *part != Part::Update).then(|| "once a step".to_owned()),
+                (instruction.when != When::Always && *part != Part::Update).then(|| "once a step".to_owned()),
             ];
             let notes: Vec<String> = notes.into_iter().flatten().collect();
             let (equals, hash) =

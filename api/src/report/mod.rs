@@ -54,8 +54,8 @@ pub struct Report {
     pub cache_bytes: u64,
     /// Its arena of activations and other transients.
     pub activation_bytes: u64,
-    /// How many collectives of each kind one run of the graph makes: the prefill, one decode step, or the last
-    /// micro-batch with the update.
+    /// How many collectives of each kind one run of the graph makes: the prefill, one decode step, or one
+    /// micro-batch with all that happens once a step.
     pub collectives: BTreeMap<&'static str, usize>,
     /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`.
     pub placements: BTreeMap<String, Vec<String>>,
@@ -141,7 +141,9 @@ impl Planned {
             let (name, repeats) = (phase.name.clone(), phase.repeats);
             let sum = |keep: &dyn Fn(&Instruction) -> bool| {
                 let kept = seconds.iter().zip(program.instructions()).filter(|pair| keep(pair.1));
-                kept.fold(0.0, |sum, (seconds, one)| sum + seconds / if one.last_only { repeats as f64 } else { 1.0 })
+                kept.fold(0.0, |sum, (seconds, one)| {
+                    sum + seconds * (one.when.times(repeats.max(1)) as f64 / repeats.max(1) as f64)
+                })
             };
             let (seconds, collective_seconds) = if plan.training.is_some() {
                 let is_hidden = |one: &Instruction| one.background && !subject.cluster.is_cpu();

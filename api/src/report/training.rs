@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use shardwright_comm::format_bytes;
 use shardwright_ir::{Graph, Mesh, NodePlan, Op, Recompute};
-use shardwright_passes::{Part, Program};
+use shardwright_passes::{Part, Program, When};
 
 use super::fold::{layer_of, ranges};
 use crate::Planned;
@@ -87,7 +87,7 @@ pub(super) fn collective_rows(graph: &Graph, program: &Program) -> Vec<Vec<Strin
         let Some((kind, hop)) = instruction.collective().zip(program.hop(instruction)) else { continue };
         let reduces = hop.from.reduction().is_some();
         let (place, what) = match (*graph.node(instruction.value).op() == Op::Parameter, instruction.part) {
-            (true, Part::Update) => (5, "updated weights"),
+            (true, _) if instruction.part == Part::Update || instruction.when == When::First => (5, "updated weights"),
             (true, Part::Backward) if reduces => (4, "weights' gradients"),
             (true, _) => (3, "weights"),
             (false, Part::Update) => (6, "the gradients' norm"),
@@ -97,7 +97,7 @@ pub(super) fn collective_rows(graph: &Graph, program: &Program) -> Vec<Vec<Strin
         };
         let axes: Vec<String> = hop.axes.iter().map(|&axis| program.mesh().name(axis)).collect();
         let (count, bytes) = rows.entry((place, what, kind, axes.join(", "))).or_insert((0, 0));
-        (*count, *bytes) = (*count + if instruction.last_only { 1 } else { micro_batches }, hop.bytes(&[]).max(*bytes));
+        (*count, *bytes) = (*count + instruction.when.times(micro_batches), hop.bytes(&[]).max(*bytes));
     }
     let row = |((_, what, kind, axes), (count, bytes)): ((_, &str, _, _), _)| {
         vec![format!("{count} x {kind}"), axes, what.to_owned(), format_bytes(bytes)]

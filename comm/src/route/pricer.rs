@@ -70,10 +70,18 @@ impl<'a> Pricer<'a> {
         shared + if hop.packs() { copy(hop.from) } else { 0.0 } + if hop.unpacks() { copy(hop.to) } else { 0.0 }
     }
 
+    /// Whether any group along these axes uses the network, and not only the links within a node.
+    pub fn crosses_nodes(&self, axes: &[Axis]) -> bool {
+        self.worst(axes, |span| f64::from(span.nodes)) > 1.0
+    }
+
     fn collective(&self, kind: Collective, axes: &[Axis], bytes: u64) -> f64 {
+        self.worst(axes, |span| self.cluster.collective_seconds(kind, bytes, span))
+    }
+
+    fn worst(&self, axes: &[Axis], measure: impl Fn(Span) -> f64) -> f64 {
         let mut spans = self.spans.lock().unwrap_or_else(PoisonError::into_inner);
-        let spans = spans.entry_ref(axes).or_insert_with(|| self.spans_of(axes));
-        spans.iter().map(|&span| self.cluster.collective_seconds(kind, bytes, span)).fold(0.0, f64::max)
+        spans.entry_ref(axes).or_insert_with(|| self.spans_of(axes)).iter().copied().map(measure).fold(0.0, f64::max)
     }
 
     /// Groups differ when the mesh does not line up with the nodes, as `tp=3` on nodes of 8. The slowest sets the pace.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardwright_ir::{Error, Move, Op, Optimizer, TensorType, ValueId};
-use shardwright_passes::{Action, Instruction, Program};
+use shardwright_passes::{Action, Instruction, Program, When};
 
 use super::carve::Rest;
 use super::{Rank, is_first_holder};
@@ -47,7 +47,7 @@ pub(super) struct Task {
     work: Work,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
-    last_only: bool,
+    when: When,
 }
 
 impl Task {
@@ -76,8 +76,8 @@ impl Task {
             Action::Wait => Work::Nothing,
             ref other => return Err(Error::new(format!("CPU ranks cannot run {other:?}"))),
         };
-        let Instruction { value, ref inputs, ref outputs, last_only, .. } = *instruction;
-        Ok(Self { value, work, inputs: inputs.to_vec(), outputs: outputs.to_vec(), last_only })
+        let Instruction { value, ref inputs, ref outputs, when, .. } = *instruction;
+        Ok(Self { value, work, inputs: inputs.to_vec(), outputs: outputs.to_vec(), when })
     }
 
     pub(super) fn resize(&mut self, sizes: &[usize]) {
@@ -93,8 +93,10 @@ impl Rank {
         let step = || turn.ok_or_else(|| Error::new("only a trainer can run a training step"));
         let bytes = |slot: usize| slots[slot].bytes();
         self.received = 0;
-        let is_last = turn.is_none_or(|turn| turn.is_last);
-        for Task { value, work, inputs, outputs, .. } in self.tasks.iter().filter(|task| is_last || !task.last_only) {
+        let (is_first, is_last) = turn.map_or((true, true), |turn| (turn.index == 0, turn.is_last));
+        for Task { value, work, inputs, outputs, .. } in
+            self.tasks.iter().filter(|task| task.when.includes(is_first, is_last))
+        {
             let draw = turn.map(|turn| Draw { key: turn.key, node: value.index(), micro_batch: turn.index, earlier });
             let output = |index: usize| outputs.get(index).map_or(0..0, |&slot| bytes(slot));
             match *work {

@@ -121,7 +121,18 @@ impl<'a> Pipeline<'a> {
             let plain = || Route::new(gradient.result.from.clone(), finish(&gradient.result.from));
             let reduce = if gradient.zero.is_some() { plain() } else { gradient.result.clone() };
             let (name, dilution) = (graph.node(value).path().to_owned(), price::dilution(&flow, cluster, value));
-            Some(Weight { value, name, stored, local, reduce, master: false, stage: 0, gather: Vec::new(), dilution })
+            Some(Weight {
+                value,
+                name,
+                stored,
+                local,
+                reduce,
+                master: false,
+                source: None,
+                stage: 0,
+                gather: Vec::new(),
+                dilution,
+            })
         };
         Ok(Self {
             weights: graph.parameters().filter_map(weight).collect(),

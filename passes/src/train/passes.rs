@@ -88,6 +88,8 @@ impl Pipeline<'_> {
             (weight.stage, weight.reduce, weight.gather) =
                 (zero.stage, gradient.result.clone(), zero.gather.steps.clone());
             if zero.stage < 3 {
+                program.refresh(weight);
+                self.slots[flow.first_block(weight.value)].gathers.extend(program.take(Part::Forward));
                 continue;
             }
             // The weight's own buffer moves into the arena as its first copy, so that views of it stay right.

@@ -117,7 +117,8 @@ impl<'a> StepPricer<'a> {
         let stored = program.buffer(ty, layout, Some(Source::Parameter(String::new())));
         let (local, master) = (program.buffer(ty, &plan.result.from, None), ty.dtype() != DType::F32);
         let (name, reduce) = (String::new(), plan.result.clone());
-        let weight = Weight { value, name, stored, local, reduce, master, stage, gather, dilution };
+        let mut weight = Weight { value, name, stored, local, reduce, master, source: None, stage, gather, dilution };
+        program.refresh(&mut weight);
 
         let terms = program.terms(&weight, training);
         let gradient = match weight.bucket_step(program) {

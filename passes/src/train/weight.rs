@@ -6,10 +6,13 @@
 //! | 1 | the same | once a step, into a shard | a shard, which is then gathered |
 //! | 2 | as a shard | on every micro-batch | the same |
 //! | 3 | as a shard | on every micro-batch | the shard that is stored |
+//!
+//! At stages 1 and 2, a 16-bit weight is gathered from its master as the next step's forward pass nears it, where
+//! compute hides that. An f32 weight has no master to gather from later, so it is gathered right after the update.
 
 use shardwright_ir::{Axis, Collective, DType, Layout, Move, Reduction, Route, Step, TensorType, Training, ValueId};
 
-use crate::{Action, Instruction, Part, Program, Source, Trained, padded};
+use crate::{Action, Instruction, Part, Program, Source, Trained, When, padded};
 
 /// A vector of at most so many elements is small.
 const SMALL: usize = 1 << 16;
@@ -34,6 +37,8 @@ pub(super) struct Weight {
     pub(super) reduce: Route,
     /// Whether the optimizer keeps an f32 copy.
     pub(super) master: bool,
+    /// That copy's buffer, if the weight is gathered from it.
+    pub(super) source: Option<usize>,
     pub(super) stage: u8,
     /// From the layout of the optimizer's state to the one that the weight is read in.
     pub(super) gather: Vec<Step>,
@@ -43,14 +48,18 @@ pub(super) struct Weight {
 
 impl Weight {
     /// Marks instructions as this weight's background work.
-    pub(super) fn send(&self, instructions: &mut [Instruction], last_only: bool) {
+    pub(super) fn send(&self, instructions: &mut [Instruction], when: When) {
         for instruction in instructions {
-            (instruction.background, instruction.last_only, instruction.dilution) = (true, last_only, self.dilution);
+            (instruction.background, instruction.when, instruction.dilution) = (true, when, self.dilution);
         }
     }
 
     pub(super) fn is_reduced_once(&self) -> bool {
         self.stage < 2
+    }
+
+    fn reduces(&self) -> When {
+        if self.is_reduced_once() { When::Last } else { When::Always }
     }
 
     /// The all-reduce that its gradient shares with others, if it is small.
@@ -102,7 +111,7 @@ impl Program {
             let home = self.view(terms, &self.buffers[terms].ty.clone(), weight.reduce.to());
             self.emit(weight.value, Action::Sum, &[reduced], home)
         };
-        weight.send(&mut self.instructions[start..], weight.is_reduced_once());
+        weight.send(&mut self.instructions[start..], weight.reduces());
         gradient
     }
 
@@ -137,7 +146,7 @@ impl Program {
             self.emit(weight.value, Action::Sum, &[terms], view);
         }
         let reduced = self.convert(first.value, bucket, &finish(&pending), None);
-        first.send(&mut self.instructions[start..], first.is_reduced_once());
+        first.send(&mut self.instructions[start..], first.reduces());
         // At a full bucket's rate, so that each member's charge does not depend on the others.
         self.instructions[start..].iter_mut().for_each(|one| one.dilution = BUCKET_BYTES as f64 / bytes.max(1) as f64);
         let rest = |(index, &(weight, terms))| {
@@ -156,32 +165,40 @@ impl Program {
         training: Training,
     ) -> (Trained, Option<usize>) {
         let Weight { value, stored, ref name, .. } = *weight;
-        let (dtype, in_place) = (self.buffers[stored].ty.dtype(), matches!(weight.stage, 0 | 3));
-        let shard = match (in_place, weight.master) {
-            (true, _) => stored,
-            (false, true) => self.like(gradient, dtype, None),
-            (false, false) => {
-                let slice = Step::new(Move::Slice, self.mesh.axes().collect(), weight.reduce.to().clone());
-                self.convert(value, stored, &[slice], None)
-            }
-        };
-        let master = weight.master.then(|| self.like(gradient, DType::F32, Some(Source::Master(name.clone()))));
+        let in_place = matches!(weight.stage, 0 | 3);
+        let slice = || Step::new(Move::Slice, self.mesh.axes().collect(), weight.reduce.to().clone());
+        let slice = (!in_place && !weight.master).then(slice).map(|slice| self.convert(value, stored, &[slice], None));
+        let new_master = || weight.master.then(|| self.like(gradient, DType::F32, Some(Source::Master(name.clone()))));
+        let (master, copy) = (weight.source.or_else(new_master), weight.master && in_place);
         let Training { optimizer, .. } = training;
         let moments: Vec<usize> =
             (0..optimizer.moments()).map(|_| self.like(gradient, DType::F32, Some(Source::Moment))).collect();
-        let outputs = [&[master.unwrap_or(shard)], &moments[..], master.map(|_| shard).as_slice()].concat();
-        self.push(value, Action::Update { optimizer, copy: weight.master }, &[gradient, squares], &outputs);
-        (
-            Trained { name: name.clone(), weight: master.unwrap_or(stored), gradient, moments },
-            (!in_place).then_some(shard),
-        )
+        let outputs = [&[master.or(slice).unwrap_or(stored)], &moments[..], copy.then_some(stored).as_slice()].concat();
+        self.push(value, Action::Update { optimizer, copy }, &[gradient, squares], &outputs);
+        (Trained { name: name.clone(), weight: master.unwrap_or(stored), gradient, moments }, slice)
+    }
+
+    /// At stages 1 and 2, gives a 16-bit weight its master, and refreshes the weight from it on a step's first
+    /// micro-batch.
+    pub(super) fn refresh(&mut self, weight: &mut Weight) {
+        if !weight.master || !matches!(weight.stage, 1 | 2) {
+            return;
+        }
+        let (start, ty) = (self.instructions.len(), self.buffers[weight.stored].ty.clone());
+        let master =
+            self.buffer(&ty.with_dtype(DType::F32), weight.reduce.to(), Some(Source::Master(weight.name.clone())));
+        let rounded = self.cast(weight.value, master, ty.dtype());
+        self.buffers[rounded].cold = true;
+        self.convert(weight.value, rounded, &weight.gather, Some(weight.stored));
+        weight.send(&mut self.instructions[start..], When::First);
+        weight.source = Some(master);
     }
 
     /// Gathers a weight's shards into a buffer, or into a new one.
     pub(super) fn gather(&mut self, weight: &Weight, shard: usize, into: Option<usize>) -> usize {
         let start = self.instructions.len();
         let whole = self.convert(weight.value, shard, &weight.gather, into);
-        weight.send(&mut self.instructions[start..], false);
+        weight.send(&mut self.instructions[start..], When::Always);
         whole
     }
 
@@ -193,6 +210,6 @@ impl Program {
 
     /// Marks the instructions from `start` on as the update's.
     pub(super) fn mark_update(&mut self, start: usize) {
-        self.instructions[start..].iter_mut().for_each(|one| (one.part, one.last_only) = (Part::Update, true));
+        self.instructions[start..].iter_mut().for_each(|one| (one.part, one.when) = (Part::Update, When::Last));
     }
 }
