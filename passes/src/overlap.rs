@@ -31,7 +31,7 @@ impl Program {
     /// What the search minimises: the sum over a step's instructions, with background work at a discount.
     pub fn objective(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
         match &self.step {
-            Some(step) => Ok(self.charge(&Pricer::new(cluster, &self.mesh, phases)?, step.exposure)),
+            Some(step) => Ok(self.charge(&Pricer::new(cluster, &self.mesh, phases)?.training(true), step.exposure)),
             None => self.step_seconds(cluster, phases),
         }
     }
@@ -53,7 +53,7 @@ impl Program {
     /// On a GPU, neighbouring background collectives of one kind over the same axes are one grouped call, whose time
     /// they share by their bytes.
     pub fn seconds(&self, cluster: &Cluster, sizes: &[usize]) -> Result<Vec<f64>, Error> {
-        let pricer = Pricer::new(cluster, &self.mesh, &[])?;
+        let pricer = Pricer::new(cluster, &self.mesh, &[])?.training(self.step.is_some());
         let mut seconds = Vec::with_capacity(self.instructions.len());
         for batch in self.instructions.chunk_by(|a, b| a.background && b.background && !cluster.is_cpu()) {
             let call = |one| self.hop(one).map(|hop| ((hop.kind, hop.axes, one.when), hop.bytes(sizes)));

@@ -49,7 +49,7 @@ pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands
     };
     let tensors: Vec<Access<'_>> = values.enumerate().map(access).collect();
     pricer.over_phases(|sizes| {
-        let seconds = |op: &Op, tensors: &[Access<'_>]| pricer.cluster().kernel_seconds(&kernel(op, tensors, sizes));
+        let seconds = |op: &Op, tensors: &[Access<'_>]| pricer.kernel(kernel(op, tensors, sizes));
         seconds(node.op(), &tensors) + casts.iter().map(|pair| seconds(&Op::Cast(pair[1].dtype), pair)).sum::<f64>()
     })
 }
@@ -76,7 +76,7 @@ impl Program {
             let kernel = Kernel::new(DType::F32, flops * tensors[0].elements(sizes), 0.0);
             with_bytes(kernel, &tensors, tensors.iter().enumerate().map(touched))
         };
-        pricer.cluster().kernel_seconds(&match &instruction.action {
+        pricer.kernel(match &instruction.action {
             Action::Compute(op) => kernel(op, &tensors(), sizes),
             Action::Backward { op, wanted, .. } => backward_kernel(op, wanted, &tensors(), sizes),
             Action::Seed | Action::Sum | Action::Square { .. } => streaming(1.0, usize::MAX),
@@ -97,12 +97,14 @@ impl Access<'_> {
     }
 }
 
-/// The seconds of a node's op if one device ran all of it, with no casts.
+/// The seconds of a node's op in training if one device ran all of it, with no casts.
 pub(crate) fn unsplit_seconds(cluster: &Cluster, graph: &Graph, value: ValueId) -> f64 {
     let whole = Layout::replicated();
     let access = |ty| Access { ty, layout: &whole, dtype: TensorType::dtype(ty), cold: false };
     let tensors: SmallVec<[_; 5]> = graph.types(value).into_iter().map(access).collect();
-    cluster.kernel_seconds(&kernel(graph.node(value).op(), &tensors, &[]))
+    let mut kernel = kernel(graph.node(value).op(), &tensors, &[]);
+    kernel.training = true;
+    cluster.kernel_seconds(&kernel)
 }
 
 /// The work of an op's backward, on the result's gradient, the saved tensors and the gradients that it gives.

@@ -267,7 +267,7 @@ impl<'a> Search<'a> {
 
     fn with_space<R>(&self, job: &Job<'_>, work: impl FnOnce(&Space<'a>) -> Result<R, Error>) -> Result<R, Error> {
         let Candidate { mesh, pins, .. } = job.candidate;
-        let pricer = Pricer::new(self.cluster, mesh, self.phases)?;
+        let pricer = Pricer::new(self.cluster, mesh, self.phases)?.training(self.step.is_some());
         let shaping: Vec<Pin> = pins.iter().filter(|pin| Space::is_shaped_by(self.graph, pin)).cloned().collect();
         let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
         let key = (mesh.axes().collect(), devices, shaping.clone(), job.ties.clone());

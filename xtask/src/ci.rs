@@ -26,6 +26,7 @@ pub(crate) fn run_all() -> Result<()> {
     crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
     if let Some(shared) = shared {
         run(tool("fit").arg("--check").arg(shared.join("measured")))?;
+        run(tool("fit").args(["--check", "--training"]).arg(shared.join("measured")))?;
         run(against_highs(&shared, &shared.join("problems"))?.args(["--budgets", "10", "--highs-seconds", "10"]))?;
     }
     Ok(())

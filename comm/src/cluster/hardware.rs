@@ -26,6 +26,10 @@ pub(crate) struct Gpu {
     pub(crate) attention_efficiency: f64,
     pub(crate) launch: f64,
     pub(crate) ramp: f64,
+    /// The shares of a lone kernel's rate that a training step sustains: in matmuls, in attention, and in memory traffic.
+    pub(crate) training_matmul: f64,
+    pub(crate) training_attention: f64,
+    pub(crate) training_memory: f64,
 }
 
 /// One core, by the rates that it really reaches.

@@ -42,6 +42,9 @@ impl Part for Gpu {
             ("attention_efficiency", Efficiency, &mut self.attention_efficiency),
             ("launch", Seconds, &mut self.launch),
             ("ramp", Ramp, &mut self.ramp),
+            ("training_matmul", Efficiency, &mut self.training_matmul),
+            ("training_attention", Efficiency, &mut self.training_attention),
+            ("training_memory", Efficiency, &mut self.training_memory),
         ]
     }
 }

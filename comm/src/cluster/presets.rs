@@ -57,8 +57,11 @@ const LINKS: &[(&str, f64, &str)] = &[
 /// Each kind of network, and the fitted constants that it uses.
 const NETWORKS: &[(&str, &str)] = &[("infiniband", "rdma"), ("roce", "rdma"), ("efa", "efa")];
 
-static FITTED: LazyLock<toml::Table> =
-    LazyLock::new(|| include_str!("fitted.toml").parse().expect("the fit writes valid TOML"));
+static FITTED: LazyLock<toml::Table> = LazyLock::new(|| {
+    concat!(include_str!("fitted.toml"), include_str!("fitted-training.toml"))
+        .parse()
+        .expect("the fit writes valid TOML")
+});
 
 impl Cluster {
     /// A named cluster with 8 GPUs a node: `h100:64` has 64 of them, and `h100` is one node.
@@ -102,7 +105,8 @@ impl Cluster {
 
 /// A GPU with these fitted constants, and its datasheet figures still at zero.
 pub(super) fn gpu(kernels: &str) -> Result<Gpu, Error> {
-    fitted("device", kernels, Gpu { attention_efficiency: ATTENTION_EFFICIENCY, ..Gpu::default() })
+    let lone = fitted("device", kernels, Gpu { attention_efficiency: ATTENTION_EFFICIENCY, ..Gpu::default() })?;
+    fitted("training", kernels, lone)
 }
 
 pub(super) fn link(kind: &str) -> Result<Link, Error> {

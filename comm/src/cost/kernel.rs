@@ -25,12 +25,14 @@ pub struct Kernel {
     pub matmul: Option<[u64; 4]>,
     /// Whether it runs on the matrix units without being a plain matmul, as attention does.
     pub matrix_units: bool,
+    /// Whether it is part of a training step, in which a GPU sustains less than it reaches on a lone kernel.
+    pub training: bool,
 }
 
 impl Kernel {
     /// A kernel that streams no weights and uses no matrix units. Set the other fields for one that does.
     pub const fn new(dtype: DType, flops: f64, bytes: f64) -> Self {
-        Self { dtype, flops, bytes, streamed_bytes: 0.0, matmul: None, matrix_units: false }
+        Self { dtype, flops, bytes, streamed_bytes: 0.0, matmul: None, matrix_units: false, training: false }
     }
 
     /// The operations that are carried out when m, n and k are rounded up to `tile`.
@@ -67,8 +69,11 @@ fn on_gpu(gpu: &Gpu, kernel: &Kernel) -> f64 {
         DType::Bf16 | DType::F16 => (gpu.matmul_flops, kernel.padded_flops(TILE)),
         _ => (gpu.f32_flops, kernel.padded_flops([1; 3])),
     };
-    let compute = flops / (gpu.compute_efficiency * kernel.rate(peak, gpu.attention_efficiency, gpu.f32_flops));
-    let memory = kernel.bytes.max(0.0) / (gpu.memory_bandwidth * gpu.memory_efficiency);
+    let [matmul, attention, traffic] =
+        if kernel.training { [gpu.training_matmul, gpu.training_attention, gpu.training_memory] } else { [1.0; 3] };
+    let rate = kernel.rate(peak, gpu.attention_efficiency, gpu.f32_flops) * kernel.rate(1.0, attention, 1.0);
+    let compute = flops / (gpu.compute_efficiency * rate * if kernel.matmul.is_some() { matmul } else { 1.0 });
+    let memory = kernel.bytes.max(0.0) / (gpu.memory_bandwidth * gpu.memory_efficiency * traffic);
     // A small matmul has too few tiles to fill the GPU, and a middling one ends on a part-filled wave.
     gpu.launch + roofline(ramped(compute, gpu.launch, gpu.ramp), memory)
 }

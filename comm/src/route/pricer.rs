@@ -14,6 +14,7 @@ pub struct Pricer<'a> {
     cluster: &'a Cluster,
     mesh: Mesh,
     phases: &'a [Phase],
+    training: bool,
     /// For each set of axes, the distinct ways in which its groups lie on the nodes.
     spans: Mutex<HashMap<Vec<Axis>, Vec<Span>>>,
 }
@@ -25,7 +26,18 @@ impl<'a> Pricer<'a> {
             let cause = format!("the mesh {mesh} has {} ranks, and the cluster is only {cluster}", mesh.ranks());
             return Err(Error::new(cause).with_help("use a smaller mesh or a larger cluster"));
         }
-        Ok(Self { cluster, mesh: mesh.clone(), phases, spans: Mutex::default() })
+        Ok(Self { cluster, mesh: mesh.clone(), phases, training: false, spans: Mutex::default() })
+    }
+
+    /// Says whether the step trains, which slows a GPU's kernels.
+    #[must_use]
+    pub fn training(self, training: bool) -> Self {
+        Self { training, ..self }
+    }
+
+    /// The seconds that a kernel takes once.
+    pub fn kernel(&self, kernel: Kernel) -> f64 {
+        self.cluster.kernel_seconds(&Kernel { training: self.training, ..kernel })
     }
 
     /// The cluster.
@@ -63,7 +75,7 @@ impl<'a> Pricer<'a> {
     pub fn hop_among(&self, hop: &Hop<'_>, sizes: &[usize], dilution: f64) -> f64 {
         let copy = |layout: &Layout| {
             let bytes = 2.0 * layout.local_bytes(hop.ty, sizes) as f64;
-            self.cluster.kernel_seconds(&Kernel::new(hop.ty.dtype(), 0.0, bytes))
+            self.kernel(Kernel::new(hop.ty.dtype(), 0.0, bytes))
         };
         let Move::Collective(kind) = hop.kind else { return copy(hop.to) };
         let shared = self.collective(kind, hop.axes, (hop.bytes(sizes) as f64 * dilution).round() as u64) / dilution;

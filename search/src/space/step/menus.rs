@@ -55,7 +55,7 @@ pub(super) struct Builder<'b, 'a> {
 impl<'a> Space<'a> {
     /// Makes it the space of a training step, in which each layer takes one of `modes`.
     pub(crate) fn train(&mut self, flow: &Flow<'a>, training: Training, modes: &[Recompute]) -> Result<(), Error> {
-        let pricer = Pricer::new(self.pricer.cluster(), &self.mesh, self.pricer.phases())?;
+        let pricer = Pricer::new(self.pricer.cluster(), &self.mesh, self.pricer.phases())?.training(true);
         let (claims, pivot, graph) = (claims(self, flow), pivot(flow), self.graph);
         let block = |variable: usize| flow.block_of(self.variables[variable].value);
         let mut layers: Vec<std::ops::Range<usize>> = Vec::new();

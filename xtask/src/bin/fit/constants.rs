@@ -10,6 +10,9 @@ use crate::rows::{Class, Row, System, Work};
 /// outlier cannot drag the fit.
 const NOISE: f64 = 0.05;
 
+pub(crate) const HEADER: &str =
+    "# Written by `cargo xtask fit`. docs/cost-model.md explains it and credits the measurements.\n";
+
 /// A key of a cluster file, where its search starts, and the range in which it keeps its physical meaning.
 /// Times are in microseconds.
 struct Constant {
@@ -137,7 +140,7 @@ impl Constants {
     pub(crate) fn to_toml(&self) -> String {
         let set = |(set, values): (&Set, &Vec<f64>)| format!("\n[{}.{}]\n{}", set.section, set.name, set.lines(values));
         let sets: String = SETS.iter().zip(&self.0).map(set).collect();
-        format!("# Written by `cargo xtask fit`. docs/cost-model.md explains it and credits the measurements.\n{sets}")
+        format!("{HEADER}{sets}")
     }
 
     fn cluster(&self, system: &System) -> Result<Cluster> {
@@ -157,7 +160,7 @@ impl Constants {
 }
 
 /// Like the logarithm of their ratio, this treats twice and half alike; unlike it, it rounds the same everywhere.
-fn loss(predicted: f64, measured: f64) -> f64 {
+pub(crate) fn loss(predicted: f64, measured: f64) -> f64 {
     let error = (predicted - measured) / (predicted * measured).sqrt();
     (error * error + NOISE * NOISE).sqrt()
 }

@@ -9,9 +9,11 @@ mod constants;
 mod minimize;
 mod plot;
 mod rows;
+mod runs;
 mod score;
 #[cfg(test)]
 mod tests;
+mod training;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,13 +26,14 @@ use crate::constants::Constants;
 /// Chooses the third of the rows that the committed constants were not fitted to.
 const SEED: u64 = 1;
 const CONSTANTS_FILE: &str = "comm/src/cluster/fitted.toml";
+const TRAINING_FILE: &str = "comm/src/cluster/fitted-training.toml";
 const PLOT_FILE: &str = "docs/cost-model.svg";
 
 /// Fits the cost models, and writes their constants and the plot of predicted against measured times.
 #[derive(Parser)]
 #[command(name = "fit", bin_name = "cargo xtask fit")]
 struct Arguments {
-    /// The folder with collectives.csv and gemm.csv [default: ../shared/measured, from the repository's root]
+    /// The folder with collectives.csv, gemm.csv, training_runs.csv and models.csv [default: ../shared/measured, from the repository's root]
     measured: Option<PathBuf>,
     /// Score the committed constants and fail if they miss a target; write nothing
     #[arg(long)]
@@ -38,6 +41,9 @@ struct Arguments {
     /// Fit and score with another third of the rows left out; write nothing
     #[arg(long, conflicts_with = "check")]
     seed: Option<u64>,
+    /// Fit the training constants alone, on top of the others as they were built in
+    #[arg(long, conflicts_with = "seed")]
+    training: bool,
 }
 
 fn main() -> Result<()> {
@@ -52,6 +58,22 @@ fn run(arguments: Arguments) -> Result<()> {
             if arguments.check { "scoring the cost models" } else { "fitting the cost models and their plot" };
         println!("skipped {skipped}: there is no folder {}", folder.display());
         println!("  help: give the folder that holds collectives.csv and gemm.csv as an argument");
+        return Ok(());
+    }
+
+    if arguments.training {
+        let (outcome, file) = (training::run(&folder)?, root.join(TRAINING_FILE));
+        print!("{}", outcome.table);
+        if arguments.check {
+            ensure!(
+                fs::read_to_string(file)? == outcome.constants,
+                "{TRAINING_FILE} is stale: run `cargo xtask fit --training`"
+            );
+        } else {
+            fs::write(file, outcome.constants).with_context(|| format!("cannot write {TRAINING_FILE}"))?;
+            println!("wrote {TRAINING_FILE}");
+        }
+        ensure!(outcome.is_met, "the training runs miss their targets");
         return Ok(());
     }
 

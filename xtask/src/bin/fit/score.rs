@@ -49,18 +49,16 @@ pub(crate) fn score(points: &[Point]) -> Result<Vec<Score>> {
         let mut errors: Vec<f64> =
             members.map(|point| 100.0 * (point.predicted / point.row.seconds - 1.0).abs()).collect();
         ensure!(!errors.is_empty(), "the measurements have no rows for: {}", class.name());
-        errors.sort_by(f64::total_cmp);
-        // The nearest rank: the smallest error that this share of the rows do not exceed.
-        let percentile = |percent: usize| errors[(errors.len() * percent).div_ceil(100) - 1];
-        Ok(Score {
-            class,
-            rows: errors.len(),
-            median: percentile(50),
-            ninetieth: percentile(90),
-            worst: percentile(100),
-        })
+        let [median, ninetieth, worst] = [50, 90, 100].map(|percent| percentile(&mut errors, percent));
+        Ok(Score { class, rows: errors.len(), median, ninetieth, worst })
     };
     Class::ALL.into_iter().map(score).collect()
+}
+
+/// By nearest rank: the smallest value that this share of them do not exceed. Of none, it is not a number.
+pub(crate) fn percentile(values: &mut [f64], percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values.len() * percent).div_ceil(100).checked_sub(1).map_or(f64::NAN, |rank| values[rank])
 }
 
 /// The scores as a Markdown table.
