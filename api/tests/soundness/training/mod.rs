@@ -6,6 +6,7 @@ mod gradients;
 mod pipeline;
 mod pitfalls;
 mod plans;
+mod search;
 mod steps;
 mod trainer;
 
