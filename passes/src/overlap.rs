@@ -8,6 +8,33 @@ use shardwright_ir::{Error, Phase};
 
 use crate::{Action, Instruction, Part, Program};
 
+/// One simulated run.
+struct Run {
+    /// When the main stream comes to each instruction, and then when the run ends.
+    clock: Vec<f64>,
+    /// Each instruction's share of the run.
+    exposed: Vec<f64>,
+}
+
+/// An instruction on the second stream.
+struct Sent {
+    index: usize,
+    /// For a collective, whether it crosses nodes.
+    fabric: Option<bool>,
+    end: f64,
+}
+
+impl Run {
+    /// Charges a wait to whatever the second stream runs meanwhile, all of which stands before what is waited for.
+    fn stall(&mut self, sent: &[Sent], mut now: f64, until: f64) -> f64 {
+        for one in sent[sent.partition_point(|one| one.end <= now)..].iter().take_while(|one| one.end <= until) {
+            self.exposed[one.index] += one.end - now;
+            now = one.end;
+        }
+        until
+    }
+}
+
 impl Program {
     /// The predicted seconds of a whole step. In training, a phase repeats once for each micro-batch. Fails if the
     /// cluster is smaller than the mesh.
@@ -18,7 +45,7 @@ impl Program {
                 return Ok(phase.repeats as f64 * seconds.iter().sum::<f64>());
             }
             let pricer = Pricer::new(cluster, &self.mesh, &[])?;
-            let run = |is_first, is_last| self.simulate(&pricer, &seconds, [is_first, is_last]);
+            let run = |is_first, is_last| self.simulate(&pricer, &seconds, [is_first, is_last]).clock[seconds.len()];
             Ok(match phase.repeats {
                 0 => 0.0,
                 1 => run(true, true),
@@ -26,6 +53,32 @@ impl Program {
             })
         };
         phases.iter().map(phase).sum()
+    }
+
+    /// Each instruction's share of a phase with all its repeats. Over all phases they add up to
+    /// [`step_seconds`](Self::step_seconds). Fails if the cluster is smaller than the mesh.
+    ///
+    /// Background work is charged only the time by which it holds up the main stream, and a wait is charged nothing.
+    pub fn exposed_seconds(&self, cluster: &Cluster, phase: &Phase) -> Result<Vec<f64>, Error> {
+        let (seconds, pricer) = (self.seconds(cluster, &phase.sizes)?, Pricer::new(cluster, &self.mesh, &[])?);
+        let runs = match phase.repeats {
+            0 => Vec::new(),
+            1 => vec![([true, true], 1)],
+            repeats => vec![([true, false], 1), ([false, false], repeats - 2), ([false, true], 1)],
+        };
+        let mut totals = vec![0.0; seconds.len()];
+        for (place, times) in runs {
+            let exposed = self.simulate(&pricer, &seconds, place).exposed;
+            totals.iter_mut().zip(exposed).for_each(|(total, exposed)| *total += times as f64 * exposed);
+        }
+        Ok(totals)
+    }
+
+    /// For one of a phase's repeats, the seconds from its start at which the main stream comes to each instruction, and
+    /// then at which it ends. Fails if the cluster is smaller than the mesh.
+    pub fn clock(&self, cluster: &Cluster, phase: &Phase, repeat: usize) -> Result<Vec<f64>, Error> {
+        let (seconds, pricer) = (self.seconds(cluster, &phase.sizes)?, Pricer::new(cluster, &self.mesh, &[])?);
+        Ok(self.simulate(&pricer, &seconds, [repeat == 0, repeat >= phase.repeats.saturating_sub(1)]).clock)
     }
 
     /// What the search minimises: the sum over a step's instructions, with background work at a discount.
@@ -69,36 +122,43 @@ impl Program {
         Ok(seconds)
     }
 
-    /// The seconds of one run. Background work starts once it is issued and its stream is free.
+    /// One run. Background work starts once it is issued and its stream is free.
     ///
-    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet.
-    fn simulate(&self, pricer: &Pricer<'_>, seconds: &[f64], [is_first, is_last]: [bool; 2]) -> f64 {
+    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet. The background
+    /// one is charged for that.
+    fn simulate(&self, pricer: &Pricer<'_>, seconds: &[f64], [is_first, is_last]: [bool; 2]) -> Run {
         let fabric = |one: &Instruction| one.collective().and(self.hop(one)).map(|hop| pricer.crosses_nodes(hop.axes));
-        // Each background instruction so far with its fabric and its end, and for each buffer the one that wrote it.
-        let (mut sent, mut writers) = (Vec::<(Option<bool>, f64)>::new(), vec![None; self.buffers.len()]);
+        // For each buffer, the place in `sent` of the instruction that wrote it.
+        let (mut sent, mut writers) = (Vec::<Sent>::new(), vec![None; self.buffers.len()]);
+        let mut run = Run { clock: Vec::with_capacity(seconds.len() + 1), exposed: vec![0.0; seconds.len()] };
+        let drained = |sent: &[Sent], now: f64| sent.last().map_or(now, |last| last.end.max(now));
         let mut now = 0.0;
-        for (one, &seconds) in
-            self.instructions.iter().zip(seconds).filter(|one| one.0.when.includes(is_first, is_last))
-        {
+        for (index, (one, &seconds)) in self.instructions.iter().zip(seconds).enumerate() {
+            run.clock.push(now);
+            if !one.when.includes(is_first, is_last) {
+                continue;
+            }
             if one.background && !pricer.cluster().is_cpu() {
                 one.outputs.iter().for_each(|&output| writers[output] = Some(sent.len()));
-                sent.push((fabric(one), sent.last().map_or(now, |last| last.1.max(now)) + seconds));
+                sent.push(Sent { index, fabric: fabric(one), end: drained(&sent, now) + seconds });
             } else if matches!(one.action, Action::Wait) {
-                now = one
-                    .inputs
-                    .iter()
-                    .filter_map(|&input| writers[input])
-                    .fold(now, |now, writer| sent[writer].1.max(now));
+                let awaited = one.inputs.iter().filter_map(|&input| writers[input]);
+                now = run.stall(&sent, now, awaited.fold(now, |now, writer| sent[writer].end.max(now)));
             } else {
-                let (done, own) = (sent.partition_point(|other| other.1 <= now), fabric(one));
+                let (done, own) = (sent.partition_point(|other| other.end <= now), fabric(one));
                 let (mut shared, mut start) = (0.0, now);
-                for (theirs, end) in sent[done..].iter_mut().filter(|_| own.is_some()) {
-                    shared += if *theirs == own { (end.min(now + seconds) - start).max(0.0) } else { 0.0 };
-                    (start, *end) = (*end, *end + shared);
+                for other in sent[done..].iter_mut().filter(|_| own.is_some()) {
+                    let met = if other.fabric == own { (other.end.min(now + seconds) - start).max(0.0) } else { 0.0 };
+                    run.exposed[other.index] += met;
+                    shared += met;
+                    (start, other.end) = (other.end, other.end + shared);
                 }
+                run.exposed[index] = seconds;
                 now += seconds + shared;
             }
         }
-        sent.last().map_or(now, |last| last.1.max(now))
+        let end = run.stall(&sent, now, drained(&sent, now));
+        run.clock.push(end);
+        run
     }
 }
