@@ -7,8 +7,9 @@ use shardwright_comm::format_bytes;
 use shardwright_ir::{Op, ValueId};
 
 use super::Explanation;
-use super::names::group;
-use crate::{Error, Planned};
+use super::names::{group, storage_text};
+use crate::workload::Workload;
+use crate::{Error, Planned, TrainingReport};
 
 /// How another plan differs from this one. It prints as text. Times are predictions for one step.
 #[derive(Clone, Debug, Serialize)]
@@ -18,15 +19,20 @@ pub struct Comparison {
     pub settings: Change<String>,
     /// Whether the two do the same work, without which their times say little about the plans.
     pub same_work: bool,
-    /// The whole step, and then each phase with all its repeats.
+    /// If both train: their micro-batches, their optimizers, how many weights each has at each ZeRO stage, and the
+    /// layers that they recompute differently.
+    pub training: Vec<Change<String>>,
+    /// The whole step, and then each phase with all its repeats, or each part of a training step.
     pub seconds: Vec<Change<f64>>,
+    /// The time for which collectives run behind compute.
+    pub hidden_seconds: Change<f64>,
     /// The time of each kind of work, with the largest difference first.
     pub time_by_kind: Vec<Change<f64>>,
     /// The time of each module, with the largest difference first.
     pub time_by_module: Vec<Change<f64>>,
     /// The peak of the fullest rank, and then each kind of its content.
     pub bytes: Vec<Change<u64>>,
-    /// The weights and caches of both that they store differently.
+    /// The weights and caches of both that they store differently, or at different ZeRO stages.
     pub layouts: Vec<Change<String>>,
 }
 
@@ -52,7 +58,8 @@ impl Planned {
         };
         let seconds = pair(&both, |one| {
             let phases = one.plan.phases.iter().map(|phase| (&*phase.name, phase.repeats as f64 * phase.seconds));
-            [("step", one.plan.step_seconds)].into_iter().chain(phases).collect()
+            let parts = one.parts.iter().enumerate().map(|(index, &part)| (part, one.part_seconds(index)));
+            [("step", one.plan.step_seconds)].into_iter().chain(phases.filter(|_| !one.trains())).chain(parts).collect()
         });
         let kinds = pair(&both, |one| one.time_by_kind.iter().map(|kind| (&*kind.kind, kind.seconds)).collect());
         let modules = pair(&both, |one| one.modules.iter().map(|module| (&*module.path, module.seconds())).collect());
@@ -70,13 +77,65 @@ impl Planned {
                 this: setting(self, &both[0]),
                 other: setting(other, &both[1]),
             },
-            same_work: self.subject.phases == other.subject.phases && self.shapes().eq(other.shapes()),
+            same_work: self.does_the_work_of(other),
+            training: match (&both[0].plan.training, &both[1].plan.training) {
+                (Some(ours), Some(theirs)) => self.training_against(ours, theirs),
+                _ => Vec::new(),
+            },
             seconds,
+            hidden_seconds: Change {
+                name: "hidden collectives".to_owned(),
+                this: both[0].hidden_seconds(),
+                other: both[1].hidden_seconds(),
+            },
             time_by_kind: by_difference(kinds),
             time_by_module: by_difference(modules),
             bytes,
             layouts: self.layouts_against(other),
         })
+    }
+
+    fn does_the_work_of(&self, other: &Self) -> bool {
+        let trained = |planned: &Self| match planned.subject.workload {
+            Some(Workload { batch, seq, dtype, micro_batches: Some(_), .. }) => Some((batch, seq, dtype)),
+            _ => None,
+        };
+        match trained(self).zip(trained(other)) {
+            // A graph is one micro-batch, and the same batch may be cut into any number of them.
+            Some((ours, theirs)) => ours == theirs && self.weights().eq(other.weights()),
+            None => self.subject.phases == other.subject.phases && self.shapes().eq(other.shapes()),
+        }
+    }
+
+    fn training_against(&self, ours: &TrainingReport, theirs: &TrainingReport) -> Vec<Change<String>> {
+        let change = |name: String, figure: &dyn Fn(&TrainingReport) -> String| Change {
+            name,
+            this: figure(ours),
+            other: figure(theirs),
+        };
+        let mut changes = vec![
+            change("micro-batches".to_owned(), &|one| one.accumulation.to_string()),
+            change("optimizer".to_owned(), &|one| one.optimizer.clone()),
+        ];
+        for stage in 0..=3 {
+            let count = |one: &TrainingReport| one.zero.values().filter(|&&own| own == stage).count();
+            if count(ours) + count(theirs) > 0 {
+                changes.push(change(format!("weights at ZeRO {stage}"), &|one| count(one).to_string()));
+            }
+        }
+        let differing = ours.recompute.iter().filter_map(|(layer, ours)| {
+            Some((&**layer, (ours, theirs.recompute.get(layer).filter(|&theirs| theirs != ours)?), ()))
+        });
+        changes.extend(group(&self.graph, differing).into_iter().map(|group| Change {
+            name: format!("recompute in {}", group.path),
+            this: group.key.0.clone(),
+            other: group.key.1.clone(),
+        }));
+        changes
+    }
+
+    fn weights(&self) -> impl Iterator<Item = impl PartialEq> {
+        self.graph.parameters().map(|value| self.graph.ty(value))
     }
 
     fn shapes(&self) -> impl Iterator<Item = impl PartialEq> {
@@ -86,8 +145,8 @@ impl Planned {
     fn stored(&self) -> impl Iterator<Item = (&str, String)> {
         let is_stored = |&value: &ValueId| matches!(self.graph.node(value).op(), Op::Parameter | Op::State);
         self.graph.values().filter(is_stored).map(|value| {
-            let (node, layout) = (self.graph.node(value), self.plan.stages[0].nodes[value.index()].stored());
-            (node.path(), layout.text(node.ty(), self.program.mesh()))
+            let (node, plan) = (self.graph.node(value), &self.plan.stages[0].nodes[value.index()]);
+            (node.path(), storage_text(plan, node.ty(), self.program.mesh()))
         })
     }
 

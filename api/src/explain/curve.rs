@@ -3,10 +3,13 @@
 use shardwright_ir::Pin;
 use shardwright_search::{Candidate, Found, Limits, Search, SearchError};
 
+use super::parallel;
 use crate::{Error, Planned};
 
 /// How many budgets are tried, from the smallest plan's up to the fastest plan's.
 const BUDGETS: usize = 10;
+/// A search for a training step takes about ten times as long.
+const BUDGETS_IN_TRAINING: usize = 4;
 
 /// A plan that was found: the budget that it needs, and its predicted step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,14 +57,25 @@ impl Planned {
         let (mut points, mut reached) = (vec![self.point(), fastest], fastest.bytes);
         // Budgets crowd towards the smallest plan, where the curve is steepest.
         let ratio = fastest.bytes as f64 / least.max(1) as f64;
-        for step in (0..BUDGETS).rev() {
-            let budget = least.max((least as f64 * ratio.powf((step as f64 / BUDGETS as f64).powf(1.5))) as u64);
-            // The best plan of a larger budget is also the best of any budget that it fits.
-            if budget < reached
-                && let Some(point) = within(budget)?
-            {
-                reached = point.bytes;
-                points.push(point);
+        let budget = |step: usize, steps: usize| {
+            least.max((least as f64 * ratio.powf((step as f64 / steps as f64).powf(1.5))) as u64)
+        };
+        if self.plan.training.is_some() {
+            // These lie too far apart for one's plan to settle the next, so they run at once.
+            let mut budgets = Vec::from_iter((0..BUDGETS_IN_TRAINING).map(|step| budget(step, BUDGETS_IN_TRAINING)));
+            budgets.retain(|&budget| budget < reached);
+            for point in parallel::map(&budgets, |&budget| within(budget)) {
+                points.extend(point?);
+            }
+        } else {
+            for budget in (0..BUDGETS).rev().map(|step| budget(step, BUDGETS)) {
+                // The best plan of a larger budget is also the best of any budget that it fits.
+                if budget < reached
+                    && let Some(point) = within(budget)?
+                {
+                    reached = point.bytes;
+                    points.push(point);
+                }
             }
         }
         points.sort_by(|a, b| a.bytes.cmp(&b.bytes).then(a.seconds.total_cmp(&b.seconds)));

@@ -1,78 +1,115 @@
 //! Charges every instruction's time and every buffer's bytes to a kind and to a module.
 //!
-//! Invariant: each is charged exactly once, so that every breakdown adds up to the plan's own totals.
+//! Invariant: each is charged exactly once, so that every breakdown adds up to the plan's own totals. Background work
+//! is charged only what compute does not hide, and the rest of it is counted apart.
 
-use std::ops::RangeInclusive;
+use shardwright_passes::{Action, Instruction, Part};
 
-use shardwright_ir::{Op, ValueId};
-use shardwright_passes::{Action, Instruction, Source, is_lasting, padded};
-
+use super::holdings::{Bytes, Content, Holding, KINDS, Kind, contents, holdings};
 use super::names::{group, kind_of, module_of};
 use super::{KindMemory, KindTime, ModuleCost};
 use crate::{Error, Planned};
 
-/// The kinds of buffer in the arena.
-pub(super) const TRANSIENTS: [&str; 3] = ["activations", "weight copies", "staging"];
-const ACTIVATIONS: usize = 0;
-const WEIGHT_COPIES: usize = 1;
-const STAGING: usize = 2;
-
-struct Transient {
-    value: ValueId,
-    kind: usize,
-    bytes: u64,
-    life: RangeInclusive<usize>,
-}
+/// The parts of a training step.
+pub(super) const PARTS: [&str; 4] = ["forward", "recompute", "backward", "update"];
 
 pub(super) struct Ledger<'a> {
     pub(super) planned: &'a Planned,
-    /// For each phase, the seconds of each instruction in one run.
-    pub(super) seconds: Vec<Vec<f64>>,
-    /// The bytes of each of [`TRANSIENTS`] during each instruction, and then at the end of the run.
-    pub(super) live: Vec<[u64; 3]>,
+    /// For each phase with all its repeats, each instruction's share.
+    exposed: Vec<Vec<f64>>,
+    /// For each instruction, the seconds of a step in which it runs without holding anything up.
+    pub(super) hidden: Vec<f64>,
+    pub(super) contents: Vec<Content>,
+    /// The bytes in use during each instruction, and then at the end of the run.
+    pub(super) live: Vec<Bytes>,
     /// The first place in `live` with the most bytes.
     pub(super) fullest: usize,
-    transients: Vec<Transient>,
+    holdings: Vec<Holding>,
 }
 
 impl<'a> Ledger<'a> {
     pub(super) fn new(planned: &'a Planned) -> Result<Self, Error> {
         let Planned { subject, program, .. } = planned;
-        let seconds = subject.phases.iter().map(|phase| program.seconds(&subject.cluster, &phase.sizes));
-        let (seconds, transients) = (seconds.collect::<Result<_, _>>()?, transients(planned));
+        let (mut exposed, mut hidden) = (Vec::new(), vec![0.0; program.instructions().len()]);
+        for phase in &subject.phases {
+            let alone = program.seconds(&subject.cluster, &phase.sizes)?;
+            let shares = program.exposed_seconds(&subject.cluster, phase)?;
+            for (index, one) in program.instructions().iter().enumerate() {
+                let whole = one.when.times(phase.repeats) as f64 * alone[index];
+                // Shares are differences of a clock, so what is wholly exposed may seem to leave a little over.
+                hidden[index] += if shares[index] < whole * (1.0 - 1e-6) { whole - shares[index] } else { 0.0 };
+            }
+            exposed.push(shares);
+        }
 
-        let moments = program.instructions().len() + 1;
-        let (mut live, mut freed) = (vec![[0; 3]; moments], vec![[0; 3]; moments]);
-        for Transient { kind, bytes, life, .. } in &transients {
-            live[*life.start()][*kind] += bytes;
-            freed[*life.end()][*kind] += bytes;
+        let contents = contents(planned);
+        let (holdings, moments) = (holdings(planned, &contents), contents.len() + 1);
+        let (mut live, mut freed) = (vec![Bytes::default(); moments], vec![Bytes::default(); moments]);
+        for Holding { kind, bytes, life, .. } in &holdings {
+            live[*life.start()][*kind as usize] += bytes;
+            freed[*life.end()][*kind as usize] += bytes;
         }
         for moment in 1..moments {
-            live[moment] = [0, 1, 2].map(|k| live[moment][k] + live[moment - 1][k] - freed[moment - 1][k]);
+            live[moment] = std::array::from_fn(|k| live[moment][k] + live[moment - 1][k] - freed[moment - 1][k]);
         }
         let fullest = (0..moments).rev().max_by_key(|&moment| live[moment].iter().sum::<u64>()).unwrap_or(0);
-        Ok(Self { planned, seconds, live, fullest, transients })
+        Ok(Self { planned, exposed, hidden, contents, live, fullest, holdings })
     }
 
-    /// An instruction's seconds in each phase, with all its repeats.
-    fn in_phases(&self, instruction: usize) -> impl Iterator<Item = f64> {
-        let phases = self.planned.subject.phases.iter().zip(&self.seconds);
-        phases.map(move |(phase, seconds)| phase.repeats as f64 * seconds[instruction])
+    /// An instruction's share of the step.
+    pub(super) fn seconds(&self, instruction: usize) -> f64 {
+        self.exposed.iter().map(|phase| phase[instruction]).sum()
+    }
+
+    /// The names of the step's parts. Inference has only the one, so it lists none.
+    pub(super) fn parts(&self) -> &'static [&'static str] {
+        if self.planned.plan.training.is_some() { &PARTS } else { &[] }
+    }
+
+    fn is_on_second_stream(&self, instruction: &Instruction) -> bool {
+        instruction.background && !self.planned.program.is_for_cpu()
+    }
+
+    /// As in the plan's report, any wait for the second stream counts as time in collectives.
+    fn communicates(&self, instruction: &Instruction) -> bool {
+        instruction.collective().is_some() || self.is_on_second_stream(instruction)
+    }
+
+    /// The kind of work that an instruction is.
+    pub(super) fn work(&self, instruction: &Instruction) -> String {
+        match (&instruction.action, instruction.collective()) {
+            (_, Some(collective)) => collective.to_string(),
+            _ if self.is_on_second_stream(instruction) => "background kernels".to_owned(),
+            (Action::Compute(op) | Action::Backward { op, .. }, _) => kind_of(op),
+            (Action::Convert { .. }, _) => "local copy".to_owned(),
+            (Action::Square { .. }, _) => "gradient norm".to_owned(),
+            (Action::Update { optimizer, .. }, _) => optimizer.to_string(),
+            (Action::Wait, _) => "wait".to_owned(),
+            _ => "gradient sums".to_owned(),
+        }
     }
 
     pub(super) fn time_by_kind(&self) -> Vec<KindTime> {
         let mut kinds: Vec<KindTime> = Vec::new();
-        for (index, instruction) in self.planned.program.instructions().iter().enumerate() {
-            let kind = work(instruction);
+        let instructions = self.planned.program.instructions().iter().enumerate();
+        for (index, instruction) in instructions.filter(|one| !matches!(one.1.action, Action::Wait)) {
+            let kind = self.work(instruction);
             let place = kinds.iter().position(|known| known.kind == kind).unwrap_or(kinds.len());
             if place == kinds.len() {
-                let (collective, phase_seconds) = (instruction.collective().is_some(), vec![0.0; self.seconds.len()]);
-                kinds.push(KindTime { kind, collective, seconds: 0.0, phase_seconds });
+                kinds.push(KindTime {
+                    kind,
+                    collective: self.communicates(instruction),
+                    seconds: 0.0,
+                    hidden_seconds: 0.0,
+                    phase_seconds: vec![0.0; self.exposed.len()],
+                    part_seconds: vec![0.0; self.parts().len()],
+                });
             }
-            for (phase, seconds) in self.in_phases(index).enumerate() {
-                kinds[place].phase_seconds[phase] += seconds;
-                kinds[place].seconds += seconds;
-            }
+            let (kind, seconds) = (&mut kinds[place], self.seconds(index));
+            kind.seconds += seconds;
+            kind.hidden_seconds += self.hidden[index];
+            kind.phase_seconds.iter_mut().zip(&self.exposed).for_each(|(sum, phase)| *sum += phase[index]);
+            kind.part_seconds.get_mut(part_of(instruction)).into_iter().for_each(|sum| *sum += seconds);
         }
         kinds.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         kinds
@@ -80,69 +117,49 @@ impl<'a> Ledger<'a> {
 
     pub(super) fn memory_by_kind(&self) -> Vec<KindMemory> {
         let memory = self.planned.program.memory();
-        let lasting = [("weights", memory.parameters), ("KV cache", memory.cache)];
-        let gaps = ("gaps", memory.peak - memory.parameters - memory.cache - memory.live);
-        let kinds = lasting.into_iter().chain(TRANSIENTS.into_iter().zip(self.live[self.fullest])).chain([gaps]);
+        let used = memory.parameters + memory.cache + memory.gradients + memory.optimizer + memory.live;
+        let kinds = KINDS.into_iter().zip(self.live[self.fullest]).chain([("gaps", memory.peak - used)]);
         kinds.filter(|kind| kind.1 > 0).map(|(kind, bytes)| KindMemory { kind, bytes }).collect()
     }
 
     pub(super) fn modules(&self) -> Vec<ModuleCost> {
-        let Planned { graph, plan, program, .. } = self.planned;
+        let Planned { graph, program, .. } = self.planned;
         let groups = group(graph, graph.values().map(|value| (module_of(graph, value), (), value)));
         let (mut modules, mut module) = (Vec::new(), vec![0; graph.values().len()]);
         for group in groups {
-            let mut cost = ModuleCost { path: group.path, ..ModuleCost::default() };
-            for value in group.items {
-                module[value.index()] = modules.len();
-                let bytes = plan.stages[0].nodes[value.index()].stored().local_bytes(graph.ty(value), &[]);
-                match graph.node(value).op() {
-                    Op::Parameter => cost.parameter_bytes += bytes,
-                    Op::State => cost.cache_bytes += bytes,
-                    _ => {}
-                }
-            }
-            modules.push(cost);
+            group.items.iter().for_each(|value| module[value.index()] = modules.len());
+            modules.push(ModuleCost { path: group.path, ..ModuleCost::default() });
         }
         for (index, instruction) in program.instructions().iter().enumerate() {
-            let (cost, seconds) = (&mut modules[module[instruction.value.index()]], self.in_phases(index).sum::<f64>());
-            match instruction.collective() {
-                Some(_) => cost.collective_seconds += seconds,
-                None => cost.compute_seconds += seconds,
+            let cost = &mut modules[module[instruction.value.index()]];
+            cost.hidden_seconds += self.hidden[index];
+            if self.communicates(instruction) {
+                cost.collective_seconds += self.seconds(index);
+            } else {
+                cost.compute_seconds += self.seconds(index);
             }
         }
-        for transient in self.transients.iter().filter(|transient| transient.life.contains(&self.fullest)) {
-            modules[module[transient.value.index()]].transient_bytes += transient.bytes;
+        for holding in self.holdings.iter().filter(|holding| holding.life.contains(&self.fullest)) {
+            let cost = &mut modules[module[holding.value.index()]];
+            *match holding.kind {
+                Kind::Weights => &mut cost.parameter_bytes,
+                Kind::Cache => &mut cost.cache_bytes,
+                Kind::Gradients => &mut cost.gradient_bytes,
+                Kind::Optimizer => &mut cost.optimizer_bytes,
+                _ => &mut cost.transient_bytes,
+            } += holding.bytes;
         }
-        modules.retain(|cost| cost.seconds() > 0.0 || cost.bytes() > 0);
+        modules.retain(|cost| cost.seconds() > 0.0 || cost.hidden_seconds > 0.0 || cost.bytes() > 0);
         modules
     }
 }
 
-/// The kind of work that an instruction is.
-pub(super) fn work(instruction: &Instruction) -> String {
-    match (&instruction.action, instruction.collective()) {
-        (Action::Compute(op), _) => kind_of(op),
-        (_, Some(collective)) => collective.to_string(),
-        _ => "local copy".to_owned(),
+/// An instruction's place in [`PARTS`].
+pub(super) fn part_of(instruction: &Instruction) -> usize {
+    match instruction.part {
+        Part::Recompute => 1,
+        Part::Backward => 2,
+        Part::Update => 3,
+        _ => 0,
     }
-}
-
-fn transients(Planned { graph, program, .. }: &Planned) -> Vec<Transient> {
-    let mut origins = vec![None; program.buffers().len()];
-    for Instruction { value, action, outputs, .. } in program.instructions() {
-        let kind = if is_lasting(graph, *value) { WEIGHT_COPIES } else { ACTIVATIONS };
-        outputs.iter().for_each(|&output| origins[output] = Some((*value, kind)));
-        if let Action::Convert { pack, unpack, .. } = action {
-            pack.iter().chain(unpack).for_each(|&buffer| origins[buffer] = Some((*value, STAGING)));
-        }
-    }
-    let transient = |(index, life): (usize, _)| {
-        let buffer = &program.buffers()[index];
-        let (value, kind) = match &buffer.source {
-            Some(Source::Input(name)) => (graph.find(name)?, ACTIVATIONS),
-            _ => origins[index]?,
-        };
-        Some(Transient { value, kind, bytes: padded(buffer.layout.local_bytes(&buffer.ty, &[])), life })
-    };
-    program.lives().filter_map(transient).collect()
 }

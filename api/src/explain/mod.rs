@@ -3,12 +3,15 @@
 mod against;
 mod causes;
 mod curve;
+mod holdings;
 mod ledger;
 mod matching;
 mod names;
 mod page;
+mod parallel;
 mod reopen;
 mod text;
+mod ways;
 mod why;
 
 use serde::Serialize;
@@ -27,13 +30,15 @@ use crate::{Error, Planned, Report};
 pub struct Explanation {
     /// The totals that the rest adds up to.
     pub plan: Report,
+    /// The parts of a training step: `forward`, `recompute`, `backward` and `update`. Inference lists none.
+    pub parts: Vec<&'static str>,
     /// The time of each kind of op and collective, longest first.
     pub time_by_kind: Vec<KindTime>,
     /// What a rank's memory holds at its fullest.
     pub memory_by_kind: Vec<KindMemory>,
     /// Each module's own time and memory, without its submodules', in the graph's order.
     pub modules: Vec<ModuleCost>,
-    /// Each collective and its cause, longest first.
+    /// Each collective and its cause, longest first, counting the time that is hidden.
     pub collectives: Vec<CollectiveCause>,
     #[serde(skip)]
     heading: String,
@@ -43,21 +48,28 @@ pub struct Explanation {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct KindTime {
-    /// An op such as `linear`, a collective such as `all-reduce`, or `local copy` for a change of layout within a rank.
+    /// An op such as `linear`, with its backward; a collective such as `all-reduce`; `local copy` for a change of layout
+    /// within a rank. In training also the optimizer, `gradient sums`, `gradient norm`, and `background kernels` for
+    /// the casts and sums that go with collectives on a GPU's second stream.
     pub kind: String,
-    /// Whether ranks communicate.
+    /// Whether it counts as time in collectives, as background kernels do.
     pub collective: bool,
-    /// Its seconds in a step.
+    /// The seconds that it adds to a step.
     pub seconds: f64,
-    /// The part of them in each of [`Report::phases`], with all its repeats.
+    /// The further seconds for which it runs behind compute.
+    pub hidden_seconds: f64,
+    /// Its `seconds` in each of [`Report::phases`], with all its repeats.
     pub phase_seconds: Vec<f64>,
+    /// Its `seconds` in each of [`Explanation::parts`].
+    pub part_seconds: Vec<f64>,
 }
 
 /// The bytes of one kind of content.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct KindMemory {
-    /// `weights`, `KV cache`, `activations`, `weight copies`, `staging` or `gaps`.
+    /// `weights`, `KV cache`, `activations`, `weight copies`, `staging` or `gaps`. In training also `gradients`,
+    /// `optimizer state`, `kept activations` and `gradients in flight`.
     pub kind: &'static str,
     /// Its bytes.
     pub bytes: u64,
@@ -69,15 +81,21 @@ pub struct KindMemory {
 pub struct ModuleCost {
     /// Its path, with `*` for all layers or a list such as `{0-3,7}` for some. The root's is empty.
     pub path: String,
-    /// The seconds of its ops, and of its values' local copies.
+    /// The seconds of its ops with their backward, of its values' local copies, and of its weights' update.
     pub compute_seconds: f64,
-    /// The seconds of the collectives on its weights and results.
+    /// The seconds that collectives on its weights, its results and their gradients add to a step.
     pub collective_seconds: f64,
+    /// The further seconds for which they run behind compute.
+    pub hidden_seconds: f64,
     /// Its weights.
     pub parameter_bytes: u64,
     /// Its KV cache.
     pub cache_bytes: u64,
-    /// Its activations, weight copies and staging that are alive when the rank is fullest.
+    /// Its weights' gradients.
+    pub gradient_bytes: u64,
+    /// Its weights' moments and f32 masters.
+    pub optimizer_bytes: u64,
+    /// Its activations, gradients in flight, weight copies and staging that are alive when the rank is fullest.
     pub transient_bytes: u64,
 }
 
@@ -87,7 +105,25 @@ impl ModuleCost {
     }
 
     fn bytes(&self) -> u64 {
-        self.parameter_bytes + self.cache_bytes + self.transient_bytes
+        self.parameter_bytes + self.cache_bytes + self.gradient_bytes + self.optimizer_bytes + self.transient_bytes
+    }
+}
+
+impl Explanation {
+    fn trains(&self) -> bool {
+        self.plan.training.is_some()
+    }
+
+    fn part_seconds(&self, part: usize) -> f64 {
+        self.time_by_kind.iter().map(|kind| kind.part_seconds[part]).sum()
+    }
+
+    fn collective_seconds(&self) -> f64 {
+        self.time_by_kind.iter().filter(|kind| kind.collective).map(|kind| kind.seconds).sum()
+    }
+
+    fn hidden_seconds(&self) -> f64 {
+        self.time_by_kind.iter().map(|kind| kind.hidden_seconds).sum()
     }
 }
 
@@ -111,10 +147,11 @@ impl Planned {
     fn explain_from(&self, ledger: &Ledger<'_>) -> Result<Explanation, Error> {
         Ok(Explanation {
             plan: self.report()?,
+            parts: ledger.parts().to_vec(),
             time_by_kind: ledger.time_by_kind(),
             memory_by_kind: ledger.memory_by_kind(),
             modules: ledger.modules(),
-            collectives: causes::collectives(self)?,
+            collectives: causes::collectives(ledger)?,
             heading: format!("{} on {}", self.subject.name, self.setting()),
         })
     }

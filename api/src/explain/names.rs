@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use shardwright_ir::{Axis, Graph, Mesh, Op, ValueId};
+use shardwright_ir::{Axis, Graph, Mesh, NodePlan, Op, TensorType, ValueId};
 
 use crate::report::{fold, layer_of};
 
@@ -67,6 +67,20 @@ pub(super) fn value_name(op: &Op, path: &str) -> String {
         _ if op.is_source() => path.to_owned(),
         "" => kind_of(op),
         _ => format!("{} in {path}", kind_of(op)),
+    }
+}
+
+/// How a weight or cache is stored, with the ZeRO stage of one that is trained: `(None, tp) ZeRO 2 over dp`.
+pub(super) fn storage_text(plan: &NodePlan, ty: &TensorType, mesh: &Mesh) -> String {
+    let layout = plan.stored().text(ty, mesh);
+    match plan.gradient.as_ref().map(|gradient| &gradient.zero) {
+        None => layout,
+        Some(None) => format!("{layout} ZeRO 0"),
+        Some(Some(zero)) => {
+            let carries = |&axis: &Axis| zero.gather.from.is_split_on(axis) && !zero.gather.to().is_split_on(axis);
+            let carriers: Vec<Axis> = mesh.axes().filter(carries).collect();
+            format!("{layout} ZeRO {} over {}", zero.stage, axis_names(&carriers, mesh).join("+"))
+        }
     }
 }
 

@@ -4,19 +4,21 @@
 //! alternative is pinned, and everything else is searched again.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use serde::Serialize;
-use shardwright_ir::{Axis, Demand, Layout, Op, Pattern, Pin, Placement, Plan, Reduction, ValueId};
+use shardwright_ir::{Axis, Layout, Pattern, Plan, ValueId};
 use shardwright_search::{Candidate, Search, SearchError};
 
 use super::matching::matching;
+use super::names::storage_text;
+use super::parallel;
+use super::ways::Way;
 use crate::{Error, Planned};
 
 /// The most tensors that one question examines, with repeated layers counted once.
 const MOST_DECISIONS: usize = 16;
-/// With more combinations over the mesh's axes than this, only one axis is changed at a time.
-const MOST_COMBINATIONS: usize = 25;
+/// A search for a training step takes about ten times as long.
+const MOST_DECISIONS_IN_TRAINING: usize = 4;
 
 /// The alternatives for the tensors that a pattern matches. It prints as text. Times are predictions for one step.
 #[derive(Clone, Debug, Serialize)]
@@ -26,6 +28,8 @@ pub struct Why {
     pub axes: Vec<String>,
     /// The step of the plan as it is.
     pub step_seconds: f64,
+    /// In training, the number of micro-batches, which every alternative keeps.
+    pub micro_batches: Option<usize>,
     /// One for each tensor, with repeated layers taken together.
     pub decisions: Vec<Decision>,
     /// The matching tensors that were left unexamined, to bound the work.
@@ -40,7 +44,7 @@ pub struct Decision {
     pub name: String,
     /// Its type.
     pub shape: String,
-    /// The layouts that the plan holds it in, each with its number of tensors.
+    /// The layouts that the plan holds it in, each with its number of tensors. A trained weight's has its ZeRO stage.
     pub layouts: BTreeMap<String, usize>,
     /// The plan's own, then the others from the fastest, and last those that are ruled out.
     pub alternatives: Vec<Alternative>,
@@ -50,12 +54,12 @@ pub struct Decision {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Alternative {
-    /// For each mesh axis, how the tensor is held and used: `R`, `S0`, `P`; or `gathered`, as FSDP has a weight.
+    /// For each mesh axis, how the tensor is held and used: `R`, `S0`, `P`; or `gathered`, as ZeRO 3 has a weight.
     /// Where the plan's own layers differ, its row lists them: `R/S0`.
     pub placements: Vec<String>,
     /// Whether this is what the plan does.
     pub chosen: bool,
-    /// The full layouts that the search settled on, each with its number of tensors.
+    /// The full layouts that the search settled on, as in [`Decision::layouts`], each with its number of tensors.
     pub layouts: BTreeMap<String, usize>,
     /// The step. Where the budget rules it out, this is with no budget; where a pin does, there is none.
     pub step_seconds: Option<f64>,
@@ -70,7 +74,7 @@ pub struct Alternative {
 #[serde(tag = "by", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Obstacle {
-    /// It contradicts the plan's recipe, hints or pins.
+    /// It contradicts the plan's recipe, hints, pins or `--zero`.
     Pin,
     /// No plan with it fits the budget for everything on a rank.
     Memory {
@@ -88,35 +92,25 @@ pub enum Obstacle {
     },
 }
 
-/// What a tensor may do along one axis.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
-    Placed(Placement),
-    Gathered,
-}
-
-impl fmt::Display for Way {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Placed(placement) => placement.fmt(f),
-            Self::Gathered => f.write_str("gathered"),
-        }
-    }
-}
-
 impl Planned {
     /// Tries other placements for the weights and caches that a pattern matches, or that lie in a module that it
     /// matches; a module with neither stands for its output.
     ///
-    /// Each alternative is a search on the plan's mesh, within its budgets and under its pins.
+    /// Each alternative is a search on the plan's mesh, within its budgets and under its pins. In training it keeps
+    /// the number of micro-batches, and chooses ZeRO stages and recompute anew.
     pub fn why(&self, pattern: &Pattern) -> Result<Why, Error> {
         let (graph, mesh, search) = (&self.graph, self.program.mesh(), self.search()?);
         let mut groups = matching(graph, pattern)?;
-        let skipped = groups.split_off(groups.len().min(MOST_DECISIONS)).into_iter().map(|group| group.0).collect();
+        let most = if self.plan.training.is_some() { MOST_DECISIONS_IN_TRAINING } else { MOST_DECISIONS };
+        let skipped = groups.split_off(groups.len().min(most)).into_iter().map(|group| group.0).collect();
         let decide = |(name, values): (String, Vec<ValueId>)| {
-            let mut alternatives = Vec::new();
-            for ways in self.combinations(values[0]) {
-                alternatives.extend(self.alternative(&search, &values, &ways)?);
+            let (mut alternatives, mut combinations) = (Vec::new(), self.combinations(&values));
+            if self.plan.training.is_some() {
+                // A training search stops near its bound, so asking for the plan's own row would not give the plan.
+                combinations.retain(|ways| values.iter().any(|&value| self.ways(value) != *ways));
+            }
+            for alternative in parallel::map(&combinations, |ways| self.alternative(&search, &values, ways)) {
+                alternatives.extend(alternative?);
             }
             // Pins cannot spell every plan: its layers may differ, or its splits cut through heads.
             if !alternatives.iter().any(|one| one.chosen) {
@@ -131,12 +125,13 @@ impl Planned {
         Ok(Why {
             axes: mesh.axes().map(|axis| mesh.name(axis)).collect(),
             step_seconds: self.verdict.step_seconds,
+            micro_batches: self.plan.training.map(|training| training.accumulation),
             decisions: groups.into_iter().map(decide).collect::<Result<_, Error>>()?,
             skipped,
         })
     }
 
-    fn held<'p>(&self, plan: &'p Plan, value: ValueId) -> &'p Layout {
+    pub(super) fn held<'p>(&self, plan: &'p Plan, value: ValueId) -> &'p Layout {
         let node = &plan.stages[0].nodes[value.index()];
         if self.graph.node(value).op().is_source() { node.stored() } else { node.result.to() }
     }
@@ -144,16 +139,21 @@ impl Planned {
     fn layouts(&self, plan: &Plan, values: &[ValueId]) -> BTreeMap<String, usize> {
         let mut layouts = BTreeMap::new();
         for &value in values {
-            let layout = self.held(plan, value);
-            *layouts.entry(layout.text(self.graph.ty(value), self.program.mesh())).or_default() += 1;
+            let (node, mesh) = (self.graph.node(value), self.program.mesh());
+            let text = if node.op().is_source() {
+                storage_text(&plan.stages[0].nodes[value.index()], node.ty(), mesh)
+            } else {
+                self.held(plan, value).text(node.ty(), mesh)
+            };
+            *layouts.entry(text).or_default() += 1;
         }
         layouts
     }
 
     fn as_planned(&self, values: &[ValueId]) -> Alternative {
-        let placement = |axis| {
-            let held = values.iter().map(|&value| self.held(&self.plan, value));
-            let all: BTreeSet<String> = held.map(|layout| layout.placement(axis).to_string()).collect();
+        let placement = |axis: Axis| {
+            let all: BTreeSet<String> =
+                values.iter().map(|&value| self.ways(value)[axis.index()].to_string()).collect();
             Vec::from_iter(all).join("/")
         };
         Alternative {
@@ -164,59 +164,6 @@ impl Planned {
             peak_bytes: Some(self.program.memory().peak),
             ruled_out: None,
         }
-    }
-
-    /// The alternatives to try, each a way for every axis.
-    fn combinations(&self, value: ValueId) -> Vec<Vec<Way>> {
-        let (node, mesh) = (self.graph.node(value), self.program.mesh());
-        let long = |&dim: &usize| node.ty().sizes()[dim].bound() > 1;
-        let splits = (0..node.ty().dims()).filter(long).map(Placement::Split);
-        let mut ways: Vec<Way> = [Placement::Replicate].into_iter().chain(splits).map(Way::Placed).collect();
-        match node.op() {
-            Op::Parameter if node.ty().dims() > 0 && long(&0) => ways.push(Way::Gathered),
-            op if !op.is_source() => ways.push(Way::Placed(Placement::Pending(Reduction::Sum))),
-            _ => {}
-        }
-        let along = |axis: Axis| if axis.size() > 1 { &ways[..] } else { &ways[..1] };
-        if mesh.axes().map(|axis| along(axis).len()).product::<usize>() <= MOST_COMBINATIONS {
-            return mesh.axes().fold(vec![Vec::new()], |starts, axis| {
-                starts.iter().flat_map(|start| along(axis).iter().map(|&way| [start, &[way][..]].concat())).collect()
-            });
-        }
-        let held = self.held(&self.plan, value);
-        let planned: Vec<Way> = held.placements(mesh).into_iter().map(Way::Placed).collect();
-        let mut all = vec![planned.clone()];
-        for axis in mesh.axes() {
-            for &way in along(axis).iter().filter(|&&way| way != planned[axis.index()]) {
-                let mut changed = planned.clone();
-                changed[axis.index()] = way;
-                all.push(changed);
-            }
-        }
-        all
-    }
-
-    fn pins_for(&self, values: &[ValueId], ways: &[Way]) -> Vec<Pin> {
-        let (graph, mut pins) = (&self.graph, Vec::new());
-        for &value in values {
-            // A weight that was only held in some way would be converted back to suit the plan. A bias is the
-            // exception: its op may need it as a pending sum, so that it is added once.
-            let is_bias = graph.users(value).any(|(user, port)| graph.signature(user).addend() == Some(port));
-            let binds_users = *graph.node(value).op() == Op::Parameter && !is_bias;
-            for (axis, &way) in self.program.mesh().axes().zip(ways).filter(|pair| pair.0.size() > 1) {
-                let (held, read) = match way {
-                    Way::Placed(placement) => (Demand::Held(axis, placement), binds_users.then_some(placement)),
-                    // Only the last split of a dim can be in chunks.
-                    Way::Gathered if ways[axis.index() + 1..].contains(&way) => {
-                        (Demand::Held(axis, Placement::Split(0)), Some(Placement::Replicate))
-                    }
-                    Way::Gathered => (Demand::Chunked(axis, 0), Some(Placement::Replicate)),
-                };
-                pins.push(Pin::new(value, held));
-                pins.extend(read.map(|read| Pin::new(value, Demand::Read(axis, read))));
-            }
-        }
-        pins
     }
 
     /// `None` if the ops around the tensor cannot work that way at all.
@@ -231,20 +178,29 @@ impl Planned {
                 Ok(found) => (Some(found), Some(self.over_budget(search, &candidate)?)),
                 Err(_) => {
                     let mut alone = candidate;
-                    alone[0].pins = pins;
-                    if self.pins.is_empty() || search.best(&alone, &unlimited).is_err() {
+                    let is_free = self.pins.is_empty() && alone[0].zero.is_none();
+                    (alone[0].pins, alone[0].zero) = (pins, None);
+                    if is_free || search.best(&alone, &unlimited).is_err() {
                         return Ok(None);
                     }
                     (None, Some(Obstacle::Pin))
                 }
             },
         };
+        // Where no pin could ask for a gather, the search may have done without.
+        let mut gathered = self.program.mesh().axes().zip(ways).filter(|pair| *pair.1 == Way::Gathered);
+        if let Some(found) = found.as_ref().filter(|_| self.plan.training.is_some())
+            && gathered.any(|(axis, _)| values.iter().all(|&value| !self.held(&found.plan, value).is_split_on(axis)))
+        {
+            return Ok(None);
+        }
         let layouts = found.as_ref().map(|found| self.layouts(&found.plan, values)).unwrap_or_default();
         let step_seconds = found.as_ref().map(|found| found.step_seconds);
         let as_fast = |seconds: f64| (seconds - self.verdict.step_seconds).abs() <= 1e-9 * seconds;
         Ok(Some(Alternative {
             placements: ways.iter().map(ToString::to_string).collect(),
             chosen: ruled_out.is_none()
+                && self.plan.training.is_none()
                 && step_seconds.is_some_and(as_fast)
                 && layouts == self.layouts(&self.plan, values),
             layouts,

@@ -1,5 +1,5 @@
 use shardwright::ir::DType;
-use shardwright::{Options, Planned, Recipe};
+use shardwright::{Explanation, KindTime, ModuleCost, Options, Planned, Recipe};
 
 use crate::{assert_close, on, plan_preset, plan_stack};
 
@@ -16,36 +16,45 @@ fn uneven_on_a_cpu() -> Planned {
     plan_preset("smollm2-135m", &options)
 }
 
+#[track_caller]
+pub(crate) fn assert_adds_up(planned: &Planned) -> Explanation {
+    let (report, found) = (planned.report().unwrap(), planned.explain().unwrap());
+    let (kinds, modules) = (&found.time_by_kind, &found.modules);
+    assert_close(kinds.iter().map(|kind| kind.seconds).sum(), report.step_seconds);
+    assert_close(modules.iter().map(|m| m.compute_seconds + m.collective_seconds).sum(), report.step_seconds);
+    assert_close(modules.iter().map(|m| m.hidden_seconds).sum(), kinds.iter().map(|kind| kind.hidden_seconds).sum());
+    for (index, phase) in report.phases.iter().enumerate() {
+        assert_close(kinds.iter().map(|kind| kind.phase_seconds[index]).sum(), phase.repeats as f64 * phase.seconds);
+    }
+
+    let talking = report.phases.iter().map(|phase| phase.repeats as f64 * phase.collective_seconds).sum();
+    let time =
+        |keep: fn(&KindTime) -> bool| kinds.iter().filter(|kind| keep(kind)).map(|kind| kind.seconds).sum::<f64>();
+    let causes: f64 = found.collectives.iter().map(|cause| cause.seconds).sum();
+    assert_close(time(|kind| kind.collective), talking);
+    assert_close(modules.iter().map(|module| module.collective_seconds).sum(), talking);
+    assert_close(causes + time(|kind| kind.kind == "background kernels"), talking);
+    for (&kind, &count) in &report.collectives {
+        let causes = found.collectives.iter().filter(|cause| cause.kind == kind);
+        assert_eq!(causes.map(|cause| cause.count).sum::<usize>(), count, "{kind}");
+    }
+
+    let held = |bytes: fn(&ModuleCost) -> u64| modules.iter().map(bytes).sum::<u64>();
+    let gaps = found.memory_by_kind.iter().find(|kind| kind.kind == "gaps").map_or(0, |kind| kind.bytes);
+    let trained = report.training.as_ref().map_or((0, 0), |one| (one.gradient_bytes, one.optimizer_bytes));
+    assert_eq!(found.memory_by_kind.iter().map(|kind| kind.bytes).sum::<u64>(), report.peak_bytes);
+    assert_eq!(held(|module| module.parameter_bytes), report.parameter_bytes);
+    assert_eq!(held(|module| module.cache_bytes), report.cache_bytes);
+    assert_eq!((held(|module| module.gradient_bytes), held(|module| module.optimizer_bytes)), trained);
+    assert_eq!(report.state_bytes + report.cache_bytes + held(|m| m.transient_bytes) + gaps, report.peak_bytes);
+    found
+}
+
 #[test]
 fn every_breakdown_adds_up_to_the_plan() {
     for planned in [fsdp_over_tp(), uneven_on_a_cpu(), plan_stack(3, &[], &on("tp=4")), plan_stack(1, &[], &on("tp=1"))]
     {
-        let (report, found) = (planned.report().unwrap(), planned.explain().unwrap());
-        let (kinds, modules) = (&found.time_by_kind, &found.modules);
-        assert_close(kinds.iter().map(|kind| kind.seconds).sum(), report.step_seconds);
-        assert_close(modules.iter().map(|m| m.compute_seconds + m.collective_seconds).sum(), report.step_seconds);
-        for (index, phase) in report.phases.iter().enumerate() {
-            assert_close(
-                kinds.iter().map(|kind| kind.phase_seconds[index]).sum(),
-                phase.repeats as f64 * phase.seconds,
-            );
-        }
-
-        let talking = report.phases.iter().map(|phase| phase.repeats as f64 * phase.collective_seconds).sum();
-        assert_close(kinds.iter().filter(|kind| kind.collective).map(|kind| kind.seconds).sum(), talking);
-        assert_close(modules.iter().map(|module| module.collective_seconds).sum(), talking);
-        assert_close(found.collectives.iter().map(|cause| cause.seconds).sum(), talking);
-        for (&kind, &count) in &report.collectives {
-            let causes = found.collectives.iter().filter(|cause| cause.kind == kind);
-            assert_eq!(causes.map(|cause| cause.count).sum::<usize>(), count, "{kind}");
-        }
-
-        let gaps = found.memory_by_kind.iter().find(|kind| kind.kind == "gaps").map_or(0, |kind| kind.bytes);
-        assert_eq!(found.memory_by_kind.iter().map(|kind| kind.bytes).sum::<u64>(), report.peak_bytes);
-        assert_eq!(modules.iter().map(|module| module.parameter_bytes).sum::<u64>(), report.parameter_bytes);
-        assert_eq!(modules.iter().map(|module| module.cache_bytes).sum::<u64>(), report.cache_bytes);
-        let transient: u64 = modules.iter().map(|module| module.transient_bytes).sum();
-        assert_eq!(report.parameter_bytes + report.cache_bytes + transient + gaps, report.peak_bytes);
+        assert!(assert_adds_up(&planned).time_by_kind.iter().all(|kind| kind.hidden_seconds == 0.0));
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod breakdown;
 mod page;
+mod training;
 mod why;
 
 use shardwright::ir::{Binary, Builder, DType, Error, Graph, Pin, Unary};

@@ -27,7 +27,7 @@ fn hostile_page() -> String {
     plan_graph(b.finish().unwrap(), &phases, &[], &on("tp=4")).unwrap().html().unwrap()
 }
 
-fn section<'a>(html: &'a str, id: &str) -> &'a str {
+pub(crate) fn section<'a>(html: &'a str, id: &str) -> &'a str {
     let rest = html.split_once(&format!("<section id=\"{id}\">")).unwrap_or_else(|| panic!("no section {id}")).1;
     rest.split_once("</section>").unwrap().0
 }

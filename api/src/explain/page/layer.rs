@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use shardwright_ir::{Layout, Mesh, Move, Op, Route, ValueId};
+use shardwright_passes::Flow;
 
 use super::svg::{Colour, Svg, clip, escape, legend, note};
 use crate::Planned;
@@ -42,6 +43,8 @@ struct Block {
 
 struct Drawer<'a> {
     planned: &'a Planned,
+    /// Set in training.
+    flow: Option<Flow<'a>>,
     /// The placements met so far, whose order gives their colours.
     seen: Vec<(Colour, String)>,
 }
@@ -56,13 +59,16 @@ pub(super) fn section(planned: &Planned) -> String {
         layers[place].1.push(value);
     }
     let alike = layers.into_iter().map(|(path, values)| {
-        let nodes = values.iter().map(|value| (graph.node(*value).op(), &plan.stages[0].nodes[value.index()]));
+        let read = values.iter().flat_map(|&value| graph.node(value).operands());
+        let weights = read.filter(|&&operand| *graph.node(operand).op() == Op::Parameter);
+        let nodes =
+            values.iter().chain(weights).map(|value| (graph.node(*value).op(), &plan.stages[0].nodes[value.index()]));
         (path, nodes.collect::<Vec<_>>(), values)
     });
     let mut groups = group(graph, alike);
     groups.sort_by_key(|group| std::cmp::Reverse(group.items.len()));
 
-    let mut drawer = Drawer { planned, seen: Vec::new() };
+    let mut drawer = Drawer { planned, flow: plan.training.and_then(|_| Flow::new(graph).ok()), seen: Vec::new() };
     let mut html = String::new();
     if groups.is_empty() {
         let ops: Vec<ValueId> = graph.values().filter(|&value| !graph.node(value).op().is_source()).collect();
@@ -84,7 +90,8 @@ pub(super) fn section(planned: &Planned) -> String {
          for its full layout.",
         axis_names(&axes, program.mesh()).join(", ")
     );
-    legend(drawer.seen, "pale") + &html + &note(&key)
+    let training = drawer.flow.map(|_| note("This is the forward pass. An op marked ↻ runs again for the backward."));
+    legend(drawer.seen, "pale") + &html + &note(&key) + &training.unwrap_or_default()
 }
 
 impl Drawer<'_> {
@@ -126,7 +133,14 @@ impl Drawer<'_> {
                 let (source, held) = (graph.node(operand), &nodes[operand.index()].result);
                 if matches!(source.op(), Op::Parameter | Op::State) {
                     let name = source.path().rsplit('.').next().unwrap_or_default();
-                    strips.push(self.strip("pale thin", name.to_owned(), operand, &held.from));
+                    let own = &nodes[operand.index()];
+                    let zero = own.gradient.as_ref().and_then(|gradient| gradient.zero.as_ref());
+                    let label = zero.map_or(name.to_owned(), |zero| format!("{name}, ZeRO {}", zero.stage));
+                    strips.push(self.strip("pale thin", label, operand, own.stored()));
+                    // Below stage 3 a weight is gathered once a step, and not for its op.
+                    let gather =
+                        zero.filter(|zero| zero.stage == 3).map(|zero| self.collectives(operand, &zero.gather));
+                    strips.extend(gather.unwrap_or_default());
                     strips.extend(self.collectives(operand, held));
                 } else if !source.op().is_source() {
                     parents.push(*block_of.entry(operand).or_insert_with(|| {
@@ -151,6 +165,8 @@ impl Drawer<'_> {
             let has_weights = node.operands().iter().any(|&operand| *graph.node(operand).op() == Op::Parameter);
             let module = within_layer(node.path()).rsplit('.').next().filter(|name| has_weights && !name.is_empty());
             let label = module.map_or_else(|| kind_of(node.op()), str::to_owned);
+            let reruns = self.flow.as_ref().is_some_and(|flow| flow.reruns(value, plan.recompute));
+            let label = if reruns { format!("↻ {label}") } else { label };
             strips.push(self.strip("pale", label, value, &plan.result.from));
             strips.extend(after);
             let row = parents.iter().map(|&parent| blocks[parent].row + 1).max().unwrap_or(0);

@@ -75,6 +75,11 @@ pub(super) fn section(planned: &Planned, explanation: &Explanation) -> String {
         let time = seconds(causes.map(|cause| cause.seconds).sum());
         vec![escape(&format!("{}={}", mesh.name(axis), axis.size())), spans, split, time]
     };
-    let header = ["axis", "a group spans", "splits", "collectives over it"];
+    let header = [
+        "axis",
+        "a group spans",
+        "splits",
+        if explanation.hidden_seconds() > 0.0 { "exposed collectives" } else { "collectives over it" },
+    ];
     drawing + &note("Ranks, coloured by the node that they are on.") + &table("words", &header, axes.iter().map(row))
 }

@@ -2,6 +2,7 @@
 //!
 //! Its size does not grow with ranks or layers: meshes are elided, layers folded and timelines resampled.
 
+mod choices;
 mod layer;
 mod memory;
 mod mesh;
@@ -24,25 +25,35 @@ use crate::{Error, Planned};
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
 impl Planned {
-    /// The plan as one self-contained HTML page. Its curve of time against memory takes about a dozen searches.
+    /// The plan as one self-contained HTML page. Its curve of time against memory takes up to a dozen searches.
     pub fn html(&self) -> Result<String, Error> {
         let ledger = Ledger::new(self)?;
         let explanation = self.explain_from(&ledger)?;
         let card = |id: &str, title: &str, body: String| {
             format!("<section id=\"{id}\">\n<h2>{title}</h2>\n{body}\n</section>\n")
         };
-        let left = [
-            card("mesh", "Mesh", mesh::section(self, &explanation)),
-            card("time", "Time by kind", time::kinds(&explanation)),
-            card("recipes", "Against the recipes", time::recipes(self, &explanation)),
-            card("curve", "Step time against memory budget", memory::curve(self)?),
-        ];
-        let right = card("layer", "Layouts in a layer", layer::section(self));
-        let below = [
-            card("memory", "Memory over the step", memory::section(&ledger, &explanation)),
-            card("collectives", "Collectives and their causes", time::collectives(&explanation)),
-            card("modules", "Time and memory by module", time::modules(&explanation)),
-        ];
+        let columns = |class: &str, left: &str, right: &str| {
+            format!("<div class=\"{class}\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n")
+        };
+        let mesh = card("mesh", "Mesh", mesh::section(self, &explanation));
+        let time = card("time", "Time by kind", time::kinds(&explanation));
+        let recipes = card("recipes", "Against the recipes", time::recipes(self, &explanation));
+        let curve = card("curve", "Step time against memory budget", memory::curve(self)?);
+        let layer = card("layer", "Layouts in a layer", layer::section(self));
+        let memory = card("memory", "Memory over the step", memory::section(&ledger, &explanation)?);
+        let mut body = match &explanation.plan.training {
+            // Training is mostly a matter of what fits, so memory comes before layouts.
+            Some(training) => {
+                let choices = card("choices", "ZeRO and recompute by layer", choices::section(training));
+                let traffic = card("traffic", "Collectives by what they carry", time::traffic(&explanation));
+                columns("columns even", &time, &choices)
+                    + &memory
+                    + &columns("columns", &(recipes + &curve + &traffic + &mesh), &layer)
+            }
+            None => columns("columns", &(mesh + &time + &recipes + &curve), &layer) + &memory,
+        };
+        body += &card("collectives", "Collectives and their causes", time::collectives(&explanation));
+        body += &card("modules", "Time and memory by module", time::modules(&explanation));
         Ok(format!(
             "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
              <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\n\
@@ -51,14 +62,11 @@ impl Planned {
              <header>\n<div><h1>{name}</h1><p>{setting}</p>\
              <p class=\"note\">Times are predictions, not measurements. Bytes are those of the fullest rank.</p>\
              </div>\n\
-             {tiles}\n</header>\n<div class=\"columns\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n\
-             {below}</body>\n</html>\n",
+             {tiles}\n</header>\n{body}</body>\n</html>\n",
             name = escape(&self.subject.name),
             style = include_str!("style.css"),
             setting = escape(&self.setting()),
             tiles = self.tiles(&explanation),
-            left = left.concat(),
-            below = below.concat(),
         ))
     }
 
@@ -69,7 +77,8 @@ impl Planned {
 
     fn tiles(&self, explanation: &Explanation) -> String {
         let plan = &explanation.plan;
-        let talking: f64 = explanation.collectives.iter().map(|cause| cause.seconds).sum();
+        let talking = explanation.collective_seconds();
+        let waiting = if explanation.hidden_seconds() > 0.0 { "in exposed collectives" } else { "in collectives" };
         let gap = match 100.0 * (plan.objective / plan.lower_bound - 1.0) {
             // A plan that was edited, or priced by another release, has lost its bound.
             f64::INFINITY => ("unknown".to_owned(), "gap to optimal"),
@@ -78,7 +87,7 @@ impl Planned {
         };
         let tiles = [
             (format_seconds(plan.step_seconds), "predicted step".to_owned()),
-            (if talking > 0.0 { share(talking, plan.step_seconds) } else { "0%".into() }, "in collectives".to_owned()),
+            (if talking > 0.0 { share(talking, plan.step_seconds) } else { "0%".into() }, waiting.to_owned()),
             (format_bytes(plan.peak_bytes), format!("of {} per rank", format_bytes(self.subject.memory))),
             (gap.0, gap.1.to_owned()),
         ];
