@@ -1,8 +1,8 @@
 //! However a step is planned, it computes what one rank does.
 
 use serde_json::json;
-use shardwright::Recipe;
 use shardwright::ir::{DType, Optimizer, Recompute};
+use shardwright::{Options, Recipe};
 
 use crate::common::fixture;
 use crate::{Job, assert_close, figures, on};
@@ -55,13 +55,15 @@ fn every_combination_with_dropout_and_a_rank_with_no_sequence_matches_one_rank()
 #[test]
 fn sixteen_bits_match_within_their_precision() {
     let job = Job::new("llama3");
-    let settings = job.settings(8);
-    let exact = figures(&job.run(&on("1", 0, 1), &settings));
+    // Each batch is all the data twice, so a step that f16 skips only puts the others off.
+    let updates = |mut options: Options, dtype| {
+        (options.batch, options.dtype) = (Some(22), Some(dtype));
+        job.run(&options, &job.settings(7)).into_iter().filter(|step| !step.skipped).take(4).collect::<Vec<_>>()
+    };
+    let exact = figures(&updates(on("1", 0, 1), DType::F32));
     for (dtype, tolerance) in [(DType::Bf16, 0.05), (DType::F16, 0.01)] {
         for (mesh, zero, accumulate) in [("1", 0, 1), ("dp=2", 1, 2), ("dp=2", 2, 1), ("dp=2,tp=2", 3, 2)] {
-            let mut options = on(mesh, zero, accumulate);
-            options.dtype = Some(dtype);
-            let steps = job.run(&options, &settings);
+            let steps = updates(on(mesh, zero, accumulate), dtype);
             assert_close(&steps, &exact, tolerance, &format!("{dtype} on {mesh} at ZeRO {zero}"));
             assert_ne!(figures(&steps), exact);
         }
