@@ -23,7 +23,8 @@ fn planned(model: &str, options: &Options) -> (Planned, Report) {
     assert!(report.peak_bytes <= options.memory.unwrap_or(options.cluster.as_ref().unwrap().memory()), "{report}");
     assert!(report.lower_bound <= report.objective, "{report}");
     assert!(memory.live <= memory.arena && 10 * memory.arena <= 11 * memory.live, "{memory:?}\n{report}");
-    let is_free = options.recipe.is_none() && options.hints.is_empty() && options.train.as_ref().unwrap().zero.is_none();
+    let is_free =
+        options.recipe.is_none() && options.hints.is_empty() && options.train.as_ref().unwrap().zero.is_none();
     for recipe in report.recipes.iter().filter(|recipe| recipe.fits && is_free) {
         assert!(report.step_seconds <= recipe.step_seconds, "{report}");
     }
@@ -61,8 +62,10 @@ fn a_tighter_budget_recomputes_and_splits_only_what_it_must() {
         planned("llama-3.1-8b", &options).1
     };
     let reports = [120, 60, 50, 42, 34].map(within);
-    let recomputed = |report: &Report| report.training.as_ref().unwrap().recompute.values().filter(|mode| *mode != "none").count();
-    let gathered = |report: &Report| report.training.as_ref().unwrap().zero.values().filter(|&&stage| stage == 3).count();
+    let recomputed =
+        |report: &Report| report.training.as_ref().unwrap().recompute.values().filter(|mode| *mode != "none").count();
+    let gathered =
+        |report: &Report| report.training.as_ref().unwrap().zero.values().filter(|&&stage| stage == 3).count();
     assert_eq!((recomputed(&reports[0]), gathered(&reports[0])), (0, 0), "{}", reports[0]);
     for pair in reports.windows(2) {
         let [looser, tighter] = pair else { unreachable!() };
@@ -70,7 +73,10 @@ fn a_tighter_budget_recomputes_and_splits_only_what_it_must() {
         assert!(tighter.objective <= 1.02 * tighter.lower_bound, "{tighter}");
     }
     for (report, gib) in reports.iter().zip([0, 60, 50, 42, 34]) {
-        assert!(report.peak_bytes as f64 >= 0.97 * (gib << 30_u64) as f64, "it gave up speed for room that it left\n{report}");
+        assert!(
+            report.peak_bytes as f64 >= 0.97 * (gib << 30_u64) as f64,
+            "it gave up speed for room that it left\n{report}"
+        );
     }
     assert!(reports.iter().any(|report| (1..32).contains(&recomputed(report))));
 }
@@ -113,9 +119,14 @@ fn overlap_hides_most_of_fsdps_collectives_until_the_batch_is_too_small() {
         let (planned, report) = planned("llama-3.1-8b", &options);
         let seconds = planned.program().seconds(options.cluster.as_ref().unwrap(), &[]).unwrap();
         let pairs = || seconds.iter().zip(planned.program().instructions());
-        let [front, back] = [false, true].map(|is| pairs().filter(|pair| pair.1.background == is).map(|pair| pair.0).sum::<f64>());
+        let [front, back] =
+            [false, true].map(|is| pairs().filter(|pair| pair.1.background == is).map(|pair| pair.0).sum::<f64>());
         assert!(front.max(back) <= report.step_seconds && report.step_seconds < front + back);
-        assert_eq!(planned.program().count(Collective::AllReduce), 3, "the loss, one bucket of norms' gradients, the norm");
+        assert_eq!(
+            planned.program().count(Collective::AllReduce),
+            3,
+            "the loss, one bucket of norms' gradients, the norm"
+        );
         (front + back - report.step_seconds) / back
     };
     assert!(hidden_share(4096) > 0.85 && hidden_share(64) < 0.5);
@@ -128,10 +139,13 @@ fn a_mark_binds_the_gradient_too() {
     options.hints.mark_sharding("model.layers.*.input_layernorm", "(dp, None, None)");
     let (planned, _) = planned("llama-3.2-1b", &options);
     let (graph, stage) = (planned.graph(), &planned.plan().stages[0]);
-    let is_marked = |value: &_| matches!(graph.node(*value).op(), Op::Norm { .. }) && graph.node(*value).path().ends_with("input_layernorm");
+    let is_marked = |value: &_| {
+        matches!(graph.node(*value).op(), Op::Norm { .. }) && graph.node(*value).path().ends_with("input_layernorm")
+    };
     assert_eq!(graph.values().filter(is_marked).count(), 16);
     for value in graph.values().filter(is_marked) {
-        let (node, wanted) = (&stage.nodes[value.index()], Layout::parse("(dp, None, None)", graph.ty(value), &stage.mesh).unwrap());
+        let (node, wanted) =
+            (&stage.nodes[value.index()], Layout::parse("(dp, None, None)", graph.ty(value), &stage.mesh).unwrap());
         assert_eq!([node.result.to(), &node.gradient.as_ref().unwrap().result.from], [&wanted; 2]);
     }
 }
@@ -155,7 +169,8 @@ fn a_saved_plan_loads_as_it_was_whatever_the_threads() {
 fn plans_for_gpus_give_one_ranks_gradients() {
     // Four ranks are more than the KV heads, so half an axis sums their gradients.
     for (mesh, recipe, dtype) in [("tp=4", Recipe::Tp, DType::F32), ("dp=2,tp=2", Recipe::FsdpTp, DType::F16)] {
-        let mut options = on("h100:4", mesh, [4, 9], |train| (train.recompute, train.accumulate) = (Some(Recompute::Full), Some(2)));
+        let mut options =
+            on("h100:4", mesh, [4, 9], |train| (train.recompute, train.accumulate) = (Some(Recompute::Full), Some(2)));
         (options.recipe, options.dtype) = (Some(recipe), Some(dtype));
         for model in ["llama3", "qwen3", "gpt2"] {
             let verified = verify(&open(&fixture(model)), &options, None).unwrap();

@@ -112,12 +112,15 @@ pub struct GradientPlan {
     pub result: Route,
     /// For a weight, how ZeRO splits it. None is stage 0.
     pub zero: Option<Zero>,
+    /// For a value with several users: whether their backwards keep it as its op produced it and convert it once more,
+    /// rather than keep it as it is held. Megatron's sequence parallelism does so.
+    pub regathers: bool,
 }
 
 impl GradientPlan {
     /// A plan with these routes, and no ZeRO.
     pub fn new(operands: Vec<Option<Route>>, result: Route) -> Self {
-        Self { operands, result, zero: None }
+        Self { operands, result, zero: None, regathers: false }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The predicted time of ops and instructions. Work is counted on the largest shard, which sets the pace.
 
 use shardwright_comm::{Cluster, Kernel, Pricer};
-use shardwright_ir::{Binary, DType, Graph, Layout, Op, Shape, TensorType, Unary, ValueId};
+use shardwright_ir::{Binary, Collective, DType, Graph, Layout, Op, Shape, TensorType, Unary, ValueId};
 use smallvec::SmallVec;
 
 use crate::widen::is_widened;
@@ -58,7 +58,15 @@ impl Program {
     /// The predicted seconds of one instruction. Its collective, if any, goes out in a call of `dilution` times its bytes.
     pub(crate) fn price(&self, pricer: &Pricer<'_>, instruction: &Instruction, sizes: &[usize], dilution: f64) -> f64 {
         if let Some(hop) = self.hop(instruction) {
-            return pricer.hop_among(&hop, sizes, dilution);
+            // A grouped call shares one latency, but each gather or scatter in it is still work of its own to set up.
+            let grouped =
+                instruction.background && instruction.collective().is_some_and(|kind| kind != Collective::AllReduce);
+            let setup = if grouped && !pricer.cluster().is_cpu() {
+                pricer.kernel(Kernel::new(DType::F32, 0.0, 0.0))
+            } else {
+                0.0
+            };
+            return pricer.hop_among(&hop, sizes, dilution) + setup;
         }
         let access = |&buffer: &usize| {
             let buffer = &self.buffers[buffer];

@@ -16,9 +16,10 @@ pub(super) fn write(stage: &Stage, graph: &Graph) -> v1::Stage {
     let node = |value: ValueId| {
         let (node, plan) = (graph.node(value), &stage.nodes[value.index()]);
         let operands = plan.operands.iter().zip(node.operands());
-        let gradient = |GradientPlan { operands, result, zero, .. }: &GradientPlan| {
+        let gradient = |GradientPlan { operands, result, zero, regathers, .. }: &GradientPlan| {
             let operands = operands.iter().zip(graph.types(value));
             v1::Gradient {
+                regathers: *regathers,
                 operands: operands.map(|(route, ty)| route.as_ref().map(|route| route_text(route, ty, mesh))).collect(),
                 result: route_text(result, node.ty(), mesh),
                 zero: zero
@@ -105,11 +106,12 @@ fn node_plan(stored: &v1::Node, types: &[&TensorType], mesh: &Mesh) -> Result<No
     let operands = stored.operands.iter().zip(types).map(|(text, ty)| route(text, ty, mesh));
     let mut plan = NodePlan::new(operands.collect::<Result<_, _>>()?, route(&stored.result, ty, mesh)?);
     plan.recompute = stored.recompute.as_deref().map(str::parse).transpose()?.unwrap_or_default();
-    if let Some(v1::Gradient { operands, result, zero }) = &stored.gradient {
+    if let Some(v1::Gradient { operands, result, zero, regathers }) = &stored.gradient {
         let operands =
             operands.iter().zip(types).map(|(text, ty)| text.as_ref().map(|text| route(text, ty, mesh)).transpose());
         let gradient =
             plan.gradient.insert(GradientPlan::new(operands.collect::<Result<_, _>>()?, route(result, ty, mesh)?));
+        gradient.regathers = *regathers;
         if let Some(v1::Zero { stage, gather }) = zero {
             gradient.zero = Some(Zero::new(*stage, route(gather, ty, mesh)?));
         }

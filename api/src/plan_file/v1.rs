@@ -129,6 +129,8 @@ pub(super) struct Gradient {
     pub(super) result: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) zero: Option<Zero>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) regathers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The search and the recipes beside it, over every number of micro-batches. Inference has one round.
 
+use std::thread;
 use std::time::Instant;
 
 use shardwright_ir::Mesh;
@@ -60,28 +61,38 @@ pub(super) fn run(
         let (search, cluster, mut limits) =
             (planner.search(&round.subject.cluster)?, &round.subject.cluster, planner.limits());
         limits.deadline = deadline;
-        if !main.is_done {
+        let (planner, search, is_first) = (&planner, &search, rounds.len() == 1);
+        let mut run_recipes = || {
+            for (recipe, entrant) in recipes.iter_mut().filter(|recipe| !recipe.1.is_done) {
+                // A recipe that the mesh has no axes for is left out.
+                entrant.is_done = true;
+                let Ok(candidates) = planner.of_recipe(*recipe, cluster) else { continue };
+                if entrant.run(search, candidates.clone(), &limits).is_ok()
+                    && is_first
+                    && entrant.race.objective().is_none()
+                {
+                    let mut unlimited = limits;
+                    (unlimited.memory, unlimited.param_memory) = (Some(u64::MAX), None);
+                    entrant.unlimited = search.best(&candidates, &unlimited).ok();
+                }
+            }
+        };
+        let mut run_main = || {
             let (progress, mut watched) = (|done, total| options.progress.report(done, total), limits);
             watched.progress = Some(&progress);
             let candidates = planner.candidates(&planner.resolved(cluster)?, |_| true)?;
-            match main.run(&search, candidates, &watched) {
-                Err(conflict) if rounds.len() == 1 => return Err(planner.failure(Some(conflict))),
-                // A mark may suit one size of micro-batch and not another.
-                _ => {}
-            }
-        }
-        for (recipe, entrant) in recipes.iter_mut().filter(|recipe| !recipe.1.is_done) {
-            // A recipe that the mesh has no axes for is left out.
-            entrant.is_done = true;
-            let Ok(candidates) = planner.of_recipe(*recipe, cluster) else { continue };
-            if entrant.run(&search, candidates.clone(), &limits).is_ok()
-                && rounds.len() == 1
-                && entrant.race.objective().is_none()
-            {
-                let mut unlimited = limits;
-                (unlimited.memory, unlimited.param_memory) = (Some(u64::MAX), None);
-                entrant.unlimited = search.best(&candidates, &unlimited).ok();
-            }
+            // A mark may suit one size of micro-batch and not another, so only the first round's conflict is an error.
+            let conflict = (!main.is_done).then(|| main.run(search, candidates, &watched).err()).flatten();
+            conflict.filter(|_| is_first).map_or(Ok(()), |conflict| Err(planner.failure(Some(conflict))))
+        };
+        let (outcome, is_beside) = thread::scope(|scope| {
+            let beside =
+                (options.threads != Some(1)).then(|| thread::Builder::new().spawn_scoped(scope, &mut run_recipes));
+            (run_main(), matches!(beside, Some(Ok(_))))
+        });
+        outcome?;
+        if !is_beside {
+            run_recipes();
         }
     }
 

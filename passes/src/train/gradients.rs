@@ -121,8 +121,15 @@ impl Program {
 }
 
 impl Lowering<'_> {
-    /// Emits the backward of one op. `sums` holds the buffer of each value's gradient so far.
-    pub(super) fn differentiate(&mut self, flow: &Flow<'_>, value: ValueId, sums: &mut [Option<usize>]) {
+    /// Emits the backward of one op. `sums` holds the buffer of each value's gradient so far, and `copies` that of each
+    /// value that the backward pass has converted anew.
+    pub(super) fn differentiate(
+        &mut self,
+        flow: &Flow<'_>,
+        value: ValueId,
+        sums: &mut [Option<usize>],
+        copies: &mut [Option<usize>],
+    ) {
         let (operands, stage) = (self.graph.node(value).operands(), self.stage);
         let plan = &stage.nodes[value.index()];
         let (Some(gradient), Some(sum), false) = (&plan.gradient, sums[value.index()], operands.is_empty()) else {
@@ -131,7 +138,16 @@ impl Lowering<'_> {
         let incoming = self.program.convert(value, sum, &gradient.result.steps, None);
         let mut tensors = self.nodes[value.index()].tensors.clone();
         for operand in (0..operands.len()).filter(|&operand| flow.converts_again(value, operand)) {
-            tensors[operand] = self.read(operands[operand], &plan.operands[operand]);
+            let (saved, route) = (operands[operand], &plan.operands[operand]);
+            let (own, produced) = (&stage.nodes[saved.index()], self.nodes[saved.index()].tensors.last().copied());
+            tensors[operand] = match produced.filter(|_| own.gradient.as_ref().is_some_and(|own| own.regathers)) {
+                Some(produced) => {
+                    let anew = || self.program.convert(saved, produced, &own.result.steps, None);
+                    let copy = *copies[saved.index()].get_or_insert_with(anew);
+                    self.program.convert(saved, copy, &route.steps, None)
+                }
+                None => self.read(saved, route),
+            };
         }
         let layouts: SmallVec<[&Layout; 5]> =
             plan.operands.iter().map(|route| route.to()).chain([&plan.result.from]).collect();

@@ -109,10 +109,13 @@ impl<'a> Pipeline<'a> {
             }
             slots.push(Slot { gathers: Vec::new(), work: lowering.program.take(Part::Forward) });
         }
-        let mut sums = vec![None; graph.values().len()];
+        let [mut sums, mut copies] = [(); 2].map(|()| vec![None; graph.values().len()]);
         sums[flow.loss().index()] = Some(lowering.program.seed(&flow));
         for block in (0..flow.blocks()).rev() {
-            flow.block(block).iter().rev().for_each(|&value| lowering.differentiate(&flow, value, &mut sums));
+            flow.block(block)
+                .iter()
+                .rev()
+                .for_each(|&value| lowering.differentiate(&flow, value, &mut sums, &mut copies));
             slots.push(Slot { gathers: Vec::new(), work: lowering.program.take(Part::Backward) });
         }
         let weight = |value: shardwright_ir::ValueId| {

@@ -50,7 +50,11 @@ fn no_plan_within_a_budget_beats_its_bound() {
             let rival = held.best(&candidate, &within(smallest + smallest / 4 * dice.below(3) as u64)).unwrap();
             match free.best(&anywhere, &within(rival.program.memory().peak)) {
                 Ok(found) => {
-                    assert!(found.lower_bound <= rival.objective.min(found.objective) * (1.0 + 1e-6), "{}", lesson.graph);
+                    assert!(
+                        found.lower_bound <= rival.objective.min(found.objective) * (1.0 + 1e-6),
+                        "{}",
+                        lesson.graph
+                    );
                     assert!(found.program.memory().peak <= rival.program.memory().peak);
                 }
                 // On graphs this small the peak is nearly all transients, which the search only guesses at.

@@ -21,6 +21,8 @@ pub(super) struct TableKey {
     repeats: [u8; 3],
     /// Both ends lie in one layer, and must agree in their mode.
     tied: bool,
+    /// It leads from an op to the holder of its value.
+    holds: bool,
     gradient: bool,
     /// The gradient is added to an earlier one.
     adds: bool,
@@ -54,6 +56,7 @@ impl StepSpace {
                 key.direct =
                     key.gradient && *graph.node(value).op() == Op::Parameter && graph.users(value).count() == 1;
             } else if space.holders[value.index()] == Some(to) {
+                key.holds = true;
                 (key.repeats, key.gradient) = (by_mode(&|mode| flow.reruns(value, mode)), flow.flows(value));
             }
             if tied {
@@ -80,7 +83,7 @@ impl StepSpace {
     fn table(&self, space: &Space<'_>, key: &TableKey) -> Result<Arc<[f64]>, Error> {
         let (source, target, routes) = (&self.menus[key.from], &self.menus[key.to], space.routes()?);
         let cost = |(row, from): (usize, &StepOption), to: &StepOption| {
-            if key.tied && from.mode != to.mode {
+            if (key.tied && from.mode != to.mode) || (key.holds && from.regathers != to.regathers) {
                 return f64::INFINITY;
             }
             let Some(table) = key.forward else { return 0.0 };
@@ -90,9 +93,13 @@ impl StepSpace {
                 return f64::INFINITY;
             }
             let forward = routes.tables[table][from.base * space.menus[end.0].choices.len() + to.base];
+            let again = key.holds && to.regathers;
+            if again && forward == 0.0 {
+                return f64::INFINITY;
+            }
             let backward =
                 gradients.map_or(0.0, |(made, summed)| routes.routers[space.port(end).pool].cost(made, summed));
-            forward * f64::from(key.repeats[to.mode as usize])
+            forward * f64::from(key.repeats[to.mode as usize] + u8::from(again))
                 + backward
                 + if key.adds { source.additions[row] } else { 0.0 }
         };

@@ -40,6 +40,8 @@ pub(super) struct Place {
     modal: bool,
     reruns: [bool; 3],
     claims: Ports,
+    /// With no recompute, its holder keeps a value that could be kept as its op produces it.
+    may_regather: bool,
 }
 
 pub(super) struct Builder<'b, 'a> {
@@ -96,7 +98,15 @@ impl<'a> Space<'a> {
             };
             let in_layer = flow.is_in_layer(value) && !is_output;
             let reruns = [0, 1, 2].map(|mode| flow.reruns(value, Recompute::ALL[mode]) && !is_output);
-            let place = Place { in_layer, modal: in_layer && !node.op().is_source(), reruns, claims: claims[variable] };
+            let (modal, ends) =
+                (in_layer && !node.op().is_source(), [&builder.space.producers, &builder.space.holders]);
+            // Selective recompute marks the values that are worth it: dear to keep, and with a cheap op before them.
+            let may_regather = matches!(ends.map(|ends| ends[value.index()]), [Some(op), Some(holder)] if op != holder && claims[holder][0] == 1)
+                && reruns[1]
+                && flows
+                && !node.op().reuses_operand()
+                && graph.users(value).all(|(user, _)| Some(user) != pivot);
+            let place = Place { in_layer, modal, reruns, claims: claims[variable], may_regather };
             let key = (base, facts, place);
             if !known.contains_key(&key) {
                 let menu = builder.menu(variable, &key.1, place)?;
@@ -134,21 +144,30 @@ impl Builder<'_, '_> {
 
         let (space, menu) = (&*self.space, &self.space.menus[base]);
         let share = |bytes: u64| if place.in_layer { bytes / self.layers } else { bytes };
-        let in_mode = |mode: Recompute, option: &StepOption| {
+        let variant = |(mode, regathers): (Recompute, bool), option: &StepOption| {
             let index = Recompute::ALL.iter().position(|&other| other == mode).unwrap_or(0);
             let bytes = |port: usize| space.bytes(menu.ports[port].pool, menu.ports[port].layouts[option.base]);
-            let claimed = (0..menu.ports.len().min(8)).filter(|port| place.claims[index] >> port & 1 == 1);
+            // To regather moves the holder's claim to the op.
+            let is_claimed = |&port: &usize| {
+                if regathers && port == last { is_op } else { port < 8 && place.claims[index] >> port & 1 == 1 }
+            };
             let again = place.reruns[index];
             StepOption {
                 mode,
+                regathers,
                 seconds: option.seconds + if again { menu.choices[option.base].cost } else { 0.0 },
-                kept: option.kept + claimed.map(bytes).sum::<u64>(),
-                transient: share(option.transient + if again { bytes(last) } else { 0 }),
+                kept: option.kept + (0..=last).filter(is_claimed).map(bytes).sum::<u64>(),
+                transient: share(option.transient + if again || (regathers && !is_op) { bytes(last) } else { 0 }),
                 ..option.clone()
             }
         };
-        let options = modes.iter().flat_map(|&mode| options.iter().map(move |option| in_mode(mode, option))).collect();
-        Ok(StepMenu { options, modal: place.modal, additions: additions.repeat(modes.len()) })
+        let variants = modes.iter().flat_map(|&mode| [(mode, false), (mode, true)]);
+        let variants: Vec<_> = variants
+            .filter(|&(mode, regathers)| !regathers || (place.may_regather && mode == Recompute::None))
+            .collect();
+        let options =
+            variants.iter().flat_map(|&kind| options.iter().map(move |option| variant(kind, option))).collect();
+        Ok(StepMenu { options, modal: place.modal, additions: additions.repeat(variants.len()) })
     }
 
     /// A forward option as it is, with no gradient.
@@ -158,6 +177,7 @@ impl Builder<'_, '_> {
             base: option,
             judged: option,
             mode: Recompute::None,
+            regathers: false,
             gradients: smallvec![None; menu.ports.len()],
             weight: None,
             seconds: menu.choices[option].cost,

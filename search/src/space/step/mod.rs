@@ -30,6 +30,8 @@ struct StepOption {
     base: usize,
     judged: usize,
     mode: Recompute,
+    /// The value is kept as it is produced, and not as it is held. Its op and its holder must agree on that.
+    regathers: bool,
     /// For each port with a gradient, its layout in the port's pool.
     gradients: SmallVec<[Option<usize>; 5]>,
     weight: Option<Arc<WeightOption>>,

@@ -57,6 +57,7 @@ impl PinnedStep<'_, '_> {
                 .as_ref()
                 .map(|weight| weight.plan.clone())
                 .or(result.map(|result| GradientPlan::new(operands, result)));
+            trained.gradient.iter_mut().for_each(|gradient| gradient.regathers = option.regathers);
             // The forward plan stays alive, so that no other takes its address.
             let forward = std::mem::replace(node, Arc::new(trained));
             known.insert(key, (forward, node.clone()));

@@ -1,12 +1,13 @@
 //! Published training runs, each planned as it was run.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::json;
-use shardwright::ir::{Mesh, Phase, Recompute};
+use shardwright::ir::{Mesh, Op, Phase, Recompute};
 use shardwright::{Cluster, Model, Options, Program, Progress, Recipe, Style, TrainOptions, ZeroStage};
 
 /// A row of `training_runs.csv`. A blank is unknown.
@@ -125,8 +126,17 @@ impl Run {
         let device_bytes = cluster.memory();
         (options.train, options.cluster, options.memory) = (Some(train), Some(cluster), Some(u64::MAX));
         let planned = shardwright::plan(&Model::open(&config.to_string_lossy(), Progress::default())?, &options)?;
-        let (peak_bytes, program) =
-            (planned.program().memory().peak, self.is_timed().then(|| planned.program().clone()));
+        let mut plan = planned.plan().clone();
+        // Nanotron gathers a norm's output again in the backward pass, as Megatron does. With no budget, we would not.
+        for (value, node) in
+            planned.graph().values().zip(&mut plan.stages[0].nodes).filter(|_| self.suite == "nanotron")
+        {
+            if matches!(planned.graph().node(value).op(), Op::Norm { .. }) {
+                Arc::make_mut(node).gradient.iter_mut().for_each(|gradient| gradient.regathers = true);
+            }
+        }
+        let program = Program::new(planned.graph(), &plan, &self.cluster(constants)?)?;
+        let (peak_bytes, program) = (program.memory().peak, self.is_timed().then_some(program));
         Ok(Planned { run: self.clone(), program, peak_bytes, device_bytes })
     }
 }
