@@ -81,16 +81,16 @@ pub(super) fn run(
             let (progress, mut watched) = (|done, total| options.progress.report(done, total), limits);
             watched.progress = Some(&progress);
             let candidates = planner.candidates(&planner.resolved(cluster)?, |_| true)?;
-            // A mark may suit one size of micro-batch and not another, so only the first round's conflict is an error.
             let conflict = (!main.is_done).then(|| main.run(search, candidates, &watched).err()).flatten();
-            conflict.filter(|_| is_first).map_or(Ok(()), |conflict| Err(planner.failure(Some(conflict))))
+            conflict.map_or(Ok(()), |conflict| Err(planner.failure(Some(conflict))))
         };
         let (outcome, is_beside) = thread::scope(|scope| {
             let beside =
                 (options.threads != Some(1)).then(|| thread::Builder::new().spawn_scoped(scope, &mut run_recipes));
             (run_main(), matches!(beside, Some(Ok(_))))
         });
-        outcome?;
+        // A mark may suit one size of micro-batch and not another, so only the first round's conflict is an error.
+        outcome.or_else(|error: Error| if is_first { Err(error) } else { Ok(()) })?;
         if !is_beside {
             run_recipes();
         }

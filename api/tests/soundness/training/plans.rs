@@ -79,6 +79,7 @@ impl Regime<'_> {
                 planner.route(value, &sums[value.index()], finer.as_ref().unwrap_or(&made)),
             );
             gradient.zero = finer.map(|finer| Zero::new(stage, planner.route(value, &finer, &made)));
+            gradient.regathers = self.dice.is_some_and(|dice| dice.one_in(3));
             node.gradient = Some(gradient);
         }
         plan.training = Some(Training::new(self.optimizer, self.accumulation));
