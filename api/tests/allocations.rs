@@ -1,4 +1,4 @@
-//! A decode step allocates nothing, on any rank. The count is of the whole process, so this test is alone in its own.
+//! A step allocates nothing, on any rank. The count is of the whole process, so this test is alone in its own.
 #![expect(unsafe_code, reason = "an allocator is the only way to see allocations")]
 
 mod common;
@@ -8,8 +8,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use common::{fixture, on_cpus, open};
-use shardwright::ir::DType;
-use shardwright::{Generator, Recipe, plan};
+use shardwright::ir::{DType, Optimizer, Recompute, Tensor, TensorType};
+use shardwright::{Generator, Recipe, TrainOptions, ZeroStage, plan};
+use shardwright_exec::Hyperparameters;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -33,6 +34,35 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 #[test]
+fn a_step_allocates_nothing() {
+    a_decode_step_allocates_nothing();
+    a_training_step_allocates_nothing();
+}
+
+fn a_training_step_allocates_nothing() {
+    for (name, mesh, stage, recompute, dtype) in [
+        ("llama2", "dp=2", 3, Recompute::Full, DType::F32),
+        ("qwen3", "dp=2,tp=2", 1, Recompute::Selective, DType::Bf16),
+        ("qwen2", "dp=2", 2, Recompute::None, DType::F16),
+    ] {
+        let (model, mut options, mut train) = (open(&fixture(name)), on_cpus(mesh, [4, 5, 0]), TrainOptions::default());
+        (train.zero, train.recompute, train.accumulate) = (Some(ZeroStage::new(stage)), Some(recompute), Some(2));
+        (options.train, options.dtype, options.max_new_tokens) = (Some(train), Some(dtype), None);
+        let planned = plan(&model, &options).unwrap();
+        let mut trainer = planned.trainer(&model.checkpoint().unwrap()).unwrap();
+        // The two micro-batches differ in their run-time sizes, so the ranks find their shapes anew for each.
+        let tensors = [3, 5].map(|tokens| {
+            let zeros = |ty: &TensorType| Tensor::zeros(ty.dtype(), &ty.shape(&[tokens])).unwrap();
+            planned.program().inputs().iter().map(|(name, ty)| (name.as_str(), zeros(ty))).collect::<Vec<_>>()
+        });
+        let batches =
+            tensors.each_ref().map(|all| all.iter().map(|(name, tensor)| (*name, tensor)).collect::<Vec<_>>());
+        let (settings, before) = (Hyperparameters::new(Optimizer::AdamW), ALLOCATIONS.load(SeqCst));
+        (0..3).for_each(|_| _ = trainer.step(&[&batches[0], &batches[1]], 16.0, &settings).unwrap());
+        assert_eq!(ALLOCATIONS.load(SeqCst), before, "{name} on {mesh}");
+    }
+}
+
 fn a_decode_step_allocates_nothing() {
     for (name, mesh, recipe, dtype) in [
         ("llama2", "tp=1", Recipe::Tp, DType::F32),

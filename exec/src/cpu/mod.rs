@@ -106,7 +106,7 @@ macro_rules! with_lanes {
 
 impl Cpu {
     /// The instruction sets that this processor has, widest first.
-    fn available() -> impl Iterator<Item = Self> {
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let wide = [x86::Avx512::detect().map(Self::Avx512), x86::Avx2::detect().map(Self::Avx2)];
         #[cfg(not(target_arch = "x86_64"))]

@@ -12,7 +12,7 @@ fn numbers(count: usize, seed: usize) -> Vec<f32> {
     (0..count).map(|index| ((index * 7919 + seed * 104_729) % 1013) as f32 / 506.0 - 1.0).collect()
 }
 
-/// Checks one product, and that nothing is written between the rows of C.
+/// Checks one product in each way to compute it, and that nothing is written between the rows of C.
 fn check_product<E: Element>([m, n, k]: [usize; 3], transposed: bool, accumulate: bool, narrow: fn(f32) -> E) {
     let (a_stride, b_stride, c_stride) = (k + 1, if transposed { k } else { n } + 3, n + 2);
     let (a, before) = (numbers(m * a_stride, 1), numbers(m * c_stride, 3));
@@ -25,15 +25,23 @@ fn check_product<E: Element>([m, n, k]: [usize; 3], transposed: bool, accumulate
         if column < n { 0.5 * dot() + if accumulate { kept } else { 0.0 } } else { kept }
     };
     let expected: Vec<f64> = (0..before.len()).map(expected).collect();
-    let mut scratch = Scratch::new();
+    let flip = |index: usize| a.get(index % (m + 1) * a_stride + index / (m + 1)).copied().unwrap_or(f32::NAN);
+    let (flipped, mut scratch): (Vec<f32>, _) = ((0..k * (m + 1)).map(flip).collect(), Scratch::new());
     for cpu in Cpu::available() {
         let (a, b) = (Rows { elements: &a[..], stride: a_stride }, Rows { elements: &b[..], stride: b_stride });
         let product = Product { m, n, k, a, b, transposed, alpha: 0.5, accumulate, c_stride };
-        let mut c = before.clone();
-        with_lanes!(cpu, lanes => product.compute(lanes, &mut c, &mut scratch.panel));
-        for (index, (&got, wanted)) in c.iter().zip(&expected).enumerate() {
-            let close = (f64::from(got) - wanted).abs() <= 1e-6 * (k + 1) as f64;
-            assert!(close, "{cpu:?}, {m} x {n} x {k}, element {index}: {got} for {wanted}");
+        let (mut cs, Scratch { panel, spare, .. }) = ([0; 3].map(|_| before.clone()), &mut *scratch);
+        let from_flipped = Product { a: Rows { elements: &flipped[..], stride: m + 1 }, ..product };
+        with_lanes!(cpu, lanes => {
+            product.compute(lanes, &mut cs[0], panel);
+            product.by_blocks(lanes, false, &mut cs[1], panel, spare);
+            from_flipped.by_blocks(lanes, true, &mut cs[2], panel, spare);
+        });
+        for (way, c) in cs.iter().enumerate() {
+            for (index, (&got, wanted)) in c.iter().zip(&expected).enumerate() {
+                let close = (f64::from(got) - wanted).abs() <= 1e-6 * (k + 1) as f64;
+                assert!(close, "{cpu:?}, way {way}, {m} x {n} x {k}, element {index}: {got} for {wanted}");
+            }
         }
     }
 }

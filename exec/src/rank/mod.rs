@@ -70,7 +70,7 @@ pub(crate) struct Rank {
     turn: Option<Turn>,
     /// Each run-time size, summed over the step's earlier micro-batches.
     earlier: Vec<usize>,
-    cpu: Cpu,
+    pub(crate) cpu: Cpu,
     scratch: Box<Scratch>,
     peers: Box<dyn Communicator + Send>,
     /// The bytes taken from other ranks in the last run.

@@ -1,6 +1,8 @@
 //! A loaded training step, with the weights and optimizer state that it updates.
 
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
