@@ -60,13 +60,13 @@ impl FromStr for Recipe {
 /// What tensor parallelism does with a parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// Split by its outputs: a projection into heads, the MLP or the vocabulary, with its bias; an embedding.
-    Column,
-    /// Split by its inputs: a projection back to the hidden size.
-    Row,
-    /// The bias of a [`Row`](Self::Row) projection. Its op may read it as a pending sum, so that it is added once.
+    /// Split on this dim, in whole heads.
+    Split(usize),
+    /// Split on the middle factor of a dim that is `[parts, heads, unit]`, so that a rank has the same heads of each.
+    Fused { dim: usize, parts: usize, unit: usize },
+    /// The bias of a projection that is split by its inputs. Its op may read it as a pending sum, to add it once.
     RowBias,
-    /// Not split: a norm's weight.
+    /// Not split: a norm's weights, or a table of positions.
     Whole,
 }
 
@@ -83,10 +83,12 @@ impl Roles {
         let mut pins = Vec::new();
         if recipe != Recipe::Tp {
             let dp = recipe.axis(mesh, "dp")?;
-            let held =
-                if recipe == Recipe::Ddp { Demand::Held(dp, Placement::Replicate) } else { Demand::Chunked(dp, 0) };
-            for &(value, _) in &self.parameters {
-                pins.push(Pin::new(value, held.clone()));
+            for &(value, role) in &self.parameters {
+                // Plain chunks cannot lie within a split of the heads, and a fused bias has no other dim.
+                let whole =
+                    recipe == Recipe::Ddp || (recipe == Recipe::FsdpTp && matches!(role, Role::Fused { dim: 0, .. }));
+                let held = if whole { Demand::Held(dp, Placement::Replicate) } else { Demand::Chunked(dp, 0) };
+                pins.push(Pin::new(value, held));
                 pins.push(Pin::new(value, Demand::Read(dp, Placement::Replicate)));
             }
             pins.extend(self.batched.iter().map(|&value| Pin::new(value, Demand::Held(dp, Placement::Split(0)))));
@@ -95,8 +97,8 @@ impl Roles {
             let tp = recipe.axis(mesh, "tp")?;
             for &(value, role) in &self.parameters {
                 let placement = match role {
-                    Role::Column => Placement::Split(0),
-                    Role::Row => Placement::Split(1),
+                    Role::Split(dim) => Placement::Split(dim),
+                    Role::Fused { dim, parts, unit } => Placement::Strided { dim, parts, unit },
                     Role::RowBias | Role::Whole => Placement::Replicate,
                 };
                 pins.push(Pin::new(value, Demand::Held(tp, placement)));

@@ -67,7 +67,8 @@ impl Site<'_> {
         }
         if let Some(along) = output {
             let placed = self.placed("output", &self.module.outputs, along)?.into_iter();
-            claims.parts.extend(placed.map(|(value, at)| vec![Pin::new(value, Demand::Reached(self.axis, at))]));
+            let reached = |(value, at)| Pin::new(value, Demand::Reached(self.axis, self.by_heads(value, value, 1, at)));
+            claims.parts.extend(placed.map(|placed| vec![reached(placed)]));
         }
         Ok(claims)
     }
@@ -93,14 +94,42 @@ impl Site<'_> {
             let from_end =
                 |value, back| graph.ty(value).dims().checked_sub(back).map_or(Placement::Replicate, Placement::Split);
             let colwise = kind == Kind::Colwise;
-            pins.extend(self.weight(weight, from_end(weight, if colwise == transposed { 2 } else { 1 })));
+            let outputs = |value, back| self.by_heads(op, value, back, from_end(value, back));
+            let back = if colwise == transposed { 2 } else { 1 };
+            pins.extend(self.weight(weight, if colwise { outputs(weight, back) } else { from_end(weight, back) }));
             for &bias in bias.into_iter().filter(|bias| is_weight(bias)) {
-                pins.extend(self.weight(bias, if colwise { from_end(bias, 1) } else { Placement::Replicate }));
+                pins.extend(self.weight(bias, if colwise { outputs(bias, 1) } else { Placement::Replicate }));
             }
             let whole = colwise || *graph.node(op).op() == Op::Embedding;
             pins.push(Pin::read_by(op, x, self.axis, if whole { Placement::Replicate } else { from_end(x, 1) }));
         }
         only.map(|_| pins).ok_or_else(unsuited)
+    }
+
+    /// Moves a split of a fused projection's outputs, which are `back` dims from the end of `value`, to the heads inside
+    /// each part. On the leading factor it would give one rank the queries and another the keys.
+    fn by_heads(&self, projected: ValueId, value: ValueId, back: usize, placement: Placement) -> Placement {
+        match (placement, self.fused_parts(projected)) {
+            (Placement::Split(dim), Some((parts, unit))) if dim + back == self.graph.ty(value).dims() => {
+                Placement::Strided { dim, parts, unit }
+            }
+            _ => placement,
+        }
+    }
+
+    /// The number of parts and the width of a head, if a value is only viewed as `[.., parts, heads, width]` and then
+    /// sliced into its parts.
+    fn fused_parts(&self, projected: ValueId) -> Option<(usize, usize)> {
+        let graph = self.graph;
+        let [(view, _)] = graph.users(projected).collect::<Vec<_>>()[..] else { return None };
+        let (_, leading) = graph.ty(projected).sizes().split_last()?;
+        let &[parts, heads, width] = graph.ty(view).sizes().strip_prefix(leading)? else { return None };
+        let takes_part = |(user, _)| matches!(graph.node(user).op(), Op::Slice { dim, .. } if *dim == leading.len());
+        let is_fused = *graph.node(view).op() == Op::Reshape
+            && [parts, heads, width].iter().all(|size| size.bound() > 1)
+            && graph.users(view).count() > 1
+            && graph.users(view).all(takes_part);
+        is_fused.then_some((parts.bound(), width.bound()))
     }
 
     /// A weight that is stored one way, and that this module reads as it is stored.
