@@ -316,29 +316,46 @@ impl<E: Element> Product<'_, E> {
         c: &mut [f32],
     ) -> usize {
         let a: [&[f32]; R] = self.a.several(row, self.m - 1, start, panel.len());
+        let (width, adds) = ((self.n - column).min(V * L::WIDTH), self.accumulate || start > 0);
+        // A weight's gradient is too large for the cache, and its tile is fetched while the sums are made.
+        for i in 0..R {
+            for line in (0..size_of::<[L::Vector; V]>()).step_by(64) {
+                lanes.prefetch::<true, _>(c, ((row + i) * self.c_stride + column) * size_of::<f32>() + line);
+            }
+        }
         let mut sums = [[lanes.splat(0.0); V]; R];
-        for (at, b) in panel.iter().enumerate() {
+        for at in 0..panel.len() {
             for (a, sums) in a.iter().zip(&mut sums) {
                 let a = lanes.splat(a[at]);
-                for (sum, &b) in sums.iter_mut().zip(b) {
+                for (sum, &b) in sums.iter_mut().zip(&panel[at]) {
                     *sum = lanes.mul_add(a, b, *sum);
                 }
             }
         }
-        let (width, adds) = ((self.n - column).min(V * L::WIDTH), self.accumulate || start > 0);
-        for (i, sums) in sums.into_iter().enumerate() {
-            let out = &mut c[(row + i) * self.c_stride + column..][..width];
-            if width == V * L::WIDTH {
-                for (out, sum) in out.chunks_exact_mut(L::WIDTH).zip(sums) {
+        // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
+        if width == V * L::WIDTH {
+            let alpha = lanes.splat(self.alpha);
+            for (i, sums) in sums.iter().enumerate() {
+                let out = &mut c[(row + i) * self.c_stride + column..][..V * L::WIDTH];
+                for (part, &sum) in sums.iter().enumerate() {
+                    let out = &mut out[part * L::WIDTH..];
                     let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
-                    lanes.store(lanes.mul_add(lanes.splat(self.alpha), sum, before), out);
-                }
-            } else {
-                for (out, sum) in out.iter_mut().zip(bytemuck::cast_slice::<_, f32>(&sums)) {
-                    *out = self.alpha * sum + if adds { *out } else { 0.0 };
+                    lanes.store(lanes.mul_add(alpha, sum, before), out);
                 }
             }
+        } else {
+            self.store_edge(bytemuck::cast_slice({ sums }.as_flattened()), V * L::WIDTH, [row, column], adds, c);
         }
         R
+    }
+
+    /// Stores a tile that sticks out past the last column.
+    #[inline(always)]
+    fn store_edge(&self, sums: &[f32], width: usize, [row, column]: [usize; 2], adds: bool, c: &mut [f32]) {
+        for (i, sums) in sums.chunks_exact(width).enumerate() {
+            for (out, sum) in c[(row + i) * self.c_stride..][column..self.n].iter_mut().zip(sums) {
+                *out = self.alpha * sum + if adds { *out } else { 0.0 };
+            }
+        }
     }
 }
