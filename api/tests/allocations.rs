@@ -57,8 +57,11 @@ fn a_training_step_allocates_nothing() {
         });
         let batches =
             tensors.each_ref().map(|all| all.iter().map(|(name, tensor)| (*name, tensor)).collect::<Vec<_>>());
-        let (settings, before) = (Hyperparameters::new(Optimizer::AdamW), ALLOCATIONS.load(SeqCst));
-        (0..3).for_each(|_| _ = trainer.step(&[&batches[0], &batches[1]], 16.0, &settings).unwrap());
+        let mut step = || trainer.step(&[&batches[0], &batches[1]], 16.0, &Hyperparameters::new(Optimizer::AdamW));
+        // A thread allocates as it starts, and only a step waits for that.
+        step().unwrap();
+        let before = ALLOCATIONS.load(SeqCst);
+        (0..3).for_each(|_| _ = step().unwrap());
         assert_eq!(ALLOCATIONS.load(SeqCst), before, "{name} on {mesh}");
     }
 }

@@ -1,4 +1,5 @@
 //! Runs a sharded program on CPU ranks: threads of one process, with collectives through shared memory.
+//! A [`Session`] runs inference, and a [`Trainer`] takes training steps.
 //!
 //! ```
 //! use std::collections::BTreeMap;

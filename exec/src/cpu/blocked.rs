@@ -25,7 +25,8 @@ impl<E: Element> Product<'_, E> {
         room: &mut [f32],
     ) {
         if self.k == 0 || self.n == 0 {
-            return self.compute(lanes, c, panel);
+            // With no depth A has no elements, whichever way it is stored.
+            return Product { a: Rows { stride: 0, ..self.a }, ..*self }.compute(lanes, c, panel);
         }
         let even = |length: usize, most: usize, unit: usize| {
             length.div_ceil(length.div_ceil(most).max(1)).max(1).next_multiple_of(unit)

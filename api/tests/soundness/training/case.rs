@@ -110,6 +110,11 @@ pub(super) fn filled(shape: &[usize], element: f32) -> Tensor {
     floats(shape, &vec![element; shape.iter().product()])
 }
 
+pub(super) fn waves(shape: &[usize], phase: usize) -> Tensor {
+    let wave = |index: usize| ((index * index + 31 * phase) as f32 * 0.37).sin();
+    floats(shape, &(0..shape.iter().product()).map(wave).collect::<Vec<_>>())
+}
+
 pub(super) fn integers(elements: &[i32]) -> Tensor {
     Tensor::from_i32(&[elements.len()], elements).unwrap()
 }

@@ -1,10 +1,10 @@
 //! Faults in training that users of other systems reported, each as a small case with the right value.
 
 use shardwright_exec::Held;
-use shardwright_ir::{Binary, DType, Optimizer, Recompute, Unary};
+use shardwright_ir::{Binary, DType, Mask, Optimizer, Recompute, Unary};
 use shardwright_passes::Part;
 
-use super::case::{Case, batch, filled, floats, integers};
+use super::case::{Case, batch, filled, floats, integers, waves};
 use super::plans::Regime;
 use super::{assert_close, lower};
 
@@ -97,6 +97,24 @@ fn a_vocabulary_that_does_not_divide_is_not_padded() {
         assert_near(&[run.step(&[batch([("labels", integers(&[4]))])], 1.0).loss], &[5f32.ln()]);
         assert_near(&run.get("logits", Held::Gradient), &[0.2, 0.2, 0.2, 0.2, -0.8]);
     }
+}
+
+#[test]
+fn a_kv_head_on_two_ranks_gets_the_gradients_of_both() {
+    let gradients = |mesh| {
+        let case = Case::new(mesh, |draft| {
+            let q = draft.weight("q", waves(&[1, 3, 4, 2], 0), "S2");
+            let k = draft.weight("k", waves(&[1, 3, 2, 2], 1), "(None, None, tp/2, None)");
+            let v = draft.weight("v", waves(&[1, 3, 2, 2], 2), "(None, None, tp/2, None)");
+            draft.b.attention([q, k, v], None, Mask::Causal, 1.0)
+        });
+        let program = lower(&case.graph, &case.plan(Regime::default())).to_string();
+        assert_eq!(program.contains("all-reduce[tp%2]"), case.mesh.ranks() > 1, "{program}");
+        let mut run = case.start(Regime::default());
+        let norm = run.step(&[batch([])], 8.0).grad_norm;
+        [vec![norm], ["q", "k", "v"].map(|name| run.get(name, Held::Gradient)).concat()].concat()
+    };
+    assert_near(&gradients("tp=4"), &gradients("tp=1"));
 }
 
 #[test]

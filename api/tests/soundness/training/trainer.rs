@@ -1,19 +1,14 @@
 //! What a trainer promises beside gradients: PyTorch's updates, its counters, resuming, and its errors.
 
 use shardwright_exec::{Counters, Error, Held, Hyperparameters, Session, Trainer};
-use shardwright_ir::{Binary, DType, Mask, Optimizer, Reduction, Size, Tensor, Unary};
+use shardwright_ir::{Binary, DType, Mask, Optimizer, Reduction, Size, Unary};
 
-use super::case::{Case, batch, filled, floats, integers};
+use super::case::{Case, batch, filled, floats, integers, waves};
 use super::pitfalls::weighted_rows;
 use super::plans::Regime;
 use super::{assert_close, lower, try_step};
 use crate::plans::Planner;
 use crate::sketch::Tensors;
-
-fn waves(shape: &[usize], phase: usize) -> Tensor {
-    let wave = |index: usize| ((index * index + 31 * phase) as f32 * 0.37).sin();
-    floats(shape, &(0..shape.iter().product()).map(wave).collect::<Vec<_>>())
-}
 
 #[test]
 fn the_optimizers_follow_pytorchs_formulas() {
