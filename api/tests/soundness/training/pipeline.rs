@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardwright_exec::Trainer;
 use shardwright_ir::{Binary, Collective, DType, Error, NodePlan, Optimizer, Plan, Recompute, Unary, Zero};
-use shardwright_passes::{Action, Instruction, Pass, Pipeline, Program};
+use shardwright_passes::{Action, Instruction, Pass, Pipeline, Program, When};
 
 use super::case::{Case, filled};
 use super::lower;
@@ -106,7 +106,10 @@ pub(super) fn assert_background_work_is_undisturbed(program: &Program) {
         let later = &program.instructions()[index + 1..];
         let waits = |one: &Instruction| matches!(one.action, Action::Wait) && one.inputs.contains(&sent.outputs[0]);
         let wait = later.iter().position(waits).unwrap_or_else(|| panic!("nothing waits for {index} of\n{program}"));
-        assert!(sent.last_only || !later[wait].last_only, "{index} is waited for only once a step\n{program}");
+        assert!(
+            [When::Always, sent.when].contains(&later[wait].when),
+            "{index} is waited for only once a step\n{program}"
+        );
         for other in later[..wait].iter().filter(|other| !other.background && !matches!(other.action, Action::Wait)) {
             let clash =
                 meet(&written(other), &[read(sent), written(sent)].concat()) || meet(&read(other), &written(sent));
