@@ -209,7 +209,9 @@ impl Tracer<'_> {
         } else if part == Part::Recompute && consumers.is_empty() {
             consumers.push("the backward pass".to_owned());
         }
-        let shared = (part != Part::Backward).then(|| (&stage.nodes[value.index()].result, consumers));
+        let own = &stage.nodes[value.index()];
+        let regathers = own.gradient.as_ref().is_some_and(|gradient| gradient.regathers);
+        let shared = (part != Part::Backward || regathers).then_some((&own.result, consumers));
         let all = shared.into_iter().chain(reads.into_iter().map(|(route, user)| (route, vec![user])));
         all.map(|(route, consumers)| Conversion { producer: Producer::Value, route: route.clone(), consumers })
             .collect()

@@ -110,6 +110,20 @@ fn each_collective_of_a_step_has_its_cause() {
 }
 
 #[test]
+fn a_value_that_is_kept_split_is_gathered_again_for_its_users_backward() {
+    let mut options = training("dp=2,tp=2", None, Recompute::None, 1);
+    options.recipe = Some(Recipe::FsdpTp);
+    options.memory = Some(planned(&options).report().unwrap().peak_bytes / 100 * 98);
+    let found = assert_adds_up(&planned(&options));
+    let again = causes(&found, "backward", "rms_norm in model.layers.");
+    assert!(!again.is_empty(), "{found}");
+    for cause in again {
+        assert_eq!((cause.kind, cause.carries), ("all_gather", "activations"));
+        assert!(cause.consumers.iter().all(|user| user.starts_with("the backward of linear in ")), "{found}");
+    }
+}
+
+#[test]
 fn memory_tells_what_is_kept_from_what_is_passing() {
     let explain = |stage, recompute| planned(&training("dp=2", Some(stage), recompute, 1)).explain().unwrap();
     let (keeping, rerunning) = (explain(0, Recompute::None), explain(3, Recompute::Full));
