@@ -48,9 +48,9 @@ pub struct Explanation {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct KindTime {
-    /// An op such as `linear`, with its backward; a collective such as `all-reduce`; `local copy` for a change of layout
-    /// within a rank. In training also the optimizer, `gradient sums`, `gradient norm`, and `background kernels` for
-    /// the casts and sums that go with collectives on a GPU's second stream.
+    /// An op such as `linear`, with its backward; a collective such as `all-reduce`; or `local copy` for a change of
+    /// layout within a rank. In training also the optimizer, `gradient sums`, `gradient norm`, and `background kernels`
+    /// for the casts and sums that go with collectives on a GPU's second stream.
     pub kind: String,
     /// Whether it counts as time in collectives, as background kernels do.
     pub collective: bool,
