@@ -69,7 +69,8 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
     let (lives, turn) = (lives(program), program.step.as_ref().map_or(0, |step| step.turn));
     memory.live = most_alive(&lives, size);
     let (mut kept, brief): (Vec<Life>, Vec<Life>) = lives.iter().partition(|l| l.first < turn && turn <= l.last);
-    kept.sort_by_key(|life| Reverse(life.last));
+    // Inputs go to the bottom: the labels die first, but on top they would raise the stack from the very start.
+    kept.sort_by_key(|life| (program.buffers[life.buffer].source.is_none(), Reverse(life.last)));
     // The top of the stack at each instruction: it only rises before the turn, and only falls after it.
     let mut tops = vec![0; program.instructions.len() + 1];
     for life in &kept {

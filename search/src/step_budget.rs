@@ -151,14 +151,14 @@ impl Fit for StepFitter<'_, '_> {
             best = faster(best, other);
         }
         // Starting from the smallest plan makes sure that a budget equal to its reported peak is met.
-        if best.is_none() && cutoff.is_none() {
-            if let Some((choices, smallest)) =
+        if best.is_none()
+            && cutoff.is_none()
+            && let Some((choices, smallest)) =
                 self.smallest_attempt(budgets[1])?.filter(|one| one.1.program.memory().peak <= budgets[0])
-            {
-                let start = (&choices[..], smallest.program.memory().peak);
-                let other = self.correct(Counting::All, start, budgets, bound, Some(smallest.objective))?;
-                best = faster(Some(smallest), other);
-            }
+        {
+            let start = (&choices[..], smallest.program.memory().peak);
+            let other = self.correct(Counting::All, start, budgets, bound, Some(smallest.objective))?;
+            best = faster(Some(smallest), other);
         }
         Ok(best.map_or(Outcome::Bound(bound), |best| {
             let timed_out = best.timed_out || (self.is_late() && best.objective > bound * (1.0 + CLOSE));

@@ -39,10 +39,10 @@ impl Pipeline<'_> {
             program.instructions.extend(work);
 
             let backward = program.instructions.len();
-            let terms: Vec<usize> =
-                complete[index].iter().map(|&weight| program.terms(&weights[weight], training)).collect();
             program.wait(reductions);
             let start = program.instructions.len();
+            let terms: Vec<usize> =
+                complete[index].iter().map(|&weight| program.terms(&weights[weight], training)).collect();
             for (&weight, terms) in complete[index].iter().zip(terms) {
                 match weights[weight].bucket_step(&program) {
                     Some(step) => program.add_to_bucket(&mut buckets, &step.axes, (weight, &weights[weight]), terms),

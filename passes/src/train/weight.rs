@@ -79,7 +79,10 @@ pub(super) fn finish(layout: &Layout) -> Vec<Step> {
 impl Program {
     /// The buffer whose terms are reduced: up to stage 1, the one that lasts.
     pub(super) fn terms(&mut self, weight: &Weight, training: Training) -> usize {
-        if weight.is_reduced_once() { self.keep(weight, weight.local, training) } else { weight.local }
+        let start = self.instructions.len();
+        let terms = if weight.is_reduced_once() { self.keep(weight, weight.local, training) } else { weight.local };
+        weight.send(&mut self.instructions[start..], When::Always);
+        terms
     }
 
     /// Makes a micro-batch's gradient last: as it is if there is only one, and otherwise summed in f32.

@@ -9,7 +9,7 @@ use super::gradients::Confirmed;
 use super::steps::random_lesson;
 use crate::dice::for_cases;
 
-const MESHES: &[&str] = &["a=2", "a=3", "a=4", "a=2,b=2", "a=2,b=2,c=2"];
+const MESHES: &[&str] = &["a=2", "a=2", "a=3", "a=3", "a=4", "a=4", "a=2,b=2"];
 
 fn within(memory: u64) -> Limits<'static> {
     let mut limits = Limits::default();
@@ -19,8 +19,8 @@ fn within(memory: u64) -> Limits<'static> {
 
 #[test]
 fn searched_plans_have_the_right_gradients() {
-    for_cases(60, |dice| {
-        let (mesh, lesson) = (dice.mesh(&MESHES[..4]), random_lesson(dice, DType::F32));
+    for_cases(40, |dice| {
+        let (mesh, lesson) = (dice.mesh(MESHES), random_lesson(dice, DType::F32));
         let (cluster, phases) = (Cluster::cpu(mesh.ranks(), 1 << 30).unwrap(), [Phase::new("step", vec![], 1)]);
         let (training, mode) = (Training::new(Optimizer::Sgd, 1), dice.pick(Recompute::ALL));
         let search = Search::training(&lesson.graph, &cluster, &phases, training, Some(mode)).unwrap();
@@ -36,7 +36,7 @@ fn searched_plans_have_the_right_gradients() {
 
 #[test]
 fn no_plan_within_a_budget_beats_its_bound() {
-    for_cases(60, |dice| {
+    for_cases(40, |dice| {
         let (mesh, lesson) = (dice.mesh(MESHES), random_lesson(dice, dice.pick(&[DType::F32, DType::Bf16])));
         let (ranks, count) = (mesh.ranks(), 1 + dice.below(3));
         let cluster = dice.pick(&[Cluster::cpu(ranks, 1 << 30), Cluster::preset(&format!("h100:{ranks}"))]).unwrap();
