@@ -7,6 +7,7 @@ use shardwright_comm::format_bytes;
 use shardwright_ir::{Op, ValueId};
 
 use super::Explanation;
+use super::holdings::KINDS;
 use super::names::{group, storage_text};
 use crate::workload::Workload;
 use crate::{Error, Planned, TrainingReport};
@@ -63,10 +64,11 @@ impl Planned {
         });
         let kinds = pair(&both, |one| one.time_by_kind.iter().map(|kind| (&*kind.kind, kind.seconds)).collect());
         let modules = pair(&both, |one| one.modules.iter().map(|module| (&*module.path, module.seconds())).collect());
-        let bytes = pair(&both, |one| {
+        let mut bytes = pair(&both, |one| {
             let kinds = one.memory_by_kind.iter().map(|kind| (kind.kind, kind.bytes));
             [("peak", one.plan.peak_bytes)].into_iter().chain(kinds).collect()
         });
+        bytes[1..].sort_by_key(|change| KINDS.iter().position(|&kind| kind == change.name).unwrap_or(KINDS.len()));
         let setting = |planned: &Self, explanation: &Explanation| {
             let recipe = planned.verdict.recipe.as_ref().map(|recipe| format!(", recipe {recipe}")).unwrap_or_default();
             format!("{}; budget {}{recipe}", explanation.heading, format_bytes(planned.subject.memory))
