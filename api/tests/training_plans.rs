@@ -55,6 +55,14 @@ fn each_stage_holds_what_the_zero_paper_says() {
 }
 
 #[test]
+fn a_tied_weight_is_whole_below_stage_3() {
+    for stage in 0..3 {
+        let options = on("h100:3", "dp=3", [2, 9], |train| train.zero = Some(ZeroStage::new(stage)));
+        assert!(planned("llama-3.2-1b", &options).1.placements.values().all(|placements| *placements == ["R"]));
+    }
+}
+
+#[test]
 fn a_tighter_budget_recomputes_and_splits_only_what_it_must() {
     let within = |gib: u64| {
         let mut options = on("h200:8", "dp=8", [8, 8192], |train| train.accumulate = Some(1));
@@ -202,4 +210,11 @@ fn a_budget_that_nothing_fits_says_what_would() {
     let advised = text.split("--memory ").nth(1).and_then(|rest| rest.split(' ').next()).unwrap();
     options.memory = Some(shardwright::parse_bytes(advised).unwrap());
     planned("llama-3.2-1b", &options);
+
+    // The smallest plan is no larger than the leanest that people write by hand.
+    options = on("h100:8", "dp=8", [16, 8192], |train| train.accumulate = Some(1));
+    let mut by_hand = options.clone();
+    (by_hand.recipe, by_hand.train.as_mut().unwrap().recompute) = (Some(Recipe::Fsdp), Some(Recompute::Full));
+    options.memory = Some(planned("llama-3.1-8b", &by_hand).1.peak_bytes);
+    planned("llama-3.1-8b", &options);
 }

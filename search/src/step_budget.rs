@@ -18,6 +18,9 @@ const TOLERANCE: f64 = 5e-4;
 const CLOSE: f64 = 4e-3;
 /// How often the budget is corrected, with each way of counting.
 const CORRECTIONS: usize = 4;
+/// The smallest plan is looked for with all its bytes worth so many times its least seconds. The highest price does not
+/// always give it: a few bytes that are counted may then be saved by a conversion whose large buffers are not.
+const THRIFT: [f64; 4] = [16.0, 256.0, 8192.0, 1e8];
 
 pub(crate) struct StepFitter<'s, 'a> {
     pub(crate) pinned: PinnedStep<'s, 'a>,
@@ -26,7 +29,8 @@ pub(crate) struct StepFitter<'s, 'a> {
 
 struct Attempt {
     choices: Vec<usize>,
-    cost: f64,
+    /// What the solver paid, unless that includes a price for memory.
+    cost: Option<f64>,
     lower_bound: f64,
     timed_out: bool,
 }
@@ -34,30 +38,35 @@ struct Attempt {
 impl StepFitter<'_, '_> {
     /// Choices, or else the least that a plan could take: infinity if there is none.
     fn solve(&self, counting: Counting, budgets: Budgets, cutoff: Option<f64>) -> Result<Result<Attempt, f64>, Error> {
+        self.solve_at(0.0, counting, budgets, cutoff)
+    }
+
+    fn solve_at(
+        &self,
+        price: f64,
+        counting: Counting,
+        budgets: Budgets,
+        cutoff: Option<f64>,
+    ) -> Result<Result<Attempt, f64>, Error> {
         let least = self.pinned.least_memory(counting);
         if least[0] > budgets[0] || least[1] > budgets[1] {
             return Ok(Err(f64::INFINITY));
         }
         let settings = SolveSettings { deadline: self.deadline, cutoff, tolerance: TOLERANCE };
-        let solution = match solve(&self.pinned.problem(counting)?, budgets, &settings)? {
+        let solution = match solve(&self.pinned.problem(counting, price)?, budgets, &settings)? {
             Ok(solution) => solution,
             Err(bound) => return Ok(Err(bound)),
         };
         let (mut choices, proven) = (solution.choices, solution.lower_bound >= solution.cost);
         self.pinned.tidy(&mut choices)?;
         let lower_bound = if proven { solution.cost } else { solution.lower_bound / (1.0 + TIE_BREAK) };
-        Ok(Ok(Attempt { choices, cost: solution.cost, lower_bound, timed_out: solution.timed_out }))
+        let cost = (price == 0.0).then_some(solution.cost);
+        Ok(Ok(Attempt { choices, cost, lower_bound, timed_out: solution.timed_out }))
     }
 
-    fn lower(&self, attempt: &Attempt, counting: Counting) -> Result<Found, Error> {
+    fn lower(&self, attempt: &Attempt) -> Result<Found, Error> {
         let found = self.pinned.lower(self.pinned.plan(&attempt.choices)?)?;
-        let error = (attempt.cost - found.objective).abs() / found.objective;
-        debug_assert!(
-            counting == Counting::Smallest || error <= 2.0 * TIE_BREAK,
-            "{} is not {}",
-            attempt.cost,
-            found.objective
-        );
+        debug_assert!(attempt.cost.is_none_or(|cost| (cost - found.objective).abs() <= 2.0 * TIE_BREAK * cost));
         debug_assert!(self.pinned.bytes(&attempt.choices, Counting::Kept) <= found.program.memory().peak);
         Ok(Found { lower_bound: attempt.lower_bound.min(found.objective), timed_out: attempt.timed_out, ..found })
     }
@@ -88,7 +97,7 @@ impl StepFitter<'_, '_> {
                 low = room + 1;
                 continue;
             };
-            let found = self.lower(&attempt, counting)?;
+            let found = self.lower(&attempt)?;
             let (peak, used) = (found.program.memory().peak, self.pinned.bytes(&attempt.choices, counting));
             let next = room_beside(&attempt.choices, peak);
             if peak > memory {
@@ -110,9 +119,17 @@ impl StepFitter<'_, '_> {
     }
 
     fn smallest_attempt(&self, weights: u64) -> Result<Option<(Vec<usize>, Found)>, Error> {
-        let Ok(attempt) = self.solve(Counting::Smallest, [u64::MAX, weights], None)? else { return Ok(None) };
-        let found = self.lower(&attempt, Counting::Smallest)?;
-        Ok(Some((attempt.choices, found)))
+        let fair = self.pinned.compute_bound() / self.pinned.least_memory(Counting::All)[0].max(1) as f64;
+        let (mut tried, mut best) = (Vec::new(), None::<(Vec<usize>, Found)>);
+        for thrift in THRIFT {
+            let Ok(attempt) = self.solve_at(thrift * fair, Counting::All, [u64::MAX, weights], None)? else { break };
+            if std::mem::replace(&mut tried, attempt.choices.clone()) != attempt.choices {
+                let found = self.lower(&attempt)?;
+                let is_smaller = |best: &(_, Found)| best.1.program.memory().peak <= found.program.memory().peak;
+                best = best.filter(is_smaller).or(Some((attempt.choices, found)));
+            }
+        }
+        Ok(best)
     }
 }
 
@@ -124,7 +141,7 @@ impl Fit for StepFitter<'_, '_> {
             Err(bound) => return Ok(Outcome::of_bound(bound)),
         };
         if self.pinned.bytes(&attempt.choices, Counting::Kept) <= budgets[0] {
-            let found = self.lower(&attempt, Counting::State)?;
+            let found = self.lower(&attempt)?;
             if found.program.memory().peak <= budgets[0] {
                 return Ok(Outcome::Found(Box::new(found)));
             }
@@ -137,7 +154,7 @@ impl Fit for StepFitter<'_, '_> {
             Ok(attempt) => attempt,
             Err(bound) => return Ok(Outcome::of_bound(bound)),
         };
-        let first = self.lower(&attempt, Counting::Kept)?;
+        let first = self.lower(&attempt)?;
         let (bound, start) = (first.lower_bound, (&attempt.choices[..], first.program.memory().peak));
         if start.1 <= budgets[0] {
             return Ok(Outcome::Found(Box::new(first)));
@@ -172,6 +189,6 @@ impl Fit for StepFitter<'_, '_> {
     }
 
     fn problem(&self) -> Result<crate::Problem, Error> {
-        self.pinned.problem(Counting::Kept)
+        self.pinned.problem(Counting::Kept, 0.0)
     }
 }

@@ -110,6 +110,9 @@ pub(crate) fn base_pins(
     }
     if let Some(axis) = axis.filter(|_| recipe.is_none()) {
         pins.extend(graph.parameters().map(|weight| Pin::new(weight, Demand::Read(axis, Placement::Replicate))));
+        // A weight with several users could otherwise be stored split, and gathered by each of them.
+        let whole = graph.parameters().filter(|&weight| stage < 3 && graph.users(weight).count() > 1);
+        pins.extend(whole.map(|weight| Pin::new(weight, Demand::Held(axis, Placement::Replicate))));
     }
     Ok(pins)
 }

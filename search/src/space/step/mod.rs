@@ -12,6 +12,7 @@ mod links;
 mod menus;
 mod plan;
 mod problem;
+mod tidy;
 mod weights;
 
 use std::sync::{Arc, OnceLock};

@@ -1,18 +1,15 @@
 //! From the solver's choices to a plan that trains.
 
-use std::cmp::Reverse;
-use std::ops::Range;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use shardwright_ir::{Error, GradientPlan, NodePlan, Plan, Recompute, Route};
+use shardwright_ir::{Error, GradientPlan, NodePlan, Plan, Route};
 use smallvec::SmallVec;
 
-use super::{PinnedStep, StepOption, WeightOption};
-use crate::space::Link;
+use super::{PinnedStep, StepOption};
 
 impl PinnedStep<'_, '_> {
-    fn option(&self, choices: &[usize], variable: usize) -> &StepOption {
+    pub(super) fn option(&self, choices: &[usize], variable: usize) -> &StepOption {
         &self.step.menu(variable).options[choices[variable]]
     }
 
@@ -63,56 +60,6 @@ impl PinnedStep<'_, '_> {
             known.insert(key, (forward, node.clone()));
         }
         Ok(plan)
-    }
-
-    /// Puts layers that could swap their plans in order, with those that keep the least first.
-    ///
-    /// The solver cannot tell them apart, but the peak can: by the time that an early layer runs again, the later ones
-    /// have freed what they kept. It also makes the plan fold into few lines.
-    pub(crate) fn tidy(&self, choices: &mut Vec<usize>) -> Result<(), Error> {
-        let (space, tables) = (self.forward.space, self.step.tables(self.forward.space)?);
-        let handover = |variable: usize| {
-            let (option, port) = (self.option(choices, variable), space.menu(variable).ports.last());
-            (port.map(|port| (port.pool, port.layouts[option.base])), option.gradients.last().copied())
-        };
-        let passes_through =
-            |layer: &Range<usize>| layer.start > 0 && handover(layer.start - 1) == handover(layer.end - 1);
-        let can_swap = |a: &Range<usize>, b: &Range<usize>| {
-            a.end == b.start
-                && passes_through(a)
-                && passes_through(b)
-                && self.mask_of[a.clone()] == self.mask_of[b.clone()]
-        };
-        let mut sorted = choices.clone();
-        for run in self.step.layers.chunk_by(can_swap) {
-            let mut order = run.to_vec();
-            order.sort_by_cached_key(|layer| {
-                let options = || layer.clone().map(|variable| self.option(choices, variable));
-                let mode = options().map(|option| option.mode).max().unwrap_or(Recompute::None);
-                let stages: Vec<u8> =
-                    options().filter_map(|option| option.weight.as_deref().map(WeightOption::stage)).collect();
-                (
-                    Reverse(mode),
-                    options().map(|option| option.kept).sum::<u64>(),
-                    Reverse(stages),
-                    choices[layer.clone()].to_vec(),
-                )
-            });
-            for (to, from) in run.iter().zip(order) {
-                sorted[to.clone()].copy_from_slice(&choices[from]);
-            }
-        }
-        let cost = |choices: &[usize]| {
-            let cost = |&Link { from, to, table }: &Link| {
-                tables[table][choices[from] * self.step.menu(to).options.len() + choices[to]]
-            };
-            self.step.links.iter().map(cost).sum::<f64>()
-        };
-        // Layers that are joined by more than their last value may not swap for free.
-        if (cost(&sorted) - cost(choices)).abs() <= cost(choices) * 1e-12 {
-            *choices = sorted;
-        }
-        Ok(())
     }
 
     pub(crate) fn lower(&self, plan: Plan) -> Result<crate::Found, Error> {

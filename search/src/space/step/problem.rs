@@ -10,7 +10,7 @@ use crate::space::{Link, Pinned};
 use crate::{Choice, Problem, ZeroPin};
 
 /// Which bytes a problem counts against the budget.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Counting {
     /// Weights, gradients and optimizer state alone. Recompute then gains nothing, and is left out if it may be.
     State,
@@ -18,8 +18,6 @@ pub(crate) enum Counting {
     Kept,
     /// Those and a guess at the rest.
     All,
-    /// The same bytes, as the cost too: the problem of the smallest plan.
-    Smallest,
 }
 
 impl StepOption {
@@ -27,7 +25,7 @@ impl StepOption {
         match counting {
             Counting::State => self.state[0],
             Counting::Kept => self.state[0] + self.kept,
-            Counting::All | Counting::Smallest => self.state[0] + self.kept + self.transient,
+            Counting::All => self.state[0] + self.kept + self.transient,
         }
     }
 }
@@ -95,22 +93,25 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
             .map(|kind| self.mask_of.iter().fold(0u64, |sum, &mask| sum.saturating_add(least[mask][kind].unwrap_or(0))))
     }
 
+    /// No plan takes less.
+    pub(crate) fn compute_bound(&self) -> f64 {
+        self.step.compute_bound(self.forward.space)
+    }
+
     /// The bytes counted of these choices.
     pub(crate) fn bytes(&self, choices: &[usize], counting: Counting) -> u64 {
         let bytes = |(variable, &option): (usize, &usize)| self.step.menu(variable).options[option].bytes(counting);
         choices.iter().enumerate().map(bytes).fold(0, u64::saturating_add)
     }
 
-    pub(crate) fn problem(&self, counting: Counting) -> Result<Problem, Error> {
+    /// Each byte counted costs `price` seconds.
+    pub(crate) fn problem(&self, counting: Counting, price: f64) -> Result<Problem, Error> {
         let node = |(menu, allowed): &(usize, Vec<bool>)| -> Arc<[Choice]> {
             let options = &self.step.menus[*menu].options;
             let fastest = options.first().map_or(Recompute::None, |option| option.mode);
             let choice = |(option, &allowed): (&StepOption, &bool)| {
-                let cost = match counting {
-                    _ if !allowed || (counting == Counting::State && option.mode != fastest) => f64::INFINITY,
-                    Counting::Smallest => option.seconds + option.bytes(counting) as f64,
-                    _ => option.seconds,
-                };
+                let offered = allowed && (counting != Counting::State || option.mode == fastest);
+                let cost = if offered { option.seconds + price * option.bytes(counting) as f64 } else { f64::INFINITY };
                 Choice { cost, memory: [option.bytes(counting), option.state[1]] }
             };
             options.iter().zip(allowed).map(choice).collect()
