@@ -50,8 +50,13 @@ impl Outcome {
 
 /// Fits the plans of one mesh, under its pins, into budgets.
 pub(crate) trait Fit {
-    /// One solve: the fastest plan if it happens to fit, and otherwise a bound.
+    /// One solve: the fastest plan if it happens to fit, and otherwise a bound. In training, activations are left free,
+    /// so that the bound holds for any larger number of micro-batches too.
     fn glance(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error>;
+    /// A closer bound than a glance's, if one is much quicker to find than a plan.
+    fn bound(&self, _budgets: Budgets, _cutoff: Option<f64>) -> Result<f64, Error> {
+        Ok(0.0)
+    }
     /// The fastest plan within the budgets, unless none can take less than `cutoff`.
     fn fastest(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error>;
     /// The plan with the lowest peak that is found, within a budget for the weights if any plan is. Its lower bound
@@ -237,7 +242,7 @@ impl Fitter<'_, '_> {
     }
 
     fn solve(&self, aim: Aim, cap: Option<u64>, budgets: Budgets, cutoff: Option<f64>) -> Result<Solved, Error> {
-        let settings = SolveSettings { deadline: self.deadline, cutoff, tolerance: 0.0 };
+        let settings = SolveSettings { deadline: self.deadline, cutoff, ..SolveSettings::default() };
         let solution = match solve(&self.pinned.problem(aim, cap)?, budgets, &settings)? {
             Ok(solution) => solution,
             Err(bound) => return Ok(Err(bound)),

@@ -35,6 +35,6 @@ mod space;
 mod step_budget;
 
 pub use meshes::meshes;
-pub use race::Race;
+pub use race::{Heat, Race};
 pub use search::{Candidate, Found, Limits, Search, SearchError, ZeroPin};
 pub use solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};

@@ -1,7 +1,7 @@
 //! Keeps score as the meshes are tried.
 
-use crate::Found;
 use crate::budget::Outcome;
+use crate::{Candidate, Found};
 
 /// What one attempt on one mesh gave.
 pub(crate) struct Lap {
@@ -12,10 +12,44 @@ pub(crate) struct Lap {
     pub(crate) late: bool,
 }
 
+/// The candidates of one search in a [`Race`], once each has had a glance.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Heat {
+    pub(crate) candidates: Vec<Candidate>,
+    /// For each candidate, a bound that holds for any larger number of micro-batches too.
+    pub(crate) floors: Vec<f64>,
+    /// The jobs that are not settled, with their bounds, lowest first; and how many of them have been fitted.
+    pub(crate) open: Vec<(f64, usize)>,
+    pub(crate) fitted: usize,
+    /// The number of its first job in the race.
+    pub(crate) lanes: usize,
+    /// A job is not worth fitting for less than this share of the best objective.
+    pub(crate) margin: f64,
+}
+
+impl Heat {
+    /// Each candidate with a bound that holds for any larger number of micro-batches too.
+    pub fn floors(&self) -> impl Iterator<Item = (&Candidate, f64)> {
+        self.candidates.iter().zip(self.floors.iter().copied())
+    }
+
+    /// The least bound of the jobs that are still worth fitting, if any is.
+    pub fn bound(&self, race: &Race) -> Option<f64> {
+        self.contenders(race).first().map(|job| job.0)
+    }
+
+    pub(crate) fn contenders(&self, race: &Race) -> &[(f64, usize)] {
+        let (left, best) = (&self.open[self.fitted..], race.objective().unwrap_or(f64::INFINITY));
+        &left[..left.partition_point(|job| job.0 * (1.0 + self.margin) < best)]
+    }
+}
+
 /// In training, a plan whose objective is within this share of the best may still have the shortest step.
 const FINAL: f64 = 5e-3;
 
-/// The best plans so far of one or more [searches](crate::Search::enter), and what is known of all others.
+/// The best plans so far of one or more [searches](crate::Search::scout), and what is known of all others.
+#[doc(hidden)]
 #[derive(Debug, Default)]
 pub struct Race {
     finalists: Vec<Found>,

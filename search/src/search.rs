@@ -9,9 +9,9 @@ use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan, Recompu
 use shardwright_passes::{Flow, Memory, Program};
 
 use crate::budget::{Budgets, Fit, Fitter, Outcome};
-use crate::race::{Lap, Race};
+use crate::race::{Heat, Lap, Race};
 use crate::space::{PinnedStep, Space};
-use crate::step_budget::StepFitter;
+use crate::step_budget::{CLOSE, StepFitter};
 use crate::{Problem, parallel};
 
 /// The most axes of more than one position that a mesh may have in a search.
@@ -162,65 +162,75 @@ impl<'a> Search<'a> {
     }
 
     /// The fastest plan on any of the candidates. Of equals, the one found first wins.
-    pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
-        let mut race = Race::default();
-        self.enter(&mut race, candidates, limits)?;
-        race.winner().ok_or(SearchError::NoFit)
-    }
-
-    /// Lets the candidates run against the plans that a race already has, which may be other searches' for the same work.
-    /// Returns a bound for each candidate that leaves a training step's activations free, and so holds for any larger
-    /// number of micro-batches.
     ///
     /// Every mesh gets one solve, which settles it unless its fastest plan overshoots the budget. Those that are left
     /// are then fitted in the order of their bounds, for as long as a bound can win.
-    pub fn enter(&self, race: &mut Race, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Vec<f64>, Error> {
-        let jobs = self.jobs(candidates)?;
+    pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
+        let mut race = Race::default();
+        let mut heat = self.scout(&mut race, candidates.to_vec(), limits)?;
+        while heat.bound(&race).is_some() {
+            self.advance(&mut race, &mut heat, limits)?;
+        }
+        race.winner().ok_or(SearchError::NoFit)
+    }
+
+    /// Gives each candidate its one solve, in a race that may have other searches' plans for the same work.
+    #[doc(hidden)]
+    pub fn scout(&self, race: &mut Race, candidates: Vec<Candidate>, limits: &Limits<'_>) -> Result<Heat, Error> {
+        let jobs = self.jobs(&candidates)?;
         let (lanes, mut floors) = (race.open(jobs.len()), vec![f64::INFINITY; candidates.len()]);
         let (mut conflicts, mut open, done) = (Vec::new(), Vec::new(), AtomicUsize::new(0));
-        let count = |total: usize| {
-            let done = done.fetch_add(1, Ordering::Relaxed) + 1;
-            limits.progress.inspect(|progress| progress(done, total));
-        };
         let places: Vec<usize> = (0..jobs.len()).collect();
         let (first, rest) = places.split_at(jobs.len().min(WAVE));
         for wave in [first, rest] {
             let glance = |&job: &usize| {
-                let outcome = self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.glance(b, cutoff));
-                count(jobs.len());
-                outcome
+                let mut closer = 0.0;
+                let lap = self.attempt(&jobs[job], limits, race.cutoff(), |fit, budgets, cutoff| {
+                    let outcome = fit.glance(budgets, cutoff)?;
+                    if matches!(outcome, Outcome::Bound(bound) if cutoff.is_none_or(|cutoff| bound < cutoff)) {
+                        closer = fit.bound(budgets, cutoff)?;
+                    }
+                    Ok(outcome)
+                });
+                let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+                limits.progress.inspect(|progress| progress(done, jobs.len()));
+                lap.map(|lap| (lap, closer))
             };
             for (&job, lap) in wave.iter().zip(parallel::map(wave, threads(limits), glance)) {
-                match lap {
-                    Ok(lap) => {
-                        open.extend(matches!(lap.outcome, Outcome::Bound(_)).then_some((lap.outcome.bound(), job)));
-                        floors[jobs[job].place] = floors[jobs[job].place].min(lap.outcome.bound());
-                        race.record(lanes + job, lap);
-                    }
-                    Err(conflict) => conflicts.push(conflict),
+                let Ok((mut lap, closer)) = lap.map_err(|conflict| conflicts.push(conflict)) else { continue };
+                floors[jobs[job].place] = floors[jobs[job].place].min(lap.outcome.bound());
+                if let Outcome::Bound(bound) = lap.outcome {
+                    lap.outcome = Outcome::of_bound(bound.max(closer));
+                    open.push((bound.max(closer), job));
                 }
+                race.record(lanes + job, lap);
             }
         }
         if conflicts.len() == jobs.len() {
             return Err(conflicts.swap_remove(0));
         }
-        open.retain(|&(bound, _)| race.cutoff().is_none_or(|cutoff| bound < cutoff));
         open.sort_by(|a, b| a.0.total_cmp(&b.0));
-        // The likeliest goes alone, since it usually rules the others out.
-        let (first, rest) = open.split_at(open.len().min(1));
-        for wave in [first].into_iter().chain(rest.chunks(WAVE)) {
-            let fit = |&(bound, job): &(f64, usize)| {
-                let beaten = race.cutoff().is_some_and(|cutoff| bound >= cutoff);
-                let fit = || self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff));
-                let outcome = (!beaten).then(fit);
-                count(jobs.len() + open.len());
-                outcome
-            };
-            for (&(_, job), outcome) in wave.iter().zip(parallel::map(wave, threads(limits), fit)) {
-                outcome.transpose()?.into_iter().for_each(|outcome| race.record(lanes + job, outcome));
-            }
+        Ok(Heat { candidates, floors, open, fitted: 0, lanes, margin: if self.step.is_some() { CLOSE } else { 0.0 } })
+    }
+
+    /// Fits the likeliest of a heat's jobs into the budgets. The very first goes alone, since it usually rules the others
+    /// out.
+    #[doc(hidden)]
+    pub fn advance(&self, race: &mut Race, heat: &mut Heat, limits: &Limits<'_>) -> Result<(), Error> {
+        let (jobs, left) = (self.jobs(&heat.candidates)?, heat.contenders(race));
+        limits.progress.inspect(|progress| progress(jobs.len() + heat.fitted, jobs.len() + heat.fitted + left.len()));
+        let wave = &left[..left.len().min(if heat.fitted == 0 { 1 } else { WAVE })];
+        let fit = |&(_, job): &(f64, usize)| {
+            self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff))
+        };
+        for (&(_, job), lap) in wave.iter().zip(parallel::map(wave, threads(limits), fit)) {
+            race.record(heat.lanes + job, lap?);
         }
-        Ok(floors)
+        heat.fitted += wave.len();
+        if heat.bound(race).is_none() {
+            limits.progress.inspect(|progress| progress(jobs.len() + heat.fitted, jobs.len() + heat.fitted));
+        }
+        Ok(())
     }
 
     /// The memory of the plan with the lowest peak that is found, within `limits.param_memory` if any plan is. A search

@@ -13,9 +13,13 @@ use crate::space::{Counting, PinnedStep, TIE_BREAK};
 use crate::{Found, SolveSettings};
 
 /// The solver stops once it is this close to its bound, as a share of the objective.
-const TOLERANCE: f64 = 5e-4;
+const TOLERANCE: f64 = 1e-3;
+/// What a wider beam would close is mostly the size of one layer's choice, and so no real gap.
+const WIDEST: usize = 32;
 /// A plan this close to the bound ends the fitting.
-const CLOSE: f64 = 4e-3;
+pub(crate) const CLOSE: f64 = 4e-3;
+/// A plan this far from the bound is worth the second way of counting.
+const FAR: f64 = 8e-3;
 /// How often the budget is corrected, with each way of counting.
 const CORRECTIONS: usize = 4;
 /// The smallest plan is looked for with all its bytes worth so many times its least seconds. The highest price does not
@@ -38,12 +42,13 @@ struct Attempt {
 impl StepFitter<'_, '_> {
     /// Choices, or else the least that a plan could take: infinity if there is none.
     fn solve(&self, counting: Counting, budgets: Budgets, cutoff: Option<f64>) -> Result<Result<Attempt, f64>, Error> {
-        self.solve_at(0.0, counting, budgets, cutoff)
+        self.solve_at(0.0, WIDEST, counting, budgets, cutoff)
     }
 
     fn solve_at(
         &self,
         price: f64,
+        widest: usize,
         counting: Counting,
         budgets: Budgets,
         cutoff: Option<f64>,
@@ -52,7 +57,7 @@ impl StepFitter<'_, '_> {
         if least[0] > budgets[0] || least[1] > budgets[1] {
             return Ok(Err(f64::INFINITY));
         }
-        let settings = SolveSettings { deadline: self.deadline, cutoff, tolerance: TOLERANCE };
+        let settings = SolveSettings { deadline: self.deadline, cutoff, tolerance: TOLERANCE, widest: Some(widest) };
         let solution = match solve(&self.pinned.problem(counting, price)?, budgets, &settings)? {
             Ok(solution) => solution,
             Err(bound) => return Ok(Err(bound)),
@@ -97,6 +102,9 @@ impl StepFitter<'_, '_> {
                 low = room + 1;
                 continue;
             };
+            if limit.is_some_and(|limit| attempt.cost >= Some(limit)) {
+                break;
+            }
             let found = self.lower(&attempt)?;
             let (peak, used) = (found.program.memory().peak, self.pinned.bytes(&attempt.choices, counting));
             let next = room_beside(&attempt.choices, peak);
@@ -122,7 +130,9 @@ impl StepFitter<'_, '_> {
         let fair = self.pinned.compute_bound() / self.pinned.least_memory(Counting::All)[0].max(1) as f64;
         let (mut tried, mut best) = (Vec::new(), None::<(Vec<usize>, Found)>);
         for thrift in THRIFT {
-            let Ok(attempt) = self.solve_at(thrift * fair, Counting::All, [u64::MAX, weights], None)? else { break };
+            let Ok(attempt) = self.solve_at(thrift * fair, WIDEST, Counting::All, [u64::MAX, weights], None)? else {
+                break;
+            };
             if std::mem::replace(&mut tried, attempt.choices.clone()) != attempt.choices {
                 let found = self.lower(&attempt)?;
                 let is_smaller = |best: &(_, Found)| best.1.program.memory().peak <= found.program.memory().peak;
@@ -134,7 +144,6 @@ impl StepFitter<'_, '_> {
 }
 
 impl Fit for StepFitter<'_, '_> {
-    /// Activations are left free, so its bound holds for any larger number of micro-batches too.
     fn glance(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
         let attempt = match self.solve(Counting::State, budgets, cutoff)? {
             Ok(attempt) => attempt,
@@ -147,6 +156,12 @@ impl Fit for StepFitter<'_, '_> {
             }
         }
         Ok(Outcome::Bound(attempt.lower_bound))
+    }
+
+    fn bound(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<f64, Error> {
+        Ok(self
+            .solve_at(0.0, 0, Counting::Kept, budgets, cutoff)?
+            .map_or_else(|bound| bound, |attempt| attempt.lower_bound))
     }
 
     fn fastest(&self, budgets: Budgets, cutoff: Option<f64>) -> Result<Outcome, Error> {
@@ -162,7 +177,7 @@ impl Fit for StepFitter<'_, '_> {
         let mut best = self.correct(Counting::Kept, start, budgets, bound, cutoff)?;
         let limit = |best: &Option<Found>| best.as_ref().map(|best| best.objective).or(cutoff);
         let is_open =
-            |best: &Option<Found>| limit(best).is_none_or(|limit| limit > bound * (1.0 + CLOSE) && !self.is_late());
+            |best: &Option<Found>| limit(best).is_none_or(|limit| limit > bound * (1.0 + FAR) && !self.is_late());
         if is_open(&best) {
             let other = self.correct(Counting::All, start, budgets, bound, limit(&best))?;
             best = faster(best, other);

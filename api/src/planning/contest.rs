@@ -1,11 +1,13 @@
 //! The search and the recipes beside it, over every number of micro-batches. Inference has one round.
 
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Instant;
 
 use shardwright_ir::Mesh;
 use shardwright_models::Recipe;
-use shardwright_search::{Candidate, Found, Limits, Race, Search};
+use shardwright_search::{Candidate, Found, Heat, Limits, Race, Search};
 
 use super::{Planner, Round};
 use crate::hints::Bound;
@@ -15,97 +17,136 @@ use crate::{Error, Options, Planned, RecipeReport};
 /// More micro-batches are not tried on a mesh where they could gain less than this share of the objective.
 const WORTH: f64 = 1e-3;
 
-/// The search itself, or one recipe.
-#[derive(Default)]
-struct Entrant {
-    race: Race,
-    /// The meshes on which no later round can win.
-    beaten: Vec<Mesh>,
-    is_done: bool,
-    /// A recipe's plan with no budget, which is reported if none fits.
-    unlimited: Option<Found>,
+type Lazy<T> = OnceLock<Result<T, Error>>;
+
+/// A round for each number of micro-batches, and its search. Each is made once any entrant needs it.
+struct Rounds<'a> {
+    options: &'a Options,
+    counts: &'a [usize],
+    make: &'a (dyn Fn(usize) -> Result<Round, Error> + Sync),
+    rounds: &'a [Lazy<Round>],
+    searches: Vec<Lazy<(Bound<'a>, Search<'a>)>>,
+    deadline: Option<Instant>,
 }
 
-impl Entrant {
-    fn run(&mut self, search: &Search<'_>, mut candidates: Vec<Candidate>, limits: &Limits<'_>) -> Result<(), Error> {
-        candidates.retain(|candidate| !self.beaten.contains(&candidate.mesh));
-        self.is_done = true;
-        for (floor, candidate) in search.enter(&mut self.race, &candidates, limits)?.into_iter().zip(candidates) {
-            if floor * (1.0 + WORTH) < self.race.objective().unwrap_or(f64::INFINITY) {
-                self.is_done = false;
+impl<'a> Rounds<'a> {
+    fn get(&self, index: usize) -> Result<(Planner<'_>, &Search<'a>), Error> {
+        let round =
+            self.rounds[index].get_or_init(|| (self.make)(self.counts[index])).as_ref().map_err(Clone::clone)?;
+        let (graph, subject) = (round.graph(), &round.subject);
+        let start = || Ok((Bound::new(&self.options.hints, graph)?, subject.search(graph, &subject.cluster)?));
+        let (hints, search) = self.searches[index].get_or_init(start).as_ref().map_err(Clone::clone)?;
+        Ok((Planner { round, hints, options: self.options }, search))
+    }
+
+    /// The best plan of one entrant: the search itself, or a recipe.
+    ///
+    /// It always does what has the lowest bound: to fit a mesh of some round into the budget, or to open the next round.
+    fn race(
+        &self,
+        limits: &Limits<'_>,
+        candidates: impl Fn(&Planner<'_>) -> Result<Vec<Candidate>, Error>,
+        explain: impl Fn(&Planner<'_>, Error) -> Error,
+    ) -> Result<Option<Found>, Error> {
+        let (mut race, mut heats, mut next) = (Race::default(), Vec::<(usize, Heat)>::new(), 0);
+        loop {
+            let best = race.objective().unwrap_or(f64::INFINITY);
+            let floors = heats.last().into_iter().flat_map(|heat| heat.1.floors());
+            let floors: Vec<(Mesh, f64)> =
+                floors.map(|(one, floor)| (one.mesh.clone(), floor * (1.0 + WORTH))).collect();
+            let floor = floors.iter().map(|floor| floor.1).reduce(f64::min).unwrap_or(0.0);
+            let open = heats.iter_mut().filter_map(|(index, heat)| Some((heat.bound(&race)?, *index, heat)));
+            let likeliest = open.min_by(|a, b| a.0.total_cmp(&b.0));
+            if next < self.counts.len() && floor < likeliest.as_ref().map_or(best, |likeliest| likeliest.0) {
+                let (planner, search) = self.get(next)?;
+                let heat = candidates(&planner).and_then(|mut candidates| {
+                    candidates.retain(|one| {
+                        next == 0 || floors.iter().any(|(mesh, floor)| *mesh == one.mesh && *floor < best)
+                    });
+                    let explained = |conflict| if next == 0 { explain(&planner, conflict) } else { conflict };
+                    search.scout(&mut race, candidates, limits).map_err(|conflict| explained(conflict.into()))
+                });
+                match heat {
+                    Ok(heat) => heats.push((next, heat)),
+                    Err(error) if next == 0 => return Err(error),
+                    // A mark may suit one size of micro-batch and not another.
+                    Err(_) => {}
+                }
+                next += 1;
+            } else if let Some((_, index, heat)) = likeliest {
+                self.get(index)?.1.advance(&mut race, heat, limits)?;
             } else {
-                self.beaten.push(candidate.mesh);
+                return Ok(race.winner());
             }
         }
-        Ok(())
+    }
+
+    fn limits(&self) -> Result<Limits<'static>, Error> {
+        let mut limits = self.get(0)?.0.limits();
+        limits.deadline = self.deadline;
+        Ok(limits)
+    }
+
+    fn searched(&self) -> Result<Option<Found>, Error> {
+        let progress = |done, total| self.options.progress.report(done, total);
+        let mut limits = self.limits()?;
+        limits.progress = Some(&progress);
+        let candidates =
+            |planner: &Planner<'_>| planner.candidates(&planner.resolved(&planner.round.subject.cluster)?, |_| true);
+        self.race(&limits, candidates, |planner, conflict| planner.failure(Some(conflict)))
+    }
+
+    /// A recipe's best plan within the budgets, or else beyond them; and whether it fits. One that the mesh has no axes
+    /// for has none.
+    fn of_recipe(&self, recipe: Recipe) -> Option<(Recipe, Found, bool)> {
+        let candidates = |planner: &Planner<'_>| planner.of_recipe(recipe, &planner.round.subject.cluster);
+        let mut limits = self.limits().ok()?;
+        if let Some(found) = self.race(&limits, candidates, |_, conflict| conflict).ok()? {
+            return Some((recipe, found, true));
+        }
+        (limits.memory, limits.param_memory) = (Some(u64::MAX), None);
+        let (planner, search) = self.get(0).ok()?;
+        Some((recipe, search.best(&candidates(&planner).ok()?, &limits).ok()?, false))
     }
 }
 
-/// Plans a round for each of `counts` in turn, for as long as one may give a faster plan.
+/// Plans with whichever of `counts` of micro-batches is fastest.
 pub(super) fn run(
     options: &Options,
     counts: &[usize],
-    round: impl Fn(usize) -> Result<Round, Error>,
+    round: impl Fn(usize) -> Result<Round, Error> + Sync,
 ) -> Result<Planned, Error> {
+    let mut made: Vec<Lazy<Round>> = counts.iter().map(|_| OnceLock::new()).collect();
     let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let (mut rounds, mut main) = (Vec::new(), Entrant::default());
-    let mut recipes: Vec<(Recipe, Entrant)> = Recipe::ALL.iter().map(|&recipe| (recipe, Entrant::default())).collect();
-    for &count in counts {
-        if main.is_done && recipes.iter().all(|recipe| recipe.1.is_done) {
-            break;
+    let searches = counts.iter().map(|_| OnceLock::new()).collect();
+    let rounds = Rounds { options, counts, make: &round, rounds: &made, searches, deadline };
+    // Whichever thread is free takes the next recipe.
+    let (recipes, taken) = (Recipe::ALL.iter().map(|_| OnceLock::new()).collect::<Vec<_>>(), AtomicUsize::new(0));
+    let price_recipes = || {
+        for index in
+            std::iter::repeat_with(|| taken.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < recipes.len())
+        {
+            recipes[index].get_or_init(|| rounds.of_recipe(Recipe::ALL[index]));
         }
-        rounds.push((count, round(count)?));
-        let round = &rounds[rounds.len() - 1].1;
-        let hints = Bound::new(&options.hints, round.graph())?;
-        let planner = Planner { round, hints: &hints, options };
-        let (search, cluster, mut limits) =
-            (planner.search(&round.subject.cluster)?, &round.subject.cluster, planner.limits());
-        limits.deadline = deadline;
-        let (planner, search, is_first) = (&planner, &search, rounds.len() == 1);
-        let mut run_recipes = || {
-            for (recipe, entrant) in recipes.iter_mut().filter(|recipe| !recipe.1.is_done) {
-                // A recipe that the mesh has no axes for is left out.
-                entrant.is_done = true;
-                let Ok(candidates) = planner.of_recipe(*recipe, cluster) else { continue };
-                if entrant.run(search, candidates.clone(), &limits).is_ok()
-                    && is_first
-                    && entrant.race.objective().is_none()
-                {
-                    let mut unlimited = limits;
-                    (unlimited.memory, unlimited.param_memory) = (Some(u64::MAX), None);
-                    entrant.unlimited = search.best(&candidates, &unlimited).ok();
-                }
-            }
-        };
-        let mut run_main = || {
-            let (progress, mut watched) = (|done, total| options.progress.report(done, total), limits);
-            watched.progress = Some(&progress);
-            let candidates = planner.candidates(&planner.resolved(cluster)?, |_| true)?;
-            let conflict = (!main.is_done).then(|| main.run(search, candidates, &watched).err()).flatten();
-            conflict.map_or(Ok(()), |conflict| Err(planner.failure(Some(conflict))))
-        };
-        let (outcome, is_beside) = thread::scope(|scope| {
-            let beside =
-                (options.threads != Some(1)).then(|| thread::Builder::new().spawn_scoped(scope, &mut run_recipes));
-            (run_main(), matches!(beside, Some(Ok(_))))
-        });
-        // A mark may suit one size of micro-batch and not another, so only the first round's conflict is an error.
-        outcome.or_else(|error: Error| if is_first { Err(error) } else { Ok(()) })?;
-        if !is_beside {
-            run_recipes();
+    };
+    let searched = thread::scope(|scope| {
+        // A thread that cannot start leaves its work to this one.
+        let _ = (options.threads != Some(1)).then(|| thread::Builder::new().spawn_scoped(scope, price_recipes));
+        let searched = rounds.searched();
+        if !matches!(searched, Ok(Some(_))) {
+            taken.store(recipes.len(), Ordering::Relaxed);
         }
-    }
+        price_recipes();
+        searched
+    })?;
+    drop(rounds);
 
-    let Some(mut best) = main.race.winner() else { return Err(super::advice::no_plan(options, counts, round)) };
+    let Some(mut best) = searched else { return Err(super::advice::no_plan(options, counts, round)) };
     // A search that is cut short or bounded may miss a plan that a recipe finds. But these recipes are priced without
     // the hints and the ZeRO stage, so that they show what those gain or cost, and may well break them.
     let is_free = options.hints.is_empty() && options.recipe.is_none() && options.zero().is_none();
     let mut reports = Vec::new();
-    for (recipe, Entrant { race, unlimited, .. }) in recipes {
-        let Some((found, fits)) = race.winner().map(|found| (found, true)).or(unlimited.map(|found| (found, false)))
-        else {
-            continue;
-        };
+    for (recipe, found, fits) in recipes.into_iter().filter_map(|recipe| recipe.into_inner().flatten()) {
         reports.push(RecipeReport::new(recipe, &found, fits));
         if fits && is_free && found.step_seconds < best.step_seconds * (1.0 - 1e-9) {
             let (lower_bound, timed_out) = (best.lower_bound.min(found.objective), best.timed_out);
@@ -123,7 +164,8 @@ pub(super) fn run(
     }
 
     let count = plan.training.map_or(1, |training| training.accumulation);
-    let round = rounds.into_iter().find(|round| round.0 == count).map_or_else(|| round(count), |round| Ok(round.1))?;
+    let made = counts.iter().position(|&other| other == count).and_then(|index| made[index].take());
+    let round = made.unwrap_or_else(|| round(count))?;
     let hints = Bound::new(&options.hints, round.graph())?;
     let planner = Planner { round: &round, hints: &hints, options };
     let chosen = planner.resolve(program.mesh())?;

@@ -14,6 +14,8 @@ pub struct SolveSettings {
     pub cutoff: Option<f64>,
     /// Settle for an assignment whose cost is within this share of the bound.
     pub tolerance: f64,
+    /// Run no beam wider than this. With 0, the result is the best that prices alone find.
+    pub widest: Option<usize>,
 }
 
 /// An assignment that fits the budgets.

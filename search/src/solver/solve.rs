@@ -122,7 +122,7 @@ impl<'a> Search<'a> {
         if self.free.schedule.is_bounded() && !self.is_over() {
             self.try_pinned_hubs(&priced);
         }
-        if !self.is_over() {
+        if !self.is_over() && self.settings.widest != Some(0) {
             self.widen_beam(priced, leanest);
         }
         Ok(())
@@ -248,6 +248,9 @@ impl<'a> Search<'a> {
                 return;
             }
             width *= 4;
+            if self.settings.widest.is_some_and(|widest| width > widest) {
+                return;
+            }
         }
     }
 
