@@ -24,7 +24,7 @@ pub struct Heat {
     pub(crate) fitted: usize,
     /// The number of its first job in the race.
     pub(crate) lanes: usize,
-    /// A job is not worth fitting for less than this share of the best objective.
+    /// A job is not worth fitting for less than this share of the best objective, or a few times that.
     pub(crate) margin: f64,
 }
 
@@ -41,7 +41,10 @@ impl Heat {
 
     pub(crate) fn contenders(&self, race: &Race) -> &[(f64, usize)] {
         let (left, best) = (&self.open[self.fitted..], race.objective().unwrap_or(f64::INFINITY));
-        &left[..left.partition_point(|job| job.0 * (1.0 + self.margin) < best)]
+        // In training, the gap that the best plan has on its own mesh is much the same on any other.
+        let gaps = race.finalists.iter().map(|found| found.objective / found.lower_bound - 1.0);
+        let margin = gaps.reduce(f64::min).map_or(0.0, |gap| 0.75 * gap).clamp(self.margin, 5.0 * self.margin);
+        &left[..left.partition_point(|job| job.0 * (1.0 + margin) < best)]
     }
 }
 

@@ -39,6 +39,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     targets.at_most("ten times the layers: times the seconds", deep[0] / shallow[0], 10.0);
     targets.at_most("ten times the layers: times the memory", deep[1] / shallow[1], 10.0);
     gaps(targets)?;
+    training(targets)?;
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
     println!("\nThe solver beside HiGHS, on the reference problems");
@@ -46,6 +47,48 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     println!("\nThe solver beside HiGHS, on our own problems");
     write_problems(&folder)?;
     run(against_highs(&shared, &folder.join("problems"))?.args(["--budgets", "5"]))
+}
+
+/// Training steps: the two with targets, and then some whose budget makes the search weigh micro-batches too.
+fn training(targets: &mut Targets) -> Result<()> {
+    let cases = [
+        ("llama-3.1-8b", "--cluster h100:64 --mesh dp=8,tp=8 --batch 16", Some(0.15)),
+        ("llama-3.1-405b", "--cluster h100:4096 --batch 512", Some(10.0)),
+        ("llama-3.1-8b", "--cluster h100:8 --batch 512", None),
+        ("llama-3.1-70b", "--cluster h100:64 --batch 128", None),
+        ("llama-3.1-405b", "--cluster h100:512 --batch 1024", None),
+    ];
+    for (model, flags, target) in cases {
+        let flags = format!("--train {flags} --seq 8192");
+        let ([seconds, bytes], gap) = (command(model, &flags)?, training_gap(model, &flags)?.context("nothing fits")?);
+        println!("{:>21}  gap {gap:.2}%", "");
+        if let Some(most) = target {
+            targets.at_most(&format!("training {model}: seconds over {most}"), seconds / most, 1.0);
+            targets.at_most(&format!("training {model}: memory over 1 GiB"), bytes / GIB, 1.0);
+            targets.at_most(&format!("training {model}: gap in %"), gap, 1.0);
+        }
+    }
+    for flags in ["--cluster h100:8 --mesh dp=8", "--cluster h100:64 --mesh dp=8,tp=8"] {
+        print!("gap by --memory, training llama-3.1-8b {flags} --batch 16 --seq 8192:");
+        for gib in [80, 56, 40, 28, 20, 14, 10, 7, 5, 3] {
+            let gap =
+                training_gap("llama-3.1-8b", &format!("--train {flags} --batch 16 --seq 8192 --memory {gib}GiB"))?;
+            gap.into_iter().for_each(|gap| print!(" {gib} GiB {gap:.1}%,"));
+        }
+        println!();
+    }
+    Ok(())
+}
+
+/// The reported gap in percent, unless nothing fits.
+fn training_gap(model: &str, flags: &str) -> Result<Option<f64>> {
+    let mut command = Command::new(target().join("release/shardwright"));
+    let plan: serde_json::Value =
+        serde_json::from_slice(&command.args(["plan", "--json", model]).args(flags.split(' ')).output()?.stdout)?;
+    Ok(plan["objective"]
+        .as_f64()
+        .zip(plan["lower_bound"].as_f64())
+        .map(|(objective, bound)| 100.0 * (objective / bound - 1.0)))
 }
 
 /// The median seconds of `shardwright plan`, and its peak resident bytes.
