@@ -70,3 +70,55 @@ fn a_plan_of_version_1_opens_whole_and_runs() {
     let ids = |flags| folder.json(&format!("generate llama3 --ignore-eos {flags} --prompt shards"))["ids"].take();
     assert_eq!(ids("--plan v1.json"), ids("--ranks 1 --max-new-tokens 6"));
 }
+
+/// As above. It has two micro-batches, recompute, and ZeRO over tensor parallelism.
+#[test]
+fn a_training_plan_of_version_1_opens_whole_and_runs() {
+    let (folder, stored) = (Folder::new(), include_str!("../fixtures/training-plan-v1.json"));
+    fs::write(folder.path("v1.json"), stored).unwrap();
+    let verified = folder.json("verify llama3 --plan v1.json");
+    let training = &verified["plan"]["training"];
+    assert_eq!((&verified["matches"], &training["accumulation"]), (&true.into(), &2.into()));
+    assert_eq!(training["recompute"]["model.layers.1"], "selective");
+    assert_eq!(training["zero"]["model.layers.0.mlp.up_proj.weight"], 3);
+    folder.fails("generate llama3 --plan v1.json --prompt a", 2, "a plan that trains cannot generate");
+    for (from, to, says) in [
+        ("\"accumulation\": 2", "\"accumulation\": 3", "do not divide its batch"),
+        ("\"stage\": 3", "\"stage\": 4", "must be 1, 2 or 3"),
+        (
+            "\"recompute\": \"selective\",\n              \"gradient\"",
+            "\"recompute\": \"full\", \"gradient\"",
+            "conflicts with",
+        ),
+        ("reduce-scatter[dp]", "slice[dp]", "the plan is wrong at"),
+    ] {
+        assert!(stored.contains(from), "{from}");
+        fs::write(folder.path("spoilt.json"), stored.replacen(from, to, 1)).unwrap();
+        folder.fails("plan llama3 --plan spoilt.json", 2, says);
+    }
+}
+
+#[test]
+fn a_training_step_prints_after_each_pass() {
+    let folder = Folder::new();
+    let after = |pass: &str| {
+        let flags = "--train --mesh dp=2 --recipe fsdp --dtype bf16 --recompute full --accumulate 2 --batch 4 --seq 8";
+        folder.run(&format!("plan llama3 {flags} --print-after {pass}")).stdout
+    };
+    let signs = [
+        ("partition", "_backward"),
+        ("amp", "= master"),
+        ("recompute", "# recompute"),
+        ("zero", "reduce-scatter"),
+        ("gradient-merge", "f32[48] (dp) = gradient"),
+    ];
+    for (done, (pass, _)) in signs.iter().enumerate() {
+        let program = after(pass);
+        assert!(
+            signs.iter().enumerate().all(|(index, sign)| program.contains(sign.1) == (index <= done)),
+            "{pass}\n{program}"
+        );
+    }
+    folder.fails("plan llama3 --zero 3", 2, "--zero applies only to training");
+    folder.fails("plan llama3 --print-after zero", 2, "does not train");
+}
