@@ -39,7 +39,7 @@ pub struct Verified {
 /// logits. A plan that trains runs one step, and compares the loss and every gradient. A plan for GPUs runs on as many CPU threads.
 ///
 /// The default tolerance is 0.001 in f32. In 16 bits, where sums in another order round differently, it is a share
-/// of the largest value: a tenth in bf16, and an eightieth in f16.
+/// of the largest value: a tenth in bf16, and an eightieth in f16 unless it trains.
 pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Result<Verified, Error> {
     if let Some(tolerance) = tolerance.filter(|tolerance| !(tolerance.is_finite() && *tolerance >= 0.0)) {
         return Err(Error::bad(format!("the tolerance is {tolerance}, and must be 0 or more")));
@@ -71,6 +71,8 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
         .fold(0.0, |largest, logit| logit.abs().max(largest));
     let tolerance = tolerance.unwrap_or(match workload.dtype {
         DType::Bf16 => largest / 10.0,
+        // A rounding that tips a ReLU over changes a gradient by a whole term, however fine the type.
+        DType::F16 if planned.plan.training.is_some() => largest / 10.0,
         DType::F16 => largest / 80.0,
         _ => 1e-3,
     });

@@ -185,6 +185,47 @@ fn plans_for_gpus_give_one_ranks_gradients() {
 }
 
 #[test]
+fn the_search_does_not_lose_to_a_fixed_stage_where_collectives_outweigh_compute() {
+    let step = |zero: Option<u8>| {
+        let options = on("b200:16", "", [16, 1024], |train| train.zero = zero.map(ZeroStage::new));
+        planned("qwen2.5-7b", &options).1.step_seconds
+    };
+    assert!(step(None) <= 1.02 * step(Some(2)));
+}
+
+#[test]
+fn a_hint_on_a_weight_wins_over_a_stage() {
+    for recipe in [None, Some(Recipe::Fsdp)] {
+        let mut options = on("h100:2", "dp=2", [2, 512], |train| train.zero = Some(ZeroStage::new(3)));
+        options.recipe = recipe;
+        options.hints.parallelize_module("model.norm", "replicate");
+        let (_, report) = planned("llama-3.2-1b", &options);
+        let whole: Vec<&String> = report.placements.iter().filter(|one| *one.1 == ["R"]).map(|one| one.0).collect();
+        assert_eq!(whole, ["model.norm.weight"]);
+    }
+}
+
+#[test]
+fn a_recipe_works_where_no_two_axes_can_act_alike() {
+    let mut options = on("h100:8", "rep=2,dp=2,tp=2", [2, 8], |train| train.recompute = Some(Recompute::None));
+    options.recipe = Some(Recipe::FsdpTp);
+    let (_, report) = planned(&fixture("qwen2"), &options);
+    assert_eq!(report.placements["model.layers.0.mlp.down_proj.weight"], ["R", "S0", "S1"]);
+}
+
+#[test]
+fn a_stage_that_keeps_weights_whole_is_named_when_they_do_not_fit() {
+    let mut options = on("h100:8", "dp=8", [8, 512], |train| train.zero = Some(ZeroStage::new(1)));
+    options.param_memory = Some(1 << 30);
+    let error = plan(&open("llama-3.2-1b"), &options).unwrap_err();
+    let text = error.to_string();
+    assert!(
+        error.kind() == ErrorKind::NoFit && text.contains("needs 2.30 GiB of weights") && text.contains("--zero 3"),
+        "{text}"
+    );
+}
+
+#[test]
 fn conflicts_are_refused_by_name() {
     let mut options = on("h100:2", "dp=2", [4, 64], |train| train.accumulate = Some(3));
     assert!(refusal("llama-3.2-1b", &options).contains("a batch of 4 cannot be cut into 3"));

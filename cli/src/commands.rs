@@ -34,7 +34,7 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let (model, options) = open(&planning)?;
             let verified = shardwright::verify(&model, &options, tolerance)?;
             let verdict = format!(
-                "{} one rank: the {} differ by at most {:.1e}, with a tolerance of {}{}",
+                "{} one rank: the {} differ by at most {:.1e}, with a tolerance of {:.1e}{}",
                 if verified.matches { "matches" } else { "DIFFERS from" },
                 if verified.plan.training.is_some() { "loss and gradients" } else { "logits" },
                 verified.max_abs_error,

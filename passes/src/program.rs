@@ -206,7 +206,7 @@ pub struct TrainingStep {
     /// The first instruction after the forward pass.
     pub(crate) turn: usize,
     /// The share of its time that the objective charges for background work.
-    pub(crate) exposure: f64,
+    pub exposure: f64,
 }
 
 impl Instruction {

@@ -36,6 +36,8 @@ pub struct Candidate {
     pub pins: Vec<Pin>,
     /// In training, the ZeRO stage of every weight. Without it each takes its own.
     pub zero: Option<ZeroPin>,
+    /// No way to tie its axes meets the pins, so it is worth the larger tables.
+    untied: bool,
 }
 
 /// Holds every weight to one ZeRO stage.
@@ -58,7 +60,7 @@ impl ZeroPin {
 impl Candidate {
     /// A mesh with no pins.
     pub fn new(mesh: Mesh) -> Self {
-        Self { mesh, pins: Vec::new(), zero: None }
+        Self { mesh, pins: Vec::new(), zero: None, untied: false }
     }
 }
 
@@ -185,6 +187,12 @@ impl<'a> Search<'a> {
         for wave in [first, rest] {
             let glance = |&job: &usize| {
                 let mut closer = 0.0;
+                // Another way to tie a mesh's axes has given its bound, and has a plan or may have one.
+                let is_spare =
+                    |other: &usize| jobs[*other].place == jobs[job].place && floors[jobs[job].place].is_finite();
+                if first.iter().any(is_spare) && is_late(limits) {
+                    return Ok((Lap { outcome: Outcome::TooLarge, untied: None, late: true }, closer));
+                }
                 let lap = self.attempt(&jobs[job], limits, race.cutoff(), |fit, budgets, cutoff| {
                     let outcome = fit.glance(budgets, cutoff)?;
                     if matches!(outcome, Outcome::Bound(bound) if cutoff.is_none_or(|cutoff| bound < cutoff)) {
@@ -207,7 +215,10 @@ impl<'a> Search<'a> {
             }
         }
         if conflicts.len() == jobs.len() {
-            return Err(conflicts.swap_remove(0));
+            let untied: Vec<Candidate> =
+                candidates.iter().map(|one| Candidate { untied: true, ..one.clone() }).collect();
+            let is_other = self.jobs(&untied)?.len() != jobs.len();
+            return if is_other { self.scout(race, untied, limits) } else { Err(conflicts.swap_remove(0)) };
         }
         open.sort_by(|a, b| a.0.total_cmp(&b.0));
         Ok(Heat { candidates, floors, open, fitted: 0, lanes, margin: if self.step.is_some() { CLOSE } else { 0.0 } })
@@ -239,7 +250,11 @@ impl<'a> Search<'a> {
         let weights = self.budgets(limits)[1];
         let smallest = |job: &Job<'_>| {
             self.with_space(job, |space| {
-                Ok(fitter(space, job.candidate, None)?.smallest(weights)?.map(|found| found.program.memory()))
+                // Pins may hold the weights above the least that any one of them could be.
+                let fitter = fitter(space, job.candidate, None)?;
+                let found =
+                    fitter.smallest(weights)?.map_or_else(|| fitter.smallest(u64::MAX), |found| Ok(Some(found)))?;
+                Ok(found.map(|found| found.program.memory()))
             })
         };
         let found = parallel::map(&self.jobs(candidates)?, threads(limits), smallest);
@@ -262,7 +277,7 @@ impl<'a> Search<'a> {
     ) -> Result<Lap, Error> {
         self.with_space(job, |space| {
             let bound = space.compute_bound();
-            let late = limits.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            let late = is_late(limits);
             if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
                 return Ok(Lap { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
             }
@@ -319,7 +334,7 @@ impl<'a> Search<'a> {
                     format!("the mesh {mesh} has {} axes above size 1, and the limit is {MAX_AXES}", wide.len());
                 return Err(Error::new(cause).with_help("merge axes that play one role"));
             }
-            if wide.len() <= if self.step.is_some() { FREE_AXES_IN_TRAINING } else { FREE_AXES } {
+            if wide.len() <= if self.step.is_some() && !candidate.untied { FREE_AXES_IN_TRAINING } else { FREE_AXES } {
                 jobs.push(Job { place, candidate, ties: None });
                 continue;
             }
@@ -359,6 +374,10 @@ fn fitter<'s>(
         }
         None => Box::new(Fitter { pinned, deadline }),
     })
+}
+
+fn is_late(limits: &Limits<'_>) -> bool {
+    limits.deadline.is_some_and(|deadline| Instant::now() >= deadline)
 }
 
 fn threads(limits: &Limits<'_>) -> usize {

@@ -1,6 +1,7 @@
 //! Why a search found no plan, and what would give one.
 
 use shardwright_comm::{Cluster, format_bytes};
+use shardwright_ir::Recompute;
 use shardwright_passes::Memory;
 use shardwright_search::Search;
 
@@ -71,6 +72,10 @@ impl Planner<'_> {
         let lines: String =
             blamed.iter().map(|one| format!("\n  {}", self.hints.blame(one, "cannot be met"))).collect();
         let recipe = self.options.recipe.map(|recipe| format!(" beside the recipe {recipe}")).unwrap_or_default();
+        if let Some(zero) = self.options.zero() {
+            return Error::bad(format!("no plan meets the hints{recipe} with --zero {zero}{lines}"))
+                .help("drop or change what is named, or drop --zero: ops read every weight whole along its axis");
+        }
         Error::bad(format!("no plan meets the hints{recipe}{lines}")).help(
             "drop or change what is named: an op needs some dims whole, such as a norm's last and a cache's tokens, \
              and reads its operands only in layouts that agree",
@@ -103,12 +108,29 @@ impl Planner<'_> {
         let grow = self.ranks_that_fit(smallest).map(|ranks| format!("{ranks} ranks would fit"));
         let help = match (raise, grow) {
             (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
-            (raise, grow) => {
-                raise.or(grow).unwrap_or("use more or larger devices, or a smaller batch or length".into())
-            }
+            (raise, grow) => raise.or(grow).unwrap_or_else(|| {
+                format!(
+                    "use more or larger devices{}",
+                    if flag == "--memory" { ", or a smaller batch or length" } else { "" }
+                )
+            }),
         };
+        let help =
+            self.looser(flag == "--memory").map_or(help.clone(), |looser| format!("{looser}; otherwise, {help}"));
         let help = if blamed.is_empty() { help } else { format!("drop or narrow what is named; otherwise, {help}") };
         Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}{blamed}")).help(help)
+    }
+
+    /// The training flags that hold the plan above what the search could reach. Only ZeRO 3 shrinks the weights.
+    fn looser(&self, counts_everything: bool) -> Option<String> {
+        let train = self.round.subject.train.as_ref()?;
+        let zero = train.zero.as_ref().is_some_and(|zero| zero.stage < 3).then_some("--zero 3");
+        let recompute = train.recompute.is_some_and(|mode| mode != Recompute::Full).then_some("--recompute auto");
+        let can_cut =
+            self.round.subject.workload.zip(train.accumulate).is_some_and(|(whole, count)| count < whole.batch);
+        let others = [recompute, can_cut.then_some("a larger --accumulate")].into_iter().filter(|_| counts_everything);
+        let flags: Vec<&str> = [zero].into_iter().chain(others).flatten().collect();
+        (!flags.is_empty()).then(|| format!("try {}", flags.join(", or ")))
     }
 
     /// The least doubling of the cluster on which a plan fits.

@@ -12,10 +12,13 @@ use shardwright_search::{Candidate, Found, Heat, Limits, Race, Search};
 use super::{Planner, Round};
 use crate::hints::Bound;
 use crate::planned::Verdict;
-use crate::{Error, Options, Planned, RecipeReport};
+use crate::{Error, Options, Planned, RecipeReport, ZeroStage};
 
 /// More micro-batches are not tried on a mesh where they could gain less than this share of the objective.
 const WORTH: f64 = 1e-3;
+
+/// Above this share of background work in the objective, compute hides too little for the objective to be trusted.
+const EXPOSED: f64 = 0.15;
 
 type Lazy<T> = OnceLock<Result<T, Error>>;
 
@@ -57,7 +60,12 @@ impl<'a> Rounds<'a> {
             let floor = floors.iter().map(|floor| floor.1).reduce(f64::min).unwrap_or(0.0);
             let open = heats.iter_mut().filter_map(|(index, heat)| Some((heat.bound(&race)?, *index, heat)));
             let likeliest = open.min_by(|a, b| a.0.total_cmp(&b.0));
-            if next < self.counts.len() && floor < likeliest.as_ref().map_or(best, |likeliest| likeliest.0) {
+            // Out of time, any plan comes before a better one.
+            let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            let hurries = is_late && (likeliest.is_some() || best.is_finite());
+            let could_gain =
+                next < self.counts.len() && floor < likeliest.as_ref().map_or(best, |likeliest| likeliest.0);
+            if could_gain && !hurries {
                 let (planner, search) = self.get(next)?;
                 let heat = candidates(&planner).and_then(|mut candidates| {
                     candidates.retain(|one| {
@@ -76,7 +84,13 @@ impl<'a> Rounds<'a> {
             } else if let Some((_, index, heat)) = likeliest {
                 self.get(index)?.1.advance(&mut race, heat, limits)?;
             } else {
-                return Ok(race.winner());
+                let mut winner = race.winner();
+                for found in winner.iter_mut().filter(|_| next < self.counts.len()) {
+                    let untried = Some(floor / (1.0 + WORTH)).filter(|&floor| floor < found.lower_bound * (1.0 - 1e-9));
+                    (found.lower_bound, found.timed_out) =
+                        (untried.unwrap_or(found.lower_bound), found.timed_out || could_gain);
+                }
+                return Ok(winner);
             }
         }
     }
@@ -94,6 +108,31 @@ impl<'a> Rounds<'a> {
         let candidates =
             |planner: &Planner<'_>| planner.candidates(&planner.resolved(&planner.round.subject.cluster)?, |_| true);
         self.race(&limits, candidates, |planner, conflict| planner.failure(Some(conflict)))
+    }
+
+    /// Where collectives outweigh compute, the objective misjudges how much of them hides. So plain data parallelism at
+    /// each ZeRO stage gets its chance at the shortest step too: on one axis, and on the mesh that the search chose.
+    fn rivals(&self, searched: &Found) -> Vec<Found> {
+        let is_exposed = searched.program.training().is_some_and(|step| step.exposure > EXPOSED);
+        let Ok((first, limits)) = self.get(0).and_then(|(planner, _)| Ok((planner, self.limits()?))) else {
+            return Vec::new();
+        };
+        let (cluster, chosen) = (&first.round.subject.cluster, searched.program.mesh());
+        if !is_exposed || cluster.is_cpu() || self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Vec::new();
+        }
+        let flat =
+            Mesh::new([("dp", cluster.devices())]).ok().filter(|flat| self.options.mesh.is_none() && flat != chosen);
+        let meshes: Vec<Mesh> = flat.into_iter().chain([chosen.clone()]).collect();
+        let at_stage = |stage: u8| {
+            let candidates = |planner: &Planner<'_>| {
+                meshes.iter().map(|mesh| planner.by_hand(None, Some(&ZeroStage::new(stage)), mesh.clone())).collect()
+            };
+            self.race(&limits, candidates, |_, conflict| conflict).ok().flatten()
+        };
+        // Stage 1 differs from 2 only over several micro-batches, and the recipes stand for stage 3.
+        let has_several = searched.plan.training.is_some_and(|training| training.accumulation > 1);
+        [2].into_iter().chain(has_several.then_some(1)).filter_map(at_stage).collect()
     }
 
     /// A recipe's best plan within the budgets, or else beyond them; and whether it fits. One that the mesh has no axes
@@ -129,26 +168,31 @@ pub(super) fn run(
             recipes[index].get_or_init(|| rounds.of_recipe(Recipe::ALL[index]));
         }
     };
-    let searched = thread::scope(|scope| {
+    // A search that is cut short or bounded may miss a plan that a recipe finds. But these recipes are priced without
+    // the hints and the ZeRO stage, so that they show what those gain or cost, and may well break them.
+    let is_free = options.hints.is_empty() && options.recipe.is_none() && options.zero().is_none();
+    let (searched, mut rivals) = thread::scope(|scope| {
         // A thread that cannot start leaves its work to this one.
         let _ = (options.threads != Some(1)).then(|| thread::Builder::new().spawn_scoped(scope, price_recipes));
         let searched = rounds.searched();
         if !matches!(searched, Ok(Some(_))) {
             taken.store(recipes.len(), Ordering::Relaxed);
         }
+        let rivals =
+            searched.iter().flatten().filter(|_| is_free).flat_map(|found| rounds.rivals(found)).collect::<Vec<_>>();
         price_recipes();
-        searched
+        searched.map(|searched| (searched, rivals))
     })?;
     drop(rounds);
 
     let Some(mut best) = searched else { return Err(super::advice::no_plan(options, counts, round)) };
-    // A search that is cut short or bounded may miss a plan that a recipe finds. But these recipes are priced without
-    // the hints and the ZeRO stage, so that they show what those gain or cost, and may well break them.
-    let is_free = options.hints.is_empty() && options.recipe.is_none() && options.zero().is_none();
     let mut reports = Vec::new();
     for (recipe, found, fits) in recipes.into_iter().filter_map(|recipe| recipe.into_inner().flatten()) {
         reports.push(RecipeReport::new(recipe, &found, fits));
-        if fits && is_free && found.step_seconds < best.step_seconds * (1.0 - 1e-9) {
+        rivals.extend((fits && is_free).then_some(found));
+    }
+    for found in rivals {
+        if found.step_seconds < best.step_seconds * (1.0 - 1e-9) {
             let (lower_bound, timed_out) = (best.lower_bound.min(found.objective), best.timed_out);
             best = found;
             (best.lower_bound, best.timed_out) = (lower_bound, timed_out);

@@ -137,6 +137,10 @@ impl Round {
         }
     }
 
+    fn pins(&self) -> &[Pin] {
+        if let Built::Own(_, pins) = &self.built { pins } else { &[] }
+    }
+
     fn into_parts(self) -> (Graph, Subject) {
         match self.built {
             Built::Model(decoder) => (decoder.into_graph(), self.subject),
@@ -195,13 +199,23 @@ impl<'a> Planner<'a> {
     fn of_recipe(&self, recipe: Recipe, cluster: &Cluster) -> Result<Vec<Candidate>, Error> {
         let of_model = self.recipe(Some(recipe)).ok_or_else(|| Error::bad("only a model has recipes"))?;
         let zero = self.options.train.as_ref().and_then(|_| stage_of(Some(recipe), None));
-        let candidate = |mesh| {
-            let mut candidate = Candidate::new(mesh);
-            candidate.pins = base_pins(self.round.graph(), Some(of_model), zero.as_ref(), &candidate.mesh)?;
-            candidate.zero = zero.as_ref().map(|zero| zero.on(&candidate.mesh)).transpose()?;
-            Ok(candidate)
-        };
-        self.meshes(Some(recipe), cluster)?.into_iter().map(candidate).collect()
+        self.meshes(Some(recipe), cluster)?
+            .into_iter()
+            .map(|mesh| self.by_hand(Some(of_model), zero.as_ref(), mesh))
+            .collect()
+    }
+
+    /// A mesh under a recipe and a stage, whatever the user asked for. A graph's own pins still hold.
+    fn by_hand(
+        &self,
+        recipe: Option<(&Decoder, Recipe)>,
+        zero: Option<&ZeroStage>,
+        mesh: Mesh,
+    ) -> Result<Candidate, Error> {
+        let mut candidate = Candidate::new(mesh);
+        candidate.pins = [&base_pins(self.round.graph(), recipe, zero, &candidate.mesh)?, self.round.pins()].concat();
+        candidate.zero = zero.map(|zero| zero.on(&candidate.mesh)).transpose()?;
+        Ok(candidate)
     }
 
     fn resolve(&self, mesh: &Mesh) -> Result<Resolved<'a>, Error> {
@@ -220,8 +234,7 @@ impl<'a> Planner<'a> {
 
     /// `keep` picks among the hints, by their place.
     fn candidate(&self, resolved: &Resolved<'_>, keep: impl Fn(usize) -> bool) -> Result<Candidate, Error> {
-        let own = if let Built::Own(_, pins) = &self.round.built { &pins[..] } else { &[] };
-        self.round.subject.candidate(resolved.mesh(), [&resolved.pins(keep), own].concat())
+        self.round.subject.candidate(resolved.mesh(), [&resolved.pins(keep), self.round.pins()].concat())
     }
 
     fn candidates(&self, resolved: &[Resolved<'_>], keep: impl Fn(usize) -> bool) -> Result<Vec<Candidate>, Error> {

@@ -36,8 +36,12 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     });
     text += &format!("predicted  {} a step{}\n", format_seconds(report.step_seconds), rate.unwrap_or(phases));
     let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
-    let quality =
-        if gap > 0.0 { format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0) } else { "optimal".into() };
+    let quality = match gap {
+        f64::INFINITY => "no bound is known".to_owned(),
+        50.0.. => format!("at most {:.1}x the optimum", (10.0 + gap / 10.0).ceil() / 10.0),
+        gap if gap > 0.0 => format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0),
+        _ => "optimal".to_owned(),
+    };
     let under = match (&verdict.recipe, report.hints.is_empty()) {
         (Some(recipe), true) => format!(" under the recipe {recipe}"),
         (Some(recipe), false) => format!(" under the recipe {recipe} and the hints"),

@@ -120,6 +120,9 @@ pub fn train(
         stored.check_optimizer(training.optimizer)?;
     }
     let hyperparameters = settings.hyperparameters(training.optimizer, stored.as_ref().map(Stored::run));
+    if let Some(before) = stored.as_ref().map(|stored| stored.run().batch).filter(|&before| before != workload.batch) {
+        notes.push(format!("the batch is now {}, and was {before} in the checkpoint's run", workload.batch));
+    }
     run.adopt(training.optimizer, &hyperparameters, workload);
     let seeded_weights = checkpoint.is_none() && stored.is_none();
     if seeded_weights {

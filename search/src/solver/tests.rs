@@ -199,7 +199,7 @@ proptest! {
     #[test]
     fn one_budget_always_gets_an_answer_even_past_the_deadline(mut case in case(), kind in 0..2_usize) {
         case.budgets[kind] = u64::MAX;
-        let settings = SolveSettings { deadline: Some(Instant::now()), cutoff: None };
+        let settings = SolveSettings { deadline: Some(Instant::now()), ..SolveSettings::default() };
         match case.check(&settings, Limits::DEFAULT) {
             Ok(solution) => assert_eq!(solution.timed_out, solution.lower_bound < solution.cost),
             Err(_) => assert_eq!(case.optimum(), f64::INFINITY),
@@ -209,7 +209,7 @@ proptest! {
     #[test]
     fn gives_up_exactly_when_the_cutoff_cannot_be_beaten(case in case(), factor in 0.8..1.2) {
         let optimum = case.optimum();
-        let settings = SolveSettings { deadline: None, cutoff: Some(optimum * factor) };
+        let settings = SolveSettings { cutoff: Some(optimum * factor), ..SolveSettings::default() };
         match case.check(&settings, Limits::DEFAULT) {
             Ok(solution) => assert!(solution.cost == optimum && optimum < optimum * factor),
             Err(Unsolved::Cutoff { .. }) => assert!(optimum >= optimum * factor),

@@ -130,7 +130,8 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
 }
 
 /// Rules out the options of a weight that are not at the stage, or not split along every axis that must carry it. A
-/// weight that cannot be split along an axis, because it is read split there or is too small, need not be.
+/// weight that cannot be split along an axis, because it is read split there or is too small, need not be. Pins that leave it no
+/// such option win.
 fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool]) {
     let carriers = if zero.stage == 0 { 0 } else { zero.axis.map_or(usize::MAX, |axis| 1 << axis.index()) };
     let carried =
@@ -139,8 +140,14 @@ fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool]) {
     for option in &menu.options {
         most.entry(option.base).and_modify(|most| *most = carried(option).max(*most)).or_insert(carried(option));
     }
-    for (option, allowed) in menu.options.iter().zip(allowed) {
+    let holds = |option: &StepOption| {
         let at_stage = option.weight.as_ref().is_none_or(|weight| weight.spread == 0 || weight.stage() == zero.stage);
-        *allowed &= at_stage && carried(option) == most[&option.base];
+        at_stage && carried(option) == most[&option.base]
+    };
+    // Judged among the options that could carry it, if any could: ops may have to read the weight whole.
+    let left = || menu.options.iter().zip(&*allowed).filter(|pair| *pair.1).map(|pair| pair.0);
+    let could_carry = left().any(|option| most[&option.base] > 0);
+    if left().any(|option| holds(option) && (most[&option.base] > 0 || !could_carry)) {
+        menu.options.iter().zip(allowed).for_each(|(option, allowed)| *allowed &= holds(option));
     }
 }
