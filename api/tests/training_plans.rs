@@ -190,7 +190,7 @@ fn the_search_does_not_lose_to_a_fixed_stage_where_collectives_outweigh_compute(
         let options = on("b200:16", "", [16, 1024], |train| train.zero = zero.map(ZeroStage::new));
         planned("qwen2.5-7b", &options).1.step_seconds
     };
-    assert!(step(None) <= 1.02 * step(Some(2)));
+    assert!(step(None) <= step(Some(2)));
 }
 
 #[test]

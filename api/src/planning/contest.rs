@@ -110,23 +110,23 @@ impl<'a> Rounds<'a> {
         self.race(&limits, candidates, |planner, conflict| planner.failure(Some(conflict)))
     }
 
-    /// Where collectives outweigh compute, the objective misjudges how much of them hides. So plain data parallelism at
-    /// each ZeRO stage gets its chance at the shortest step too: on one axis, and on the mesh that the search chose.
+    /// Where collectives outweigh compute, the objective misjudges how much of them hides. So the plans of fixed ZeRO
+    /// stages, which keep one axis for data parallelism, get their chance at the shortest step too.
     fn rivals(&self, searched: &Found) -> Vec<Found> {
-        let is_exposed = searched.program.training().is_some_and(|step| step.exposure > EXPOSED);
-        let Ok((first, limits)) = self.get(0).and_then(|(planner, _)| Ok((planner, self.limits()?))) else {
+        let is_exposed =
+            !searched.program.is_for_cpu() && searched.program.training().is_some_and(|step| step.exposure > EXPOSED);
+        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        // A plan that fills its budget has had to give up what those stages keep, and they would be slow to rule out.
+        let has_room = |limits: &Limits<'_>| {
+            limits.memory.is_none_or(|memory| searched.program.memory().peak < memory - memory / 20)
+        };
+        let Some(limits) = self.limits().ok().filter(|limits| is_exposed && !is_late && has_room(limits)) else {
             return Vec::new();
         };
-        let (cluster, chosen) = (&first.round.subject.cluster, searched.program.mesh());
-        if !is_exposed || cluster.is_cpu() || self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            return Vec::new();
-        }
-        let flat =
-            Mesh::new([("dp", cluster.devices())]).ok().filter(|flat| self.options.mesh.is_none() && flat != chosen);
-        let meshes: Vec<Mesh> = flat.into_iter().chain([chosen.clone()]).collect();
         let at_stage = |stage: u8| {
             let candidates = |planner: &Planner<'_>| {
-                meshes.iter().map(|mesh| planner.by_hand(None, Some(&ZeroStage::new(stage)), mesh.clone())).collect()
+                let meshes = planner.meshes(None, &planner.round.subject.cluster)?;
+                meshes.into_iter().map(|mesh| planner.by_hand(None, Some(&ZeroStage::new(stage)), mesh)).collect()
             };
             self.race(&limits, candidates, |_, conflict| conflict).ok().flatten()
         };

@@ -165,7 +165,9 @@ fn alternatives_show_their_stage_and_the_plan_has_one_row() {
 
     let rows = why(&training("dp=2", Some(3), Recompute::None, 1));
     assert_eq!(rows[0].placements, ["gathered"]);
-    assert!(rows.len() == 4 && rows[1..].iter().all(|row| row.ruled_out == Some(Obstacle::Pin)), "{rows:?}");
+    // As a hint could, a row may keep the weight whole at a lower stage; but ops must still read it whole.
+    let obstacles: Vec<_> = rows[1..].iter().map(|row| (row.placements[0].as_str(), row.ruled_out)).collect();
+    assert_eq!(obstacles, [("R", None), ("S0", Some(Obstacle::Pin)), ("S1", Some(Obstacle::Pin))]);
 }
 
 #[test]
