@@ -10,7 +10,7 @@ const BLOCK: usize = 1 << 14;
 /// Fails unless the weight exists with the graph's shape, in a type that converts to the graph's.
 pub(crate) fn check(weights: &dyn Weights, name: &str, ty: &TensorType) -> Result<(), Error> {
     let (dtype, shape) = weights.describe(name)?;
-    if shape[..] == ty.shape(&[])[..] && dtype.is_float() == ty.dtype().is_float() {
+    if shape[..] == ty.shape(&[])[..] && (dtype == ty.dtype() || dtype.is_float() && ty.dtype().is_float()) {
         return Ok(());
     }
     Err(Error::new(format!("the weight `{name}` is {dtype}{shape:?}, but the graph needs {ty}")))

@@ -17,20 +17,28 @@ pub enum DType {
     F16,
     /// A signed 32-bit integer, for token ids and positions.
     I32,
+    /// A signed 64-bit integer.
+    I64,
+    /// An unsigned byte.
+    U8,
+    /// A byte that is 0 for false and 1 for true.
+    Bool,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bytes(self) -> usize {
         match self {
+            Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::Bf16 | Self::F16 => 2,
+            Self::U8 | Self::Bool => 1,
         }
     }
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        !matches!(self, Self::I32)
+        matches!(self, Self::F32 | Self::Bf16 | Self::F16)
     }
 }
 
@@ -41,6 +49,9 @@ impl fmt::Display for DType {
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
             Self::I32 => "i32",
+            Self::I64 => "i64",
+            Self::U8 => "u8",
+            Self::Bool => "bool",
         })
     }
 }
@@ -55,7 +66,10 @@ impl FromStr for DType {
             "bf16" | "bfloat16" => Ok(Self::Bf16),
             "f16" | "fp16" | "float16" | "half" => Ok(Self::F16),
             "i32" | "int32" => Ok(Self::I32),
-            _ => Err(Error::new(format!("unknown element type `{text}`")).with_help("use f32, bf16, f16 or i32")),
+            "i64" | "int64" | "long" => Ok(Self::I64),
+            "u8" | "uint8" => Ok(Self::U8),
+            "bool" => Ok(Self::Bool),
+            _ => Err(Error::new(format!("unknown element type `{text}`")).with_help("use f32, bf16 or f16")),
         }
     }
 }

@@ -23,6 +23,7 @@
 mod builder;
 mod collective;
 mod dtype;
+mod elements;
 mod error;
 mod graph;
 mod layout;
@@ -44,7 +45,7 @@ pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
 pub use module::{Module, layer_of};
-pub use op::{Binary, Factor, Op, Role, Scalar, Signature, Unary};
+pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unary, Window};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};

@@ -2,9 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
-
 use crate::error::ensure;
 use crate::{DType, Error, TensorType};
 
@@ -14,14 +11,14 @@ pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
     /// Words, so that the bytes are aligned for every element type.
-    words: Vec<u32>,
+    words: Vec<u64>,
 }
 
 impl Tensor {
     /// A tensor of zeros.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self, Error> {
         let ty = TensorType::new(dtype, shape.iter().copied())?;
-        let (mut words, length) = (Vec::new(), (ty.elements() * dtype.bytes()).div_ceil(4));
+        let (mut words, length) = (Vec::new(), (ty.elements() * dtype.bytes()).div_ceil(8));
         ensure!(words.try_reserve_exact(length).is_ok(), "there is not enough memory for a tensor of {ty}");
         words.resize(length, 0);
         Ok(Self { dtype, shape: shape.to_vec(), words })
@@ -35,6 +32,11 @@ impl Tensor {
     /// An i32 tensor with these elements.
     pub fn from_i32(shape: &[usize], elements: &[i32]) -> Result<Self, Error> {
         Self::from_bytes(DType::I32, shape, bytemuck::cast_slice(elements))
+    }
+
+    /// An i64 tensor with these elements.
+    pub fn from_i64(shape: &[usize], elements: &[i64]) -> Result<Self, Error> {
+        Self::from_bytes(DType::I64, shape, bytemuck::cast_slice(elements))
     }
 
     /// A tensor with these little-endian elements.
@@ -75,53 +77,27 @@ impl Tensor {
         elements
     }
 
-    /// The tensor rounded to another element type.
+    /// The elements as i64. Floating-point ones round toward zero.
+    pub fn to_i64(&self) -> Vec<i64> {
+        let mut elements = vec![0; self.elements()];
+        self.dtype.cast(self.bytes(), DType::I64, bytemuck::cast_slice_mut(&mut elements));
+        elements
+    }
+
+    /// The tensor in another element type, converted as by [`Builder::cast`](crate::Builder::cast).
     pub fn cast(&self, dtype: DType) -> Result<Self, Error> {
         if dtype == self.dtype {
             return Ok(self.clone());
         }
         let mut tensor = Self::zeros(dtype, &self.shape)?;
-        dtype.narrow(&self.to_f32(), tensor.bytes_mut());
+        self.dtype.cast(self.bytes(), dtype, tensor.bytes_mut());
         Ok(tensor)
     }
 
-    fn elements(&self) -> usize {
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
-}
-
-impl DType {
-    /// Converts elements of this type to f32. Panics unless `bytes` is aligned and holds as many elements as `out`.
-    pub fn widen(self, bytes: &[u8], out: &mut [f32]) {
-        assert_eq!(bytes.len(), out.len() * self.bytes());
-        if out.is_empty() {
-            return;
-        }
-        match self {
-            Self::F32 => out.copy_from_slice(bytemuck::cast_slice(bytes)),
-            Self::F16 => bytemuck::cast_slice::<u8, f16>(bytes).convert_to_f32_slice(out),
-            Self::Bf16 => zip(bytemuck::cast_slice(bytes), out, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
-            Self::I32 => zip(bytemuck::cast_slice(bytes), out, |x: i32| x as f32),
-        }
-    }
-
-    /// Rounds f32 elements to this type. Panics unless `out` is aligned and holds as many elements.
-    pub fn narrow(self, elements: &[f32], out: &mut [u8]) {
-        assert_eq!(out.len(), elements.len() * self.bytes());
-        if out.is_empty() {
-            return;
-        }
-        match self {
-            Self::F32 => out.copy_from_slice(bytemuck::cast_slice(elements)),
-            Self::F16 => bytemuck::cast_slice_mut::<u8, f16>(out).convert_from_f32_slice(elements),
-            Self::Bf16 => zip(elements, bytemuck::cast_slice_mut(out), bf16::from_f32),
-            Self::I32 => zip(elements, bytemuck::cast_slice_mut(out), |x: f32| x.round() as i32),
-        }
-    }
-}
-
-fn zip<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
 }
 
 /// A source of weights. Each rank reads only the ranges of its own shards, and all ranks read at once.

@@ -178,7 +178,14 @@ fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
             kernel.matrix_units = true;
             4.0 * out * window.map_or(mean, |window| mean.min(window as f64))
         }
-        Op::Embedding | Op::Select | Op::Slice { .. } => {
+        Op::Conv { .. } => {
+            let (weight, out_shape) = (shape(1), shape(result));
+            let (depth, places) = (weight[1..].iter().product::<usize>(), out_shape[2..].iter().product::<usize>());
+            kernel.matmul = Some([1, out_shape[0] * places, out_shape[1], depth].map(|size| size as u64));
+            2.0 * out * depth as f64
+        }
+        Op::Pool { window, .. } => out * window.kernel.iter().map(|&length| length as f64).product::<f64>(),
+        Op::Embedding | Op::Select | Op::Slice { .. } | Op::Gather { .. } | Op::GatherNd { .. } => {
             touched[0] = touched[0].min(out);
             0.0
         }
@@ -190,13 +197,16 @@ fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
             touched[0] = touched[0].min(out);
             out
         }
-        Op::Reduce { .. } | Op::LogitMax => touched[0],
+        Op::Reduce { .. } | Op::LogitMax | Op::CumSum { .. } | Op::Product { .. } | Op::ArgExtreme { .. } => touched[0],
         Op::LogitSum => 13.0 * touched[0],
         Op::Dropout { .. } => 12.0 * out,
         Op::Unary(Unary::Silu | Unary::GeluTanh | Unary::Sigmoid | Unary::Tanh | Unary::Exp) => 12.0 * out,
+        Op::Unary(Unary::Gelu | Unary::Erf | Unary::Log | Unary::Softplus | Unary::Sin | Unary::Cos) => 20.0 * out,
+        Op::Binary(Binary::Pow | Binary::Rem | Binary::Mod) => 40.0 * out,
         Op::Softmax { .. } => 14.0 * out,
         Op::Norm { .. } | Op::Rotary { .. } | Op::Binary(Binary::Div) => 4.0 * out,
-        Op::Unary(_) | Op::Binary(_) => out,
+        Op::BatchNorm { .. } => 2.0 * out,
+        Op::Unary(_) | Op::Binary(_) | Op::Where => out,
         _ => 0.0,
     };
     with_bytes(kernel, tensors, touched)

@@ -10,7 +10,8 @@ use shardwright_ir::{DType, Op, TensorType};
 pub fn is_widened(op: &Op, operand: Option<usize>, ty: &TensorType) -> bool {
     let native = match op {
         Op::Cast(_) | Op::Reshape | Op::Transpose { .. } | Op::Slice { .. } | Op::Concat { .. } => true,
-        Op::CacheWrite | Op::Select => true,
+        Op::CacheWrite | Op::Select | Op::Gather { .. } | Op::GatherNd { .. } => true,
+        Op::Constant(_) | Op::Where | Op::Expand => true,
         Op::MatMul { .. } => operand == Some(1),
         Op::Embedding => operand == Some(0),
         Op::Attention { .. } => matches!(operand, Some(1 | 2)),

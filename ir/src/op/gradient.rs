@@ -17,6 +17,22 @@ impl Op {
         }
     }
 
+    /// Whether a gradient can pass through it at all.
+    pub fn has_backward(&self) -> bool {
+        use Unary::{Abs, Exp, GeluTanh, Neg, Offset, Relu, Scale, Sigmoid, Silu, Sqrt, Tanh};
+        match self {
+            Self::Unary(Neg | Abs | Relu | Silu | GeluTanh | Sigmoid | Tanh | Exp | Sqrt | Scale(_) | Offset(_)) => {
+                true
+            }
+            Self::Unary(_) | Self::Binary(Binary::Pow | Binary::Rem | Binary::Mod) | Self::Where | Self::Expand => {
+                false
+            }
+            Self::Gather { .. } | Self::GatherNd { .. } | Self::CumSum { .. } | Self::Product { .. } => false,
+            Self::Conv { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => false,
+            _ => true,
+        }
+    }
+
     /// The tensors that the gradient of one operand is computed from, beside the result's gradient, in ascending
     /// order. They count the op's `operands`, and then its result.
     pub fn saved(&self, operand: usize, operands: usize) -> SmallVec<[usize; 5]> {
@@ -48,6 +64,6 @@ impl Op {
 
     /// Whether its work outgrows its tensors, so that computing it again is dear.
     pub fn is_heavy(&self) -> bool {
-        matches!(self, Self::MatMul { .. } | Self::Attention { .. })
+        matches!(self, Self::MatMul { .. } | Self::Attention { .. } | Self::Conv { .. })
     }
 }

@@ -2,12 +2,15 @@
 
 use super::Op;
 use crate::error::ensure;
-use crate::{DType, Error, Scalar, Size, TensorType, joined};
+use crate::{DType, Error, Reduction, Scalar, Size, TensorType, Window, joined};
 
 impl Op {
     /// The result's type, for every op whose attributes and operands decide it. `asked` is the type that the caller
-    /// wants of a reshape, and gives the element type of an embedding.
+    /// wants of a reshape or an expansion, and gives the element type of an embedding.
     pub(crate) fn infer(&self, operands: &[&TensorType], asked: Option<TensorType>) -> Result<TensorType, Error> {
+        if let Self::Constant(literal) = self {
+            return TensorType::new(literal.tensor().dtype(), literal.tensor().shape().iter().copied());
+        }
         self.check_elements(operands)?;
         let x = operands[0];
         let mut sizes = x.sizes().to_vec();
@@ -17,17 +20,17 @@ impl Op {
             Ok(())
         };
         match self {
-            Self::Input | Self::Parameter | Self::State | Self::Unary(_) => {}
-            Self::Cast(to) => {
-                ensure!(to.is_float(), "only floating-point types convert");
-                dtype = *to;
-            }
-            Self::Binary(_) => {
+            Self::Input | Self::Parameter | Self::State | Self::Constant(_) => {}
+            Self::Unary(function) => dtype = function.result(dtype).ok_or_else(wrong_elements)?,
+            Self::Cast(to) => dtype = *to,
+            Self::Binary(function) => {
                 sizes = broadcast(x.sizes(), operands[1].sizes())?;
-                dtype = if dtype == operands[1].dtype() { dtype } else { DType::F32 };
+                dtype = function.result(dtype, operands[1].dtype()).ok_or_else(wrong_elements)?;
             }
             Self::MatMul { transposed, .. } => sizes = matmul(operands, *transposed)?,
-            Self::Reduce { dims, keep, .. } => {
+            Self::Reduce { reduction, mean, dims, keep } => {
+                let adds = *reduction == Reduction::Sum;
+                ensure!(dtype.is_float() || !(*mean || adds && dtype == DType::Bool), "{}", wrong_elements());
                 dims.iter().try_for_each(|&dim| has(dim))?;
                 ensure!(dims.windows(2).all(|pair| pair[0] < pair[1]), "a dim is listed twice");
                 let kept = |(dim, size)| if dims.contains(&dim) { keep.then_some(Size::from(1)) } else { Some(size) };
@@ -107,6 +110,39 @@ impl Op {
                 ensure!(fits, "it needs [batch, context, ..], [batch, tokens, ..] and [batch, tokens]");
                 ensure!(update.dtype() == dtype, "the update must have the cache's element type");
             }
+            Self::Where => {
+                let fits = dtype == DType::Bool && operands[1].dtype() == operands[2].dtype();
+                ensure!(fits, "it needs booleans, and then two tensors of one element type");
+                sizes = broadcast(&broadcast(&sizes, operands[1].sizes())?, operands[2].sizes())?;
+                dtype = operands[1].dtype();
+            }
+            Self::Expand => {
+                sizes = asked.map_or(sizes, |asked| asked.sizes().to_vec());
+                ensure!(broadcast(x.sizes(), &sizes)? == sizes, "it cannot shrink to [{}]", joined(&sizes, ", "));
+            }
+            Self::Gather { dim } => {
+                has(*dim)?;
+                sizes.splice(*dim..=*dim, operands[1].sizes().iter().copied());
+            }
+            Self::GatherNd { batch_dims } => sizes = gather_nd(x.sizes(), operands[1].sizes(), *batch_dims)?,
+            Self::CumSum { dim } | Self::Product { dim } | Self::ArgExtreme { dim, .. } => {
+                has(*dim)?;
+                ensure!(dtype != DType::Bool, "{}", wrong_elements());
+                if matches!(self, Self::ArgExtreme { .. }) {
+                    ensure!(sizes[*dim].bound() > 0, "an empty dim has no largest or smallest element");
+                    dtype = DType::I64;
+                }
+                if !matches!(self, Self::CumSum { .. }) {
+                    sizes[*dim] = 1.into();
+                }
+            }
+            Self::Conv { window, groups } => sizes = conv(operands, window, *groups)?,
+            Self::Pool { window, .. } => sizes = [&sizes[..x.dims().min(2)], &window.counts(&sizes)?].concat(),
+            Self::BatchNorm { .. } => {
+                has(1)?;
+                let fits = operands[1..].iter().all(|operand| operand.sizes() == &sizes[1..2]);
+                ensure!(fits, "the weight, bias, mean and variance must be vectors as long as dim 1");
+            }
         }
         TensorType::new(dtype, sizes)
     }
@@ -115,6 +151,12 @@ impl Op {
         ensure!(!operands.is_empty(), "it needs an operand");
         let indices = match self {
             Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => return Ok(()),
+            Self::Unary(_) | Self::Binary(_) | Self::Cast(_) | Self::Where | Self::Expand => return Ok(()),
+            Self::Reduce { .. } | Self::CumSum { .. } | Self::Product { .. } | Self::ArgExtreme { .. } => return Ok(()),
+            Self::Gather { .. } | Self::GatherNd { .. } => {
+                ensure!(matches!(operands[1].dtype(), DType::I32 | DType::I64), "the indices must be i32 or i64");
+                return Ok(());
+            }
             Self::Embedding | Self::Select | Self::Rotary { .. } | Self::CrossEntropy => 1,
             Self::CacheWrite => 2,
             Self::Attention { .. } => 3,
@@ -122,10 +164,15 @@ impl Op {
         };
         for (index, operand) in operands.iter().enumerate() {
             let wanted = if index == indices { "i32" } else { "floating-point" };
-            ensure!(operand.dtype().is_float() != (index == indices), "operand {index} must be {wanted}");
+            let fits = if index == indices { operand.dtype() == DType::I32 } else { operand.dtype().is_float() };
+            ensure!(fits, "operand {index} must be {wanted}");
         }
         Ok(())
     }
+}
+
+fn wrong_elements() -> Error {
+    Error::new("it does not take these element types")
 }
 
 fn check_rate(rate: Scalar) -> Result<(), Error> {
@@ -173,6 +220,29 @@ fn attention(operands: &[&TensorType]) -> Result<(), Error> {
     let positions = operands.get(3).is_none_or(|positions| positions.sizes() == [batch, tokens]);
     ensure!(positions, "positions must be [batch, tokens]");
     Ok(())
+}
+
+fn gather_nd(x: &[Size], indices: &[Size], batch_dims: usize) -> Result<Vec<Size>, Error> {
+    let Some((depth, leading)) = indices.split_last().filter(|(depth, _)| depth.symbol().is_none()) else {
+        return Err(Error::new("the indices need a last dim of constant size"));
+    };
+    let shared = batch_dims <= leading.len() && x.get(..batch_dims) == Some(&leading[..batch_dims]);
+    ensure!(shared, "the first {batch_dims} dims of both sides must agree");
+    let rest = x.get(batch_dims + depth.bound()..).filter(|_| depth.bound() > 0);
+    Ok([leading, rest.ok_or_else(|| Error::new(format!("it cannot take {depth} coordinates")))?].concat())
+}
+
+fn conv(operands: &[&TensorType], window: &Window, groups: usize) -> Result<Vec<Size>, Error> {
+    let (x, weight) = (operands[0].sizes(), operands[1].sizes());
+    let counts = window.counts(x)?;
+    ensure!(!window.ceil, "a convolution's windows cannot overhang");
+    let fixed = weight.len() == x.len() && weight.iter().all(|size| size.symbol().is_none() && size.bound() > 0);
+    let fits = fixed && weight[2..].iter().map(|size| size.bound()).eq(window.kernel.iter().copied());
+    ensure!(fits, "the weight must be [out, in, {}], and not empty", joined(&window.kernel, ", "));
+    let divides = weight[1].bound().checked_mul(groups) == Some(x[1].bound()) && groups > 0;
+    ensure!(divides && weight[0].bound().is_multiple_of(groups), "the channels do not make {groups} groups");
+    ensure!(operands.get(2).is_none_or(|bias| bias.sizes() == &weight[..1]), "the bias must be [{}]", weight[0]);
+    Ok([&[x[0], weight[0]], &counts[..]].concat())
 }
 
 /// The run-time sizes in order, with the product of the constants before each and after the last.

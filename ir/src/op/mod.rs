@@ -2,12 +2,18 @@
 
 mod gradient;
 mod infer;
+mod literal;
+mod pointwise;
 mod signature;
+mod window;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::literal::Literal;
+pub use self::pointwise::{Binary, Unary};
 pub use self::signature::{Factor, Role, Signature};
+pub use self::window::{Pooling, Window};
 use crate::{DType, Reduction};
 
 /// A number in an op's attributes. It compares by its bits, so that ops can be keys.
@@ -31,52 +37,6 @@ impl fmt::Debug for Scalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.get())
     }
-}
-
-/// A function of one element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Unary {
-    /// `-x`.
-    Neg,
-    /// `|x|`.
-    Abs,
-    /// `max(x, 0)`.
-    Relu,
-    /// `x * sigmoid(x)`.
-    Silu,
-    /// GELU in its tanh approximation.
-    GeluTanh,
-    /// `1 / (1 + exp(-x))`.
-    Sigmoid,
-    /// The hyperbolic tangent.
-    Tanh,
-    /// `e` to the power `x`.
-    Exp,
-    /// The square root.
-    Sqrt,
-    /// `x * c`.
-    Scale(Scalar),
-    /// `x + c`.
-    Offset(Scalar),
-}
-
-/// A function of two elements. Operands broadcast as in NumPy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Binary {
-    /// `a + b`.
-    Add,
-    /// `a - b`.
-    Sub,
-    /// `a * b`.
-    Mul,
-    /// `a / b`.
-    Div,
-    /// The larger.
-    Max,
-    /// The smaller.
-    Min,
 }
 
 /// What a node computes. The [`Builder`](crate::Builder) method of the same name gives its operands and meaning.
@@ -154,6 +114,46 @@ pub enum Op {
     /// The third: `ln(sum) + largest - logit[label]`, from the logits, the labels and the other two nodes. Only the
     /// rank that holds a label's logit answers for it, so a split vocabulary leaves a pending sum.
     CrossEntropy,
+    Constant(Literal),
+    /// Made by `choose`.
+    Where,
+    Expand,
+    #[non_exhaustive]
+    Gather {
+        dim: usize,
+    },
+    #[non_exhaustive]
+    GatherNd {
+        batch_dims: usize,
+    },
+    #[non_exhaustive]
+    CumSum {
+        dim: usize,
+    },
+    #[non_exhaustive]
+    Product {
+        dim: usize,
+    },
+    #[non_exhaustive]
+    ArgExtreme {
+        dim: usize,
+        largest: bool,
+        last: bool,
+    },
+    #[non_exhaustive]
+    Conv {
+        window: Arc<Window>,
+        groups: usize,
+    },
+    #[non_exhaustive]
+    Pool {
+        pooling: Pooling,
+        window: Arc<Window>,
+    },
+    #[non_exhaustive]
+    BatchNorm {
+        epsilon: Scalar,
+    },
 }
 
 impl Op {
@@ -195,7 +195,17 @@ impl fmt::Display for Op {
             Self::LogitMax => "logit_max".to_owned(),
             Self::LogitSum => "logit_sum".to_owned(),
             Self::CrossEntropy => "cross_entropy".to_owned(),
+            Self::Constant(_) => "constant".to_owned(),
+            Self::Gather { dim } => format!("gather[{dim}]"),
+            Self::GatherNd { .. } => "gather_nd".to_owned(),
+            Self::CumSum { dim } => format!("cumulative_sum[{dim}]"),
+            Self::Product { dim } => format!("product[{dim}]"),
+            Self::ArgExtreme { dim, largest, .. } => format!("arg{}[{dim}]", if *largest { "max" } else { "min" }),
+            Self::Conv { .. } => "conv".to_owned(),
+            Self::Pool { pooling, .. } => if *pooling == Pooling::Max { "max_pool" } else { "mean_pool" }.to_owned(),
+            Self::BatchNorm { .. } => "batch_norm".to_owned(),
             Self::Input | Self::Parameter | Self::State | Self::Reshape | Self::Embedding | Self::Select => lower(self),
+            Self::Where | Self::Expand => lower(self),
         };
         f.pad(&text)
     }

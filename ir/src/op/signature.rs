@@ -118,6 +118,25 @@ impl Signature {
         sizes.iter().zip(&dims[dims.len() - sizes.len()..]).map(same).collect()
     }
 
+    /// `(n, g i, ..), (g o, i, ..), (g o) -> (n, g o, ..)`. A window reads its neighbours, so space stays whole.
+    fn conv(&mut self, operands: &[&TensorType], result: &TensorType, groups: usize) -> Vec<Vec<DimFactors>> {
+        let weight = operands[1].sizes();
+        let batch: DimFactors = smallvec![self.factor(result.sizes()[0], Role::Free)];
+        let group = (groups > 1).then(|| self.factor(groups.into(), Role::Free));
+        let out = self.factor((weight[0].bound() / groups).into(), Role::Free);
+        // A kernel counts its groups by its input channels, so those are split only where there is one group.
+        let within = self.factor(weight[1], if groups > 1 { Role::Whole } else { Role::Reduced(Reduction::Sum) });
+        let [read, written] = [within, out].map(|minor| group.into_iter().chain([minor]).collect::<DimFactors>());
+        let mut spatial = |channels: [DimFactors; 2], ty: &TensorType| {
+            channels.into_iter().chain(self.fresh(&ty.sizes()[2..], |_| Role::Whole)).collect::<Vec<_>>()
+        };
+        let sides =
+            [spatial([batch.clone(), read], operands[0]), spatial([written.clone(), smallvec![within]], operands[1])];
+        let (bias, out) = (operands.get(2).map(|_| vec![written.clone()]), spatial([batch, written], result));
+        self.addend = bias.is_some().then_some(2);
+        sides.into_iter().chain(bias).chain([out]).collect()
+    }
+
     /// Shares the leading factors that both shapes have. Where they interleave, as 3 x 8 does with 4 x 6, the dims
     /// stay whole until the two line up again.
     fn reshape(&mut self, from: &[Size], to: &[Size]) -> Vec<Vec<DimFactors>> {
@@ -154,12 +173,26 @@ impl Op {
         let mut s = Signature::default();
         let free = |_| Role::Free;
         let whole_at = |whole: usize| move |dim| if dim == whole { Role::Whole } else { Role::Free };
+        // Only floating-point values can be pending.
+        let reduced = |kind| if result.dtype().is_float() { Role::Reduced(kind) } else { Role::Whole };
         let last = result.dims().saturating_sub(1);
         s.tensors = match self {
             Self::Input | Self::Parameter | Self::State => vec![s.fresh(result.sizes(), free)],
-            Self::Unary(_) | Self::Binary(_) | Self::Cast(_) | Self::Softmax { .. } | Self::Norm { .. } => {
+            Self::Constant(_) => {
+                let out = s.fresh(result.sizes(), free);
+                s.factors.iter_mut().for_each(|factor| factor.positional = true);
+                vec![out]
+            }
+            Self::Unary(_)
+            | Self::Binary(_)
+            | Self::Cast(_)
+            | Self::Where
+            | Self::Expand
+            | Self::Softmax { .. }
+            | Self::CumSum { .. }
+            | Self::Norm { .. } => {
                 let out = match self {
-                    Self::Softmax { dim } => s.fresh(result.sizes(), whole_at(*dim)),
+                    Self::Softmax { dim } | Self::CumSum { dim } => s.fresh(result.sizes(), whole_at(*dim)),
                     Self::Norm { .. } => s.fresh(result.sizes(), whole_at(last)),
                     _ => s.fresh(result.sizes(), free),
                 };
@@ -178,7 +211,7 @@ impl Op {
                 sides.into_iter().chain(addend).chain([out]).collect()
             }
             Self::Reduce { reduction, dims, keep, .. } => {
-                let role = |dim| if dims.contains(&dim) { Role::Reduced(*reduction) } else { Role::Free };
+                let role = |dim| if dims.contains(&dim) { reduced(*reduction) } else { Role::Free };
                 let x = s.fresh(operands[0].sizes(), role);
                 let kept = |(dim, factors): (usize, &DimFactors)| {
                     if dims.contains(&dim) { keep.then(DimFactors::new) } else { Some(factors.clone()) }
@@ -192,7 +225,7 @@ impl Op {
                 let out = order.iter().map(|&dim| x[dim].clone()).collect();
                 vec![x, out]
             }
-            Self::Slice { dim, .. } | Self::Concat { dim } => {
+            Self::Slice { dim, .. } | Self::Concat { dim } | Self::Product { dim } | Self::ArgExtreme { dim, .. } => {
                 let out = s.fresh(result.sizes(), whole_at(*dim));
                 let part = |operand: &&TensorType| {
                     let mut part = out.clone();
@@ -251,6 +284,28 @@ impl Op {
                 update[1] = smallvec![s.factor(operands[1].sizes()[1], Role::Whole)];
                 vec![cache.clone(), update.clone(), update[..2].to_vec(), cache]
             }
+            Self::Gather { dim } => {
+                let (out, after) = (s.fresh(result.sizes(), free), dim + operands[1].dims());
+                let row = s.factor(operands[0].sizes()[*dim], reduced(Reduction::Sum));
+                s.factors[row].positional = true;
+                vec![[&out[..*dim], &[smallvec![row]], &out[after..]].concat(), out[*dim..after].to_vec(), out]
+            }
+            Self::GatherNd { batch_dims } => {
+                let (out, leading) = (s.fresh(result.sizes(), free), operands[1].dims() - 1);
+                let depth = operands[1].sizes()[leading];
+                let looked_up = s.fresh(&operands[0].sizes()[*batch_dims..][..depth.bound()], |_| Role::Whole);
+                let indices = [&out[..leading], &s.fresh(&[depth], |_| Role::Whole)].concat();
+                vec![[&out[..*batch_dims], &looked_up, &out[leading..]].concat(), indices, out]
+            }
+            Self::Conv { groups, .. } => s.conv(operands, result, *groups),
+            Self::Pool { .. } => {
+                let out = s.fresh(result.sizes(), |dim| if dim < 2 { Role::Free } else { Role::Whole });
+                vec![[&out[..2], &s.fresh(&operands[0].sizes()[2..], |_| Role::Whole)].concat(), out]
+            }
+            Self::BatchNorm { .. } => {
+                let x = s.fresh(result.sizes(), free);
+                [vec![x.clone()], vec![x[1..2].to_vec(); 4], vec![x]].concat()
+            }
         };
         if result.dtype().is_float() {
             s.linear = self.linear_operands(operands.len());
@@ -267,6 +322,8 @@ impl Op {
             | Self::Transpose { .. }
             | Self::Slice { .. }
             | Self::Dropout { .. }
+            | Self::Expand
+            | Self::CumSum { .. }
             | Self::Select => vec![vec![0]],
             Self::Binary(Binary::Add | Binary::Sub) | Self::Concat { .. } => vec![(0..operands).collect()],
             Self::Binary(Binary::Mul) | Self::MatMul { .. } => {

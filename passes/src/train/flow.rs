@@ -40,6 +40,11 @@ pub(crate) fn trained_values(graph: &Graph) -> Result<Vec<bool>, Error> {
     flows[loss.index()] = true;
     for value in graph.values().rev() {
         if flows[value.index()] {
+            if !graph.node(value).op().has_backward() {
+                let cause =
+                    format!("the loss depends on a weight through {}, which has no gradient", graph.describe(value));
+                return Err(Error::new(cause).with_help("plan this graph for inference, or build it from other ops"));
+            }
             differentiated(value).for_each(|operand| flows[operand] = varies[operand]);
         }
     }

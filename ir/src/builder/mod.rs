@@ -1,5 +1,8 @@
 //! The public way to make a graph.
 
+mod indexed;
+mod spatial;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -75,6 +78,27 @@ impl Builder {
         built
     }
 
+    /// Sets the whole module path of the nodes and parameters that follow, for a graph whose modules do not nest in
+    /// the order of its nodes.
+    pub fn at(&mut self, path: &str) -> &mut Self {
+        if *self.path != *path {
+            self.path = path.into();
+        }
+        self
+    }
+
+    /// The nodes so far.
+    #[doc(hidden)]
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Adds a node like one of another graph, at the current path and on these operands. `ty` is that node's type.
+    #[doc(hidden)]
+    pub fn repeat(&mut self, op: &Op, operands: &[ValueId], ty: &TensorType) -> Built {
+        self.apply(op.clone(), operands, Some(ty.clone()))
+    }
+
     /// The type of a value so far. Its factors are known only once the graph is finished.
     pub fn ty(&self, value: ValueId) -> &TensorType {
         self.graph.ty(value)
@@ -100,12 +124,13 @@ impl Builder {
         self.apply(Op::Unary(function), &[x], None)
     }
 
-    /// Applies a function to each pair of elements. Operands of different types give f32.
+    /// Applies a function to each pair of elements. Different floating-point types give f32.
     pub fn binary(&mut self, function: Binary, a: ValueId, b: ValueId) -> Built {
         self.apply(Op::Binary(function), &[a, b], None)
     }
 
-    /// Converts between floating-point types.
+    /// Converts elements. A floating-point number rounds toward zero to become an integer, an integer that is too large
+    /// wraps around, and all but zero is true.
     pub fn cast(&mut self, x: ValueId, dtype: DType) -> Built {
         self.apply(Op::Cast(dtype), &[x], None)
     }
