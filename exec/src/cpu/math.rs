@@ -35,6 +35,33 @@ pub(super) fn tanh(x: f32) -> f32 {
     if x.abs() < 0.35 { series } else { (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x) }
 }
 
+/// `1 - erf(x)`, to about six digits even where it is tiny, from a Chebyshev fit of its logarithm.
+#[inline(always)]
+pub(super) fn erfc(x: f32) -> f32 {
+    const FIT: [f32; 10] = [
+        0.170_872_77,
+        -0.822_152_23,
+        1.488_515_9,
+        -1.135_204,
+        0.278_868_07,
+        -0.186_288_06,
+        0.096_784_18,
+        0.374_091_96,
+        1.000_023_7,
+        -1.265_512_2,
+    ];
+    let t = 1.0 / (1.0 + 0.5 * x.abs());
+    let tail = t * exp(polynomial(t, FIT) - x * x);
+    if x < 0.0 { 2.0 - tail } else { tail }
+}
+
+#[inline(always)]
+pub(super) fn erf(x: f32) -> f32 {
+    // Near 0 the difference cancels, and the series takes over.
+    let series = polynomial(x * x, [-1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0]);
+    if x.abs() < 0.5 { std::f32::consts::FRAC_2_SQRT_PI * x * series } else { (1.0 - erfc(x.abs())).copysign(x) }
+}
+
 /// The sine and cosine. The angle is reduced in f64, which keeps positions in the millions accurate.
 #[inline(always)]
 pub(super) fn sin_cos(angle: f32) -> (f32, f32) {

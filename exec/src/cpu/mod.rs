@@ -7,14 +7,17 @@ mod attention;
 mod backward;
 mod blocked;
 mod dropout;
+mod exact;
 mod gemm;
 mod lanes;
+mod lookup;
 mod loss;
 mod math;
 mod matmul;
 mod movement;
 mod pointwise;
 mod rowwise;
+mod scan;
 mod update;
 mod walk;
 #[cfg(target_arch = "x86_64")]
@@ -124,13 +127,22 @@ impl Cpu {
         }
         let operand = call.operand;
         match call.op {
-            Op::Cast(dtype) => movement::cast(&operand(0), *dtype, out),
+            Op::Cast(dtype) => operand(0).dtype.cast(operand(0).bytes, *dtype, out),
             Op::Transpose { order, .. } => movement::transpose(&operand(0), order, out),
             Op::Slice { dim, start, end, .. } => movement::slice(&operand(0), *dim, *start..*end, out),
             Op::Concat { dim, .. } => movement::concat(call, *dim, out),
             Op::Embedding => movement::embedding(&operand(0), &operand(1), bytemuck::cast_slice_mut(out))?,
             Op::Select => movement::select(&operand(0), &operand(1), out)?,
+            Op::Constant(literal) => lookup::constant(literal.tensor(), &call.result, out),
+            Op::Expand => lookup::expand(&operand(0), call.result.shape, out),
+            Op::Where => {
+                with_lanes!(self, lanes => lookup::choose(lanes, [0, 1, 2].map(operand), call.result.shape, out))
+            }
+            Op::Gather { dim, .. } => lookup::gather(&operand(0), &operand(1), *dim, out)?,
+            Op::GatherNd { batch_dims, .. } => lookup::gather_nd(&operand(0), &operand(1), *batch_dims, out)?,
+            Op::CumSum { dim, .. } | Op::Product { dim, .. } | Op::ArgExtreme { dim, .. } => scan::run(call, *dim, out),
             Op::CacheWrite => movement::cache_write(&call.result, &operand(1), &operand(2), out)?,
+            _ if !call.result.dtype.is_float() => with_lanes!(self, lanes => exact::run(lanes, call, out))?,
             _ => with_lanes!(self, lanes => arithmetic(lanes, call, bytemuck::cast_slice_mut(out), scratch))?,
         }
         Ok(())

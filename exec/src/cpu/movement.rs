@@ -2,44 +2,51 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{DType, Error, Shape};
+use shardwright_ir::{Error, Shape};
 
 use super::walk::{Walk, strides};
 use super::{Call, View};
 
 /// The bytes of everything from a dim on.
-fn bytes_from(view: &View<'_>, dim: usize) -> usize {
+pub(super) fn bytes_from(view: &View<'_>, dim: usize) -> usize {
     view.shape[dim..].iter().product::<usize>() * view.dtype.bytes()
 }
 
-pub(super) fn cast(x: &View<'_>, dtype: DType, out: &mut [u8]) {
-    if dtype == DType::F32 {
-        return x.dtype.widen(x.bytes, bytemuck::cast_slice_mut(out));
-    }
-    let mut wide = [0.0; 256];
-    for (from, to) in x.bytes.chunks(wide.len() * x.dtype.bytes()).zip(out.chunks_mut(wide.len() * dtype.bytes())) {
-        let wide = &mut wide[..to.len() / dtype.bytes()];
-        x.dtype.widen(from, wide);
-        dtype.narrow(wide, to);
-    }
+/// Evaluates `$body` with `$bits` bound to the unsigned integer of so many bytes.
+macro_rules! with_bits {
+    ($bytes:expr, $bits:ident => $body:expr) => {
+        with_bits!($bytes, $bits => $body; 1 u8, 2 u16, 4 u32, _ u64)
+    };
+    ($bytes:expr, $bits:ident => $body:expr; $($width:tt $ty:ty),+) => {
+        match $bytes {
+            $($width => {
+                type $bits = $ty;
+                $body
+            })+
+        }
+    };
 }
+pub(super) use with_bits;
 
-pub(super) fn transpose(x: &View<'_>, order: &[usize], out: &mut [u8]) {
-    fn gather<E: bytemuck::Pod>(walk: Walk<1>, x: &[E], out: &mut [E]) {
+/// Fills `out` with the elements of `width` bytes that a walk comes to.
+pub(super) fn strided(walk: Walk<1>, width: usize, x: &[u8], out: &mut [u8]) {
+    fn copy<E: bytemuck::Pod>(walk: Walk<1>, x: &[E], out: &mut [E]) {
         let [step] = walk.steps;
         for (out, [from]) in out.chunks_exact_mut(walk.length).zip(walk) {
             match step {
-                0 | 1 => out.copy_from_slice(&x[from..][..out.len()]),
+                0 => out.fill(x[from]),
+                1 => out.copy_from_slice(&x[from..][..out.len()]),
                 _ => out.iter_mut().zip(x[from..].iter().step_by(step)).for_each(|(out, x)| *out = *x),
             }
         }
     }
+    with_bits!(width, E => copy::<E>(walk, bytemuck::cast_slice(x), bytemuck::cast_slice_mut(out)));
+}
+
+pub(super) fn transpose(x: &View<'_>, order: &[usize], out: &mut [u8]) {
     let reordered = |values: &[usize]| order.iter().map(|&dim| values[dim]).collect::<Shape>();
     let walk = Walk::new(&reordered(x.shape), [&reordered(&strides(x.shape, order.len()))]);
-    match x.dtype.bytes() {
-        2 => gather::<u16>(walk, x.elements(), bytemuck::cast_slice_mut(out)),
-        _ => gather::<u32>(walk, x.elements(), bytemuck::cast_slice_mut(out)),
-    }
+    strided(walk, x.dtype.bytes(), x.bytes, out);
 }
 
 pub(super) fn slice(x: &View<'_>, dim: usize, range: Range<usize>, out: &mut [u8]) {

@@ -31,6 +31,16 @@ pub(super) fn unary<L: Lanes>(lanes: L, function: Unary, x: &[f32], out: &mut [f
         Unary::Tanh => map!(|x| math::tanh(x)),
         Unary::Exp => map!(|x| math::exp(x)),
         Unary::Sqrt => map!(|x| x.sqrt()),
+        Unary::Gelu => map!(|x| 0.5 * x * math::erfc(-x * std::f32::consts::FRAC_1_SQRT_2)),
+        Unary::Erf => map!(|x| math::erf(x)),
+        Unary::Log => map!(|x| x.ln()),
+        Unary::Softplus => map!(|x| math::max(x, 0.0) + math::exp(-x.abs()).ln_1p()),
+        Unary::Sin => map!(|x| x.sin()),
+        Unary::Cos => map!(|x| x.cos()),
+        Unary::Reciprocal => map!(|x| 1.0 / x),
+        Unary::Floor => map!(|x| x.floor()),
+        Unary::Round => map!(|x| x.round_ties_even()),
+        Unary::Sign => map!(|x| if x == 0.0 { 0.0 } else { x.signum() }),
         Unary::Scale(factor) => {
             let factor = factor.get();
             map!(|x| x * factor);
@@ -58,12 +68,19 @@ pub(super) fn binary<L: Lanes>(
         Binary::Div => zip(lanes, operands, shape, out, |a, b| a / b),
         Binary::Max => zip(lanes, operands, shape, out, math::max),
         Binary::Min => zip(lanes, operands, shape, out, math::min),
+        Binary::Pow | Binary::Rem | Binary::Mod => zip(lanes, operands, shape, out, |a, b| function.of_floats(a, b)),
         other => return Err(no_kernel(&other)),
     }
     Ok(())
 }
 
-fn zip<L: Lanes>(lanes: L, [a, b]: [&View<'_>; 2], shape: &[usize], out: &mut [f32], f: impl Fn(f32, f32) -> f32) {
+pub(super) fn zip<L: Lanes, T>(
+    lanes: L,
+    [a, b]: [&View<'_>; 2],
+    shape: &[usize],
+    out: &mut [T],
+    f: impl Fn(f32, f32) -> T,
+) {
     let walk = Walk::new(shape, [&strides(a.shape, shape.len()), &strides(b.shape, shape.len())]);
     let (a, b, steps): (&[f32], &[f32], _) = (a.elements(), b.elements(), walk.steps);
     lanes.enabled(
