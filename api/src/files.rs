@@ -1,7 +1,7 @@
-//! Reading and writing users' text files.
+//! Reading and writing users' files.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use shardwright_comm::{Cluster, format_bytes};
@@ -47,11 +47,16 @@ pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
 
 /// Replaces a file in one step, so that an interruption leaves the old one whole.
 pub(crate) fn write_whole(path: &Path, text: &str) -> Result<(), Error> {
+    replace(path, |file| file.write_all(text.as_bytes()))
+}
+
+/// As [`write_whole`], with whatever `fill` writes.
+pub(crate) fn replace(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Error> {
     let write = || {
         // A link is written through, and a device or pipe such as /dev/stdout is written to, not replaced.
         let existing = fs::metadata(path).ok();
         if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-            return fs::write(path, text);
+            return fill(&mut File::create(path)?);
         }
         let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -59,7 +64,7 @@ pub(crate) fn write_whole(path: &Path, text: &str) -> Result<(), Error> {
         // Made as any new file is, since a temporary file's own permissions would hide it from other users.
         let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
         existing.into_iter().try_for_each(|metadata| file.as_file().set_permissions(metadata.permissions()))?;
-        file.write_all(text.as_bytes())?;
+        fill(file.as_file_mut())?;
         file.as_file().sync_all()?;
         file.persist(&target).map(drop).map_err(|error| error.error)
     };

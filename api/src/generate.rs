@@ -5,11 +5,12 @@ use std::time::Instant;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
-use shardwright_models::{Model, TextStream};
+use shardwright_ir::Weights;
+use shardwright_models::{Model, TextStream, Tokenizer};
 
 use crate::planning::plan_stored;
 use crate::workload::Workload;
-use crate::{Error, ErrorKind, Generator, Options, PlanFile, Report};
+use crate::{Error, ErrorKind, Generator, Options, Planned, Report};
 
 /// What to generate. Make one with [`new`](Self::new), and set what you need.
 #[derive(Clone, Debug)]
@@ -32,6 +33,13 @@ impl Generation {
     pub fn new(prompts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let prompts = prompts.into_iter().map(Into::into).collect();
         Self { prompts, ignore_eos: false, chat: false, temperature: 0.0, seed: 0 }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.temperature.is_finite() && self.temperature >= 0.0 {
+            return Ok(());
+        }
+        Err(Error::bad(format!("the temperature is {}, and must be 0 or more", self.temperature)))
     }
 }
 
@@ -67,41 +75,92 @@ pub fn generate(
     model: &Model,
     options: &Options,
     generation: &Generation,
-    mut on_text: impl FnMut(usize, &str),
+    on_text: impl FnMut(usize, &str),
 ) -> Result<Generated, Error> {
-    let Generation { ignore_eos, temperature, seed, .. } = *generation;
-    if !(temperature.is_finite() && temperature >= 0.0) {
-        return Err(Error::bad(format!("the temperature is {temperature}, and must be 0 or more")));
-    }
-    if options.train.is_some() || options.plan.as_ref().map(PlanFile::optimizer).transpose()?.flatten().is_some() {
-        return Err(Error::bad("a plan that trains cannot generate").help("plan without --train"));
-    }
-    let cluster = options.plan.as_ref().map_or_else(|| options.devices(), |file| file.cluster())?;
-    if !cluster.is_cpu() {
-        let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
-        return Err(Error::bad(cause).help("use --ranks to generate here, or `plan` to plan for a cluster"));
-    }
+    model.check_language_model()?;
+    generation.check()?;
+    options.check_infers("generate")?;
+    let cluster = options.check_runs_here("generate")?;
     if !model.has_files() {
         let cause = format!("{} has no weights to generate with", model.name());
         return Err(Error::bad(cause).help("give a Hub name or a model's folder; `plan` and `verify` need no weights"));
     }
-    let tokenizer = model.tokenizer()?;
-    let encode = |text: &String| if generation.chat { tokenizer.encode_chat(text) } else { tokenizer.encode(text) };
-    let prompts: Vec<Vec<u32>> = generation.prompts.iter().map(encode).collect::<Result<_, _>>()?;
-    let (options, steps) = sized(model, options, &prompts, &cluster)?;
-    let ends = if ignore_eos { Vec::new() } else { model.end_tokens()? };
-
+    let prompts = Prompts::new(model, generation)?;
+    let mut sized = options.clone();
+    let workload = match &options.plan {
+        Some(file) => {
+            sized.max_new_tokens = None;
+            file.workload()?
+        }
+        None => {
+            let unless_named = |name, length| (!options.dims.contains_key(name)).then_some(length);
+            sized.batch = options.batch.or(unless_named("batch", prompts.ids.len()));
+            sized.seq = options.seq.or(unless_named("tokens", prompts.longest));
+            Workload::new(model, &sized, &cluster)?
+        }
+    };
+    // This fails before any weight is fetched.
+    let steps = prompts.steps(workload, options.max_new_tokens, "plan")?;
     let checkpoint = model.checkpoint()?;
-    let planned = plan_stored(model, &options, Some(&checkpoint))?;
-    let mut generator = Generator::new(&planned, &checkpoint)?;
+    let planned = plan_stored(model, &sized, Some(&checkpoint))?;
+    continue_prompts(&planned, &checkpoint, &prompts, steps, generation, on_text)
+}
+
+/// The prompts as tokens, none of them empty, and what their model knows of text.
+pub(crate) struct Prompts {
+    ids: Vec<Vec<u32>>,
+    longest: usize,
+    tokenizer: Tokenizer,
+    ends: Vec<u32>,
+}
+
+impl Prompts {
+    pub(crate) fn new(model: &Model, generation: &Generation) -> Result<Self, Error> {
+        let tokenizer = model.tokenizer()?;
+        let encode = |text: &String| if generation.chat { tokenizer.encode_chat(text) } else { tokenizer.encode(text) };
+        let ids: Vec<Vec<u32>> = generation.prompts.iter().map(encode).collect::<Result<_, _>>()?;
+        let longest = ids.iter().map(Vec::len).max().filter(|_| !ids.iter().any(Vec::is_empty));
+        let longest = longest.ok_or_else(|| Error::bad("a prompt is empty").help("give each --prompt some text"))?;
+        let ends = if generation.ignore_eos { Vec::new() } else { model.end_tokens()? };
+        Ok(Self { ids, longest, tokenizer, ends })
+    }
+
+    /// The number of tokens to generate, if they fit. `verb` is the command that sets the sizes.
+    pub(crate) fn steps(&self, workload: Workload, asked: Option<usize>, verb: &str) -> Result<usize, Error> {
+        let (count, longest, steps) = (self.ids.len(), self.longest, asked.unwrap_or(workload.new_tokens));
+        let full = asked.is_none() && steps == 0;
+        if count > workload.batch
+            || longest > workload.seq
+            || longest.saturating_add(steps) > workload.context()
+            || full
+        {
+            let asked = format!("{count} x {longest} prompt tokens and {} new ones", steps.max(1));
+            let help = format!("shorten the prompt, or {verb} with a larger --batch, --seq or --max-new-tokens");
+            return Err(Error::bad(format!("{asked} are too long for a plan of {workload}")).help(help));
+        }
+        Ok(steps)
+    }
+}
+
+/// Loads the weights, and generates up to `steps` tokens for each prompt.
+pub(crate) fn continue_prompts(
+    planned: &Planned,
+    weights: &dyn Weights,
+    Prompts { ids: prompts, tokenizer, ends, .. }: &Prompts,
+    steps: usize,
+    &Generation { temperature, seed, .. }: &Generation,
+    mut on_text: impl FnMut(usize, &str),
+) -> Result<Generated, Error> {
+    let mut generator = Generator::new(planned, weights)?;
     let mut streams: Vec<Option<TextStream>> = prompts.iter().map(|prompt| Some(tokenizer.stream(prompt))).collect();
     let mut sequences = vec![Sequence::default(); prompts.len()];
     let mut random: Vec<ChaCha8Rng> = (0..prompts.len() as u64).map(|row| sampler(seed, row)).collect();
     let (mut tokens, mut seconds) = (vec![0; prompts.len()], Vec::new());
     while seconds.len() < steps && streams.iter().any(Option::is_some) {
         let start = Instant::now();
-        let logits = if seconds.is_empty() { generator.prefill(&prompts)? } else { generator.decode(&tokens)? };
-        for ((token, logits), random) in tokens.iter_mut().zip(logits.chunks(model.vocabulary())).zip(&mut random) {
+        let logits = if seconds.is_empty() { generator.prefill(prompts)? } else { generator.decode(&tokens)? };
+        let rows = logits.chunks((logits.len() / prompts.len()).max(1));
+        for ((token, logits), random) in tokens.iter_mut().zip(rows).zip(&mut random) {
             *token = choose(logits, temperature, random)?;
         }
         seconds.push(start.elapsed().as_secs_f64());
@@ -123,40 +182,6 @@ pub fn generate(
         decode_seconds_per_token: decoding.iter().fold(0.0, |sum, step| sum + step) / decoding.len().max(1) as f64,
         plan: planned.report()?,
     })
-}
-
-/// The options with the prompts' own sizes, and the number of tokens to generate. It fails before any weight is fetched.
-fn sized(
-    model: &Model,
-    options: &Options,
-    prompts: &[Vec<u32>],
-    cluster: &shardwright_comm::Cluster,
-) -> Result<(Options, usize), Error> {
-    let longest = prompts.iter().map(Vec::len).max().filter(|_| !prompts.iter().any(Vec::is_empty));
-    let longest = longest.ok_or_else(|| Error::bad("a prompt is empty").help("give each --prompt some text"))?;
-    let mut sized = options.clone();
-    let workload = match &options.plan {
-        Some(file) => {
-            sized.max_new_tokens = None;
-            file.workload()?
-        }
-        None => {
-            (sized.batch, sized.seq) = (options.batch.or(Some(prompts.len())), options.seq.or(Some(longest)));
-            Workload::new(model, &sized, cluster)?
-        }
-    };
-    let steps = options.max_new_tokens.unwrap_or(workload.new_tokens);
-    let full = options.max_new_tokens.is_none() && steps == 0;
-    if prompts.len() > workload.batch
-        || longest > workload.seq
-        || longest.saturating_add(steps) > workload.context()
-        || full
-    {
-        let asked = format!("{} x {longest} prompt tokens and {} new ones", prompts.len(), steps.max(1));
-        let help = "shorten the prompt, or plan with a larger --batch, --seq or --max-new-tokens";
-        return Err(Error::bad(format!("{asked} are too long for a plan of {workload}")).help(help));
-    }
-    Ok((sized, steps))
 }
 
 /// Each prompt draws from a stream of its own, so its text does not depend on the rest of the batch.

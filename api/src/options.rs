@@ -1,5 +1,6 @@
 //! What to plan for.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
 
-use crate::{Error, Hints, PlanFile, TrainOptions, ZeroStage, machine};
+use crate::{Error, Hints, PlanFile, Tensors, TrainOptions, ZeroStage, machine};
 
 /// Told how many of how many meshes a search has tried. The default tells no one.
 #[derive(Clone, Default)]
@@ -47,6 +48,10 @@ pub struct Options {
     pub seq: Option<usize>,
     /// The number of decode steps. The default is 64, or as many as the model allows.
     pub max_new_tokens: Option<usize>,
+    /// The lengths of a network's dynamic dims, by name, beside those that `batch`, `seq` and `inputs` give.
+    pub dims: BTreeMap<String, usize>,
+    /// Real inputs, whose shapes give the dims. An input whose elements decide shapes must be here.
+    pub inputs: Option<Tensors>,
     /// The compute type. The default is f32 on a CPU and bf16 on a GPU.
     pub dtype: Option<DType>,
     /// Bytes for everything on one rank. The default is the device's memory.
@@ -101,10 +106,21 @@ impl Options {
 
     /// Fails if a saved plan comes with options that it has already settled.
     pub(crate) fn check_beside(&self, file: &PlanFile) -> Result<(), Error> {
-        let (train, stored) = (self.train.clone().unwrap_or_default(), file.optimizer()?);
+        let stored = file.optimizer()?;
         if self.train.is_some() && stored.is_none() {
             return Err(Error::bad("the plan is for inference, and cannot train").help("plan again with --train"));
         }
+        let given = self.planning_flags(stored);
+        if given.is_empty() {
+            return Ok(());
+        }
+        Err(Error::bad(format!("--plan conflicts with {}", given.join(", ")))
+            .help("drop them, or plan anew without --plan"))
+    }
+
+    /// The flags that were given and that a plan settles. `stored` is that plan's optimizer.
+    pub(crate) fn planning_flags(&self, stored: Option<Optimizer>) -> Vec<&'static str> {
+        let train = self.train.clone().unwrap_or_default();
         let given = [
             ("--ranks", self.ranks.is_some()),
             ("--cluster", self.cluster.is_some()),
@@ -112,6 +128,7 @@ impl Options {
             ("--batch", self.batch.is_some()),
             ("--seq", self.seq.is_some()),
             ("--max-new-tokens", self.max_new_tokens.is_some()),
+            ("--dim", !self.dims.is_empty()),
             ("--dtype", self.dtype.is_some()),
             ("--memory", self.memory.is_some()),
             ("--param-memory", self.param_memory.is_some()),
@@ -123,11 +140,29 @@ impl Options {
             ("--style, --mark and --hints", !self.hints.is_empty()),
             ("--time-limit", self.time_limit.is_some()),
         ];
-        let given: Vec<&str> = given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect();
-        if given.is_empty() {
-            return Ok(());
+        given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect()
+    }
+
+    /// Fails unless the plan will be for CPU ranks. `verb` is what they would do.
+    pub(crate) fn check_runs_here(&self, verb: &str) -> Result<Cluster, Error> {
+        let cluster = self.plan.as_ref().map_or_else(|| self.devices(), |file| file.cluster())?;
+        if cluster.is_cpu() {
+            return Ok(cluster);
         }
-        Err(Error::bad(format!("--plan conflicts with {}", given.join(", ")))
-            .help("drop them, or plan anew without --plan"))
+        let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
+        Err(Error::bad(cause).help(format!("use --ranks to {verb} here, or `plan` to plan for a cluster")))
+    }
+
+    /// Fails if the plan will train.
+    pub(crate) fn check_infers(&self, verb: &str) -> Result<(), Error> {
+        if self.train.is_some() || self.plan.as_ref().map(PlanFile::optimizer).transpose()?.flatten().is_some() {
+            return Err(Error::bad(format!("a plan that trains cannot {verb}")).help("plan without --train"));
+        }
+        Ok(())
+    }
+
+    /// The compute type on these devices.
+    pub(crate) fn dtype_on(&self, cluster: &Cluster) -> DType {
+        self.dtype.unwrap_or(if cluster.is_cpu() { DType::F32 } else { DType::Bf16 })
     }
 }

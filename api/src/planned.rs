@@ -3,6 +3,7 @@
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_exec::{Session, Trainer};
 use shardwright_ir::{Graph, Mesh, Phase, Pin, Plan, Training, Weights};
+use shardwright_models::ForwardShape;
 use shardwright_passes::{Pass, Pipeline, Program};
 use shardwright_search::{Candidate, Search};
 
@@ -13,8 +14,10 @@ use crate::{Error, ErrorKind, HintReport, Hints, RecipeReport, TrainOptions, Zer
 #[derive(Clone, Debug)]
 pub(crate) struct Subject {
     pub(crate) name: String,
-    /// Absent for a graph of the user's own.
+    /// Set if a language model generates or trains.
     pub(crate) workload: Option<Workload>,
+    /// Set if a model makes one forward pass. A graph of the user's own has neither.
+    pub(crate) forward: Option<ForwardShape>,
     pub(crate) cluster: Cluster,
     pub(crate) phases: Vec<Phase>,
     /// Bytes for everything on a rank, and for its weights alone.
@@ -25,6 +28,11 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
+    /// The sizes and the type that a model was planned for, as one line.
+    pub(crate) fn sizes(&self) -> Option<String> {
+        self.workload.map(|workload| workload.to_string()).or(self.forward.as_ref().map(crate::forward::describe))
+    }
+
     pub(crate) fn zero(&self) -> Option<&ZeroStage> {
         self.train.as_ref().and_then(|train| train.zero.as_ref())
     }

@@ -35,6 +35,8 @@ impl Weights for SeededWeights {
         const BLOCK: usize = 256;
         let ty = self.ty(name)?;
         let (centre, spread) = match ty.shape(&[])[..] {
+            // A convolution sums over all but its first dim.
+            [outputs, _, _, _, ..] => (0.0, (3.0 * outputs as f32 / ty.elements() as f32).sqrt()),
             [_, .., inner] => (0.0, (3.0 / inner as f32).sqrt()),
             _ => (1.0, 0.25),
         };

@@ -3,16 +3,17 @@
 use serde::Serialize;
 use shardwright_comm::Cluster;
 use shardwright_exec::{Held, Hyperparameters, Trainer};
-use shardwright_ir::{DType, Mesh, Tensor, Training, Weights};
+use shardwright_ir::{DType, Graph, Mesh, Tensor, Training, Weights};
 use shardwright_models::Model;
 use shardwright_passes::Program;
 use shardwright_search::{Candidate, Limits};
 
+use crate::forward::{seeded_inputs, token_ids};
 use crate::planned::check_room;
 use crate::planning::plan_stored;
 use crate::seeded::mix;
 use crate::workload::Workload;
-use crate::{Error, Generator, Options, Planned, Report, SeededWeights};
+use crate::{Error, Generator, Options, Planned, Report, Runner, SeededWeights, Tensors};
 
 /// Every decode step runs the same instructions, so a few stand for all.
 const DECODE_STEPS: usize = 4;
@@ -25,7 +26,7 @@ const SCALINGS: usize = 24;
 pub struct Verified {
     /// Whether the error is within the tolerance.
     pub matches: bool,
-    /// The largest difference between any two logits, or in training any two gradients or losses. If either side is not finite, it is the largest f32.
+    /// The largest difference between any two logits or outputs, or in training any two gradients or losses. If either side is not finite, it is the largest f32.
     pub max_abs_error: f32,
     /// The tolerance that was applied.
     pub tolerance: f32,
@@ -37,6 +38,7 @@ pub struct Verified {
 
 /// Runs a plan and one rank on the same seeded tokens, through a full prefill and some decode steps, and compares all
 /// logits. A plan that trains runs one step, and compares the loss and every gradient. A plan for GPUs runs on as many CPU threads.
+/// Any other network makes one forward pass, and all its outputs are compared. `options.inputs` replace the seeded ones.
 ///
 /// The default tolerance is 0.001 in f32. In 16 bits, where sums in another order round differently, it is a share
 /// of the largest value: a tenth in bf16, and an eightieth in f16 unless it trains.
@@ -46,7 +48,6 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     }
     let checkpoint = model.has_files().then(|| model.checkpoint()).transpose()?;
     let planned = plan_stored(model, options, checkpoint.as_ref())?;
-    let workload = planned.subject.workload.ok_or_else(|| Error::bad("the plan is not for a language model"))?;
     let seeded = SeededWeights::new(&planned.graph, 0);
     let weights = checkpoint.as_ref().map_or(&seeded as &dyn Weights, |checkpoint| checkpoint);
 
@@ -54,14 +55,21 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     let sharded = Program::new(&planned.graph, &planned.plan, &threads)?;
     let alone = [Candidate::new(Mesh::new([("tp", 1)])?)];
     let whole = planned.subject.search(&planned.graph, &threads)?.best(&alone, &Limits::default())?.program;
-    let run = |program| match planned.plan.training {
-        Some(training) => gradients(program, weights, workload, training, model.vocabulary()),
-        None => logits(&planned, program, weights, workload, model.vocabulary()),
+    let given = options.inputs.as_ref();
+    let run = |program| match (planned.subject.workload, planned.plan.training) {
+        (Some(_), Some(_)) if given.is_some() => {
+            Err(Error::bad("--input conflicts with --train").help("a training step is checked on seeded tokens"))
+        }
+        (Some(workload), Some(training)) => gradients(program, weights, workload, training, model.vocabulary()),
+        (Some(workload), None) => logits(&planned, program, weights, workload, model.vocabulary(), given),
+        (None, _) => outputs(&planned, program, weights, given),
     };
     // One after the other, so that the machine need not hold both.
     let (ours, theirs) = (run(&sharded)?, run(&whole)?);
 
-    let error = |(a, b): (&f32, &f32)| Some((a - b).abs()).filter(|error| error.is_finite()).unwrap_or(f32::MAX);
+    // A network may well give infinities, as masked scores are.
+    let distance = |a: f32, b: f32| if a == b && planned.subject.workload.is_none() { 0.0 } else { (a - b).abs() };
+    let error = |(&a, &b): (&f32, &f32)| Some(distance(a, b)).filter(|error| error.is_finite()).unwrap_or(f32::MAX);
     let max_abs_error = ours.iter().zip(&theirs).map(error).fold(0.0, f32::max);
     // A loss would dwarf its gradients.
     let largest = theirs
@@ -69,15 +77,36 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
         .skip(usize::from(planned.plan.training.is_some()))
         .filter(|logit| logit.is_finite())
         .fold(0.0, |largest, logit| logit.abs().max(largest));
-    let tolerance = tolerance.unwrap_or(match workload.dtype {
-        DType::Bf16 => largest / 10.0,
-        // A rounding that tips a ReLU over changes a gradient by a whole term, however fine the type.
-        DType::F16 if planned.plan.training.is_some() => largest / 10.0,
-        DType::F16 => largest / 80.0,
-        _ => 1e-3,
-    });
+    let tolerance = tolerance.unwrap_or(
+        match planned.subject.workload.map_or_else(|| coarsest(&planned.graph), |workload| workload.dtype) {
+            DType::Bf16 => largest / 10.0,
+            // A rounding that tips a ReLU over changes a gradient by a whole term, however fine the type.
+            DType::F16 if planned.plan.training.is_some() => largest / 10.0,
+            DType::F16 => largest / 80.0,
+            _ => 1e-3,
+        },
+    );
     let (matches, seeded_weights) = (max_abs_error <= tolerance && max_abs_error < f32::MAX, checkpoint.is_none());
     Ok(Verified { matches, max_abs_error, tolerance, seeded_weights, plan: planned.report()? })
+}
+
+/// The least precise floating-point type that a graph computes in.
+fn coarsest(graph: &Graph) -> DType {
+    let computes =
+        |dtype: &DType| graph.values().any(|v| graph.ty(v).dtype() == *dtype && !graph.node(v).op().is_source());
+    [DType::Bf16, DType::F16].into_iter().find(computes).unwrap_or(DType::F32)
+}
+
+/// All elements of all outputs of one forward pass.
+fn outputs(
+    planned: &Planned,
+    program: &Program,
+    weights: &dyn Weights,
+    given: Option<&Tensors>,
+) -> Result<Vec<f32>, Error> {
+    let seeded = if given.is_none() { seeded_inputs(planned)? } else { Tensors::new() };
+    let outputs = Runner::running(planned, program, weights)?.run(given.unwrap_or(&seeded))?;
+    Ok(outputs.values().flat_map(Tensor::to_f32).collect())
 }
 
 /// The loss and then every gradient, of one step in which the rows have ever fewer labels.
@@ -125,14 +154,20 @@ fn logits(
     weights: &dyn Weights,
     Workload { batch, seq, new_tokens, .. }: Workload,
     vocabulary: usize,
+    given: Option<&Tensors>,
 ) -> Result<Vec<f32>, Error> {
     let mut generator = Generator::running(planned, program, weights)?;
     let mut tokens = (0..).map(|index| (mix(index) % vocabulary as u64) as u32);
     // The first prompt fills every shard of the sequence, and the others are ragged.
-    let prompts: Vec<Vec<u32>> = (0..batch).map(|row| tokens.by_ref().take(seq - row % seq).collect()).collect();
+    let mut prompts: Vec<Vec<u32>> = (0..batch).map(|row| tokens.by_ref().take(seq - row % seq).collect()).collect();
+    if let Some(given) = given {
+        let ids = token_ids(given, vocabulary)?;
+        let rows = ids.to_i64();
+        prompts = rows.chunks(ids.shape()[1]).map(|row| row.iter().map(|&id| id as u32).collect()).collect();
+    }
     let mut logits = generator.prefill(&prompts)?.to_vec();
     for _ in 0..new_tokens.min(DECODE_STEPS) {
-        logits.extend(generator.decode(&tokens.by_ref().take(batch).collect::<Vec<_>>())?);
+        logits.extend(generator.decode(&tokens.by_ref().take(prompts.len()).collect::<Vec<_>>())?);
     }
     Ok(logits)
 }

@@ -6,9 +6,10 @@ use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Phase};
 use shardwright_models::{Checkpoint, Decoder, DecoderShape, Model};
 
+use crate::forward::Dims;
 use crate::{Error, Options};
 
-const DEFAULT_SEQ: usize = 2048;
+pub(crate) const DEFAULT_SEQ: usize = 2048;
 const DEFAULT_NEW_TOKENS: usize = 64;
 /// The most sequences in a training step.
 const MAX_BATCH: usize = 1 << 24;
@@ -31,8 +32,8 @@ impl Workload {
     /// What the options leave open shrinks to fit the model's limit. What they state is never changed.
     pub(crate) fn new(model: &Model, options: &Options, cluster: &Cluster) -> Result<Self, Error> {
         let limit = model.max_positions();
-        let dtype = options.dtype.unwrap_or(if cluster.is_cpu() { DType::F32 } else { DType::Bf16 });
-        let batch = options.batch.unwrap_or(1);
+        let (dtype, bound) = (options.dtype_on(cluster), Dims::bind(model, options, options.inputs.as_ref())?);
+        let (batch, seq) = (bound.get("batch").unwrap_or(1), bound.get("tokens"));
         if options.train.is_some() {
             if options.max_new_tokens.is_some() {
                 return Err(
@@ -42,11 +43,11 @@ impl Workload {
             if !(1..=MAX_BATCH).contains(&batch) {
                 return Err(Error::bad(format!("the batch is {batch}, but must be from 1 to {MAX_BATCH}")));
             }
-            let seq = options.seq.unwrap_or(DEFAULT_SEQ.min(limit));
+            let seq = seq.unwrap_or(DEFAULT_SEQ.min(limit));
             return Ok(Self { batch, seq, new_tokens: 0, dtype, micro_batches: Some(1) });
         }
         let wanted = options.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS.min(limit / 2));
-        let seq = options.seq.unwrap_or(DEFAULT_SEQ.min(limit.saturating_sub(wanted)).max(1));
+        let seq = seq.unwrap_or(DEFAULT_SEQ.min(limit.saturating_sub(wanted)).max(1));
         let new_tokens = options.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS.min(limit.saturating_sub(seq)));
         if seq.saturating_add(new_tokens) > limit {
             let more = if new_tokens > 0 { format!(" and {new_tokens} new ones") } else { String::new() };

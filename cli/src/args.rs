@@ -8,6 +8,7 @@ use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
 use crate::planning::{Planning, device, positive};
+use crate::run::{Run, Sample};
 use crate::train::Train;
 
 /// Finds the fastest way to split a model across devices within their memory, and runs it.
@@ -36,15 +37,20 @@ pub(crate) enum Command {
         #[arg(long, value_name = "PASS")]
         print_after: Option<Pass>,
         #[command(flatten)]
+        sample: Sample,
+        #[command(flatten)]
         planning: Planning,
     },
     /// Say where a saved plan's time and memory go, and why it is as it is
     Explain(Explain),
-    /// Run a plan and one rank on the same tokens, and compare their logits, or with --train their gradients
+    /// Run a plan and one rank on the same inputs, and compare their outputs, or with --train their gradients
     Verify {
-        /// The largest difference allowed [default: 0.001 in f32; 1/80 of the largest logit in f16, 1/10 in bf16]
+        /// The largest difference allowed [default: 0.001 in f32; in bf16 1/10 of the largest value, and in f16
+        /// 1/80, or 1/10 with --train]
         #[arg(long, value_name = "X", allow_negative_numbers = true)]
         tolerance: Option<f32>,
+        #[command(flatten)]
+        sample: Sample,
         #[command(flatten)]
         planning: Planning,
     },
@@ -68,6 +74,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         planning: Planning,
     },
+    /// Run one forward pass of a model or a partition, from a safetensors file to a safetensors file
+    Run(Run),
     /// Train a model on ranks of this machine
     Train(Train),
     /// Predict the time of one collective over a whole cluster

@@ -12,8 +12,8 @@ use crate::{Failure, log, print, progress};
 pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
     let show = |value: Value, text: String| print(&if json { format!("{value}\n") } else { text + "\n" });
     match command {
-        Command::Plan { output, print_after, planning } => {
-            let (model, options) = open(&planning)?;
+        Command::Plan { output, print_after, sample, planning } => {
+            let (model, options) = sample.open(&planning)?;
             let planned = shardwright::plan(&model, &options)?;
             let report = planned.report()?;
             let program =
@@ -30,13 +30,14 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let (value, text) = explain.run()?;
             show(value, text)?;
         }
-        Command::Verify { tolerance, planning } => {
-            let (model, options) = open(&planning)?;
+        Command::Verify { tolerance, sample, planning } => {
+            let (model, options) = sample.open(&planning)?;
+            let compared = if model.is_language_model() { "logits" } else { "outputs" };
             let verified = shardwright::verify(&model, &options, tolerance)?;
             let verdict = format!(
                 "{} one rank: the {} differ by at most {:.1e}, with a tolerance of {:.1e}{}",
                 if verified.matches { "matches" } else { "DIFFERS from" },
-                if verified.plan.training.is_some() { "loss and gradients" } else { "logits" },
+                if verified.plan.training.is_some() { "loss and gradients" } else { compared },
                 verified.max_abs_error,
                 verified.tolerance,
                 if verified.seeded_weights { " (seeded weights)" } else { "" },
@@ -54,6 +55,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             (generation.ignore_eos, generation.chat) = (ignore_eos, chat);
             (generation.temperature, generation.seed) = (temperature, seed);
             generate(&planning, &generation, json)?;
+        }
+        Command::Run(run) => {
+            let (value, text) = run.run()?;
+            show(value, text)?;
         }
         Command::Train(train) => {
             let (value, text) = train.run()?;
@@ -78,7 +83,7 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn open(planning: &Planning) -> Result<(Model, Options), Failure> {
+pub(crate) fn open(planning: &Planning) -> Result<(Model, Options), Failure> {
     let mut options = planning.options()?;
     let model = Model::open(&planning.model, progress::downloads()).map_err(shardwright::Error::from)?;
     options.progress = progress::search();

@@ -8,6 +8,7 @@ mod explain;
 mod hints;
 mod planning;
 mod progress;
+mod run;
 mod train;
 
 use std::io::{self, Write};

@@ -14,7 +14,7 @@ use crate::hints::HintFlags;
 #[derive(Args)]
 #[command(next_help_heading = "Planning")]
 pub(crate) struct Planning {
-    /// A Hugging Face name, a model folder, a config.json, or a preset such as llama-3.1-8b
+    /// A Hugging Face name, a model folder, a config.json, an .onnx file, or a preset such as llama-3.1-8b
     #[arg(help_heading = None)]
     pub(crate) model: String,
     /// Ranks on this machine [default: one a core]
@@ -29,7 +29,7 @@ pub(crate) struct Planning {
     /// Fix the mesh, as in dp=8,tp=8, and with it the rank count [default: searched]
     #[arg(long)]
     mesh: Option<Mesh>,
-    /// Sequences in a batch [default: 1, or the number of prompts]
+    /// Sequences or samples in a batch [default: 1, or the number of prompts]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
     /// Tokens in a prompt or a training sequence [default: 2048, the model's limit, or the longest prompt]
@@ -38,6 +38,9 @@ pub(crate) struct Planning {
     /// Decode steps [default: 64]
     #[arg(long, value_name = "N")]
     max_new_tokens: Option<usize>,
+    /// The length of any other dynamic dim of a network's inputs, as in height=224
+    #[arg(long, value_name = "NAME=N", value_parser = dim)]
+    dim: Vec<(String, usize)>,
     /// The compute type: f32, bf16 or f16 [default: f32 on a CPU, bf16 on a GPU]
     #[arg(long)]
     dtype: Option<DType>,
@@ -132,6 +135,13 @@ impl Planning {
         }
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;
         options.hints = self.hints.hints()?;
+        for (name, length) in &self.dim {
+            if let Some(other) = options.dims.insert(name.clone(), *length).filter(|other| other != length) {
+                return Err(Failure::bad_input(format!(
+                    "--dim gives `{name}` as both {other} and {length}\n  help: drop one"
+                )));
+            }
+        }
         options.mesh.clone_from(&self.mesh);
         (options.ranks, options.batch, options.seq) = (self.ranks, self.batch, self.seq);
         (options.max_new_tokens, options.dtype, options.recipe) = (self.max_new_tokens, self.dtype, self.recipe);
@@ -142,6 +152,12 @@ impl Planning {
 
 pub(crate) fn positive(text: &str) -> Result<usize, &'static str> {
     text.trim().parse().ok().filter(|&count| count > 0).ok_or("it must be a whole number above 0")
+}
+
+fn dim(text: &str) -> Result<(String, usize), &'static str> {
+    let pair =
+        text.rsplit_once('=').and_then(|(name, length)| Some((name.trim().to_owned(), length.trim().parse().ok()?)));
+    pair.ok_or("it needs a name, `=` and a whole number, as in --dim height=224")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -48,7 +48,7 @@ pub(crate) fn check_micro_batch(batch: usize, tokens: usize, dtype: DType, max_p
     ensure!(
         tokens <= max_positions,
         "a sequence of {tokens} tokens is over the model's limit of {max_positions}";
-        "train on shorter sequences"
+        "use shorter sequences"
     );
     Ok(())
 }
@@ -59,9 +59,11 @@ fn check_batch(batch: usize, dtype: DType) -> Result<()> {
     Ok(())
 }
 
-/// A language model's graph, and what its recipes need to know about it.
+/// A model's graph, and what its recipes need to know about it.
 ///
-/// [`Model::loss_graph`](crate::Model::loss_graph) builds the one for training. [`Model::decoder`](crate::Model::decoder)
+/// [`Model::forward`](crate::Model::forward) builds one for any model, and
+/// [`Model::loss_graph`](crate::Model::loss_graph) a language model's for training.
+/// [`Model::decoder`](crate::Model::decoder)
 /// builds the one for both prefill and decode:
 ///
 /// - Its run-time sizes are `tokens` and `context`, in that order.

@@ -1,5 +1,6 @@
 //! Where a model's files come from.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use crate::json::Fields;
 pub(crate) enum Files {
     Folder(PathBuf),
     Hub(Arc<Repo>),
+    /// Only these files of a folder, each by its name and its path.
+    Listed(PathBuf, BTreeMap<String, PathBuf>),
 }
 
 impl Files {
@@ -22,13 +25,14 @@ impl Files {
             // A dangling link counts, so that reading it fails and it is not mistaken for an absent optional file.
             Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok()),
             Self::Hub(repo) => repo.cached(name),
+            Self::Listed(_, paths) => paths.get(name).cloned(),
         }
     }
 
     /// A file that the model may lack, downloaded if need be.
     pub(crate) fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
-            Self::Folder(_) => Ok(self.local(name)),
+            Self::Folder(_) | Self::Listed(..) => Ok(self.local(name)),
             Self::Hub(repo) => repo.fetch(name),
         }
     }
@@ -45,7 +49,9 @@ impl Files {
 
     pub(crate) fn missing(&self, name: &str, help: &str) -> Error {
         match self {
-            Self::Folder(folder) => Error::bad(format!("{} has no {name}", folder.display())).help(help),
+            Self::Folder(folder) | Self::Listed(folder, _) => {
+                Error::bad(format!("{} has no {name}", folder.display())).help(help)
+            }
             Self::Hub(repo) => repo.missing(name, help),
         }
     }
@@ -57,6 +63,7 @@ impl Files {
         match self {
             Self::Folder(folder) => list(folder).iter().any(|name| ENDINGS.iter().any(|ending| name.ends_with(ending))),
             Self::Hub(_) => true,
+            Self::Listed(..) => false,
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use shardwright_ir::{Axis, Demand, Mesh, Pin, Placement, ValueId};
+use shardwright_ir::{Axis, Demand, Graph, Mesh, Op, Pin, Placement, ValueId};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 /// A plan that people write by hand, over mesh axes named `dp` and `tp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +68,8 @@ pub(crate) enum Role {
     RowBias,
     /// Not split: a norm's weights, or a table of positions.
     Whole,
+    /// It has no dim to split, even to store it.
+    Scalar,
 }
 
 /// What recipes need to know about a graph, recorded while it is built.
@@ -76,17 +78,55 @@ pub(crate) struct Roles {
     pub(crate) parameters: Vec<(ValueId, Role)>,
     /// The values that data parallelism splits by dim 0: the results of the heavy ops, the caches and the losses.
     pub(crate) batched: Vec<ValueId>,
+    /// Whether nothing is known of how its layers pair up, which tensor parallelism needs.
+    is_plain: bool,
 }
 
 impl Roles {
+    /// The roles in any graph, given the inputs whose dim 0 is the batch. The batch is followed from op to op by their
+    /// factors, and is split in the result of every op that reads a weight.
+    pub(crate) fn of_plain(graph: &Graph, inputs: &[ValueId]) -> Self {
+        let mut batch_dims: Vec<Option<usize>> = vec![None; graph.values().len()];
+        inputs.iter().for_each(|input| batch_dims[input.index()] = Some(0));
+        let mut batched = Vec::new();
+        for value in graph.values().filter(|&value| !graph.node(value).op().is_source()) {
+            let (operands, signature) = (graph.node(value).operands(), graph.signature(value));
+            let follow = |(index, operand): (usize, &ValueId)| {
+                let factor = signature.dim(index, batch_dims[operand.index()]?).first()?;
+                let leads = |&dim: &usize| signature.dim(operands.len(), dim).first() == Some(factor);
+                let is_free = signature.factors()[*factor].role == shardwright_ir::Role::Free;
+                (0..graph.ty(value).dims()).find(leads).filter(|_| is_free)
+            };
+            let dim = operands.iter().enumerate().find_map(follow);
+            batch_dims[value.index()] = dim;
+            let reads_weight = operands.iter().any(|&operand| *graph.node(operand).op() == Op::Parameter);
+            batched.extend((dim == Some(0) && reads_weight).then_some(value));
+        }
+        if batched.is_empty() {
+            batched = inputs.to_vec();
+        }
+        let role = |weight| (weight, if graph.ty(weight).elements() <= 1 { Role::Scalar } else { Role::Whole });
+        Self { parameters: graph.parameters().map(role).collect(), batched, is_plain: true }
+    }
+
     pub(crate) fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>> {
+        ensure!(
+            !self.is_plain || matches!(recipe, Recipe::Ddp | Recipe::Fsdp),
+            "the recipe {recipe} needs to know a model's projections, and is only for the built-in language models";
+            "use ddp or fsdp, name the layers with --style, or drop --recipe and let the search find the splits"
+        );
+        ensure!(
+            !self.batched.is_empty(),
+            "the recipe {recipe} splits the batch, and no input of this model starts with a dynamic batch dim";
+            "drop --recipe, or export the model with a dynamic batch"
+        );
         let mut pins = Vec::new();
         if recipe != Recipe::Tp {
             let dp = recipe.axis(mesh, "dp")?;
             for &(value, role) in &self.parameters {
                 // Plain chunks cannot lie within a split of the heads, and a fused bias has no other dim.
-                let whole =
-                    recipe == Recipe::Ddp || (recipe == Recipe::FsdpTp && matches!(role, Role::Fused { dim: 0, .. }));
+                let is_fused = recipe == Recipe::FsdpTp && matches!(role, Role::Fused { dim: 0, .. });
+                let whole = recipe == Recipe::Ddp || is_fused || role == Role::Scalar;
                 let held = if whole { Demand::Held(dp, Placement::Replicate) } else { Demand::Chunked(dp, 0) };
                 pins.push(Pin::new(value, held));
                 pins.push(Pin::new(value, Demand::Read(dp, Placement::Replicate)));
@@ -99,7 +139,7 @@ impl Roles {
                 let placement = match role {
                     Role::Split(dim) => Placement::Split(dim),
                     Role::Fused { dim, parts, unit } => Placement::Strided { dim, parts, unit },
-                    Role::RowBias | Role::Whole => Placement::Replicate,
+                    Role::RowBias | Role::Whole | Role::Scalar => Placement::Replicate,
                 };
                 pins.push(Pin::new(value, Demand::Held(tp, placement)));
                 if role != Role::RowBias {

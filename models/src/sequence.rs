@@ -13,12 +13,16 @@ pub(crate) enum Task<'a> {
     Generate(&'a DecoderShape),
     /// The summed loss of a micro-batch.
     Train { batch: usize, tokens: usize, dtype: DType },
+    /// The logits at every position, with no cache.
+    Forward { batch: usize, tokens: usize, dtype: DType },
 }
 
 impl Task<'_> {
     pub(crate) fn dtype(self) -> DType {
         match self {
-            Self::Generate(&DecoderShape { dtype, .. }) | Self::Train { dtype, .. } => dtype,
+            Self::Generate(&DecoderShape { dtype, .. }) | Self::Train { dtype, .. } | Self::Forward { dtype, .. } => {
+                dtype
+            }
         }
     }
 }
@@ -37,6 +41,7 @@ pub(crate) struct Sequence {
 enum Goal {
     Logits { context: Size, last: ValueId },
     Loss { labels: ValueId },
+    AllLogits,
 }
 
 /// How a layer attends.
@@ -50,7 +55,9 @@ pub(crate) struct Attention {
 
 impl Sequence {
     pub(crate) fn declare(net: &mut Net<'_>, task: Task<'_>) -> Result<Self> {
-        let (Task::Generate(&DecoderShape { batch, tokens, .. }) | Task::Train { batch, tokens, .. }) = task;
+        let (Task::Generate(&DecoderShape { batch, tokens, .. })
+        | Task::Train { batch, tokens, .. }
+        | Task::Forward { batch, tokens, .. }) = task;
         let (batch, tokens) = (Size::from(batch), net.b.size("tokens", tokens)?);
         let ids = net.b.input("input_ids", DType::I32, [batch, tokens])?;
         let positions = net.b.input("positions", DType::I32, [batch, tokens])?;
@@ -60,6 +67,7 @@ impl Sequence {
                 last: net.b.input("last", DType::I32, [batch])?,
             },
             Task::Train { .. } => Goal::Loss { labels: net.b.input("labels", DType::I32, [batch, tokens])? },
+            Task::Forward { .. } => Goal::AllLogits,
         };
         Ok(Self { batch, tokens, ids, positions, goal })
     }
@@ -74,6 +82,7 @@ impl Sequence {
                 net.b.attention([q, k, v], Some(self.positions), how.mask, how.scale)?
             }
             Goal::Loss { .. } => net.b.attention_with_dropout([q, k, v], how.mask, how.scale, how.dropout)?,
+            Goal::AllLogits => net.b.attention([q, k, v], None, how.mask, how.scale)?,
         };
         Ok(net.batched(y))
     }
@@ -82,7 +91,7 @@ impl Sequence {
     pub(crate) fn wanted(self, net: &mut Net<'_>, x: ValueId) -> Result<ValueId> {
         match self.goal {
             Goal::Logits { last, .. } => Ok(net.b.select(x, last)?),
-            Goal::Loss { .. } => Ok(x),
+            Goal::Loss { .. } | Goal::AllLogits => Ok(x),
         }
     }
 

@@ -10,11 +10,18 @@ use crate::presets::{self, Preset};
 pub(crate) enum Spec<'a> {
     Folder(PathBuf),
     Config(PathBuf),
+    Onnx(PathBuf),
     Preset(&'static Preset),
-    Hub { name: &'a str, revision: &'a str },
+    /// `onnx` is a file inside the repository.
+    Hub {
+        name: &'a str,
+        revision: &'a str,
+        onnx: Option<&'a str>,
+    },
 }
 
-const FORMS: &str = "give a model folder, a config.json, a preset such as llama-3.1-8b, or a Hub name such as org/name";
+const FORMS: &str =
+    "give a model folder, a config.json, an .onnx file, a preset such as llama-3.1-8b, or a Hub name such as org/name";
 
 impl<'a> Spec<'a> {
     pub(crate) fn parse(text: &'a str) -> Result<Self> {
@@ -27,7 +34,10 @@ impl<'a> Spec<'a> {
             return Ok(Self::Folder(path));
         }
         if path.try_exists().map_err(|error| Error::unreadable(&path, &error))? {
-            ensure!(has_extension(text, &["json"]), "{text} is neither a folder nor a .json file"; "{FORMS}");
+            if has_extension(text, &["onnx"]) {
+                return Ok(Self::Onnx(path));
+            }
+            ensure!(has_extension(text, &["json"]), "{text} is neither a folder nor a .json or .onnx file"; "{FORMS}");
             return Ok(Self::Config(path));
         }
         let text = text.trim();
@@ -40,6 +50,9 @@ impl<'a> Spec<'a> {
         }
 
         let (name, revision) = text.split_once('@').map_or((text, None), |(name, revision)| (name, Some(revision)));
+        let inner = name.match_indices('/').nth(1).map(|(end, _)| (&name[..end], &name[end + 1..]));
+        let inner = inner.filter(|(_, file)| has_extension(file, &["onnx"]) && stays_inside(file));
+        let (typed, (name, onnx)) = (name, inner.map_or((name, None), |(name, file)| (name, Some(file))));
         let is_file = has_extension(name, &["json", "safetensors", "onnx", "gguf", "bin"]);
         let Some((owner, _)) = name.split_once('/').filter(|(a, b)| !is_file && is_hub_word(a) && is_hub_word(b))
         else {
@@ -48,12 +61,12 @@ impl<'a> Spec<'a> {
         // `models/lama` is far more often a slip than a download.
         if revision.is_none() && Path::new(owner).is_dir() {
             let similar = similar_path(&path).map(|similar| format!("did you mean {similar}? "));
-            let help = format!("{}To use the Hub, write `{name}@main`", similar.unwrap_or_default());
+            let help = format!("{}To use the Hub, write `{typed}@main`", similar.unwrap_or_default());
             return Err(Error::bad(format!("there is no file or folder {text}")).help(help));
         }
         let revision = revision.unwrap_or("main");
         ensure!(stays_inside(revision), "`{revision}` is not a revision"; "put a branch, tag or commit after the @");
-        Ok(Self::Hub { name, revision })
+        Ok(Self::Hub { name, revision, onnx })
     }
 }
 
@@ -75,7 +88,7 @@ fn similar_path(path: &Path) -> Option<String> {
     Some(parent.join(nearest(name, siblings, 2)?).display().to_string())
 }
 
-fn has_extension(text: &str, extensions: &[&str]) -> bool {
+pub(crate) fn has_extension(text: &str, extensions: &[&str]) -> bool {
     Path::new(text).extension().is_some_and(|found| extensions.iter().any(|known| found.eq_ignore_ascii_case(known)))
 }
 

@@ -158,7 +158,7 @@ impl Planned {
 
     /// The devices, the mesh and the workload, on one line.
     fn setting(&self) -> String {
-        let workload = self.subject.workload.as_ref().map(|workload| format!("; {workload}")).unwrap_or_default();
+        let workload = self.subject.sizes().map(|workload| format!("; {workload}")).unwrap_or_default();
         format!("{}, mesh {}{workload}", self.subject.cluster, self.program.mesh())
     }
 }

@@ -9,7 +9,9 @@ impl PlanFile {
     ///
     /// A plan for a graph of your own loads through [`plan_graph`](crate::plan_graph) instead.
     pub fn load(&self, model: Option<&str>, progress: Progress) -> Result<Planned, Error> {
-        self.workload().map_err(|error| error.help("from Rust, give it to `plan_graph` with its graph"))?;
+        if self.forward()?.is_none() {
+            self.workload().map_err(|error| error.help("from Rust, give it to `plan_graph` with its graph"))?;
+        }
         let lost = |error: shardwright_models::Error| {
             let error = Error::from(error);
             if model.is_some() {

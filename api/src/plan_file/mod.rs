@@ -8,13 +8,14 @@ use std::path::Path;
 use serde::Deserialize;
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_ir::{Graph, Optimizer, Phase, Pin, Training};
-use shardwright_models::{Checkpoint, Model};
+use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
 
 use crate::files::{read_text, write_whole};
 use crate::hints::{Bound, Hint};
 use crate::planned::{Subject, Verdict};
 use crate::planning::base_pins;
+use crate::tensors::Encoded;
 use crate::workload::Workload;
 use crate::{Error, Hints, Planned, RecipeReport, TrainOptions};
 
@@ -71,13 +72,29 @@ impl PlanFile {
 
     pub(crate) fn workload(&self) -> Result<Workload, Error> {
         let stored = self.0.workload.as_ref();
-        let stored = stored.ok_or_else(|| Error::bad("the plan was made for a graph, not for a language model"))?;
+        let made_for = if self.0.forward.is_some() { "one forward pass" } else { "a graph" };
+        let stored =
+            stored.ok_or_else(|| Error::bad(format!("the plan was made for {made_for}, not for a language model")))?;
         let v1::Workload { batch, seq, max_new_tokens: new_tokens, ref dtype } = *stored;
         let micro_batches = self.0.training.as_ref().map(|training| training.accumulation);
         if let Some(count) = micro_batches.filter(|&count| count == 0 || !batch.is_multiple_of(count)) {
             return Err(Error::bad(format!("the plan's {count} micro-batches do not divide its batch of {batch}")));
         }
         Ok(Workload { batch, seq, new_tokens, dtype: dtype.parse()?, micro_batches })
+    }
+
+    /// Set if the plan is for one forward pass of a model.
+    pub(crate) fn forward(&self) -> Result<Option<ForwardShape>, Error> {
+        let Some(v1::Forward { dims, dtype, static_inputs }) = &self.0.forward else { return Ok(None) };
+        if self.0.workload.is_some() || self.0.training.is_some() {
+            return Err(Error::bad("the plan has `forward` beside `workload` or `training`").help("plan again"));
+        }
+        let mut shape = ForwardShape::new(dims.clone(), dtype.parse()?);
+        for (name, stored) in static_inputs {
+            let tensor = stored.decode().map_err(|error| error.within(format!("the plan's static input `{name}`")))?;
+            shape.values.insert(name.clone(), tensor);
+        }
+        Ok(Some(shape))
     }
 
     /// Set if the plan trains.
@@ -102,18 +119,25 @@ impl PlanFile {
     }
 
     pub(crate) fn for_model(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
-        let workload = self.workload()?;
-        let decoder = workload.decoder(model, checkpoint)?;
+        let unsuited = |error: Error| {
+            error.within(format!("the plan for {} does not suit this model", self.model())).help("plan again for it")
+        };
+        let decoder = match self.forward()? {
+            Some(shape) => model.forward(&shape, checkpoint).map_err(|error| unsuited(error.into()))?,
+            None if model.is_language_model() => self.workload()?.decoder(model, checkpoint)?,
+            None => return Err(unsuited(Error::bad("it is not for one forward pass"))),
+        };
         let mut planned = self.unpinned(decoder.graph().clone())?;
         let recipe = self.0.search.recipe.as_deref().map(str::parse).transpose()?.map(|recipe| (&decoder, recipe));
         let base = base_pins(decoder.graph(), recipe, planned.subject.zero(), planned.program.mesh())?;
         self.pin(&mut planned, base)?;
-        (planned.subject.name, planned.subject.workload) = (model.name().to_owned(), Some(workload));
+        planned.subject.name = model.name().to_owned();
         Ok(planned)
     }
 
     pub(crate) fn for_graph(&self, graph: Graph) -> Result<Planned, Error> {
         let mut planned = self.unpinned(graph)?;
+        (planned.subject.workload, planned.subject.forward) = (None, None);
         let base = base_pins(&planned.graph, None, planned.subject.zero(), planned.program.mesh())?;
         self.pin(&mut planned, base)?;
         Ok(planned)
@@ -137,7 +161,8 @@ impl PlanFile {
         Ok(())
     }
 
-    fn unpinned(&self, graph: Graph) -> Result<Planned, Error> {
+    /// The plan for a graph, checked against it and against its budgets, but not against its hints.
+    pub(crate) fn unpinned(&self, graph: Graph) -> Result<Planned, Error> {
         let v1::File { model, phases, memory, param_memory, search, stages, .. } = &self.0;
         let mut plan = nodes::read(stages, &graph).map_err(|error| {
             error.within(format!("the plan for {model} does not suit this model")).help("plan again for this model")
@@ -172,7 +197,8 @@ impl PlanFile {
             outcomes: Vec::new(),
         };
         let (name, memory, param_memory) = (model.clone(), *memory, *param_memory);
-        let subject = Subject { name, workload: None, cluster, phases, memory, param_memory, train };
+        let (workload, forward) = (self.0.workload.as_ref().map(|_| self.workload()).transpose()?, self.forward()?);
+        let subject = Subject { name, workload, forward, cluster, phases, memory, param_memory, train };
         Ok(Planned { graph, subject, pins: Vec::new(), plan, program, verdict })
     }
 }
@@ -204,6 +230,11 @@ impl Planned {
             version: VERSION,
             model: subject.name.clone(),
             workload: subject.workload.map(workload),
+            forward: subject.forward.as_ref().map(|shape| v1::Forward {
+                dims: shape.dims.clone(),
+                dtype: shape.dtype.to_string(),
+                static_inputs: shape.values.iter().map(|(name, tensor)| (name.clone(), Encoded::new(tensor))).collect(),
+            }),
             training: plan.training.zip(subject.train.as_ref()).map(|(training, asked)| v1::Training {
                 optimizer: training.optimizer.to_string(),
                 accumulation: training.accumulation,

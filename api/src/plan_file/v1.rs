@@ -1,6 +1,10 @@
 //! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+
+use crate::tensors::Encoded;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -9,6 +13,8 @@ pub(super) struct File {
     pub(super) version: u64,
     pub(super) model: String,
     pub(super) workload: Option<Workload>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) forward: Option<Forward>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) training: Option<Training>,
     pub(super) phases: Vec<Phase>,
@@ -27,6 +33,15 @@ pub(super) struct Workload {
     pub(super) seq: usize,
     pub(super) max_new_tokens: usize,
     pub(super) dtype: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Forward {
+    pub(super) dims: BTreeMap<String, usize>,
+    pub(super) dtype: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) static_inputs: BTreeMap<String, Encoded>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,25 +2,30 @@
 
 mod advice;
 mod contest;
+mod forward;
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{Demand, Graph, Mesh, Phase, Pin, Placement};
 use shardwright_models::{Checkpoint, Decoder, Model, Recipe};
 use shardwright_search::{Candidate, Limits, Search, ZeroPin, meshes};
 
+pub(crate) use self::forward::{plan_beside, plan_forward};
 use crate::hints::{Bound, Resolved};
 use crate::planned::Subject;
 use crate::workload::Workload;
 use crate::{Error, Options, Planned, TrainOptions, ZeroStage};
 
 /// Finds the fastest plan for one prefill and its decode steps, or for a training step if `options.train` is set; or
-/// loads `options.plan`. It reads no weights.
+/// loads `options.plan`. A model that is no language model is planned for one forward pass. It reads no weights.
 pub fn plan(model: &Model, options: &Options) -> Result<Planned, Error> {
     plan_stored(model, options, None)
 }
 
 /// As [`plan`], with the weights' types taken from a checkpoint rather than from the config.
 pub(crate) fn plan_stored(model: &Model, options: &Options, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
+    if !model.is_language_model() {
+        return plan_forward(model, options, options.inputs.as_ref(), checkpoint);
+    }
     if let Some(file) = &options.plan {
         options.check_beside(file)?;
         return file.for_model(model, checkpoint);
@@ -48,6 +53,9 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
         return Err(Error::bad("batch, seq, max_new_tokens, dtype and recipe apply only to a model")
             .help("a graph has its own sizes and types, and takes pins in place of a recipe"));
     }
+    if !options.dims.is_empty() || options.inputs.is_some() {
+        return Err(Error::bad("dims and inputs apply only to a model").help("a graph has its own sizes"));
+    }
     if !pins.is_empty() && options.mesh.is_none() {
         return Err(Error::bad("pins need the mesh that they were made for").help("set `options.mesh`"));
     }
@@ -61,7 +69,7 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
         (Some(_), _) => {
             return Err(Error::bad("training conflicts with phases").help("give none, and set `accumulate`"));
         }
-        (None, []) => vec![Phase::new("run", Vec::new(), 1)],
+        (None, []) => one_run(),
         (None, _) => phases.to_vec(),
     };
     let subject = subject("graph", None, options.devices()?, phases, options);
@@ -70,10 +78,14 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
     })
 }
 
+fn one_run() -> Vec<Phase> {
+    vec![Phase::new("run", Vec::new(), 1)]
+}
+
 fn subject(name: &str, workload: Option<Workload>, cluster: Cluster, phases: Vec<Phase>, options: &Options) -> Subject {
     let (memory, param_memory) = (options.memory.unwrap_or(cluster.memory()), options.param_memory);
     let train = options.train.clone().map(|train| TrainOptions { zero: stage_of(options.recipe, train.zero), ..train });
-    Subject { name: name.to_owned(), workload, cluster, phases, memory, param_memory, train }
+    Subject { name: name.to_owned(), workload, forward: None, cluster, phases, memory, param_memory, train }
 }
 
 /// A recipe has a stage of its own, unless one is asked for.

@@ -16,7 +16,7 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     let Planned { subject, program, verdict, .. } = planned;
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
     text += &format!(" on {}, mesh {}\n", report.cluster, program.mesh());
-    text.extend(subject.workload.map(|workload| format!("{workload}\n")));
+    text.extend(subject.sizes().map(|sizes| format!("{sizes}\n")));
     text += &hints(report);
     text += &format!("\n{}\n{}", tensors(planned), collectives(planned));
     text.extend(report.training.as_ref().map(|training| format!("\nrecompute  {}", training.recompute_text())));

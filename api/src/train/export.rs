@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 use shardwright_ir::{Graph, Tensor};
 use shardwright_models::Model;
 
-use super::folder::{Folder, names, sync};
 use super::tensors::{HEADER_START, TensorFile};
 use crate::Error;
+use crate::folder::{Folder, names, sync};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";

@@ -3,7 +3,6 @@
 mod checkpoint;
 mod data;
 mod export;
-mod folder;
 mod ranks;
 mod settings;
 mod sizes;
@@ -94,6 +93,7 @@ pub fn train(
     settings: &TrainSettings,
     mut on_event: impl FnMut(TrainEvent<'_>),
 ) -> Result<Trained, Error> {
+    model.check_language_model()?;
     settings.check()?;
     sizes::check_runs_here(options)?;
     let stored = settings.resume.as_deref().map(Stored::open).transpose()?;

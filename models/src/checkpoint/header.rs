@@ -82,9 +82,13 @@ impl Entry {
             "BF16" => DType::Bf16,
             "F16" => DType::F16,
             "I32" => DType::I32,
+            "I64" => DType::I64,
+            "U8" => DType::U8,
+            "BOOL" => DType::Bool,
             _ => {
-                return Err(Error::bad(format!("the element type {dtype} is not supported"))
-                    .help("use the model's bf16, f16 or f32 release"));
+                return Err(Error::bad(format!("the element type {dtype} is not supported")).help(
+                    "use tensors of F32, BF16, F16, I64, I32, U8 or BOOL; for a model, its bf16, f16 or f32 release",
+                ));
             }
         };
         let bytes = shape.iter().try_fold(dtype.bytes() as u64, |bytes, &size| bytes.checked_mul(size as u64));

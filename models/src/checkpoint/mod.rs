@@ -20,18 +20,32 @@ const INDEX: &str = "model.safetensors.index.json";
 /// Gives the graph's name for a stored tensor, or none if it is to be left out.
 type Naming<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// A model's weights: open safetensors files whose headers have been checked.
+/// A model's weights: open safetensors files whose headers have been checked, or an ONNX file's own.
 ///
 /// A read is one positioned read of a file, so any number of threads may read at once.
 pub struct Checkpoint {
     files: Vec<(PathBuf, File)>,
     /// Each tensor, with the index of its file.
     tensors: HashMap<String, (usize, Entry)>,
+    /// Weights in another format, in place of any files.
+    foreign: Option<Box<dyn Weights + Send>>,
 }
 
 impl Checkpoint {
+    /// Opens any one safetensors file. Its tensors go by their stored names.
+    pub fn open_file(path: &Path) -> Result<Self, Error> {
+        let mut checkpoint = Self { files: Vec::new(), tensors: HashMap::new(), foreign: None };
+        checkpoint.add(path.to_owned(), &|name| Some(name.to_owned()))?;
+        Ok(checkpoint)
+    }
+
+    /// The names of the tensors in its safetensors files, sorted.
+    pub fn names(&self) -> Vec<&str> {
+        self.tensors.keys().map(String::as_str).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
     pub(crate) fn open(files: &Files, naming: Naming<'_>) -> Result<Self> {
-        let mut checkpoint = Self { files: Vec::new(), tensors: HashMap::new() };
+        let mut checkpoint = Self { files: Vec::new(), tensors: HashMap::new(), foreign: None };
         // A cached index settles it, with no need to ask the Hub for a single file.
         let single = if files.local(INDEX).is_some() { files.local(SINGLE) } else { files.optional(SINGLE)? };
         if let Some(path) = single {
@@ -127,10 +141,16 @@ impl Checkpoint {
 
 impl Weights for Checkpoint {
     fn describe(&self, name: &str) -> Result<(DType, Vec<usize>), shardwright_ir::Error> {
+        if let Some(weights) = &self.foreign {
+            return weights.describe(name);
+        }
         self.entry(name).map(|(_, entry)| (entry.dtype, entry.shape.clone()))
     }
 
     fn read(&self, name: &str, start: usize, out: &mut [u8]) -> Result<(), shardwright_ir::Error> {
+        if let Some(weights) = &self.foreign {
+            return weights.read(name, start, out);
+        }
         let (file, entry) = self.entry(name)?;
         let skipped = (start as u64).saturating_mul(entry.dtype.bytes() as u64);
         if skipped.saturating_add(out.len() as u64) > entry.bytes {

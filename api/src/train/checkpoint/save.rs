@@ -10,7 +10,7 @@ use shardwright_ir::Shard;
 use super::manifest::{self, Manifest, Piece, RankFile, Run, Sharded};
 use super::{SHARDS, rank_file, shards_folder};
 use crate::Error;
-use crate::train::folder::{Folder, names, sync};
+use crate::folder::{Folder, names, sync};
 use crate::train::tensors::TensorFile;
 
 /// What is saved: f32 tensors, of which each rank holds a shard.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::{Error, ErrorKind};
 
 /// An existing, writable folder that no other run is writing to.
-pub(super) struct Folder {
+pub(crate) struct Folder {
     path: PathBuf,
     /// Holds the lock, where the system can open a folder. The lock ends with the process, however that ends.
     handle: Option<File>,
@@ -17,7 +17,7 @@ pub(super) struct Folder {
 
 impl Folder {
     /// `flag` is the option that named it.
-    pub(super) fn claim(path: &Path, flag: &str) -> Result<Self, Error> {
+    pub(crate) fn claim(path: &Path, flag: &str) -> Result<Self, Error> {
         let refusal = |cause: &dyn std::fmt::Display| {
             Error::bad(format!("cannot write to {}: {cause}", path.display()))
                 .help(format!("give {flag} another folder"))
@@ -38,11 +38,11 @@ impl Folder {
         Ok(folder)
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
-    pub(super) fn failure(&self, error: &io::Error) -> Error {
+    pub(crate) fn failure(&self, error: &io::Error) -> Error {
         Error::new(ErrorKind::Failed, format!("cannot write to {}: {error}", self.path.display()))
     }
 }
@@ -57,7 +57,7 @@ impl Drop for Folder {
 }
 
 /// The names in a folder, sorted, without those that systems add by themselves.
-pub(super) fn names(folder: &Path) -> io::Result<Vec<String>> {
+pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
     let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| !["lost+found", ".DS_Store", "Thumbs.db", "desktop.ini"].contains(&name.as_str()));
@@ -66,6 +66,6 @@ pub(super) fn names(folder: &Path) -> io::Result<Vec<String>> {
 }
 
 /// Makes a folder's entries outlast a power cut, where the system can.
-pub(super) fn sync(folder: &Path) {
+pub(crate) fn sync(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

@@ -1,0 +1,75 @@
+//! Plain networks: one forward graph, built for concrete sizes. An ONNX file is one, and so is a timm ResNet.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::Path;
+use std::sync::Arc;
+
+use shardwright_ir::{DType, Graph, Tensor};
+
+use crate::error::{Result, ensure};
+use crate::files::Files;
+use crate::json::Fields;
+use crate::recipe::Roles;
+use crate::{Checkpoint, Decoder, Dim, Error, InputSpec};
+
+/// The sizes of one forward pass, and the type that it computes in.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ForwardShape {
+    /// The length of each named dim of the model's [inputs](crate::Model::inputs).
+    pub dims: BTreeMap<String, usize>,
+    /// The elements of each static input.
+    pub values: BTreeMap<String, Tensor>,
+    /// The compute type. With f32, an ONNX file keeps the types that it states.
+    pub dtype: DType,
+}
+
+impl ForwardShape {
+    /// A shape with no static inputs, which [`Model::forward`](crate::Model::forward) checks against the model.
+    pub fn new(dims: BTreeMap<String, usize>, dtype: DType) -> Self {
+        Self { dims, values: BTreeMap::new(), dtype }
+    }
+
+    pub(crate) fn check(&self, inputs: &[InputSpec]) -> Result<()> {
+        ensure!(self.dtype.is_float(), "a model cannot compute in {}", self.dtype; "use f32, bf16 or f16");
+        for InputSpec { name: input, dims, is_static, .. } in inputs {
+            ensure!(!is_static || self.values.contains_key(input), "the static input `{input}` has no elements");
+            for dim in dims {
+                let Dim::Named { name, .. } = dim else { continue };
+                ensure!(self.dims.contains_key(name), "the dim `{name}` of the input `{input}` has no length");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) trait Plain: Debug + Send + Sync {
+    fn inputs(&self) -> Vec<InputSpec>;
+
+    /// The graph, in the network's own types.
+    fn graph(&self, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Graph>;
+
+    /// `files` are those beside its config, if it has one.
+    fn checkpoint(&self, files: Result<&Files>) -> Result<Checkpoint>;
+
+    fn holds_weights(&self) -> bool;
+}
+
+pub(crate) fn onnx(path: &Path) -> Result<Arc<dyn Plain>> {
+    Err(Error::bad(format!("{} cannot be imported", path.display())))
+}
+
+/// The network that a config describes, unless it is a language model's.
+pub(crate) fn configured(_config: &Fields) -> Result<Option<Arc<dyn Plain>>> {
+    Ok(None)
+}
+
+pub(crate) fn forward(plain: &dyn Plain, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
+    let graph = plain.graph(shape, checkpoint)?;
+    let inputs = plain.inputs();
+    let batch = InputSpec::batch_dims(&inputs);
+    let leads = |input: &&InputSpec| input.dims.first().and_then(Dim::name).is_some_and(|name| batch.contains(&name));
+    let batched: Vec<_> = inputs.iter().filter(leads).filter_map(|input| graph.find(&input.name)).collect();
+    Ok(Decoder { roles: Roles::of_plain(&graph, &batched), graph })
+}
