@@ -36,7 +36,13 @@ impl<'a, E: Copy> Rows<'a, E> {
 
     /// The same part of `N` rows from `first` on. Rows past `last` repeat it, so that edges need no kernel of their own.
     #[inline(always)]
-    fn several<const N: usize>(self, first: usize, last: usize, start: usize, length: usize) -> [&'a [E]; N] {
+    pub(super) fn several<const N: usize>(
+        self,
+        first: usize,
+        last: usize,
+        start: usize,
+        length: usize,
+    ) -> [&'a [E]; N] {
         let mut rows = [&self.elements[..0]; N];
         for (index, row) in rows.iter_mut().enumerate() {
             *row = self.row((first + index).min(last), start, length);
@@ -323,15 +329,7 @@ impl<E: Element> Product<'_, E> {
                 lanes.prefetch::<true, _>(c, ((row + i) * self.c_stride + column) * size_of::<f32>() + line);
             }
         }
-        let mut sums = [[lanes.splat(0.0); V]; R];
-        for at in 0..panel.len() {
-            for (a, sums) in a.iter().zip(&mut sums) {
-                let a = lanes.splat(a[at]);
-                for (sum, &b) in sums.iter_mut().zip(&panel[at]) {
-                    *sum = lanes.mul_add(a, b, *sum);
-                }
-            }
-        }
+        let sums = multiply(lanes, a, panel);
         // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
         if width == V * L::WIDTH {
             let alpha = lanes.splat(self.alpha);
@@ -358,4 +356,23 @@ impl<E: Element> Product<'_, E> {
             }
         }
     }
+}
+
+/// The product of some rows and a panel that is as deep as they are long.
+#[inline(always)]
+pub(super) fn multiply<L: Lanes, const R: usize, const V: usize>(
+    lanes: L,
+    a: [&[f32]; R],
+    panel: &[[L::Vector; V]],
+) -> [[L::Vector; V]; R] {
+    let mut sums = [[lanes.splat(0.0); V]; R];
+    for at in 0..panel.len() {
+        for (a, sums) in a.iter().zip(&mut sums) {
+            let a = lanes.splat(a[at]);
+            for (sum, &b) in sums.iter_mut().zip(&panel[at]) {
+                *sum = lanes.mul_add(a, b, *sum);
+            }
+        }
+    }
+    sums
 }

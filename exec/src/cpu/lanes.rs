@@ -1,5 +1,7 @@
 //! The few vector operations that the kernels are written in, and their portable form.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 
@@ -19,6 +21,15 @@ pub(crate) trait Lanes: Copy {
     fn splat(self, x: f32) -> Self::Vector;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The larger, or NaN if either is.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The lanes of `a` that a [`mask`](Self::mask) covers, and the others of `b`.
+    fn select(self, mask: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Every other lane of `a` and then of `b`, from the first on.
+    fn evens(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sum(self, vector: Self::Vector) -> f32;
     fn load_bf16(self, elements: &[bf16]) -> Self::Vector;
     fn load_f16(self, elements: &[f16]) -> Self::Vector;
@@ -29,6 +40,13 @@ pub(crate) trait Lanes: Copy {
     /// Hints that the bytes so far past the start of `elements`, which need not exist, will be read: at once if
     /// `NEAR`, and otherwise too late for the first-level cache to keep them.
     fn prefetch<const NEAR: bool, E>(self, elements: &[E], bytes: usize);
+
+    /// Every bit set in these lanes, and none in the others.
+    #[inline(always)]
+    fn mask(self, lanes: Range<usize>) -> Self::Vector {
+        const STEP: &[u32] = [[u32::MAX; MAX_WIDTH], [0; MAX_WIDTH]].as_flattened();
+        self.select(read(&STEP[MAX_WIDTH - lanes.start..]), self.splat(0.0), read(&STEP[MAX_WIDTH - lanes.end..]))
+    }
 
     /// The first vector's worth of bytes.
     #[inline(always)]
@@ -137,6 +155,37 @@ impl Lanes for Portable {
         // Without the instruction, a fused multiply-add is a slow library call.
         let lane = |i: usize| if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] };
         [lane(0), lane(1), lane(2), lane(3)]
+    }
+
+    #[inline(always)]
+    fn add(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        [a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]]
+    }
+
+    #[inline(always)]
+    fn sub(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        [a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]]
+    }
+
+    #[inline(always)]
+    fn mul(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        [a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]]
+    }
+
+    #[inline(always)]
+    fn max(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        std::array::from_fn(|i| super::math::max(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn select(self, mask: [f32; 4], a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        let bits = |i: usize| mask[i].to_bits() & a[i].to_bits() | !mask[i].to_bits() & b[i].to_bits();
+        bytemuck::cast([bits(0), bits(1), bits(2), bits(3)])
+    }
+
+    #[inline(always)]
+    fn evens(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        [a[0], a[2], b[0], b[2]]
     }
 
     #[inline(always)]

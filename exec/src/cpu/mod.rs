@@ -18,6 +18,7 @@ mod movement;
 mod pointwise;
 mod rowwise;
 mod scan;
+mod spatial;
 mod update;
 mod walk;
 #[cfg(target_arch = "x86_64")]
@@ -68,19 +69,20 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A rank's fixed working room: about 230 KiB and as much again in training, whatever the model.
+/// A rank's fixed working room: about 230 KiB, as much again in training, and 2.2 MiB for convolutions, whatever the model.
 #[repr(C, align(64))]
 pub(crate) struct Scratch {
     panel: gemm::Panel,
     scores: attention::Scores,
     /// The gradients of the scores, and then a block of a product's left side. Inference never touches these pages.
     spare: Box<[f32]>,
+    windows: spatial::Room,
 }
 
 impl Scratch {
     pub(crate) fn new() -> Box<Self> {
         let spare = vec![0.0; attention::QUERIES * attention::KEYS + blocked::ROOM].into();
-        Box::new(Self { panel: [0.0; _], scores: [0.0; _], spare })
+        Box::new(Self { panel: [0.0; _], scores: [0.0; _], spare, windows: spatial::Room::new() })
     }
 }
 
@@ -106,6 +108,8 @@ macro_rules! with_lanes {
         }
     };
 }
+#[cfg(test)]
+use with_lanes;
 
 impl Cpu {
     /// The instruction sets that this processor has, widest first.
@@ -194,6 +198,9 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
             rowwise::rotary(lanes, &x, (call.operand)(1).elements(), frequencies, [scale.get(); 2], out);
         }
         Op::Attention { .. } => attention::run(lanes, call, out, scratch)?,
+        Op::Conv { ref window, .. } => spatial::conv(lanes, call, window, out, &mut scratch.windows),
+        Op::Pool { pooling, ref window, .. } => spatial::pool(lanes, call, pooling, window, out, &mut scratch.windows)?,
+        Op::BatchNorm { epsilon, .. } => spatial::batch_norm(lanes, call, epsilon.get(), out),
         Op::Dropout { rate, .. } => dropout::run(lanes, &x, call.draw, rate.get(), out),
         Op::LogitMax => loss::largest(lanes, &x, out),
         Op::LogitSum => loss::sum(lanes, &x, (call.operand)(1).elements(), out),

@@ -8,7 +8,7 @@ use super::gemm::{Product, Rows};
 use super::lanes::Element;
 use super::{Cpu, Scratch, math};
 
-fn numbers(count: usize, seed: usize) -> Vec<f32> {
+pub(super) fn numbers(count: usize, seed: usize) -> Vec<f32> {
     (0..count).map(|index| ((index * 7919 + seed * 104_729) % 1013) as f32 / 506.0 - 1.0).collect()
 }
 

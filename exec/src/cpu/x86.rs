@@ -1,6 +1,6 @@
 //! [`Lanes`] for AVX-512 and AVX2. A value of either type proves that the processor has the instructions.
 
-use std::arch::x86_64::{__m256, __m512, _MM_HINT_T0, _MM_HINT_T1};
+use std::arch::x86_64::{__m256, __m512, _CMP_UNORD_Q, _MM_HINT_T0, _MM_HINT_T1};
 
 use bytemuck::cast;
 use half::{bf16, f16};
@@ -36,6 +36,42 @@ impl Lanes for Avx512 {
     #[inline(always)]
     fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
         self.0.avx512f._mm512_fmadd_ps(a, b, c)
+    }
+
+    #[inline(always)]
+    fn add(self, a: __m512, b: __m512) -> __m512 {
+        self.0.avx512f._mm512_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn sub(self, a: __m512, b: __m512) -> __m512 {
+        self.0.avx512f._mm512_sub_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
+        self.0.avx512f._mm512_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m512, b: __m512) -> __m512 {
+        let f = self.0.avx512f;
+        f._mm512_mask_add_ps(f._mm512_max_ps(a, b), f._mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, b), a, b)
+    }
+
+    #[inline(always)]
+    fn select(self, mask: __m512, a: __m512, b: __m512) -> __m512 {
+        let f = self.0.avx512f;
+        cast(f._mm512_or_si512(f._mm512_and_si512(cast(mask), cast(a)), f._mm512_andnot_si512(cast(mask), cast(b))))
+    }
+
+    #[inline(always)]
+    fn evens(self, a: __m512, b: __m512) -> __m512 {
+        self.0.avx512f._mm512_permutex2var_ps(
+            a,
+            cast([0u32, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30]),
+            b,
+        )
     }
 
     #[inline(always)]
@@ -123,6 +159,36 @@ impl Lanes for Avx2 {
     #[inline(always)]
     fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 {
         self.fma._mm256_fmadd_ps(a, b, c)
+    }
+
+    #[inline(always)]
+    fn add(self, a: __m256, b: __m256) -> __m256 {
+        self.avx._mm256_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn sub(self, a: __m256, b: __m256) -> __m256 {
+        self.avx._mm256_sub_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m256, b: __m256) -> __m256 {
+        self.avx._mm256_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m256, b: __m256) -> __m256 {
+        self.avx._mm256_or_ps(self.avx._mm256_max_ps(a, b), self.avx._mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))
+    }
+
+    #[inline(always)]
+    fn select(self, mask: __m256, a: __m256, b: __m256) -> __m256 {
+        self.avx._mm256_blendv_ps(b, a, mask)
+    }
+
+    #[inline(always)]
+    fn evens(self, a: __m256, b: __m256) -> __m256 {
+        cast(self.avx2._mm256_permute4x64_pd::<0xd8>(cast(self.avx._mm256_shuffle_ps::<0x88>(a, b))))
     }
 
     #[inline(always)]

@@ -85,7 +85,7 @@ impl Tile<'_> {
         [mut dq, mut dk, mut dv]: [Option<&mut [f32]>; 3],
         scratch: &mut Scratch,
     ) {
-        let Scratch { panel, scores: weights, spare } = scratch;
+        let Scratch { panel, scores: weights, spare, .. } = scratch;
         let (slopes, room) = spare.split_at_mut(QUERIES * KEYS);
         let (m, width, scale) = (self.rows.len(), self.problem.shape[3], self.problem.scale);
         let start = self.rows.iter().map(|row| row.visible.start).min().unwrap_or(0);
