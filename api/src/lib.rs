@@ -58,7 +58,7 @@ pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report, Trai
 pub use run::{Ran, Runner, run};
 pub use seeded::SeededWeights;
 pub use shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes};
-pub use shardwright_exec::{Counters, Held, Hyperparameters, Session, StepOutcome, Trainer, eager};
+pub use shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOutcome, Trainer, eager};
 pub use shardwright_ir as ir;
 pub use shardwright_models::{Dim, InputSpec, Model, Progress, Recipe};
 pub use shardwright_passes::{Pass, Program};

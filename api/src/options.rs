@@ -36,7 +36,7 @@ impl fmt::Debug for SearchProgress {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The number of ranks on this machine. The default is one a core.
+    /// The number of ranks on this machine. The default is one a core, or in a [`Job`](crate::Job) its size.
     pub ranks: Option<usize>,
     /// The devices to plan for, in place of this machine.
     pub cluster: Option<Cluster>,
@@ -89,7 +89,7 @@ impl Options {
             return Err(Error::bad(cause).help("drop --ranks: the mesh fixes the count"));
         }
         let count = by_mesh.or(self.ranks);
-        let Some(cluster) = &self.cluster else { return machine::cluster(count.unwrap_or_else(machine::cores)) };
+        let Some(cluster) = &self.cluster else { return machine::ranks(count) };
         if self.ranks.is_some() && !cluster.is_cpu() {
             let cause = format!("--ranks counts ranks on this machine, and conflicts with the cluster {cluster}");
             return Err(Error::bad(cause).help("give the count with the cluster, as in --cluster h100:16"));

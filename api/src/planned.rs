@@ -1,7 +1,7 @@
 //! A plan, with all that it was made for.
 
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_exec::{Session, Trainer};
+use shardwright_exec::{Job, Session, Trainer};
 use shardwright_ir::{Graph, Mesh, Phase, Pin, Plan, Training, Weights};
 use shardwright_models::ForwardShape;
 use shardwright_passes::{Pass, Pipeline, Program};
@@ -120,7 +120,8 @@ pub(crate) fn start(program: &Program, weights: &dyn Weights) -> Result<Session,
 
 /// Refuses ranks that would not fit this machine together, which would otherwise be killed with no word of why.
 pub(crate) fn check_room(program: &Program) -> Result<(), Error> {
-    let (ranks, each, available) = (program.mesh().ranks(), program.memory().peak, machine::memory());
+    let here = Job::current()?.map_or(program.mesh().ranks(), |job| job.local_ranks().len());
+    let (ranks, each, available) = (here, program.memory().peak, machine::memory());
     if program.is_for_cpu() && each.saturating_mul(ranks as u64) > available {
         let (each, available) = (format_bytes(each), format_bytes(available));
         let cause = format!("{ranks} x {each} of ranks do not fit this machine's {available}");

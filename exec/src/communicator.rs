@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use shardwright_ir::{Collective, DType, Reduction};
 
+use crate::cpu::Cpu;
 use crate::error::Halt;
 
 /// One rank's side of a collective, on flat buffers. Parts may be uneven or empty, as in MPI's `v` collectives.
@@ -29,4 +30,32 @@ pub(crate) trait Communicator {
     ///
     /// Terms combine in the group's order, so every rank gets the same bits.
     fn exchange(&mut self, exchange: Exchange<'_>) -> Result<u64, Halt>;
+}
+
+/// Combines `count` terms into `out`, in their order. Each is at least as long as `out`.
+pub(crate) fn fold<'a>(
+    cpu: Cpu,
+    (reduction, dtype): (Reduction, DType),
+    count: usize,
+    term: impl Fn(usize) -> Result<&'a [u8], Halt>,
+    out: &mut [u8],
+) -> Result<(), Halt> {
+    // Blocks that stay in the first-level cache, and in f32 until the last term, so that 16-bit sums round once.
+    let mut sum = [0.0; 1024];
+    let block = sum.len() * dtype.bytes();
+    for (index, out) in out.chunks_mut(block).enumerate() {
+        let sum = &mut sum[..out.len() / dtype.bytes()];
+        for place in 0..count {
+            let term = &term(place)?[index * block..][..out.len()];
+            if place == 0 { dtype.widen(term, sum) } else { cpu.combine(reduction, dtype, term, sum) }
+        }
+        dtype.narrow(sum, out);
+    }
+    Ok(())
+}
+
+/// The bytes of an all-reduce of `length` that the rank at `place` combines, in a group of `count`.
+pub(crate) fn chunk(length: usize, dtype: DType, count: usize, place: usize) -> Range<usize> {
+    let size = (length / dtype.bytes()).div_ceil(count) * dtype.bytes();
+    (place * size).min(length)..((place + 1) * size).min(length)
 }

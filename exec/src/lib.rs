@@ -1,4 +1,4 @@
-//! Runs a sharded program on CPU ranks: threads of one process, with collectives through shared memory.
+//! Runs a sharded program on CPU ranks: threads of one process, or the processes of a [`Job`].
 //! A [`Session`] runs inference, and a [`Trainer`] takes training steps.
 //!
 //! ```
@@ -28,13 +28,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod assembly;
 mod communicator;
 mod convert;
 mod copy;
 mod cpu;
 pub mod eager;
 mod error;
+mod job;
 mod load;
+mod processes;
 mod rank;
 mod session;
 mod team;
@@ -43,5 +46,8 @@ mod trainer;
 mod wait;
 
 pub use error::Error;
+pub use job::Job;
+#[doc(hidden)]
+pub use job::{HOW_TO_GET_MPI, host_memory};
 pub use session::Session;
 pub use trainer::{Counters, Held, Hyperparameters, StepOutcome, Trainer};

@@ -4,14 +4,20 @@ use shardwright_ir::{self as ir, Tensor, TensorType, Weights};
 use shardwright_passes::Program;
 
 use crate::Error;
+use crate::assembly::Assembly;
 use crate::team::Team;
 
 /// Every rank of a program, with its weights loaded and its state at zero. A run allocates nothing, unless the shape
 /// of an output differs from the last run's.
+///
+/// In a [`Job`](crate::Job) it holds this process's rank alone. Every rank makes the same calls with the same inputs, and
+/// gets the whole outputs.
 pub struct Session {
     team: Team,
     output_types: Vec<TensorType>,
     outputs: Vec<Tensor>,
+    /// In a job: each output's buffer, and how its shards come together.
+    assemblies: Vec<(usize, Assembly)>,
 }
 
 impl Session {
@@ -23,12 +29,19 @@ impl Session {
         }
         let output_types: Vec<_> = program.outputs().iter().map(|o| program.buffers()[o.1].ty.clone()).collect();
         let outputs = output_types.iter().map(|ty| Tensor::zeros(ty.dtype(), &[0])).collect::<Result<_, _>>()?;
-        Ok(Self { team: Team::new(program, weights, &[])?, output_types, outputs })
+        let team = Team::new(program, weights, &[])?;
+        let assembly = |&(_, index): &(String, usize)| {
+            let buffer = &program.buffers()[index];
+            Some((index, Assembly::new(team.job?, &buffer.ty, &buffer.layout, program.mesh())))
+        };
+        let assemblies = program.outputs().iter().filter_map(assembly).collect();
+        Ok(Self { team, output_types, outputs, assemblies })
     }
 
     /// Runs the program once on named inputs, and returns the whole outputs in the graph's order.
     ///
     /// If a rank fails, the others stop. The session can run again, but its state may be partly updated.
+    /// In a job, a rank that fails once the run has begun ends the job.
     pub fn run(&mut self, inputs: &[(&str, &Tensor)]) -> Result<&[Tensor], Error> {
         self.team.bind(inputs)?;
         for (output, ty) in self.outputs.iter_mut().zip(&self.output_types) {
@@ -38,11 +51,18 @@ impl Session {
             }
         }
         self.team.run(inputs, None)?;
-        self.team.ranks().for_each(|rank| rank.collect(&mut self.outputs));
+        match self.team.job {
+            None => self.team.ranks().for_each(|rank| rank.collect(&mut self.outputs)),
+            Some(job) => {
+                for ((buffer, assembly), output) in self.assemblies.iter_mut().zip(&mut self.outputs) {
+                    assembly.run(&self.team.sizes, self.team.rank(job.rank()).shard(*buffer), output.bytes_mut());
+                }
+            }
+        }
         Ok(&self.outputs)
     }
 
-    /// The bytes that each rank took from the others in the last run.
+    /// The bytes that each rank of this process took from the others in the last run.
     pub fn bytes_received(&self) -> Vec<u64> {
         self.team.ranks().map(|rank| rank.received).collect()
     }

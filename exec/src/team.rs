@@ -1,8 +1,10 @@
 //! The ranks of a program and their threads, which inference and training share.
 //!
 //! The calling thread is rank 0, and every other rank has a thread that lasts as long as the team. A rank is locked by
-//! its thread during a run, and by the caller between runs.
+//! its thread during a run, and by the caller between runs. In a [`Job`], the team is this process's rank alone, and the
+//! calling thread runs it.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -13,6 +15,8 @@ use shardwright_ir::{self as ir, RunTimeSize, Tensor, TensorType, Weights};
 use shardwright_passes::{Program, Source};
 
 use crate::error::Halt;
+use crate::job::{Fingerprint, Job};
+use crate::processes::Processes;
 use crate::rank::{Rank, Turn};
 use crate::threads::{Board, Threads};
 use crate::wait::Patience;
@@ -37,6 +41,9 @@ struct Shared {
 pub(crate) struct Team {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    pub(crate) job: Option<&'static Job>,
+    /// In a job, the program's fingerprint.
+    identity: u64,
     declared: Vec<RunTimeSize>,
     inputs: Vec<(String, TensorType)>,
     /// The run-time sizes of the inputs that were bound last.
@@ -48,29 +55,31 @@ pub(crate) struct Team {
 impl Team {
     /// Starts the ranks. Each reads only its own slices of the weights, and of the optimizer's moments if there are any.
     pub(crate) fn new(program: &Program, weights: &dyn Weights, moments: &[&dyn Weights]) -> Result<Self, Error> {
-        let count = program.mesh().ranks();
-        if !program.is_for_cpu() {
-            let error = ir::Error::new("the program was made for GPUs, and only CPU ranks can run");
-            return Err(error.with_help("plan for ranks on this machine, not for a cluster").into());
-        }
-        if count > MAX_THREADS {
+        let job = Job::current()?;
+        let identity = job.map_or(Ok(0), |job| enlist(job, program))?;
+        let count = if job.is_some() { 1 } else { program.mesh().ranks() };
+        if count > MAX_THREADS && program.is_for_cpu() {
             return Err(
                 ir::Error::new(format!("{count} ranks are more than the limit of {MAX_THREADS} threads")).into()
             );
         }
-        for buffer in program.buffers() {
-            if let Some(Source::Parameter(name)) = &buffer.source {
-                load::check(weights, name, &buffer.ty)?;
+        let (checked, board) = (check(program, weights), Arc::new(Board::new(count)));
+        let load = |rank, peers| Rank::load(program, rank, weights, moments, peers).map(Mutex::new);
+        let ranks = match job {
+            Some(job) => {
+                vec![job.settle("weights", checked.and_then(|()| load(job.rank(), Box::new(Processes::new(job)))))?]
             }
-        }
-        let board = Arc::new(Board::new(count));
-        let ranks = on_every_rank(&board, |rank| {
-            Ok(Mutex::new(Rank::load(program, rank, weights, moments, Box::new(Threads::new(board.clone(), rank)))?))
-        })?;
-        let (started, running, failure) = Default::default();
+            None => {
+                checked?;
+                on_every_rank(&board, |rank| Ok(load(rank, Box::new(Threads::new(board.clone(), rank)))?))?
+            }
+        };
+        let (count, (started, running, failure)) = (ranks.len(), Default::default());
         let mut team = Self {
             shared: Arc::new(Shared { ranks, board, started, running, failure, patience: Patience::new(count) }),
             threads: Vec::new(),
+            job,
+            identity,
             declared: program.sizes().to_vec(),
             inputs: program.inputs().to_vec(),
             sizes: vec![0; program.sizes().len()],
@@ -94,11 +103,25 @@ impl Team {
         self.threads.iter().for_each(|thread| thread.thread().unpark());
         shared.run(0);
         shared.patience.until(|| shared.running.load(Acquire) == 0);
-        lock(&shared.failure).take().map_or(Ok(()), Err)
+        match (lock(&shared.failure).take(), self.job) {
+            // Its peers are in the middle of a collective, which cannot be called off.
+            (Some(Error::Rank { cause, .. }), Some(job)) => job.abort(1, &cause.to_string()),
+            (failure, _) => failure.map_or(Ok(()), Err),
+        }
+    }
+
+    /// The ranks that this process holds.
+    pub(crate) fn held(&self) -> Range<usize> {
+        self.job.map_or(0..self.shared.ranks.len(), |job| job.rank()..job.rank() + 1)
     }
 
     pub(crate) fn rank(&self, rank: usize) -> MutexGuard<'_, Rank> {
-        lock(&self.shared.ranks[rank])
+        lock(&self.shared.ranks[rank - self.held().start])
+    }
+
+    /// In a job, fails on all ranks unless all have come with this program and the same `value`.
+    pub(crate) fn agree(&self, what: &str, value: impl FnOnce(Fingerprint) -> Fingerprint) -> Result<(), ir::Error> {
+        self.job.map_or(Ok(()), |job| job.agree_on(what, value(Fingerprint::default().shown(self.identity)).finish()))
     }
 
     pub(crate) fn ranks(&self) -> impl ExactSizeIterator<Item = MutexGuard<'_, Rank>> {
@@ -107,6 +130,10 @@ impl Team {
 
     /// Matches the given inputs with the graph's, and reads the run-time sizes off their shapes.
     pub(crate) fn bind(&mut self, given: &[(&str, &Tensor)]) -> Result<(), ir::Error> {
+        let of_input = |(name, tensor): &(&str, &Tensor)| {
+            Fingerprint::default().shown((name, tensor.dtype(), tensor.shape())).bytes(tensor.bytes()).finish()
+        };
+        self.agree("input", |all| all.shown(given.iter().map(of_input).fold(0, u64::wrapping_add)))?;
         let names = || self.inputs.iter().map(|input| input.0.as_str()).collect::<Vec<_>>().join(", ");
         let bad = |cause: String| ir::Error::new(cause).with_help(format!("give each of these once: {}", names()));
         for (place, (name, _)) in given.iter().enumerate() {
@@ -205,6 +232,35 @@ pub(crate) fn on_every_rank<T: Send>(
     Ok(results)
 }
 
+/// Fails on all ranks unless the job can run the program, and every rank has the same. Returns its fingerprint.
+fn enlist(job: &Job, program: &Program) -> Result<u64, ir::Error> {
+    let ends = (program.mesh(), program.sizes(), program.inputs(), program.outputs());
+    let fingerprint = Fingerprint::default().shown(ends).shown(program.buffers());
+    let steps =
+        program.instructions().iter().map(|step| (step.value, &step.action, &step.inputs, &step.outputs, step.when));
+    let training = program.training().map(|step| (step.training, step.scales_loss));
+    let fingerprint = steps.fold(fingerprint.shown(training), Fingerprint::shown).finish();
+    let help = "give every rank the same model and options, or one saved plan";
+    job.agree_on("plan", fingerprint).map_err(|error| error.with_help(help))?;
+    let (planned, started) = (program.mesh().ranks(), job.ranks());
+    if planned != started {
+        let error = ir::Error::new(format!("the job has {started} ranks, but the plan is for {planned}"));
+        return Err(error.with_help(format!("plan for {started} ranks, or launch with -n {planned}")));
+    }
+    Ok(fingerprint)
+}
+
+fn check(program: &Program, weights: &dyn Weights) -> Result<(), ir::Error> {
+    if !program.is_for_cpu() {
+        let error = ir::Error::new("the program was made for GPUs, and only CPU ranks can run");
+        return Err(error.with_help("plan for ranks on this machine, not for a cluster"));
+    }
+    program.buffers().iter().try_for_each(|buffer| match &buffer.source {
+        Some(Source::Parameter(name)) => load::check(weights, name, &buffer.ty),
+        _ => Ok(()),
+    })
+}
+
 fn no_thread(rank: usize, error: std::io::Error) -> Error {
     Error::Rank { rank, cause: ir::Error::new(format!("its thread did not start: {error}")) }
 }
@@ -214,7 +270,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn panicked(panic: &(dyn std::any::Any + Send)) -> ir::Error {
+pub(crate) fn panicked(panic: &(dyn std::any::Any + Send)) -> ir::Error {
     let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
     ir::Error::new(format!("it panicked: {}", message.unwrap_or("no message")))
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use shardwright_ir::{Collective, DType, Error, Reduction};
 
-use crate::communicator::{Communicator, Exchange};
+use crate::communicator::{Communicator, Exchange, chunk, fold};
 use crate::cpu::Cpu;
 use crate::error::Halt;
 use crate::wait::Patience;
@@ -105,23 +105,10 @@ impl Threads {
     /// # Safety
     /// As for [`posted`](Self::posted).
     unsafe fn reduce(&self, terms: &Terms<'_>, range: Range<usize>, out: &mut [u8]) -> Result<u64, Halt> {
-        // Blocks that stay in the first-level cache, and in f32 until the last term, so that 16-bit sums round once.
-        let mut sum = [0.0; 1024];
-        let block = sum.len() * terms.dtype.bytes();
-        for (index, out) in out.chunks_mut(block).enumerate() {
-            let sum = &mut sum[..out.len() / terms.dtype.bytes()];
-            for (place, &peer) in terms.group.iter().enumerate() {
-                // SAFETY: the caller's promise.
-                let term = unsafe { self.posted(peer, terms.position, terms.length) }?;
-                let term = &term[range.start + index * block..][..out.len()];
-                if place == 0 {
-                    terms.dtype.widen(term, sum)
-                } else {
-                    self.cpu.combine(terms.reduction, terms.dtype, term, sum)
-                }
-            }
-            terms.dtype.narrow(sum, out);
-        }
+        // SAFETY: the caller's promise.
+        let term = |place: usize| unsafe { self.posted(terms.group[place], terms.position, terms.length) };
+        let term = |place| Ok(&term(place)?[range.clone()]);
+        fold(self.cpu, (terms.reduction, terms.dtype), terms.group.len(), term, out)?;
         Ok((range.len() * (terms.group.len() - 1)) as u64)
     }
 
@@ -130,8 +117,7 @@ impl Threads {
     /// # Safety
     /// As for [`posted`](Self::posted); and `receive` is this rank's posted buffer of `terms.length` bytes.
     unsafe fn all_reduce(&self, terms: &Terms<'_>, receive: *mut u8) -> Result<u64, Halt> {
-        let size = (terms.length / terms.dtype.bytes()).div_ceil(terms.group.len()) * terms.dtype.bytes();
-        let chunk = |place: usize| (place * size).min(terms.length)..((place + 1) * size).min(terms.length);
+        let chunk = |place| chunk(terms.length, terms.dtype, terms.group.len(), place);
         let own = chunk(terms.position);
         // SAFETY: the chunk lies within `receive`, and peers read it only after the next meeting.
         let mut taken = unsafe {

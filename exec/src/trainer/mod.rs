@@ -10,6 +10,7 @@ use shardwright_ir::{self as ir, DType, Layout, Mesh, Tensor, TensorType, Weight
 use shardwright_passes::{Program, Source, TrainingStep};
 
 pub use self::settings::{Counters, Held, Hyperparameters, StepOutcome};
+use crate::assembly::Assembly;
 use crate::copy::Transfer;
 use crate::cpu::{Key, Rule, floats};
 use crate::rank::{Turn, is_first_holder};
@@ -25,6 +26,9 @@ struct Kept {
 }
 
 /// Every rank of a program that trains. A step allocates nothing.
+///
+/// In a [`Job`](crate::Job) it holds this process's rank alone. Every rank makes the same calls with the same
+/// micro-batches, except to [`with_shard`](Self::with_shard), and gets the same results.
 pub struct Trainer {
     team: Team,
     mesh: Mesh,
@@ -114,6 +118,7 @@ impl Trainer {
         settings: &Hyperparameters,
     ) -> Result<StepOutcome, Error> {
         let (planned, given) = (self.step.training.accumulation, micro_batches.len());
+        self.team.agree("training step", |step| step.shown((given, count, settings, self.counters)))?;
         if given != planned {
             return Err(ir::Error::new(format!("the plan takes {planned} micro-batches a step, not {given}")).into());
         }
@@ -156,17 +161,26 @@ impl Trainer {
         if rank >= self.mesh.ranks() {
             return Err(ir::Error::new(format!("the mesh {} has no rank {rank}", self.mesh)).into());
         }
+        if !self.team.held().contains(&rank) {
+            let error = ir::Error::new(format!("rank {rank} is another process"));
+            return Err(error.with_help("ask for this process's own rank, or gather the tensor").into());
+        }
         let Kept { buffer, ty, layout, .. } = self.find(name, held)?;
         Ok(read(ty, layout, self.team.rank(rank).shard(*buffer)))
     }
 
     /// The whole tensor as f32. A gradient comes without the loss scale, and unclipped.
     pub fn gather(&self, name: &str, held: Held) -> Result<Tensor, Error> {
+        self.team.agree("tensor to gather", |tensor| tensor.shown((name, held)))?;
         let (Kept { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
         let (mut whole, all) = (Tensor::zeros(ty.dtype(), &ty.shape(&[]))?, Layout::replicated().shard(ty, mesh, 0));
-        for rank in (0..mesh.ranks()).filter(|&rank| is_first_holder(layout, mesh, rank)) {
-            let transfer = Transfer::new(ty, &layout.shard(ty, mesh, rank), &all);
-            transfer.copy(&[], self.team.rank(rank).shard(*buffer), whole.bytes_mut());
+        if let Some(job) = self.team.job {
+            Assembly::new(job, ty, layout, mesh).run(&[], self.team.rank(job.rank()).shard(*buffer), whole.bytes_mut());
+        } else {
+            for rank in (0..mesh.ranks()).filter(|&rank| is_first_holder(layout, mesh, rank)) {
+                let transfer = Transfer::new(ty, &layout.shard(ty, mesh, rank), &all);
+                transfer.copy(&[], self.team.rank(rank).shard(*buffer), whole.bytes_mut());
+            }
         }
         if ty.dtype() != DType::F32 {
             whole = whole.cast(DType::F32)?;
@@ -190,7 +204,7 @@ impl Trainer {
 
     /// An f32 scalar that is whole on every rank.
     fn scalar(&self, buffer: usize) -> f32 {
-        bytemuck::pod_read_unaligned(self.team.rank(0).shard(buffer))
+        bytemuck::pod_read_unaligned(self.team.rank(self.team.held().start).shard(buffer))
     }
 }
 

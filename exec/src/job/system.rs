@@ -1,0 +1,75 @@
+//! What a job asks of the operating system.
+#![cfg_attr(unix, expect(unsafe_code, reason = "std has no exit handlers and no clocks of processor time"))]
+
+use std::fs;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+/// Assumed where the system does not say.
+const UNKNOWN_MEMORY: u64 = 64 << 30;
+
+/// The machine's memory, or its container's limit if that is less.
+#[doc(hidden)]
+pub fn host_memory() -> u64 {
+    let total = fs::read_to_string("/proc/meminfo").ok().and_then(|text| {
+        let kib = text.lines().find_map(|line| line.strip_prefix("MemTotal:"))?.split_whitespace().next()?;
+        kib.parse::<u64>().ok()?.checked_mul(1024)
+    });
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.into_iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
+    limits.fold(total.unwrap_or(UNKNOWN_MEMORY), u64::min)
+}
+
+/// The processor time that all threads but the caller's have used, where the system says.
+pub(super) fn time_of_other_threads() -> Option<Duration> {
+    #[cfg(unix)]
+    {
+        let read = |clock| {
+            let mut time = std::mem::MaybeUninit::<libc::timespec>::uninit();
+            // SAFETY: the call fills `time` if it returns 0.
+            let time = unsafe { (libc::clock_gettime(clock, time.as_mut_ptr()) == 0).then(|| time.assume_init()) }?;
+            Some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
+        };
+        let own = read(libc::CLOCK_THREAD_CPUTIME_ID)?;
+        Some(read(libc::CLOCK_PROCESS_CPUTIME_ID)?.saturating_sub(own))
+    }
+    #[cfg(not(unix))]
+    None
+}
+
+/// Has `handler` called as the process exits, with the status. Only glibc tells it; elsewhere it is given as 0.
+pub(super) fn at_exit(handler: fn(i32)) {
+    static HANDLER: OnceLock<fn(i32)> = OnceLock::new();
+    let _ = HANDLER.set(handler);
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use std::ffi::{c_int, c_void};
+        unsafe extern "C" {
+            fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        }
+        extern "C" fn call(status: c_int, _: *mut c_void) {
+            HANDLER.get().inspect(|handler| handler(status));
+        }
+        // SAFETY: `call` lasts as long as the process, and ignores its argument.
+        unsafe { on_exit(call, std::ptr::null_mut()) };
+    }
+    #[cfg(all(unix, not(all(target_os = "linux", target_env = "gnu"))))]
+    {
+        extern "C" fn call() {
+            HANDLER.get().inspect(|handler| handler(0));
+        }
+        // SAFETY: `call` lasts as long as the process.
+        unsafe { libc::atexit(call) };
+    }
+}
+
+/// Ends the process without its exit handlers, which would wait for the other ranks.
+pub(super) fn exit_now(status: u8) -> ! {
+    #[cfg(unix)]
+    // SAFETY: it may be called at any time, from any thread.
+    unsafe {
+        libc::_exit(status.into())
+    }
+    #[cfg(not(unix))]
+    std::process::exit(status.into())
+}

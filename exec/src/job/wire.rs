@@ -1,0 +1,43 @@
+//! What a job needs of a transport.
+
+use std::ops::Range;
+
+/// A peer, and the bytes of a buffer that go to it or come from it.
+pub(crate) type Part = (usize, Range<usize>);
+
+/// Returns once the function that it is given returns true. It is also told which peer is being waited for.
+pub(super) type Wait<'a> = &'a dyn Fn(usize, &dyn Fn() -> bool);
+
+/// Moves bytes between the processes of a job. Between two ranks, transfers arrive in order, and so do notes.
+///
+/// Notes belong to the watchdog's thread, and must pass while another thread waits in a transfer. They never block,
+/// and may be lost if the transport itself is stuck.
+pub(super) trait Wire: Send + Sync {
+    fn rank(&self) -> usize;
+
+    fn ranks(&self) -> usize;
+
+    /// A name that ranks share only if they share a host.
+    fn host(&self) -> &str;
+
+    /// Returns once all parts have been sent and received; or with the peer at fault and the cause.
+    ///
+    /// No part is empty, 2 GiB long or for this rank, and those to be received do not overlap.
+    fn transfer(
+        &self,
+        send: (&[u8], &mut dyn Iterator<Item = Part>),
+        receive: (&mut [u8], &mut dyn Iterator<Item = Part>),
+        wait: Wait<'_>,
+    ) -> Result<(), (usize, String)>;
+
+    fn post_note(&self, peer: usize, note: Vec<u8>);
+
+    /// A note that has arrived, with its sender.
+    fn take_note(&self) -> Option<(usize, Vec<u8>)>;
+
+    /// Asks the launcher to end every rank. It may return, or never.
+    fn abort(&self, status: u8);
+
+    /// Leaves the job in good order. Every rank does so.
+    fn close(&self);
+}
