@@ -137,18 +137,31 @@ impl Builder {
 
     /// `[.., m, k]` times `[.., k, n]`, with the leading dims broadcast: PyTorch's `mm`, `bmm` and `matmul`.
     pub fn matmul(&mut self, a: ValueId, b: ValueId) -> Built {
-        self.apply(Op::MatMul { transposed: false, alpha: 1.0.into(), beta: 1.0.into() }, &[a, b], None)
+        self.gemm([a, b], false, 1.0, None)
     }
 
     /// `beta * addend + alpha * matmul(a, b)`: PyTorch's `addmm` and `baddbmm`.
     pub fn add_matmul(&mut self, addend: ValueId, a: ValueId, b: ValueId, beta: f32, alpha: f32) -> Built {
-        self.apply(Op::MatMul { transposed: false, alpha: alpha.into(), beta: beta.into() }, &[a, b, addend], None)
+        self.gemm([a, b], false, alpha, Some((addend, beta)))
     }
 
     /// `x` times the transpose of a `[out, in]` weight, plus a bias: PyTorch's `linear`.
     pub fn linear(&mut self, x: ValueId, weight: ValueId, bias: Option<ValueId>) -> Built {
-        let operands: Vec<_> = [x, weight].into_iter().chain(bias).collect();
-        self.apply(Op::MatMul { transposed: true, alpha: 1.0.into(), beta: 1.0.into() }, &operands, None)
+        self.gemm([x, weight], true, 1.0, bias.map(|bias| (bias, 1.0)))
+    }
+
+    /// `alpha * matmul(a, b) + beta * addend`, with the last two dims of `b` swapped if it is `transposed`. The other
+    /// three products are cases of this one.
+    pub fn gemm(
+        &mut self,
+        [a, b]: [ValueId; 2],
+        transposed: bool,
+        alpha: f32,
+        addend: Option<(ValueId, f32)>,
+    ) -> Built {
+        let operands: Vec<_> = [a, b].into_iter().chain(addend.map(|addend| addend.0)).collect();
+        let beta = addend.map_or(1.0, |addend| addend.1);
+        self.apply(Op::MatMul { transposed, alpha: alpha.into(), beta: beta.into() }, &operands, None)
     }
 
     /// Reduces over some dims, which stay with size 1 if `keep` is set.
