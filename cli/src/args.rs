@@ -7,6 +7,7 @@ use shardwright::ir::Collective;
 use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
+use crate::partition::Write;
 use crate::planning::{Planning, device, positive};
 use crate::run::{Run, Sample};
 use crate::train::Train;
@@ -54,7 +55,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         planning: Planning,
     },
-    /// Generate text on ranks of this machine
+    /// Generate text with a model or a partition
     Generate {
         /// A prompt. Several run as one batch
         #[arg(long, value_name = "TEXT", required = true, num_args = 1..)]
@@ -76,6 +77,8 @@ pub(crate) enum Command {
     },
     /// Run one forward pass of a model or a partition, from a safetensors file to a safetensors file
     Run(Run),
+    /// Plan a model and write it to a folder, with a file of weights for each rank, for `run` and `generate`
+    Partition(Write),
     /// Train a model on ranks of this machine
     Train(Train),
     /// Predict the time of one collective over a whole cluster

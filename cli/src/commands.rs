@@ -7,7 +7,7 @@ use shardwright::{Generation, Model, Options, format_bytes, format_seconds, open
 
 use crate::args::Command;
 use crate::planning::Planning;
-use crate::{Failure, log, print, progress};
+use crate::{Failure, log, partition, print, progress};
 
 pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
     let show = |value: Value, text: String| print(&if json { format!("{value}\n") } else { text + "\n" });
@@ -60,6 +60,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let (value, text) = run.run()?;
             show(value, text)?;
         }
+        Command::Partition(write) => {
+            let (value, text) = write.run()?;
+            show(value, text)?;
+        }
         Command::Train(train) => {
             let (value, text) = train.run()?;
             show(value, text)?;
@@ -84,6 +88,7 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
 }
 
 pub(crate) fn open(planning: &Planning) -> Result<(Model, Options), Failure> {
+    partition::refuse(&planning.model)?;
     let mut options = planning.options()?;
     let model = Model::open(&planning.model, progress::downloads()).map_err(shardwright::Error::from)?;
     options.progress = progress::search();
@@ -92,13 +97,19 @@ pub(crate) fn open(planning: &Planning) -> Result<(Model, Options), Failure> {
 
 /// The first prompt's text streams, and the others' follow it.
 fn generate(planning: &Planning, generation: &Generation, json: bool) -> Result<(), Failure> {
-    let (model, options) = open(planning)?;
     let mut written = Ok(());
-    let generated = shardwright::generate(&model, &options, generation, |prompt, text| {
+    let on_text = |prompt: usize, text: &str| {
         if !json && prompt == 0 && written.is_ok() {
             written = print(text);
         }
-    })?;
+    };
+    let generated = match partition::named(planning)? {
+        Some(partition) => partition.generate(&planning.options()?, generation, on_text)?,
+        None => {
+            let (model, options) = open(planning)?;
+            shardwright::generate(&model, &options, generation, on_text)?
+        }
+    };
     written?;
     if json {
         return Ok(print(&format!("{}\n", json!(generated)))?);

@@ -6,6 +6,7 @@ mod args;
 mod commands;
 mod explain;
 mod hints;
+mod partition;
 mod planning;
 mod progress;
 mod run;

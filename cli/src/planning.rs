@@ -14,7 +14,8 @@ use crate::hints::HintFlags;
 #[derive(Args)]
 #[command(next_help_heading = "Planning")]
 pub(crate) struct Planning {
-    /// A Hugging Face name, a model folder, a config.json, an .onnx file, or a preset such as llama-3.1-8b
+    /// A Hugging Face name, a model folder, a config.json, an .onnx file, or a preset such as llama-3.1-8b; for `run`
+    /// and `generate`, also a folder that `partition` wrote
     #[arg(help_heading = None)]
     pub(crate) model: String,
     /// Ranks on this machine [default: one a core]

@@ -43,8 +43,13 @@ impl Run {
     pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
         let inputs = load_tensors(&self.input)?;
         self.check_output()?;
-        let (model, options) = open(&self.planning)?;
-        let ran = shardwright::run(&model, &options, &inputs)?;
+        let ran = match crate::partition::named(&self.planning)? {
+            Some(partition) => partition.run(&self.planning.options()?, &inputs)?,
+            None => {
+                let (model, options) = open(&self.planning)?;
+                shardwright::run(&model, &options, &inputs)?
+            }
+        };
         save_tensors(&ran.outputs, &self.output)?;
         let (seconds, plan) = (format_seconds(ran.seconds), &ran.plan);
         log(&format!("wrote {} after {seconds} on {}", self.output.display(), plan.cluster));

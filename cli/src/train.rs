@@ -55,6 +55,7 @@ impl Train {
         settings.save_every = self.save_every.map(|every| every as u64);
 
         let mut options = self.planning.training_options()?;
+        crate::partition::refuse(&self.planning.model)?;
         let model = Model::open(&self.planning.model, progress::downloads()).map_err(shardwright::Error::from)?;
         options.progress = progress::search();
         let trained = shardwright::train(&model, &options, &settings, progress::training(settings.steps))?;

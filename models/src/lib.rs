@@ -36,7 +36,6 @@ mod plain;
 mod presets;
 mod progress;
 mod recipe;
-#[expect(dead_code, reason = "`Model` does not open ResNets yet")]
 mod resnet;
 mod rotary;
 mod sequence;

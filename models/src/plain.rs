@@ -11,6 +11,7 @@ use crate::error::{Result, ensure};
 use crate::files::Files;
 use crate::json::Fields;
 use crate::recipe::Roles;
+use crate::resnet::ResNet;
 use crate::{Checkpoint, Decoder, Dim, Error, InputSpec};
 
 /// The sizes of one forward pass, and the type that it computes in.
@@ -56,13 +57,31 @@ pub(crate) trait Plain: Debug + Send + Sync {
     fn holds_weights(&self) -> bool;
 }
 
+impl Plain for ResNet {
+    fn inputs(&self) -> Vec<InputSpec> {
+        Self::inputs(self)
+    }
+
+    fn graph(&self, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Graph> {
+        Self::graph(self, &shape.dims, checkpoint)
+    }
+
+    fn checkpoint(&self, files: Result<&Files>) -> Result<Checkpoint> {
+        Checkpoint::open(files?, &Self::weight_name)
+    }
+
+    fn holds_weights(&self) -> bool {
+        false
+    }
+}
+
 pub(crate) fn onnx(path: &Path) -> Result<Arc<dyn Plain>> {
     Err(Error::bad(format!("{} cannot be imported", path.display())))
 }
 
 /// The network that a config describes, unless it is a language model's.
-pub(crate) fn configured(_config: &Fields) -> Result<Option<Arc<dyn Plain>>> {
-    Ok(None)
+pub(crate) fn configured(config: &Fields) -> Result<Option<Arc<dyn Plain>>> {
+    Ok(if ResNet::recognises(config) { Some(Arc::new(ResNet::new(config)?)) } else { None })
 }
 
 pub(crate) fn forward(plain: &dyn Plain, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {

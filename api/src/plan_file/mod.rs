@@ -11,6 +11,7 @@ use shardwright_ir::{Graph, Optimizer, Phase, Pin, Training};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
 
+pub(crate) use self::v1::File as Stored;
 use crate::files::{read_text, write_whole};
 use crate::hints::{Bound, Hint};
 use crate::planned::{Subject, Verdict};
@@ -64,6 +65,21 @@ impl PlanFile {
     /// Writes the file, whole or not at all.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
         write_whole(path, &self.to_json())
+    }
+
+    /// The plan as a part of another file.
+    pub(crate) fn into_stored(self) -> Stored {
+        self.0
+    }
+
+    pub(crate) fn from_stored(stored: Stored) -> Result<Self, Error> {
+        if stored.format != FORMAT || stored.version != VERSION {
+            let Stored { format, version, .. } = stored;
+            return Err(Error::bad(format!(
+                "its plan is version {version} of `{format}`, not {VERSION} of `{FORMAT}`"
+            )));
+        }
+        Ok(Self(stored))
     }
 
     pub(crate) fn model(&self) -> &str {

@@ -8,7 +8,7 @@ use crate::tensors::Encoded;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct File {
+pub(crate) struct File {
     pub(super) format: String,
     pub(super) version: u64,
     pub(super) model: String,
