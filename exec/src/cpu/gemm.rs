@@ -1,15 +1,18 @@
 //! `C = alpha * A * B`, with A and C in f32 and B in any floating-point type.
 //!
 //! B is the large side (weights, or the KV cache), so it is read once, where it lies, and widened on the way. With few
-//! rows in A, memory sets the pace, and B streams straight through the registers. With many, a strip of B is widened
-//! into a panel that stays in the cache while every row of A passes over it.
+//! rows in A, memory sets the pace, and B streams straight through the registers. With many, a block of B is widened
+//! into a panel that stays in the second-level cache while the rows of A pass over it, six at a time.
 
 use std::ops::Range;
 
-use super::lanes::{Element, Lanes, MAX_WIDTH};
+use super::lanes::{Element, Lanes, MAX_WIDTH, enabled};
 
-/// The most rows of a strip of B. Deep strips are best, since C is loaded and stored once for each.
+/// The most rows and columns of a block of B. Deep blocks are best, since C is loaded and stored once for each.
 const DEPTH: usize = 768;
+const BREADTH: usize = 128;
+/// Up to so many rows of A stay in the second-level cache from block to block.
+const CACHED_ROWS: usize = 192;
 /// The rows of C that are held in registers at once: with two vectors each they fill 16 registers, with four 32.
 const TILE_ROWS: usize = 6;
 /// Up to so many rows of A, streaming B beats widening it into a panel: when B is transposed, and when it is not.
@@ -18,7 +21,7 @@ const FEW_ROWS: [usize; 2] = [16, 8];
 const STREAMS: usize = 2;
 const STREAM_AHEAD: usize = 512;
 
-/// Room for a strip of B, up to four vectors wide.
+/// Room for a block of B.
 pub(super) type Panel = [f32; DEPTH * 4 * MAX_WIDTH];
 
 /// The rows of a matrix, `stride` elements apart.
@@ -72,24 +75,17 @@ impl<E: Element> Product<'_, E> {
         if self.m == 0 || self.n == 0 {
             return;
         }
-        // Each is a function of its own, with the registers to itself.
-        macro_rules! enabled {
-            ($kernel:expr) => {
-                lanes.enabled(
-                    #[inline(always)]
-                    || $kernel,
-                )
-            };
-        }
         match (self.transposed, self.m <= FEW_ROWS[usize::from(!self.transposed)] || self.k == 0) {
-            (true, true) => enabled!(self.by_dots(lanes, c)),
-            (false, true) => enabled!(self.by_rows(lanes, c)),
+            (true, true) => enabled!(lanes, self.by_dots(lanes, c)),
+            (false, true) => enabled!(lanes, self.by_rows(lanes, c)),
             _ => {
                 // A last strip that is at most half full is cheaper as a narrow one.
                 let rest = self.n % (4 * L::WIDTH);
                 let wide = if L::REGISTERS < 32 { 0 } else { self.n - if rest <= 2 * L::WIDTH { rest } else { 0 } };
-                enabled!(self.by_panels::<L, 4>(lanes, 0..wide, c, bytemuck::cast_slice_mut(panel)));
-                enabled!(self.by_panels::<L, 2>(lanes, wide..self.n, c, bytemuck::cast_slice_mut(panel)));
+                if L::REGISTERS >= 32 {
+                    self.by_panels::<L, 4>(lanes, 0..wide, c, panel);
+                }
+                self.by_panels::<L, 2>(lanes, wide..self.n, c, panel);
             }
         }
     }
@@ -196,84 +192,82 @@ impl<E: Element> Product<'_, E> {
         }
     }
 
-    /// Many rows: strips of B that are `V` vectors wide.
-    #[inline(always)]
-    fn by_panels<L: Lanes, const V: usize>(
-        &self,
-        lanes: L,
-        columns: Range<usize>,
-        c: &mut [f32],
-        panel: &mut [[L::Vector; V]],
-    ) {
-        // Rows are taken in blocks, so that their part of A stays in the second-level cache from strip to strip.
-        let (block, width) = (TILE_ROWS * 32, V * L::WIDTH);
-        let depth = self.k.div_ceil(self.k.div_ceil(DEPTH)).next_multiple_of(2 * L::WIDTH);
-        for first in (0..self.m).step_by(block) {
-            let end = self.m.min(first + block);
-            for column in columns.clone().step_by(width) {
-                for start in (0..self.k).step_by(depth) {
-                    let panel = &mut panel[..depth.min(self.k - start)];
-                    if self.transposed {
-                        self.pack_transposed(lanes, column, start, panel);
-                    } else {
-                        self.pack(lanes, column, start, panel);
-                    }
-                    let next = if start + depth < self.k { (column, start + depth) } else { (column + width, 0) };
-                    let mut row = first;
-                    while row < end {
-                        self.prefetch_strip::<L, V>(
-                            lanes,
-                            next,
-                            depth,
-                            (row - first) / TILE_ROWS,
-                            (end - first) / TILE_ROWS,
-                        );
-                        row += match end - row {
-                            TILE_ROWS.. => self.tile::<L, TILE_ROWS, V>(lanes, [row, column, start], panel, c),
-                            4.. => self.tile::<L, 4, V>(lanes, [row, column, start], panel, c),
-                            2.. => self.tile::<L, 2, V>(lanes, [row, column, start], panel, c),
-                            _ => self.tile::<L, 1, V>(lanes, [row, column, start], panel, c),
+    /// Many rows: blocks of B, in strips that are `V` vectors wide.
+    fn by_panels<L: Lanes, const V: usize>(&self, lanes: L, columns: Range<usize>, c: &mut [f32], panel: &mut Panel) {
+        if columns.is_empty() {
+            return;
+        }
+        let (panel, width) = (bytemuck::cast_slice_mut::<_, L::Vector>(panel).as_chunks_mut::<V>().0, V * L::WIDTH);
+        let depth = even(self.k, DEPTH).next_multiple_of(2 * L::WIDTH);
+        // A broad block reads A fewer times, and a plain B in longer runs. Where neither helps, it only crowds the cache.
+        let room = if self.transposed && self.m <= CACHED_ROWS { DEPTH } else { panel.len() };
+        let block = width * even(columns.len().div_ceil(width), (room / depth).min(BREADTH / width));
+        for column in columns.clone().step_by(block) {
+            let strips = block.min(columns.end - column).div_ceil(width);
+            for start in (0..self.k).step_by(depth) {
+                let panel = &mut panel[..strips * depth.min(self.k - start)];
+                if self.transposed {
+                    enabled!(lanes, {
+                        for (index, strip) in panel.chunks_exact_mut(depth.min(self.k - start)).enumerate() {
+                            self.pack_transposed(lanes, column + index * width, start, strip);
+                        }
+                    });
+                } else {
+                    enabled!(lanes, self.pack(lanes, [column, start], strips, panel));
+                }
+                let next = if start + depth < self.k { [column, start + depth] } else { [column + block, 0] };
+                let mut ahead = self.ahead(next, [block, depth], strips * self.m.div_ceil(TILE_ROWS));
+                enabled!(lanes, {
+                    let mut row = 0;
+                    while row < self.m {
+                        let at = [row, column, start];
+                        row += match self.m - row {
+                            ..=4 | 7 | 8 => self.tiles::<L, 4, V>(lanes, at, strips, panel, &mut ahead, c),
+                            _ => self.tiles::<L, TILE_ROWS, V>(lanes, at, strips, panel, &mut ahead, c),
                         };
                     }
-                }
+                });
             }
         }
     }
 
-    /// Fetches one of `shares` parts of the next strip of B, so that memory works while the tiles compute.
+    /// The block of B at this column and depth, to be fetched in so many shares.
+    fn ahead(&self, [column, start]: [usize; 2], [breadth, depth]: [usize; 2], shares: usize) -> Ahead {
+        let (breadth, depth) = (breadth.min(self.n.saturating_sub(column)), depth.min(self.k - start));
+        let (first, rows, offset, length) =
+            if self.transposed { (column, breadth, start, depth) } else { (start, depth, column, breadth) };
+        let bytes = [first * self.b.stride + offset, length, self.b.stride].map(|count| count * size_of::<E>());
+        Ahead::new(bytes, rows, shares)
+    }
+
     #[inline(always)]
-    fn prefetch_strip<L: Lanes, const V: usize>(
+    fn pack<L: Lanes, const V: usize>(
         &self,
         lanes: L,
-        (column, start): (usize, usize),
-        depth: usize,
-        share: usize,
-        shares: usize,
+        [column, start]: [usize; 2],
+        strips: usize,
+        panel: &mut [[L::Vector; V]],
     ) {
-        let width = V * L::WIDTH;
-        let (first, rows, offset, length) =
-            if self.transposed { (column, width, start, depth) } else { (start, depth, column, width) };
-        let each = rows.div_ceil(shares.max(1));
-        for row in share * each..rows.min((share + 1) * each) {
-            let from = ((first + row) * self.b.stride + offset) * size_of::<E>();
-            for line in (from..from + length * size_of::<E>()).step_by(64) {
-                lanes.prefetch::<false, _>(self.b.elements, line);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn pack<L: Lanes, const V: usize>(&self, lanes: L, column: usize, start: usize, panel: &mut [[L::Vector; V]]) {
-        let width = (self.n - column).min(V * L::WIDTH);
-        for (depth, out) in panel.iter_mut().enumerate() {
-            let row = self.b.row(start + depth, column, width);
-            if width == V * L::WIDTH {
-                for (out, row) in out.iter_mut().zip(row.chunks_exact(L::WIDTH)) {
-                    *out = E::load(lanes, row);
+        let (depth, width) = (panel.len() / strips, V * L::WIDTH);
+        // A few rows at a time, so that both the rows of B and the strips are walked in runs.
+        for first in (0..depth).step_by(8) {
+            for strip in 0..strips {
+                let (column, out) =
+                    (column + strip * width, &mut panel[strip * depth + first..][..8.min(depth - first)]);
+                for (at, out) in (start + first..).zip(out) {
+                    if self.n - column >= width {
+                        for (out, row) in out.iter_mut().zip(self.b.row(at, column, width).chunks_exact(L::WIDTH)) {
+                            *out = E::load(lanes, row);
+                        }
+                    } else {
+                        *out = [lanes.splat(0.0); V];
+                        let row = self.b.row(at, column, self.n - column);
+                        bytemuck::cast_slice_mut::<_, f32>(out)
+                            .iter_mut()
+                            .zip(row)
+                            .for_each(|(out, b)| *out = b.widen());
+                    }
                 }
-            } else {
-                *out = [lanes.splat(0.0); V];
-                bytemuck::cast_slice_mut::<_, f32>(out).iter_mut().zip(row).for_each(|(out, b)| *out = b.widen());
             }
         }
     }
@@ -312,67 +306,126 @@ impl<E: Element> Product<'_, E> {
         }
     }
 
-    /// `R` rows of C by the panel's width, held in registers for the panel's whole depth.
+    /// `R` rows of A with every strip. A tile of C is held in registers for a strip's whole depth.
     #[inline(always)]
-    fn tile<L: Lanes, const R: usize, const V: usize>(
+    fn tiles<L: Lanes, const R: usize, const V: usize>(
         &self,
         lanes: L,
         [row, column, start]: [usize; 3],
+        strips: usize,
         panel: &[[L::Vector; V]],
+        ahead: &mut Ahead,
         c: &mut [f32],
     ) -> usize {
-        let a: [&[f32]; R] = self.a.several(row, self.m - 1, start, panel.len());
-        let (width, adds) = ((self.n - column).min(V * L::WIDTH), self.accumulate || start > 0);
-        // A weight's gradient is too large for the cache, and its tile is fetched while the sums are made.
-        for i in 0..R {
-            for line in (0..size_of::<[L::Vector; V]>()).step_by(64) {
-                lanes.prefetch::<true, _>(c, ((row + i) * self.c_stride + column) * size_of::<f32>() + line);
-            }
-        }
-        let sums = multiply(lanes, a, panel);
-        // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
-        if width == V * L::WIDTH {
-            let alpha = lanes.splat(self.alpha);
-            for (i, sums) in sums.iter().enumerate() {
-                let out = &mut c[(row + i) * self.c_stride + column..][..V * L::WIDTH];
-                for (part, &sum) in sums.iter().enumerate() {
-                    let out = &mut out[part * L::WIDTH..];
-                    let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
-                    lanes.store(lanes.mul_add(alpha, sum, before), out);
+        let (depth, width, rows) = (panel.len() / strips, V * L::WIDTH, R.min(self.m - row));
+        let (a, adds): ([&[f32]; R], _) = (self.a.several(row, self.m - 1, start, depth), self.accumulate || start > 0);
+        let bytes = [R * self.a.stride, depth, self.a.stride].map(|count| count * size_of::<f32>());
+        let mut next = Ahead::new(bytes, if self.m > CACHED_ROWS { R } else { 0 }, strips);
+        for (index, strip) in panel.chunks_exact(depth).enumerate() {
+            // Memory works while the sums are made: on the next block of B, the next rows of A, and this tile.
+            ahead.fetch(lanes, self.b.elements);
+            next.fetch(lanes, a[0]);
+            let column = column + index * width;
+            let c = &mut c[row * self.c_stride + column..];
+            for i in 0..R {
+                for line in (0..size_of::<[L::Vector; V]>()).step_by(64) {
+                    lanes.prefetch::<true, _>(c, i * self.c_stride * size_of::<f32>() + line);
                 }
             }
-        } else {
-            self.store_edge(bytemuck::cast_slice({ sums }.as_flattened()), V * L::WIDTH, [row, column], adds, c);
+            let sums = multiply(lanes, a, strip);
+            // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
+            if self.n - column >= width && rows == R {
+                let alpha = lanes.splat(self.alpha);
+                for (i, sums) in sums.iter().enumerate() {
+                    let out = &mut c[i * self.c_stride..][..width];
+                    for (part, &sum) in sums.iter().enumerate() {
+                        let out = &mut out[part * L::WIDTH..];
+                        let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
+                        lanes.store(lanes.mul_add(alpha, sum, before), out);
+                    }
+                }
+            } else {
+                self.store_edge(bytemuck::cast_slice({ sums }[..rows].as_flattened()), width, column, adds, c);
+            }
         }
         R
     }
 
-    /// Stores a tile that sticks out past the last column.
+    /// Stores a tile that sticks out past the last row or column.
     #[inline(always)]
-    fn store_edge(&self, sums: &[f32], width: usize, [row, column]: [usize; 2], adds: bool, c: &mut [f32]) {
+    fn store_edge(&self, sums: &[f32], width: usize, column: usize, adds: bool, c: &mut [f32]) {
         for (i, sums) in sums.chunks_exact(width).enumerate() {
-            for (out, sum) in c[(row + i) * self.c_stride..][column..self.n].iter_mut().zip(sums) {
+            for (out, sum) in c[i * self.c_stride..][..self.n - column].iter_mut().zip(sums) {
                 *out = self.alpha * sum + if adds { *out } else { 0.0 };
             }
         }
     }
 }
 
-/// The product of some rows and a panel that is as deep as they are long.
+/// Rows that will soon be read, and are fetched a share at a time.
+struct Ahead {
+    /// The bytes to the next row, of a row, and from row to row.
+    bytes: [usize; 3],
+    rows: usize,
+    share: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn new(bytes: [usize; 3], rows: usize, shares: usize) -> Self {
+        Self { bytes, rows, share: rows.div_ceil(shares) }
+    }
+
+    #[inline(always)]
+    fn fetch<L: Lanes, E>(&mut self, lanes: L, elements: &[E]) {
+        let [next, length, stride] = &mut self.bytes;
+        for _ in 0..self.share.min(self.rows) {
+            for line in 0..length.div_ceil(64) {
+                lanes.prefetch::<false, _>(elements, *next + 64 * line);
+            }
+            (*next, self.rows) = (*next + *stride, self.rows - 1);
+        }
+    }
+}
+
+/// The size of the fewest equal parts of `length` that are at most `most`.
+pub(super) fn even(length: usize, most: usize) -> usize {
+    length.div_ceil(length.div_ceil(most))
+}
+
+/// The product of some rows and a strip that is as deep as they are long.
 #[inline(always)]
 pub(super) fn multiply<L: Lanes, const R: usize, const V: usize>(
     lanes: L,
     a: [&[f32]; R],
-    panel: &[[L::Vector; V]],
+    strip: &[[L::Vector; V]],
 ) -> [[L::Vector; V]; R] {
     let mut sums = [[lanes.splat(0.0); V]; R];
-    for at in 0..panel.len() {
-        for (a, sums) in a.iter().zip(&mut sums) {
-            let a = lanes.splat(a[at]);
-            for (sum, &b) in sums.iter_mut().zip(&panel[at]) {
-                *sum = lanes.mul_add(a, b, *sum);
+    // Four steps to a turn of the loop leave more of the processor's decoding to the arithmetic.
+    let (fours, rest) = strip.as_chunks::<4>();
+    let mut rows: [&[[f32; 4]]; R] = [&[]; R];
+    for (row, a) in rows.iter_mut().zip(a) {
+        *row = &a.as_chunks().0[..fours.len()];
+    }
+    for (at, four) in fours.iter().enumerate() {
+        for (step, b) in four.iter().enumerate() {
+            for (row, sums) in rows.iter().zip(&mut sums) {
+                add_multiple(lanes, row[at][step], b, sums);
             }
         }
     }
+    for (at, b) in (4 * fours.len()..).zip(rest) {
+        for (a, sums) in a.iter().zip(&mut sums) {
+            add_multiple(lanes, a[at], b, sums);
+        }
+    }
     sums
+}
+
+#[inline(always)]
+fn add_multiple<L: Lanes, const V: usize>(lanes: L, a: f32, b: &[L::Vector; V], sums: &mut [L::Vector; V]) {
+    let a = lanes.splat(a);
+    for (sum, &b) in sums.iter_mut().zip(b) {
+        *sum = lanes.mul_add(a, b, *sum);
+    }
 }

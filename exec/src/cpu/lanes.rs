@@ -60,6 +60,17 @@ pub(crate) trait Lanes: Copy {
     }
 }
 
+/// Evaluates a kernel with the instruction set switched on, as a function of its own that has the registers to itself.
+macro_rules! enabled {
+    ($lanes:expr, $kernel:expr) => {
+        $lanes.enabled(
+            #[inline(always)]
+            || $kernel,
+        )
+    };
+}
+pub(super) use enabled;
+
 /// Reads a `T` from the start of `elements`, aligned or not.
 #[inline(always)]
 pub(super) fn read<E: Pod, T: Pod>(elements: &[E]) -> T {

@@ -6,8 +6,8 @@
 
 use std::ops::Range;
 
-use super::{Conv, even};
-use crate::cpu::gemm::{Rows, multiply};
+use super::Conv;
+use crate::cpu::gemm::{Rows, even, multiply};
 use crate::cpu::lanes::{Element, Lanes, MAX_WIDTH};
 use crate::cpu::spatial::planes::spaced;
 use crate::cpu::spatial::window::{Axis, Geometry, within};

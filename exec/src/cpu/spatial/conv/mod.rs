@@ -48,8 +48,3 @@ impl Conv<'_> {
         self.bias.map_or(0.0, |bias| bias[channel])
     }
 }
-
-/// The size of the fewest equal parts of `length` that are at most `most`.
-fn even(length: usize, most: usize) -> usize {
-    length.div_ceil(length.div_ceil(most))
-}

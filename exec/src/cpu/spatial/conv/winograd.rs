@@ -8,8 +8,9 @@
 
 use std::ops::Range;
 
-use super::{Conv, even};
-use crate::cpu::lanes::{Element, Lanes, MAX_WIDTH};
+use super::Conv;
+use crate::cpu::gemm::even;
+use crate::cpu::lanes::{Element, Lanes, MAX_WIDTH, enabled};
 use crate::cpu::spatial::planes::{Planes, scatter};
 use crate::cpu::spatial::window::Axis;
 
@@ -77,15 +78,6 @@ impl Conv<'_> {
         let (filters, sums) =
             (&mut Points::new(filters, 2 * channels), &mut Points::new(sums, 2 * tiles.next_multiple_of(GANG)));
         let pixels = bytemuck::cast_slice_mut(pixels);
-        // Each is a function of its own, with the registers to itself.
-        macro_rules! enabled {
-            ($kernel:expr) => {
-                lanes.enabled(
-                    #[inline(always)]
-                    || $kernel,
-                )
-            };
-        }
         for first in (0..all).step_by(tiles) {
             for start in (0..self.inputs).step_by(channels) {
                 let block = &Block {
@@ -93,11 +85,11 @@ impl Conv<'_> {
                     tiles: first..all.min(first + tiles),
                     channels: start..self.inputs.min(start + channels),
                 };
-                enabled!(self.transform_patches(lanes, block, patches, pixels));
+                enabled!(lanes, self.transform_patches(lanes, block, patches, pixels));
                 for channel in (0..self.outputs).step_by(2 * L::WIDTH) {
-                    enabled!(self.transform_filters(lanes, block, channel, filters, pixels));
-                    enabled!(self.multiply_points(lanes, block, channel, [patches, filters], sums));
-                    enabled!(self.transform_sums(lanes, block, channel, sums, pixels, out));
+                    enabled!(lanes, self.transform_filters(lanes, block, channel, filters, pixels));
+                    enabled!(lanes, self.multiply_points(lanes, block, channel, [patches, filters], sums));
+                    enabled!(lanes, self.transform_sums(lanes, block, channel, sums, pixels, out));
                 }
             }
         }
