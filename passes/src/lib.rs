@@ -36,6 +36,7 @@ mod text;
 mod time;
 mod train;
 mod widen;
+mod windows;
 
 pub use arena::Memory;
 pub use check::check;

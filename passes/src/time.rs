@@ -5,7 +5,7 @@ use shardwright_ir::{Binary, Collective, DType, Graph, Layout, Op, Shape, Tensor
 use smallvec::SmallVec;
 
 use crate::widen::is_widened;
-use crate::{Action, Instruction, Program};
+use crate::{Action, Instruction, Program, windows};
 
 /// The value whose bytes a value shares if nothing converts it: itself, or what it reshapes or updates in place.
 pub fn storage(graph: &Graph, mut value: ValueId) -> ValueId {
@@ -178,13 +178,17 @@ fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
             kernel.matrix_units = true;
             4.0 * out * window.map_or(mean, |window| mean.min(window as f64))
         }
-        Op::Conv { .. } => {
+        Op::Conv { window, .. } => {
             let (weight, out_shape) = (shape(1), shape(result));
             let (depth, places) = (weight[1..].iter().product::<usize>(), out_shape[2..].iter().product::<usize>());
             kernel.matmul = Some([1, out_shape[0] * places, out_shape[1], depth].map(|size| size as u64));
+            kernel.cpu_flops = Some(windows::convolution(window, &shape(0), &weight, &out_shape));
             2.0 * out * depth as f64
         }
-        Op::Pool { window, .. } => out * window.kernel.iter().map(|&length| length as f64).product::<f64>(),
+        Op::Pool { window, .. } => {
+            kernel.cpu_flops = Some(windows::sliding(window, &shape(0), &shape(result)));
+            out * window.kernel.iter().map(|&length| length as f64).product::<f64>()
+        }
         Op::Embedding | Op::Select | Op::Slice { .. } | Op::Gather { .. } | Op::GatherNd { .. } => {
             touched[0] = touched[0].min(out);
             0.0

@@ -27,12 +27,23 @@ pub struct Kernel {
     pub matrix_units: bool,
     /// Whether it is part of a training step, in which a GPU sustains less than it reaches on a lone kernel.
     pub training: bool,
+    /// What it costs a CPU in place of `flops`, as operations of a plain matmul, where a CPU has a method of its own.
+    pub cpu_flops: Option<f64>,
 }
 
 impl Kernel {
     /// A kernel that streams no weights and uses no matrix units. Set the other fields for one that does.
     pub const fn new(dtype: DType, flops: f64, bytes: f64) -> Self {
-        Self { dtype, flops, bytes, streamed_bytes: 0.0, matmul: None, matrix_units: false, training: false }
+        Self {
+            dtype,
+            flops,
+            bytes,
+            streamed_bytes: 0.0,
+            matmul: None,
+            matrix_units: false,
+            training: false,
+            cpu_flops: None,
+        }
     }
 
     /// The operations that are carried out when m, n and k are rounded up to `tile`.
@@ -79,8 +90,10 @@ fn on_gpu(gpu: &Gpu, kernel: &Kernel) -> f64 {
 }
 
 fn on_cpu(cpu: &Cpu, ranks: usize, kernel: &Kernel) -> f64 {
-    let compute =
-        kernel.padded_flops([1; 3]) / kernel.rate(cpu.matmul_flops, cpu.attention_efficiency, cpu.other_flops);
+    let compute = match kernel.cpu_flops {
+        Some(flops) => flops / cpu.matmul_flops,
+        None => kernel.padded_flops([1; 3]) / kernel.rate(cpu.matmul_flops, cpu.attention_efficiency, cpu.other_flops),
+    };
     let bytes = kernel.bytes.max(0.0);
     let streamed = kernel.streamed_bytes.max(0.0).min(bytes);
     let share = cpu.total_memory_bandwidth.map_or(f64::INFINITY, |total| total / ranks as f64);
