@@ -5,7 +5,7 @@ use shardwright_rules::Rules;
 
 use crate::dice::for_cases;
 use crate::plans::{Expected, Placed, Planner};
-use crate::sketch::{KINDS, Sketch};
+use crate::sketch::{KINDS, SPATIAL_KINDS, Sketch};
 
 /// An op, and the two nodes that come with it if it is a cross-entropy.
 fn with_helpers(graph: &Graph, value: ValueId) -> Vec<ValueId> {
@@ -14,7 +14,7 @@ fn with_helpers(graph: &Graph, value: ValueId) -> Vec<ValueId> {
 }
 
 fn every_strategy_is_right(meshes: &[&str], cases: u32) {
-    for kind in 0..KINDS {
+    for kind in 0..KINDS + SPATIAL_KINDS {
         for_cases(cases, |dice| {
             // The seed is the same for every kind, and the meshes and shapes should not be.
             (0..kind).for_each(|_| _ = dice.below(1));

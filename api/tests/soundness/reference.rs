@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_ir::{Binary, Graph, Op, Reduction, Scalar, Tensor, Unary};
+use shardwright_ir::{Binary, Graph, Op, Pooling, Reduction, Scalar, Tensor, Unary, Window};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Array {
@@ -154,8 +154,43 @@ fn element(op: &Op, x: &[&Array], index: &[usize], kept: &dyn Fn(Scalar, &[usize
             let writer = (0..x[1].shape[1]).rfind(|&token| x[2].at(&[index[0], token]) as usize == index[1]);
             writer.map_or(x[0].at(index), |token| x[1].at(&with(index, 1, token)))
         }
+        Op::Conv { ref window, groups, .. } => {
+            let (inputs, group) = (x[1].shape[1], index[1] / (x[1].shape[0] / groups));
+            let term = |at: &Vec<usize>| {
+                let pixel = tap(x[0], window, &with(index, 1, group * inputs + at[0]), &at[1..]);
+                pixel.unwrap_or(0.0) * x[1].at(&[&index[1..2], at].concat())
+            };
+            indices(&x[1].shape[1..]).iter().map(term).sum::<f64>() + x.get(2).map_or(0.0, |bias| bias.at(&index[1..2]))
+        }
+        Op::Pool { pooling, ref window, .. } => {
+            let taps = indices(&window.kernel);
+            let pixels: Vec<f64> = taps.iter().filter_map(|at| tap(x[0], window, index, at)).collect();
+            let is_padded = |at: &&Vec<usize>| {
+                let end = |dim: usize| x[0].shape[2 + dim] + window.pads[dim][0] + window.pads[dim][1];
+                (0..at.len())
+                    .all(|dim| index[2 + dim] * window.strides[dim] + at[dim] * window.dilations[dim] < end(dim))
+            };
+            match pooling {
+                Pooling::Max => pixels.into_iter().fold(f64::NEG_INFINITY, f64::max),
+                Pooling::Mean => pixels.iter().sum::<f64>() / pixels.len() as f64,
+                _ => pixels.iter().sum::<f64>() / taps.iter().filter(is_padded).count() as f64,
+            }
+        }
+        Op::BatchNorm { epsilon, .. } => {
+            let [weight, bias, mean, variance] = [1, 2, 3, 4].map(|operand| x[operand].at(&index[1..2]));
+            (x[0].at(index) - mean) / (variance + f64::from(epsilon.get())).sqrt() * weight + bias
+        }
         _ => panic!("the reference lacks {op}"),
     }
+}
+
+/// The element under one tap of the window of an output, unless that is padding.
+fn tap(x: &Array, window: &Window, output: &[usize], tap: &[usize]) -> Option<f64> {
+    let place = |dim: usize| {
+        let padded = output[2 + dim] * window.strides[dim] + tap[dim] * window.dilations[dim];
+        padded.checked_sub(window.pads[dim][0]).filter(|&place| place < x.shape[2 + dim])
+    };
+    Some(x.at(&[&output[..2], &(0..tap.len()).map(place).collect::<Option<Vec<_>>>()?].concat()))
 }
 
 fn softmax(scores: &[f64]) -> Vec<f64> {

@@ -1,6 +1,7 @@
 //! Random graphs, with data for them.
 
 mod lesson;
+mod spatial;
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -14,6 +15,8 @@ use crate::dice::Dice;
 
 /// The kinds of op that [`Sketch::op`] adds.
 pub(crate) const KINDS: usize = 19;
+/// The kinds after those, which have no gradient.
+pub(crate) const SPATIAL_KINDS: usize = 5;
 const BOUND: usize = 6;
 
 pub(crate) struct Sketch<'a> {
@@ -156,6 +159,7 @@ impl<'a> Sketch<'a> {
             0..5 => self.arithmetic(kind),
             5..10 => self.by_dim(kind),
             13 if self.trains => self.by_token(15),
+            KINDS.. => self.spatial(kind - KINDS),
             16 | 17 => self.by_element(kind),
             _ => self.by_token(kind),
         };
