@@ -17,7 +17,7 @@ usage: cargo xtask TASK [ARGUMENTS]
   test               run the tests; they need no network and no files outside the checkout
   ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
   run-example NAME   build an example optimised, and run it
-  bench [NAME]       measure run, search or train beside the peers, and compare with the targets
+  bench [NAME]       measure run, networks, search or train beside the peers, and compare with the targets
   solve FILE         solve a problem file
   fit                fit the cost models to published measurements";
 

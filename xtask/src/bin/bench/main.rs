@@ -1,6 +1,7 @@
 //! Measures Shardwright beside its peers in one run, and compares the ratios with the targets.
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
+mod networks;
 mod run;
 mod search;
 #[path = "../../shell.rs"]
@@ -31,10 +32,14 @@ fn bench() -> Result<()> {
     let mut targets = Targets::default();
     for &name in if names.is_empty() { &["search", "run", "train"] } else { &names[..] } {
         match name {
-            "run" => run::bench(&mut targets, peers)?,
+            "run" => {
+                run::bench(&mut targets, peers)?;
+                networks::bench(&mut targets, peers)?;
+            }
+            "networks" => networks::bench(&mut targets, peers)?,
             "search" => search::bench(&mut targets, peers)?,
             "train" => train::bench(&mut targets, peers)?,
-            _ => bail!("unknown benchmark `{name}`\nusage: cargo xtask bench [run|search|train] [--no-peers]"),
+            _ => bail!("unknown benchmark `{name}`\nusage: cargo xtask bench [run|networks|search|train] [--no-peers]"),
         }
     }
     let missed = targets.report();
