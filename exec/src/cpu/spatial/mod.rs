@@ -5,26 +5,31 @@ mod planes;
 mod pool;
 mod window;
 
+use std::alloc::{Layout, handle_alloc_error};
+
+use memmap2::MmapMut;
 use shardwright_ir::{Error, Pooling, Window};
 
 use self::conv::Conv;
 use self::pool::Fold;
 use self::window::{Axis, Geometry};
-use super::lanes::{Lanes, MAX_WIDTH};
+use super::lanes::Lanes;
 use super::{Call, no_kernel};
 
-/// The working room of these ops. A model without them never touches its pages.
-pub(super) struct Room(Box<[f32]>);
+const ROOM: usize = if conv::ROOM > planes::ROOM { conv::ROOM } else { planes::ROOM };
+
+/// The working room of these ops. It is a mapping of its own, so that a model without them never pays for its pages.
+pub(super) struct Room(MmapMut);
 
 impl Room {
     pub(super) fn new() -> Self {
-        Self(vec![0.0; conv::ROOM.max(planes::ROOM) + 2 * MAX_WIDTH].into())
+        let layout = Layout::new::<[f32; ROOM]>();
+        Self(MmapMut::map_anon(layout.size()).unwrap_or_else(|_| handle_alloc_error(layout)))
     }
 
     /// Whole vectors, aligned for any instruction set.
     fn aligned(&mut self) -> &mut [f32] {
-        let misplaced = self.0.as_ptr().addr() / size_of::<f32>() % MAX_WIDTH;
-        self.0[MAX_WIDTH - misplaced..].as_chunks_mut::<MAX_WIDTH>().0.as_flattened_mut()
+        bytemuck::cast_slice_mut(&mut self.0)
     }
 }
 
