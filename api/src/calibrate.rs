@@ -26,6 +26,7 @@ const ACTIVATION: usize = 1 << 16;
 
 /// Measures this machine as a cluster of so many CPU ranks, by default one a core. It takes a few seconds.
 pub fn calibrate(ranks: Option<usize>) -> Result<Cluster, Error> {
+    crate::job::check_alone("`calibrate`")?;
     let ranks = ranks.unwrap_or_else(machine::cores);
     let mut measured = CpuMeasurements::default();
     (measured.ranks, measured.memory_per_rank) = (ranks, machine::cluster(ranks)?.memory());

@@ -8,6 +8,7 @@ use serde::Serialize;
 use shardwright_ir::Weights;
 use shardwright_models::{Model, TextStream, Tokenizer};
 
+use crate::job::{self, common_plan};
 use crate::planning::plan_stored;
 use crate::workload::Workload;
 use crate::{Error, ErrorKind, Generator, Options, Planned, Report};
@@ -102,7 +103,7 @@ pub fn generate(
     // This fails before any weight is fetched.
     let steps = prompts.steps(workload, options.max_new_tokens, "plan")?;
     let checkpoint = model.checkpoint()?;
-    let planned = plan_stored(model, &sized, Some(&checkpoint))?;
+    let planned = common_plan(model, &sized, Some(&checkpoint), || plan_stored(model, &sized, Some(&checkpoint)))?;
     continue_prompts(&planned, &checkpoint, &prompts, steps, generation, on_text)
 }
 
@@ -152,6 +153,7 @@ pub(crate) fn continue_prompts(
     mut on_text: impl FnMut(usize, &str),
 ) -> Result<Generated, Error> {
     let mut generator = Generator::new(planned, weights)?;
+    job::agree("prompt or sampling", (prompts, ends, steps, temperature, seed))?;
     let mut streams: Vec<Option<TextStream>> = prompts.iter().map(|prompt| Some(tokenizer.stream(prompt))).collect();
     let mut sequences = vec![Sequence::default(); prompts.len()];
     let mut random: Vec<ChaCha8Rng> = (0..prompts.len() as u64).map(|row| sampler(seed, row)).collect();

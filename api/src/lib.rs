@@ -26,6 +26,9 @@ mod forward;
 mod generate;
 mod generator;
 mod hints;
+mod job;
+#[cfg(unix)]
+mod launch;
 mod machine;
 mod options;
 mod partition;
@@ -51,6 +54,8 @@ pub use files::{open_cluster, save_cluster};
 pub use generate::{Generated, Generation, Sequence, generate};
 pub use generator::Generator;
 pub use hints::{Hints, Style};
+#[cfg(unix)]
+pub use launch::{Backend, Launch, launch, relay};
 pub use options::{Options, SearchProgress};
 pub use partition::{Device, LoadedRank, Partition, Partitioned, load_partition, partition};
 pub use plan_file::PlanFile;

@@ -147,7 +147,7 @@ impl Options {
     pub(crate) fn check_runs_here(&self, verb: &str) -> Result<Cluster, Error> {
         let cluster = self.plan.as_ref().map_or_else(|| self.devices(), |file| file.cluster())?;
         if cluster.is_cpu() {
-            return Ok(cluster);
+            return crate::job::check_ranks(cluster.devices()).map(|()| cluster);
         }
         let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
         Err(Error::bad(cause).help(format!("use --ranks to {verb} here, or `plan` to plan for a cluster")))

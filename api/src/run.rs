@@ -51,7 +51,8 @@ pub fn run(model: &Model, options: &Options, inputs: &Tensors) -> Result<Ran, Er
     Dims::bind(model, options, Some(inputs))?;
     model.is_language_model().then(|| token_ids(inputs, model.vocabulary())).transpose()?;
     let checkpoint = model.checkpoint()?;
-    run_once(&plan_forward(model, options, Some(inputs), Some(&checkpoint))?, &checkpoint, inputs)
+    let search = || plan_forward(model, options, Some(inputs), Some(&checkpoint));
+    run_once(&crate::job::common_plan(model, options, Some(&checkpoint), search)?, &checkpoint, inputs)
 }
 
 pub(crate) fn run_once(planned: &Planned, weights: &dyn Weights, inputs: &Tensors) -> Result<Ran, Error> {

@@ -43,6 +43,7 @@ pub struct Verified {
 /// The default tolerance is 0.001 in f32. In 16 bits, where sums in another order round differently, it is a share
 /// of the largest value: a tenth in bf16, and an eightieth in f16 unless it trains.
 pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Result<Verified, Error> {
+    crate::job::check_alone("`verify`")?;
     if let Some(tolerance) = tolerance.filter(|tolerance| !(tolerance.is_finite() && *tolerance >= 0.0)) {
         return Err(Error::bad(format!("the tolerance is {tolerance}, and must be 0 or more")));
     }

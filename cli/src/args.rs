@@ -7,6 +7,7 @@ use shardwright::ir::Collective;
 use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
+use crate::job::Launch;
 use crate::partition::Write;
 use crate::planning::{Planning, device, positive};
 use crate::run::{Run, Sample};
@@ -81,6 +82,11 @@ pub(crate) enum Command {
     Partition(Write),
     /// Train a model on ranks of this machine
     Train(Train),
+    /// Start a command of ours, or any program, as several ranks
+    Launch(Launch),
+    /// Run one rank for `launch`
+    #[command(hide = true)]
+    Relay { arguments: Vec<std::ffi::OsString> },
     /// Predict the time of one collective over a whole cluster
     Cost {
         /// all-reduce, all-gather, reduce-scatter, all-to-all or permute

@@ -1,11 +1,12 @@
 //! The `shardwright` command: a thin wrapper around the library of the same name.
 //!
-//! Results go to stdout; progress, logs and errors go to stderr.
+//! Results go to stdout; progress, logs and errors go to stderr. In a job, only rank 0 prints.
 
 mod args;
 mod commands;
 mod explain;
 mod hints;
+mod job;
 mod partition;
 mod planning;
 mod progress;
@@ -15,10 +16,10 @@ mod train;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
-use shardwright::ErrorKind;
+use clap::{CommandFactory, FromArgMatches};
+use shardwright::{ErrorKind, Job};
 
-use crate::args::Cli;
+use crate::args::{Cli, Command};
 
 /// Why a command did not finish, with its exit status.
 struct Failure {
@@ -46,6 +47,9 @@ impl From<io::Error> for Failure {
 
 /// Writes to stdout. A reader that has gone, as `head` does, has all that it wanted.
 fn print(text: &str) -> io::Result<()> {
+    if !job::is_first() {
+        return Ok(());
+    }
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
@@ -55,23 +59,39 @@ fn print(text: &str) -> io::Result<()> {
 
 /// Writes a line to stderr. If that fails, there is nowhere left to say so.
 fn log(line: &str) {
-    let _ = writeln!(io::stderr(), "{line}");
+    if job::is_first() {
+        let _ = writeln!(io::stderr(), "{line}");
+    }
+}
+
+/// Any rank may have to tell of a failure, but stdout is for rank 0 alone.
+fn report(message: &str, json: bool) {
+    let _ = io::stderr().write_all(format!("error: {message}\n").as_bytes());
+    if json && job::is_first() {
+        let _ = writeln!(io::stdout(), "{}", serde_json::json!({ "error": message }));
+    }
 }
 
 fn main() -> ExitCode {
-    let (json, outcome) = match Cli::try_parse() {
-        Ok(cli) => (cli.json, commands::run(cli.command, cli.json)),
-        Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
-            let message = error.to_string();
-            (true, Err(Failure::bad_input(message.trim_start_matches("error: ").trim_end())))
+    let parsed = Cli::command().try_get_matches().and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let json = parsed.as_ref().map_or_else(|_| std::env::args_os().any(|word| word == "--json"), |(cli, _)| cli.json);
+    Job::report_failure_with(move |message| report(message, json));
+    let is_launcher = matches!(parsed, Ok((Cli { command: Command::Launch(_) | Command::Relay { .. }, .. }, _)));
+    let outcome = match parsed {
+        Ok((cli, _)) if is_launcher => commands::run(cli.command, json),
+        Ok((cli, matches)) => job::join(&cli.command, matches.subcommand_name().unwrap_or_default())
+            .and_then(|has_part| if has_part { commands::run(cli.command, json) } else { Ok(ExitCode::SUCCESS) }),
+        Err(error) if error.use_stderr() && (json || Job::launched_rank().is_some()) => {
+            Err(Failure::bad_input(error.to_string().trim_start_matches("error: ").trim_end()))
         }
+        Err(_) if !job::is_first() => Ok(ExitCode::SUCCESS),
         Err(error) => error.exit(),
     };
     outcome.unwrap_or_else(|Failure { status, message }| {
-        log(&format!("error: {message}"));
-        if json {
-            let _ = print(&format!("{}\n", serde_json::json!({ "error": message })));
+        if !is_launcher && let Ok(Some(job)) = Job::current() {
+            job.abort(status, &message);
         }
+        report(&message, json);
         ExitCode::from(status)
     })
 }

@@ -12,13 +12,15 @@ const QUIET: Duration = Duration::from_millis(300);
 
 fn bar(total: u64, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear)
+    let bar = if crate::job::is_first() { ProgressBar::new(total) } else { ProgressBar::hidden() };
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// A bar for each file that is downloaded; in a log, a line.
 pub(crate) fn downloads() -> Progress {
     let current = Mutex::new(None::<ProgressBar>);
     Progress::new(move |file, done, total| {
+        crate::job::keep_alive();
         let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
         current.take_if(|bar| bar.message() != file);
         let start = || {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use shardwright::{Model, Options, format_seconds, load_tensors, save_tensors};
 
 use crate::commands::open;
+use crate::job::is_first;
 use crate::planning::Planning;
 use crate::{Failure, log};
 
@@ -42,7 +43,7 @@ impl Run {
     /// The JSON and the text.
     pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
         let inputs = load_tensors(&self.input)?;
-        self.check_output()?;
+        is_first().then(|| self.check_output()).transpose()?;
         let ran = match crate::partition::named(&self.planning)? {
             Some(partition) => partition.run(&self.planning.options()?, &inputs)?,
             None => {
@@ -50,7 +51,7 @@ impl Run {
                 shardwright::run(&model, &options, &inputs)?
             }
         };
-        save_tensors(&ran.outputs, &self.output)?;
+        is_first().then(|| save_tensors(&ran.outputs, &self.output)).transpose()?;
         let (seconds, plan) = (format_seconds(ran.seconds), &ran.plan);
         log(&format!("wrote {} after {seconds} on {}", self.output.display(), plan.cluster));
 

@@ -1,4 +1,4 @@
-//! The checks beyond `cargo xtask test`. They need the network, Python and Chromium.
+//! The checks beyond `cargo xtask test`. They need the network, Python, Chromium and Open MPI.
 
 use std::process::Command;
 
@@ -23,6 +23,8 @@ pub(crate) fn run_all() -> Result<()> {
         Some(folder) => run(slow.env("SHARDWRIGHT_SHARED", folder))?,
         None => run(slow.args(["--skip", "real_configs"]))?,
     }
+    // With the packages of `cargo xtask test`, so that only the crates that have the feature are built again.
+    run(&mut cargo("test --locked --workspace --features mpi --test processes -- --include-ignored --test-threads 3"))?;
     crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
     if let Some(shared) = shared {
         run(tool("fit").arg("--check").arg(shared.join("measured")))?;

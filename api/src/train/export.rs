@@ -2,26 +2,56 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
+use shardwright_exec::Job;
 use shardwright_ir::{Graph, Tensor};
 use shardwright_models::Model;
 
 use super::tensors::{HEADER_START, TensorFile};
-use crate::Error;
 use crate::folder::{Folder, names, sync};
+use crate::{Error, job};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const STAGING: &str = ".shardwright-partial";
+
+/// Exports a model. In a job every process has one and makes the same calls, and the first writes.
+pub(super) struct Exporter {
+    path: PathBuf,
+    target: Option<Target>,
+}
+
+impl Exporter {
+    pub(super) fn claim(path: &Path, model: &Model) -> Result<Self, Error> {
+        let mut target = None;
+        job::once("folder to export to", || Target::claim(path, model).map(|claimed| target = Some(claimed)))?;
+        Ok(Self { path: path.to_owned(), target })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// `weight` gives each of the graph's weights, whole and in f32. A tied one is one weight there, and so here.
+    pub(super) fn export(&self, graph: &Graph, weight: impl Fn(&str) -> Result<Tensor, Error>) -> Result<(), Error> {
+        let mut weights = graph.parameters().map(|value| weight(graph.node(value).path()));
+        let written = self.target.as_ref().map_or(Ok(()), |target| target.write(graph, &mut weights));
+        // All ranks gather each weight together, whether or not it is written.
+        if Job::current()?.is_some() {
+            weights.try_for_each(|weight| weight.map(drop))?;
+        }
+        job::once("export", || written)
+    }
+}
 
 /// A folder that a model will be exported to.
 ///
 /// The folder itself is never replaced, since it may be a mount point or someone's working directory. Whole files are
 /// renamed into it, the config last, and without a config nothing takes it for a model. An earlier export of the same
 /// model differs only in its weights, so one rename replaces it.
-pub(super) struct Exporter {
+struct Target {
     folder: Folder,
     /// All files but the weights, with the config last.
     companions: Vec<(String, Vec<u8>)>,
@@ -33,9 +63,9 @@ pub(super) fn config(companions: &[(String, Vec<u8>)]) -> Map<String, Value> {
     text.and_then(|(_, text)| serde_json::from_slice(text).ok()).unwrap_or_default()
 }
 
-impl Exporter {
+impl Target {
     /// Fails unless the folder is new or empty, or holds an export of the same model.
-    pub(super) fn claim(path: &Path, model: &Model) -> Result<Self, Error> {
+    fn claim(path: &Path, model: &Model) -> Result<Self, Error> {
         let mut companions = model.companion_files()?;
         let mut config = config(&companions);
         // The master weights are exported as they are: a short run's updates would round away in 16 bits.
@@ -59,19 +89,20 @@ impl Exporter {
         Ok(Self { folder, companions })
     }
 
-    pub(super) fn path(&self) -> &Path {
+    fn path(&self) -> &Path {
         self.folder.path()
     }
 
-    /// `weight` gives each of the graph's weights, whole and in f32. A tied one is one weight there, and so here.
-    pub(super) fn export(&self, graph: &Graph, weight: impl Fn(&str) -> Result<Tensor, Error>) -> Result<(), Error> {
+    fn write(&self, graph: &Graph, tensors: impl Iterator<Item = Result<Tensor, Error>>) -> Result<(), Error> {
         let staging = self.path().join(STAGING);
         let write = || {
             fs::create_dir_all(&staging)?;
             let weights =
                 || graph.parameters().map(|value| (graph.node(value).path(), graph.ty(value).shape(&[]).to_vec()));
             let mut file = TensorFile::create(&staging.join(WEIGHTS), weights())?;
-            weights().try_for_each(|(name, _)| file.write(name, weight(name).map_err(io::Error::other)?.bytes()))?;
+            weights()
+                .zip(tensors)
+                .try_for_each(|((name, _), tensor)| file.write(name, tensor.map_err(io::Error::other)?.bytes()))?;
             file.finish()?;
             for (name, bytes) in &self.companions {
                 let mut file = File::create(staging.join(name))?;

@@ -21,7 +21,7 @@ use self::export::Exporter;
 use self::ranks::Ranks;
 pub use self::settings::TrainSettings;
 use crate::planning::plan_stored;
-use crate::{Error, ErrorKind, Options, Report, SeededWeights, format_bytes};
+use crate::{Error, ErrorKind, Options, Report, SeededWeights, format_bytes, job};
 
 /// One step of training.
 #[derive(Clone, Debug, Serialize)]
@@ -73,6 +73,9 @@ pub struct Trained {
 ///
 /// The settings, all of the data, the checkpoint to resume and the folders to write are checked before the first step.
 ///
+/// In a [`Job`](crate::Job) every rank makes this call, and gets the same events. Each writes its own shard of a
+/// checkpoint, so all must see the same folder; rank 0 writes the export.
+///
 /// ```no_run
 /// use shardwright::{Model, Options, Progress, TrainEvent, TrainSettings};
 ///
@@ -96,11 +99,15 @@ pub fn train(
     model.check_language_model()?;
     settings.check()?;
     sizes::check_runs_here(options)?;
+    // Hosts may have the same files under other paths. The rest is compared as it is used.
+    let wanted = [&settings.save, &settings.resume, &settings.export].map(Option::is_some);
+    job::agree("use of --steps, --save, --resume and --export", (settings.steps, settings.save_every, wanted))?;
     let stored = settings.resume.as_deref().map(Stored::open).transpose()?;
     let mut run = starting_point(model, settings, stored.as_ref())?;
     let data = settings.data.as_deref().map(|path| read(path, model, &mut on_event)).transpose()?;
     let mut notes = Vec::from_iter(data.as_ref().and_then(Data::note));
     let digest = data.as_ref().map_or_else(|| run.data_digest.clone(), Data::digest);
+    job::agree("training data", &digest)?;
     let same_data = digest == run.data_digest;
     if !same_data {
         (run.data_digest, run.data_cursor) = (digest, 0);
@@ -111,7 +118,8 @@ pub fn train(
     let exporter = settings.export.as_deref().map(|path| Exporter::claim(path, model)).transpose()?;
 
     let checkpoint = model.has_files().then(|| model.checkpoint()).transpose()?;
-    let planned = plan_stored(model, &options, checkpoint.as_ref())?;
+    let search = || plan_stored(model, &options, checkpoint.as_ref());
+    let planned = job::common_plan(model, &options, checkpoint.as_ref(), search)?;
     let sizes = planned.subject.workload.zip(planned.plan.training);
     let (workload, training) = sizes.ok_or_else(|| Error::bad("the plan is not for training a language model"))?;
     data.iter().try_for_each(|data| sizes::check_planned(data, workload))?;

@@ -15,7 +15,7 @@ const DEFAULT_SEQ: usize = 2048;
 pub(super) fn check_runs_here(options: &Options) -> Result<(), Error> {
     let cluster = options.plan.as_ref().map_or_else(|| options.devices(), |file| file.cluster())?;
     if cluster.is_cpu() {
-        return Ok(());
+        return crate::job::check_ranks(cluster.devices());
     }
     let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
     Err(Error::bad(cause).help("use --ranks to train here, or `plan --train` to plan for a cluster"))

@@ -62,6 +62,10 @@ impl Launcher {
 
     #[cfg(feature = "mpi")]
     fn open(&self) -> Result<Arc<dyn Wire>, Error> {
+        // Open MPI would end the process, and advise building it anew.
+        if self.name == "srun" && std::env::var_os("PMIX_RANK").is_none() {
+            return Err(self.refusal("gave them no way to find each other", "use `srun --mpi=pmix`"));
+        }
         Ok(Arc::new(super::mpi::Mpi::open()?))
     }
 

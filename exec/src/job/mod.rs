@@ -154,9 +154,9 @@ impl Job {
 
     /// Has the failure that ends a job told to `report`, and not printed on stderr. Only the first call counts.
     ///
-    /// It gets the rank that it runs on, which is 0 unless that one is lost, and the message.
-    pub fn report_failure_with(report: fn(usize, &str)) {
-        let _ = watchdog::REPORTER.set(report);
+    /// It runs on rank 0, unless that one is lost.
+    pub fn report_failure_with(report: impl Fn(&str) + Send + Sync + 'static) {
+        let _ = watchdog::REPORTER.set(Box::new(report));
     }
 
     /// The rank that a launcher gave this process, if it started several. It does not join the job.

@@ -43,7 +43,7 @@ impl Roll {
                 _ => named(&missing),
             };
             let help = format!("every rank must call `Job::current` before any slow work; or raise {TIMEOUT}");
-            report(rank, &format!("{who} did not join the job within {} s\n  help: {help}", limit.as_secs_f64()));
+            report(&format!("{who} did not join the job within {} s\n  help: {help}", limit.as_secs_f64()));
             system::exit_now(1);
         });
         Self { _connected: connected, mark: own }

@@ -37,6 +37,15 @@ pub(super) fn time_of_other_threads() -> Option<Duration> {
     None
 }
 
+/// Whether a thread of this process is waiting for a disk, as it may for minutes after writing a checkpoint.
+pub(super) fn waits_for_disk() -> bool {
+    let waits = |task: fs::DirEntry| {
+        let text = fs::read_to_string(task.path().join("stat")).unwrap_or_default();
+        text.rsplit_once(") ").is_some_and(|(_name, state)| state.starts_with('D'))
+    };
+    fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.flatten().any(waits))
+}
+
 /// Has `handler` called as the process exits, with the status. Only glibc tells it; elsewhere it is given as 0.
 pub(super) fn at_exit(handler: fn(i32)) {
     static HANDLER: OnceLock<fn(i32)> = OnceLock::new();

@@ -28,11 +28,12 @@ const HEARING: Duration = Duration::from_secs(1);
 pub(super) const GRACE: Duration = Duration::from_secs(3);
 const NOBODY: usize = usize::MAX;
 
-pub(super) static REPORTER: OnceLock<fn(usize, &str)> = OnceLock::new();
+type Reporter = Box<dyn Fn(&str) + Send + Sync>;
+pub(super) static REPORTER: OnceLock<Reporter> = OnceLock::new();
 
-pub(super) fn report(rank: usize, message: &str) {
+pub(super) fn report(message: &str) {
     match REPORTER.get() {
-        Some(report) => report(rank, message),
+        Some(report) => report(message),
         // The process is about to end, so there is no caller to return an error to.
         None => drop(std::io::stderr().write_all(format!("error: {message}\n").as_bytes())),
     }
@@ -190,7 +191,7 @@ impl Watchdog {
             now += std::mem::replace(&mut last, Instant::now()).elapsed().min(4 * TICK);
             if self.closed.load(Relaxed) {
                 if now - *closed.get_or_insert(now) > self.limits.start() {
-                    report(self.wire.rank(), "the work is done, but some rank did not leave the job");
+                    report("the work is done, but some rank did not leave the job");
                     system::exit_now(1);
                 }
                 continue;
@@ -199,7 +200,8 @@ impl Watchdog {
             // A thread that only wakes to look at something uses less than a thousandth of a core.
             let time = system::time_of_other_threads();
             let computes = time.is_none_or(|time| time.saturating_sub(used) >= self.limits.stalled / 1000);
-            if self.alive.swap(false, Relaxed) || computes || peer != NOBODY || wait != vigil.wait {
+            let is_busy = computes || now - worked >= self.limits.stalled / 4 && system::waits_for_disk();
+            if self.alive.swap(false, Relaxed) || is_busy || peer != NOBODY || wait != vigil.wait {
                 (worked, used) = (now, time.unwrap_or_default());
             }
             if peer == NOBODY || wait != vigil.wait {
@@ -263,8 +265,9 @@ impl Watchdog {
             return;
         }
         let who = if is_common { String::new() } else { format!("rank {} failed: ", first.rank) };
-        report(rank, &format!("{who}{}", first.cause));
-        // The launcher may be gone too.
+        report(&format!("{who}{}", first.cause));
+        // The launcher gets time to pass that on, before its own notice. It may also be gone, and never end this rank.
+        thread::sleep(2 * TICK);
         let status = first.status;
         let _ = thread::Builder::new().spawn(move || {
             thread::sleep(GRACE);

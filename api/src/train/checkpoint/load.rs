@@ -7,11 +7,12 @@ use std::sync::{Mutex, PoisonError};
 
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
+use shardwright_exec::Job;
 use shardwright_ir::{self as ir, DType, Graph, Optimizer, Weights};
 
 use super::manifest::{self, Manifest, Piece, RESTORE, RankFile, Run, Sharded};
 use super::{key, rank_file, shards_folder};
-use crate::Error;
+use crate::{Error, job};
 
 /// Fields of a config that say how it was saved or is to be used, and not what the model computes.
 const INCIDENTAL: [&str; 8] = [
@@ -39,7 +40,17 @@ pub(in crate::train) struct Part<'a> {
 }
 
 impl Stored {
+    /// In a job, the ranks of a host share the work of checking the files, and fail together.
     pub(in crate::train) fn open(path: &Path) -> Result<Self, Error> {
+        let job = Job::current()?;
+        let is_own = |file| job.is_none_or(|job| job.local_ranks()[file % job.local_ranks().len()] == job.rank());
+        let opened = Self::open_checking(path, is_own);
+        job::gather("checkpoint", opened.as_ref().map(drop).map_err(Clone::clone))?;
+        let stored = opened?;
+        job::agree("checkpoint", &stored.manifest.files).map(|()| stored)
+    }
+
+    fn open_checking(path: &Path, is_own: impl Fn(usize) -> bool) -> Result<Self, Error> {
         if !path.join(manifest::NAME).exists() {
             let lack = if path.exists() { format!("it has no {}", manifest::NAME) } else { "it does not exist".into() };
             return Err(Error::bad(format!("{} is not a checkpoint: {lack}", path.display()))
@@ -50,8 +61,10 @@ impl Stored {
         // All are opened before any is read, so that a run that is still saving does not take them away meanwhile.
         let paths = (0..manifest.files.len()).map(|rank| rank_file(&shards, rank));
         let opened: Vec<_> = paths.map(|path| (File::open(&path), path)).collect();
-        let check = |((file, path), expected): ((_, PathBuf), _)| checked(file, &path, expected).map(Mutex::new);
-        let files = opened.into_iter().zip(&manifest.files).map(check).collect::<Result<_, _>>();
+        let check = |(index, ((file, path), expected)): (_, ((_, PathBuf), _))| {
+            checked(file, &path, expected, is_own(index)).map(Mutex::new)
+        };
+        let files = opened.into_iter().zip(&manifest.files).enumerate().map(check).collect::<Result<_, _>>();
         Ok(Self { path: path.to_owned(), files: files.map_err(|error| error.help(RESTORE))?, manifest })
     }
 
@@ -111,7 +124,7 @@ impl Stored {
     }
 }
 
-fn checked(file: io::Result<File>, path: &Path, expected: &RankFile) -> Result<File, Error> {
+fn checked(file: io::Result<File>, path: &Path, expected: &RankFile, in_full: bool) -> Result<File, Error> {
     let shown = path.display();
     let unreadable = |error| Error::bad(format!("cannot read {shown}: {error}"));
     let file = file.map_err(unreadable)?;
@@ -119,6 +132,9 @@ fn checked(file: io::Result<File>, path: &Path, expected: &RankFile) -> Result<F
     if bytes != wanted {
         let fault = if bytes < wanted { "truncated" } else { "damaged" };
         return Err(Error::bad(format!("{shown} is {fault}: it has {bytes} bytes, not {wanted}")));
+    }
+    if !in_full {
+        return Ok(file);
     }
     let mut hash = Sha256::new();
     io::copy(&mut BufReader::with_capacity(1 << 20, &file), &mut hash).map_err(unreadable)?;

@@ -33,14 +33,18 @@ impl Source for Spread {
         vec![key("w", None)]
     }
 
-    fn with_shard<T>(&self, _: usize, rank: usize, see: impl FnOnce(&[usize], Shard, &[u8]) -> T) -> Result<T, Error> {
-        let (shape, shard) = (self.ty.shape(&[]), self.layout.shard(&self.ty, &self.mesh, rank));
+    fn describe(&self, _: usize, rank: usize) -> Result<(Vec<usize>, Shard), Error> {
+        Ok((self.ty.shape(&[]).to_vec(), self.layout.shard(&self.ty, &self.mesh, rank)))
+    }
+
+    fn with_bytes<T>(&self, tensor: usize, rank: usize, see: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+        let (shape, shard) = self.describe(tensor, rank)?;
         let held = (0..shape.len()).fold(vec![0], |outer: Vec<usize>, dim| {
             let (size, indices) = (shape[dim], shard.ranges(dim).iter().cloned().flatten());
             outer.iter().flat_map(|outer| indices.clone().map(move |index| outer * size + index)).collect()
         });
         let elements: Vec<f32> = held.into_iter().map(|at| self.elements[at]).collect();
-        Ok(see(&shape, shard, bytemuck::cast_slice(&elements)))
+        Ok(see(bytemuck::cast_slice(&elements)))
     }
 }
 
