@@ -10,9 +10,11 @@ use shardwright_ir::{DType, Graph, Tensor};
 use crate::error::{Result, ensure};
 use crate::files::Files;
 use crate::json::Fields;
+use crate::narrow::narrowed;
+use crate::onnx::Onnx;
 use crate::recipe::Roles;
 use crate::resnet::ResNet;
-use crate::{Checkpoint, Decoder, Dim, Error, InputSpec};
+use crate::{Checkpoint, Decoder, Dim, InputSpec};
 
 /// The sizes of one forward pass, and the type that it computes in.
 #[derive(Clone, Debug, PartialEq)]
@@ -75,8 +77,26 @@ impl Plain for ResNet {
     }
 }
 
+impl Plain for Onnx {
+    fn inputs(&self) -> Vec<InputSpec> {
+        Self::inputs(self)
+    }
+
+    fn graph(&self, shape: &ForwardShape, _: Option<&Checkpoint>) -> Result<Graph> {
+        Self::graph(self, &shape.dims, &shape.values)
+    }
+
+    fn checkpoint(&self, _: Result<&Files>) -> Result<Checkpoint> {
+        Ok(Checkpoint::foreign(Box::new(self.weights()?)))
+    }
+
+    fn holds_weights(&self) -> bool {
+        true
+    }
+}
+
 pub(crate) fn onnx(path: &Path) -> Result<Arc<dyn Plain>> {
-    Err(Error::bad(format!("{} cannot be imported", path.display())))
+    Ok(Arc::new(Onnx::open(path)?))
 }
 
 /// The network that a config describes, unless it is a language model's.
@@ -86,6 +106,7 @@ pub(crate) fn configured(config: &Fields) -> Result<Option<Arc<dyn Plain>>> {
 
 pub(crate) fn forward(plain: &dyn Plain, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
     let graph = plain.graph(shape, checkpoint)?;
+    let graph = if shape.dtype == DType::F32 { graph } else { narrowed(&graph, shape.dtype)? };
     let inputs = plain.inputs();
     let batch = InputSpec::batch_dims(&inputs);
     let leads = |input: &&InputSpec| input.dims.first().and_then(Dim::name).is_some_and(|name| batch.contains(&name));

@@ -44,6 +44,10 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    pub(crate) fn foreign(weights: Box<dyn Weights + Send>) -> Self {
+        Self { files: Vec::new(), tensors: HashMap::new(), foreign: Some(weights) }
+    }
+
     pub(crate) fn open(files: &Files, naming: Naming<'_>) -> Result<Self> {
         let mut checkpoint = Self { files: Vec::new(), tensors: HashMap::new(), foreign: None };
         // A cached index settles it, with no need to ask the Hub for a single file.
@@ -194,12 +198,12 @@ fn summary(kind: &str, names: &[String]) -> String {
 }
 
 #[cfg(unix)]
-fn read_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+pub(crate) fn read_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
     std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
 }
 
 #[cfg(windows)]
-fn read_at(file: &File, mut out: &mut [u8], mut offset: u64) -> io::Result<()> {
+pub(crate) fn read_at(file: &File, mut out: &mut [u8], mut offset: u64) -> io::Result<()> {
     while !out.is_empty() {
         match std::os::windows::fs::FileExt::seek_read(file, out, offset)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
