@@ -19,6 +19,7 @@ pub(crate) fn run_all() -> Result<()> {
 
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
     let mut slow = cargo("test --locked --workspace --tests -- --ignored");
+    crate::onnx::prepare(&mut slow, false)?;
     match &shared {
         Some(folder) => run(slow.env("SHARDWRIGHT_SHARED", folder))?,
         None => run(slow.args(["--skip", "real_configs"]))?,

@@ -2,6 +2,7 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod ci;
+mod onnx;
 mod shell;
 
 use std::process::ExitCode;
@@ -16,6 +17,7 @@ usage: cargo xtask TASK [ARGUMENTS]
   build              build the optimised `shardwright` command
   test               run the tests; they need no network and no files outside the checkout
   ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
+  onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
   run-example NAME   build an example optimised, and run it
   bench [NAME]       measure run, networks, search or train beside the peers, and compare with the targets
   solve FILE         solve a problem file
@@ -35,6 +37,11 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
         ["build", rest @ ..] => run(cargo("build --locked --release --package shardwright-cli").args(rest))?,
         ["test", rest @ ..] => run(cargo("test --locked --workspace").args(rest))?,
         ["ci"] => ci::run_all()?,
+        ["onnx", rest @ ([] | ["--all"])] => {
+            let mut tests = cargo("test --locked --workspace --test onnx -- --ignored");
+            onnx::prepare(&mut tests, !rest.is_empty())?;
+            run(&mut tests)?;
+        }
         ["run-example", rest @ ..] => return example(rest),
         ["bench", rest @ ..] => {
             task(&["build"])?;

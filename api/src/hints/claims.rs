@@ -32,9 +32,12 @@ impl Site<'_> {
         match style.kind {
             Kind::Colwise | Kind::Rowwise => {
                 claims.core = self.projection(style.kind)?;
-                let default =
-                    if style.kind == Kind::Colwise { Along::FromEnd(1) } else { Along::Fixed(Placement::Replicate) };
-                output = output.or(Some(default));
+                let convolves = self.module.ops.iter().any(|&op| matches!(self.graph.node(op).op(), Op::Conv { .. }));
+                output = output.or(Some(match style.kind {
+                    Kind::Colwise if convolves => Along::Fixed(Placement::Split(1)),
+                    Kind::Colwise => Along::FromEnd(1),
+                    _ => Along::Fixed(Placement::Replicate),
+                }));
             }
             // The output is computed split, and is not pinned to stay so: one gather then serves all its users.
             Kind::Sequence(dim) => {
@@ -73,19 +76,23 @@ impl Site<'_> {
         Ok(claims)
     }
 
-    /// Splits the weight of a linear or an embedding. A module that is called twice has an op for each call.
+    /// Splits the weight of a linear, a convolution or an embedding. A module that is called twice has an op for each call.
     fn projection(&self, kind: Kind) -> Result<Vec<Pin>, Error> {
         let Self { graph, module, .. } = *self;
         let is_weight = |value: &ValueId| *graph.node(*value).op() == Op::Parameter;
         let unsuited = || {
-            Error::bad(format!("{kind} needs a linear or an embedding, and `{}` is neither", module.path))
-                .help("match the projections themselves, as in model.layers.*.mlp.up_proj")
+            Error::bad(format!(
+                "{kind} needs a linear, a convolution or an embedding, and `{}` is none of them",
+                module.path
+            ))
+            .help("match the projections themselves, as in model.layers.*.mlp.up_proj")
         };
         let (mut pins, mut only) = (Vec::new(), None);
         for &op in module.ops.iter().filter(|&&op| graph.node(op).operands().iter().any(is_weight)) {
             let (x, weight, bias, transposed) = match (graph.node(op).op(), graph.node(op).operands()) {
                 (Op::MatMul { transposed, .. }, &[x, weight, ref bias @ ..]) => (x, weight, bias.first(), *transposed),
-                (Op::Embedding, &[table, ids]) => (ids, table, None, false),
+                (Op::Embedding | Op::Gather { dim: 0, .. }, &[table, ids]) => (ids, table, None, false),
+                (Op::Conv { .. }, &[x, weight, ref bias @ ..]) => (x, weight, bias.first(), true),
                 _ => return Err(unsuited()),
             };
             if !is_weight(&weight) || *only.get_or_insert(weight) != weight {
@@ -95,13 +102,20 @@ impl Site<'_> {
                 |value, back| graph.ty(value).dims().checked_sub(back).map_or(Placement::Replicate, Placement::Split);
             let colwise = kind == Kind::Colwise;
             let outputs = |value, back| self.by_heads(op, value, back, from_end(value, back));
-            let back = if colwise == transposed { 2 } else { 1 };
+            // A convolution is a linear on its channels, which come before its spatial dims.
+            let spatial = if matches!(graph.node(op).op(), Op::Conv { .. }) { graph.ty(x).dims() - 2 } else { 0 };
+            let back = spatial + if colwise == transposed { 2 } else { 1 };
             pins.extend(self.weight(weight, if colwise { outputs(weight, back) } else { from_end(weight, back) }));
             for &bias in bias.into_iter().filter(|bias| is_weight(bias)) {
                 pins.extend(self.weight(bias, if colwise { outputs(bias, 1) } else { Placement::Replicate }));
             }
-            let whole = colwise || *graph.node(op).op() == Op::Embedding;
-            pins.push(Pin::read_by(op, x, self.axis, if whole { Placement::Replicate } else { from_end(x, 1) }));
+            let whole = colwise || matches!(graph.node(op).op(), Op::Embedding | Op::Gather { .. });
+            pins.push(Pin::read_by(
+                op,
+                x,
+                self.axis,
+                if whole { Placement::Replicate } else { from_end(x, spatial + 1) },
+            ));
         }
         only.map(|_| pins).ok_or_else(unsuited)
     }
@@ -117,19 +131,22 @@ impl Site<'_> {
         }
     }
 
-    /// The number of parts and the width of a head, if a value is only viewed as `[.., parts, heads, width]` and then
-    /// sliced into its parts.
+    /// The number of parts and the width of a head, if a value is only viewed as `[.., parts, heads, width]`, or
+    /// with the last two as one dim, and then sliced into its parts.
     fn fused_parts(&self, projected: ValueId) -> Option<(usize, usize)> {
         let graph = self.graph;
         let [(view, _)] = graph.users(projected).collect::<Vec<_>>()[..] else { return None };
         let (_, leading) = graph.ty(projected).sizes().split_last()?;
-        let &[parts, heads, width] = graph.ty(view).sizes().strip_prefix(leading)? else { return None };
+        let parts = graph.ty(view).sizes().strip_prefix(leading)?.first()?.bound();
+        let within = (leading.len() + 1..graph.ty(view).dims()).flat_map(|dim| graph.ty(view).factors(dim));
+        let [heads, ref rest @ ..] = within.collect::<Vec<_>>()[..] else { return None };
+        let width = rest.iter().product::<usize>();
         let takes_part = |(user, _)| matches!(graph.node(user).op(), Op::Slice { dim, .. } if *dim == leading.len());
         let is_fused = *graph.node(view).op() == Op::Reshape
-            && [parts, heads, width].iter().all(|size| size.bound() > 1)
+            && [parts, heads, width].iter().all(|&size| size > 1)
             && graph.users(view).count() > 1
             && graph.users(view).all(takes_part);
-        is_fused.then_some((parts.bound(), width.bound()))
+        is_fused.then_some((parts, width))
     }
 
     /// A weight that is stored one way, and that this module reads as it is stored.

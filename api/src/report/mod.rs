@@ -7,7 +7,7 @@ mod training;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shardwright_ir::Collective;
+use shardwright_ir::{Collective, Role, ValueId};
 use shardwright_models::Recipe;
 use shardwright_passes::Instruction;
 use shardwright_search::Found;
@@ -65,6 +65,8 @@ pub struct Report {
     pub recipes: Vec<RecipeReport>,
     /// The hints, in the order that they were applied.
     pub hints: Vec<HintReport>,
+    /// The ops that have no way to split, and so run whole on every rank. A built-in language model lists none.
+    pub unsplittable: Vec<String>,
     #[serde(skip)]
     text: String,
 }
@@ -182,10 +184,26 @@ impl Planned {
             layouts,
             recipes: verdict.recipes.clone(),
             hints: verdict.outcomes.clone(),
+            unsplittable: self.unsplittable(),
             text: String::new(),
         };
         report.text = text::screen(self, &report);
         Ok(report)
+    }
+
+    fn unsplittable(&self) -> Vec<String> {
+        let graph = &self.graph;
+        let is_stuck = |value: &ValueId| {
+            let (op, signature) = (graph.node(*value).op(), graph.signature(*value));
+            let mut long = signature.factors().iter().filter(|factor| factor.size.bound() > 1).peekable();
+            !op.reuses_operand() && long.peek().is_some() && long.all(|factor| factor.role == Role::Whole)
+        };
+        let name = |value| match graph.node(value) {
+            node if node.path().is_empty() => node.op().to_string(),
+            node => format!("{} ({})", node.path(), node.op()),
+        };
+        let is_listed = self.subject.workload.is_none() && self.program.mesh().ranks() > 1;
+        graph.values().filter(|value| is_listed && is_stuck(value)).map(name).collect()
     }
 }
 

@@ -11,6 +11,8 @@ use crate::Planned;
 
 /// The most rows of weights, and of collectives, that are listed.
 const MOST_ROWS: usize = 24;
+/// The most ops that are named in a line.
+const MOST_NAMES: usize = 3;
 
 pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     let Planned { subject, program, verdict, .. } = planned;
@@ -19,6 +21,11 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     text.extend(subject.sizes().map(|sizes| format!("{sizes}\n")));
     text += &hints(report);
     text += &format!("\n{}\n{}", tensors(planned), collectives(planned));
+    if let ops @ [_, ..] = &report.unsplittable[..] {
+        let more = if ops.len() > MOST_NAMES { format!(" and {} more", ops.len() - MOST_NAMES) } else { String::new() };
+        let listed = ops[..ops.len().min(MOST_NAMES)].join(", ");
+        text += &format!("\nreplicated, with no way to split: {listed}{more}\n");
+    }
     text.extend(report.training.as_ref().map(|training| format!("\nrecompute  {}", training.recompute_text())));
 
     let budget = format_bytes(subject.memory);
