@@ -210,7 +210,7 @@ impl Conv<'_> {
             } else {
                 let bias = (start == 0).then_some(&bias[..]);
                 self.store_edge(
-                    bytemuck::cast_slice(&{ sums }[..count].as_flattened()[..]),
+                    bytemuck::cast_slice({ sums }[..count].as_flattened()),
                     2 * L::WIDTH,
                     target,
                     bias,
