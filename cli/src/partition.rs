@@ -32,6 +32,9 @@ impl Write {
             if count == 1 { "1 file of weights,".to_owned() } else { format!("{count} files of weights, up to") };
         let run = written.run_tokens.map(|tokens| format!("; `run` takes up to {tokens} tokens")).unwrap_or_default();
         log(&format!("wrote {}: {files} {largest}{run}", self.output.display()));
+        if model.is_language_model() && !written.files.contains_key("tokenizer.json") {
+            log("note: no tokenizer.json was found, so the partition can `run` but not `generate`");
+        }
         Ok((json!(written), written.plan.to_string()))
     }
 }
