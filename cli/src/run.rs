@@ -76,7 +76,8 @@ impl Run {
         let Ok(existing) = self.output.canonicalize() else { return Ok(()) };
         let model = PathBuf::from(&self.planning.model).canonicalize().ok();
         let name = self.output.file_name().unwrap_or_default().to_string_lossy();
-        let is_weights = model == folder && (name.starts_with("model") || name.starts_with("rank-") || name.ends_with(".json"));
+        let is_weights =
+            model == folder && (name.starts_with("model") || name.starts_with("rank-") || name.ends_with(".json"));
         if self.input.canonicalize().is_ok_and(|input| input == existing) {
             return refuse("it is the input");
         }

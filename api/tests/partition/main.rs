@@ -6,6 +6,7 @@ mod damage;
 mod forward;
 mod graphs;
 mod mutation;
+mod onnx;
 mod round_trip;
 
 use std::collections::BTreeMap;
