@@ -63,15 +63,18 @@ impl Job {
     ///
     /// `what` is a noun for the error, which every rank gets if one has made another call.
     pub fn all_gather(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let mut ends = vec![0];
+        let (mut all, rank, ranks) = (Vec::new(), self.rank(), self.ranks());
         self.meet(what, LENGTH, bytes.len() as u64, |cards| {
-            cards.iter().for_each(|card| ends.push(ends[ends.len() - 1] + number(card) as usize));
+            all.extend(cards.iter().map(|card| vec![0; number(card) as usize]));
             Ok(())
         })?;
-        let (mut all, part) = (vec![0; ends[self.ranks()]], |rank: usize| ends[rank]..ends[rank + 1]);
-        let (sends, receives) = (self.peers().map(|to| (to, 0..bytes.len())), self.peers().map(|of| (of, part(of))));
-        self.transfer((bytes, sends), (&mut all, receives));
-        Ok((0..self.ranks()).map(|rank| if rank == self.rank() { bytes } else { &all[part(rank)] }.to_vec()).collect())
+        all[rank].copy_from_slice(bytes);
+        for to in self.peers() {
+            let from = (2 * rank + ranks - to) % ranks;
+            let part = 0..all[from].len();
+            self.transfer((bytes, once((to, 0..bytes.len()))), (&mut all[from], once((from, part))));
+        }
+        Ok(all)
     }
 
     /// Shows `read` the cards of all ranks, unless they have come for different things. It allocates nothing.
