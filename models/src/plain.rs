@@ -10,10 +10,10 @@ use shardwright_ir::{DType, Graph, Tensor};
 use crate::error::{Result, ensure};
 use crate::files::Files;
 use crate::json::Fields;
-use crate::narrow::narrowed;
 use crate::onnx::Onnx;
 use crate::recipe::Roles;
 use crate::resnet::ResNet;
+use crate::retype::retyped;
 use crate::{Checkpoint, Decoder, Dim, InputSpec};
 
 /// The sizes of one forward pass, and the type that it computes in.
@@ -24,7 +24,7 @@ pub struct ForwardShape {
     pub dims: BTreeMap<String, usize>,
     /// The elements of each static input.
     pub values: BTreeMap<String, Tensor>,
-    /// The compute type. With f32, an ONNX file keeps the types that it states.
+    /// The compute type. Inputs and outputs keep their own.
     pub dtype: DType,
 }
 
@@ -105,8 +105,7 @@ pub(crate) fn configured(config: &Fields) -> Result<Option<Arc<dyn Plain>>> {
 }
 
 pub(crate) fn forward(plain: &dyn Plain, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
-    let graph = plain.graph(shape, checkpoint)?;
-    let graph = if shape.dtype == DType::F32 { graph } else { narrowed(&graph, shape.dtype)? };
+    let graph = retyped(&plain.graph(shape, checkpoint)?, shape.dtype)?;
     let inputs = plain.inputs();
     let batch = InputSpec::batch_dims(&inputs);
     let leads = |input: &&InputSpec| input.dims.first().and_then(Dim::name).is_some_and(|name| batch.contains(&name));

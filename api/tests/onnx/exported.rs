@@ -73,7 +73,7 @@ fn styles_find_their_modules_and_make_attention_head_parallel() {
         let planned = plan_for(&model, options.clone(), &inputs).unwrap();
         let report = planned.report().unwrap();
         assert!(is_head_parallel(&planned), "{name}\n{report}");
-        assert_eq!((report.collectives["all_reduce"], report.collectives["all_gather"]), (2, 0), "{name}\n{report}");
+        assert_eq!((report.collectives["all_reduce"], report.collectives["all_to_all"]), (2, 0), "{name}\n{report}");
         // Both exporters store a linear layer's weight as `[in, out]`, under a name of their own.
         assert_eq!(report.placements[&format!("{}.weight", out_of_heads.replace('*', "1"))], ["S0"]);
         let ran = shardwright::run(&model, &options, &inputs).unwrap();
@@ -93,7 +93,8 @@ fn a_tied_table_is_one_weight_that_is_never_transposed() {
 
 #[test]
 fn in_16_bits_the_weights_halve_and_the_outputs_keep_their_type() {
-    for (name, dtype, tolerance) in [("llama", DType::F16, 0.1), ("bert", DType::F16, 0.05), ("gpt2", DType::Bf16, 0.3)]
+    for (name, dtype, tolerance) in
+        [("llama", DType::F16, 0.02), ("bert", DType::F16, 0.02), ("gpt2", DType::Bf16, 0.1)]
     {
         let ((model, inputs, expected), mut options) = (exported(name), on_ranks(2));
         options.dtype = Some(dtype);

@@ -17,13 +17,16 @@ const MAX_CONSTANT: usize = 1 << 22;
 /// Once a graph's constants have so many elements in all, only shapes are folded; at twice as many it is refused.
 const FOLDING_BUDGET: usize = 1 << 25;
 
+/// An op, its operands, and the type of its result.
+type Folding = (Op, Vec<Literal>, TensorType);
+
 /// Its methods take `&self`, so that calls to them nest.
 pub(super) struct Emitter {
     builder: RefCell<Builder>,
     path: RefCell<String>,
     files: RefCell<DataFiles>,
     /// What each op on constants gave. Every layer of a model tends to derive the same mask.
-    folded: RefCell<HashMap<(Op, Vec<Literal>, TensorType), ValueId>>,
+    folded: RefCell<HashMap<Folding, ValueId>>,
     constant_elements: Cell<usize>,
 }
 

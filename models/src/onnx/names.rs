@@ -77,7 +77,9 @@ pub(super) fn weight_names(graph: &proto::Graph, nodes: &mut [Node], stored: &[&
     let inputs = graph.inputs.iter().map(|input| input.name.as_str());
     let mut taken: HashSet<String> = stored.iter().copied().chain(inputs).map(str::to_owned).collect();
     let name = |(index, &own): (usize, &&str)| {
-        let better = recovered.remove(own).filter(|name| is_plain(name) && taken.insert(name.clone()));
+        // A small tied table is stored twice, once transposed.
+        let mut names = recovered.remove(own).into_iter().flat_map(|name| [name.clone(), name + "_copy"]);
+        let better = names.find(|name| is_plain(name) && taken.insert(name.clone()));
         let mut spares = (index..).map(|number| format!("weight_{number}"));
         let plain = is_plain(own).then(|| own.to_owned());
         better.or(plain).or_else(|| spares.find(|name| taken.insert(name.clone()))).unwrap_or_default()

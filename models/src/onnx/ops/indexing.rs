@@ -88,10 +88,13 @@ fn pad(c: &Call<'_>) -> Result<ValueId> {
     for (at, &dim) in dims.iter().enumerate() {
         // A negative pad crops.
         let (before, after) = (pads[at], pads[at + dims.len()]);
-        let length = c.shape(x)[dim] as i64 + before.min(0) + after.min(0);
-        ensure!(length >= 0, "it crops more than all of dim {dim}");
-        x = c.stepped(x, dim, -before.min(0), length as usize, 1)?;
-        let sides = [before, after].map(|pad| pad.max(0));
+        let (left, mut sides) = (c.shape(x)[dim] as i64 + before.min(0) + after.min(0), [before.max(0), after.max(0)]);
+        if left < 0 {
+            // What is cropped past the far end comes off the padding there.
+            sides = [left + sides[0] + sides[1], 0];
+            ensure!(sides[0] >= 0, "it crops more than all of dim {dim}");
+        }
+        x = c.stepped(x, dim, -before.min(0), left.max(0) as usize, 1)?;
         if sides != [0, 0] {
             x = if c.text("mode") == "constant" { filled(c, x, dim, sides) } else { repeated(c, x, dim, sides) }?;
         }

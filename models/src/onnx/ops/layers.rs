@@ -60,10 +60,20 @@ fn matmul(c: &Call<'_>) -> Result<ValueId> {
 
 fn gemm(c: &Call<'_>) -> Result<ValueId> {
     let (a, b) = (c.x()?, c.input(1)?);
-    ensure!(c.shape(a).len() == 2 && c.shape(b).len() == 2, "both sides must be matrices");
-    let a = if c.flag("transA") { c.transpose(a, &[1, 0])? } else { a };
+    ensure!(c.shape(b).len() == 2, "its right side must be a matrix");
+    let mut order = from(c, a, 0);
+    let is_row = order.len() == 1;
+    let a = match &mut order[..] {
+        [_] => c.along(a, 1, 2)?,
+        [.., rows, columns] if c.flag("transA") => {
+            std::mem::swap(rows, columns);
+            c.transpose(a, &order)?
+        }
+        _ => a,
+    };
     let addend = c.optional(2).map(|addend| (addend, c.float("beta", 1.0)));
-    c.op(|builder| builder.gemm([a, b], c.flag("transB"), c.float("alpha", 1.0), addend))
+    let product = c.op(|builder| builder.gemm([a, b], c.flag("transB"), c.float("alpha", 1.0), addend))?;
+    c.reshape(product, &c.shape(product)[usize::from(is_row)..])
 }
 
 fn window(c: &Call<'_>, kernel: &[usize]) -> Result<Window> {

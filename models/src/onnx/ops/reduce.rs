@@ -61,21 +61,23 @@ fn squares(c: &Call<'_>, x: ValueId, dims: &[usize]) -> Result<ValueId> {
     c.reduce(Sum, c.binary(Mul, x, x)?, dims)
 }
 
-fn log_of_sum(c: &Call<'_>, x: ValueId, dims: &[usize]) -> Result<ValueId> {
-    c.unary(Unary::Log, c.reduce(Sum, c.unary(Unary::Exp, x)?, dims)?)
-}
-
 /// The largest element is taken out first, so that no term overflows, unless it is infinite itself.
 fn log_sum_exp(c: &Call<'_>, x: ValueId, dims: &[usize]) -> Result<ValueId> {
     let largest = c.reduce(Max, x, dims)?;
     let is_finite = c.with(Less, c.unary(Unary::Abs, largest)?, f32::INFINITY)?;
     let shift = c.choose(is_finite, largest, c.scalar(x, 0.0)?)?;
-    c.binary(Binary::Add, log_of_sum(c, c.binary(Sub, x, shift)?, dims)?, shift)
+    let sum = c.reduce(Sum, c.unary(Unary::Exp, c.binary(Sub, x, shift)?)?, dims)?;
+    c.binary(Binary::Add, c.unary(Unary::Log, sum)?, shift)
 }
 
+/// The largest element's term is 1, and would swallow the others' if they are tiny. So they are summed alone, and
+/// `ln(1 + sum)` is the softplus of that sum's logarithm.
 fn log_softmax(c: &Call<'_>, x: ValueId, dim: usize) -> Result<ValueId> {
     let shifted = c.binary(Sub, x, c.reduce(Max, x, &[dim])?)?;
-    c.binary(Sub, shifted, log_of_sum(c, shifted, &[dim])?)
+    let is_largest = c.cast(c.with(Binary::Equal, shifted, 0.0)?, c.dtype(x))?;
+    let others = c.reduce(Sum, c.binary(Sub, c.unary(Unary::Exp, shifted)?, is_largest)?, &[dim])?;
+    let rest = c.binary(Binary::Add, others, c.with(Sub, c.reduce(Sum, is_largest, &[dim])?, 1.0)?)?;
+    c.binary(Sub, shifted, c.unary(Unary::Softplus, c.unary(Unary::Log, rest)?)?)
 }
 
 /// Before opset 13, a softmax's row is all the dims from its axis on.

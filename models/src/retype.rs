@@ -1,8 +1,8 @@
-//! An f32 network in a 16-bit type.
+//! A network in another compute type than the one that it is stored in. Its inputs and outputs keep their types.
 //!
-//! As under PyTorch's autocast, it is the products and lookups on weights that turn narrow, and all that follows from
-//! them. What depends only on the inputs, such as a mask or the angles of rotary positions, is computed in f32 and
-//! rounded where it meets the rest.
+//! In 16 bits, as under PyTorch's autocast, it is the products and lookups on weights that turn narrow, and all that
+//! follows from them. What depends only on the inputs, such as a mask or the angles of rotary positions, stays f32 and
+//! is rounded where it meets the rest. In f32, only stored weights and the graph's own casts keep 16 bits.
 
 use half::{bf16, f16};
 use shardwright_ir::{self as ir, DType, Graph, Op, Tensor, ValueId};
@@ -10,28 +10,30 @@ use shardwright_ir::{self as ir, DType, Graph, Op, Tensor, ValueId};
 use crate::error::Result;
 use crate::rewrite::Copier;
 
-/// The graph with its f32 weights and activations in `dtype`. Its inputs and outputs keep their types.
-pub(crate) fn narrowed(graph: &Graph, dtype: DType) -> Result<Graph> {
+pub(crate) fn retyped(graph: &Graph, dtype: DType) -> Result<Graph> {
     let follows = followers(graph);
-    let is_wide = |value: ValueId| graph.ty(value).dtype() == DType::F32;
+    let turns = |value: ValueId, tensor: ValueId| follows[value.index()] && graph.ty(tensor).dtype() == DType::F32;
     let mut copy = Copier::new(graph, graph.outputs().iter().map(|output| output.value))?;
     for value in copy.needed() {
         let node = graph.node(value);
+        let wanted = |index: usize, operand: ValueId| match graph.ty(operand).dtype() {
+            DType::F32 if turns(value, operand) => dtype,
+            DType::Bf16 | DType::F16 if dtype == DType::F32 && !is_read_as_stored(graph, value, index) => dtype,
+            own => own,
+        };
         let new = match node.op() {
             Op::Constant(_) => continue,
-            Op::Parameter if is_wide(value) && follows[value.index()] => {
+            Op::Parameter if turns(value, value) => {
                 copy.b.at("").parameter(node.path(), dtype, node.ty().shape(&[]))?
             }
-            Op::Cast(DType::F32) if follows[value.index()] => {
+            &Op::Cast(to) => {
                 let x = copy.own(node.operands()[0], value)?;
-                copy.beside(value).cast(x, dtype)?
+                copy.beside(value).cast(x, if turns(value, value) { dtype } else { to })?
             }
             _ => {
                 let mut operands = Vec::new();
-                for &operand in node.operands() {
-                    let wanted =
-                        if follows[value.index()] && is_wide(operand) { dtype } else { graph.ty(operand).dtype() };
-                    operands.push(converted(&mut copy, operand, value, wanted)?);
+                for (index, &operand) in node.operands().iter().enumerate() {
+                    operands.push(converted(&mut copy, operand, value, wanted(index, operand))?);
                 }
                 copy.repeat(node, &operands)?
             }
@@ -46,6 +48,16 @@ pub(crate) fn narrowed(graph: &Graph, dtype: DType) -> Result<Graph> {
     copy.finish(&outputs)
 }
 
+/// Whether an operand is a weight that its op can read in any type, with no loss.
+fn is_read_as_stored(graph: &Graph, user: ValueId, index: usize) -> bool {
+    let reads_any = match graph.node(user).op() {
+        Op::MatMul { .. } | Op::Conv { .. } | Op::Norm { .. } | Op::BatchNorm { .. } => index > 0,
+        Op::Gather { .. } => true,
+        _ => false,
+    };
+    reads_any && *graph.node(graph.node(user).operands()[index]).op() == Op::Parameter
+}
+
 /// For each op, whether it computes in the narrow type; for each weight, whether all its users do.
 fn followers(graph: &Graph) -> Vec<bool> {
     let is_matrix = |value: &ValueId| {
@@ -54,8 +66,8 @@ fn followers(graph: &Graph) -> Vec<bool> {
     };
     let mut follows = vec![false; graph.values().len()];
     for value in graph.values() {
-        let floats = graph.node(value).operands().iter().filter(|&&operand| graph.ty(operand).dtype().is_float());
-        follows[value.index()] = floats.into_iter().any(|operand| follows[operand.index()] || is_matrix(operand));
+        let mut floats = graph.node(value).operands().iter().filter(|&&operand| graph.ty(operand).dtype().is_float());
+        follows[value.index()] = floats.any(|operand| follows[operand.index()] || is_matrix(operand));
     }
     for weight in graph.parameters() {
         follows[weight.index()] = graph.users(weight).all(|(user, _)| follows[user.index()]);
@@ -75,7 +87,11 @@ fn converted(copy: &mut Copier<'_>, value: ValueId, user: ValueId, dtype: DType)
 
 /// A finite element stays finite: a mask of the lowest f32 would otherwise turn a softmax of a masked row into NaN.
 fn saturated(tensor: &Tensor, dtype: DType) -> Result<Tensor, ir::Error> {
-    let most = if dtype == DType::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
+    let most = match dtype {
+        DType::F16 => f16::MAX.to_f32(),
+        DType::Bf16 => bf16::MAX.to_f32(),
+        _ => f32::MAX,
+    };
     let within = |x: f32| if x.is_finite() { x.clamp(-most, most) } else { x };
     Tensor::from_f32(tensor.shape(), &tensor.to_f32().into_iter().map(within).collect::<Vec<_>>())?.cast(dtype)
 }
