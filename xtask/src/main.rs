@@ -37,9 +37,9 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
         ["build", rest @ ..] => run(cargo("build --locked --release --package shardwright-cli").args(rest))?,
         ["test", rest @ ..] => run(cargo("test --locked --workspace").args(rest))?,
         ["ci"] => ci::run_all()?,
-        ["onnx", rest @ ([] | ["--all"])] => {
+        ["onnx"] | ["onnx", "--all"] => {
             let mut tests = cargo("test --locked --workspace --test onnx -- --ignored");
-            onnx::prepare(&mut tests, !rest.is_empty())?;
+            onnx::prepare(&mut tests, arguments.len() > 1)?;
             run(&mut tests)?;
         }
         ["run-example", rest @ ..] => return example(rest),
