@@ -20,6 +20,7 @@
 mod calibrate;
 mod error;
 mod explain;
+mod export;
 mod files;
 mod folder;
 mod forward;
@@ -38,7 +39,9 @@ mod planning;
 mod report;
 mod run;
 mod seeded;
+mod target;
 mod tensors;
+mod torch;
 mod train;
 mod train_options;
 mod verify;
@@ -50,18 +53,21 @@ pub use explain::{
     Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
     Obstacle, Why,
 };
+pub use export::Framework;
 pub use files::{open_cluster, save_cluster};
 pub use generate::{Generated, Generation, Sequence, generate};
 pub use generator::Generator;
 pub use hints::{Hints, Style};
 #[cfg(unix)]
 pub use launch::{Backend, Launch, launch, relay};
+#[doc(hidden)]
+pub use machine::cluster as this_machine;
 pub use options::{Options, SearchProgress};
 pub use partition::{Device, LoadedRank, Partition, Partitioned, load_partition, partition};
 pub use plan_file::PlanFile;
 pub use planned::Planned;
 pub use planning::{plan, plan_graph};
-pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report, TrainingReport};
+pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report, TargetReport, TrainingReport};
 pub use run::{Ran, Runner, run};
 pub use seeded::SeededWeights;
 pub use shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes};
@@ -69,6 +75,7 @@ pub use shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOu
 pub use shardwright_ir as ir;
 pub use shardwright_models::{Dim, InputSpec, Model, Progress, Recipe};
 pub use shardwright_passes::{Pass, Program};
+pub use target::Target;
 pub use tensors::{Tensors, load_tensors, save_tensors};
 pub use train::{TrainEvent, TrainSettings, TrainStep, Trained, train};
 pub use train_options::{TrainOptions, ZeroStage};

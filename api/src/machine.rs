@@ -11,7 +11,7 @@ pub(crate) fn cores() -> usize {
 }
 
 /// So many ranks on this machine, which share its memory equally.
-pub(crate) fn cluster(ranks: usize) -> Result<Cluster, Error> {
+pub fn cluster(ranks: usize) -> Result<Cluster, Error> {
     Ok(Cluster::cpu(ranks, (memory() / ranks.max(1) as u64).max(1))?)
 }
 

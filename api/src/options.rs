@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
 
-use crate::{Error, Hints, PlanFile, Tensors, TrainOptions, ZeroStage, machine};
+use crate::{Error, Hints, PlanFile, Target, Tensors, TrainOptions, ZeroStage, machine};
 
 /// Told how many of how many meshes a search has tried. The default tells no one.
 #[derive(Clone, Default)]
@@ -66,12 +67,16 @@ pub struct Options {
     pub hints: Hints,
     /// After this long, settle for the best plan so far.
     pub time_limit: Option<Duration>,
+    /// The engine that is to carry the plan out.
+    pub target: Target,
     /// A saved plan, in place of all the above. A generation may still set `max_new_tokens`.
     pub plan: Option<PlanFile>,
     /// The threads that search. The default is one a core. The plan does not depend on it.
     pub threads: Option<usize>,
     /// Where a search reports its progress.
     pub progress: SearchProgress,
+    /// Set it from any thread, and the search fails once it is done with the meshes that it is on.
+    pub interrupt: Option<Arc<AtomicBool>>,
 }
 
 impl Options {
@@ -139,6 +144,7 @@ impl Options {
             ("--recipe", self.recipe.is_some()),
             ("--style, --mark and --hints", !self.hints.is_empty()),
             ("--time-limit", self.time_limit.is_some()),
+            ("--target", self.target != Target::Native),
         ];
         given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect()
     }

@@ -1,5 +1,7 @@
 //! A plan, with all that it was made for.
 
+use std::sync::Arc;
+
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_exec::{Job, Session, Trainer};
 use shardwright_ir::{Graph, Mesh, Phase, Pin, Plan, Training, Weights};
@@ -7,8 +9,9 @@ use shardwright_models::ForwardShape;
 use shardwright_passes::{Pass, Pipeline, Program};
 use shardwright_search::{Candidate, Search};
 
+use crate::torch::Sites;
 use crate::workload::Workload;
-use crate::{Error, ErrorKind, HintReport, Hints, RecipeReport, TrainOptions, ZeroStage, machine};
+use crate::{Error, ErrorKind, HintReport, Hints, RecipeReport, Target, TrainOptions, ZeroStage, machine};
 
 /// What is being planned.
 #[derive(Clone, Debug)]
@@ -25,12 +28,17 @@ pub(crate) struct Subject {
     pub(crate) param_memory: Option<u64>,
     /// Set if it trains. A recipe's own ZeRO stage is filled in.
     pub(crate) train: Option<TrainOptions>,
+    pub(crate) target: Target,
+    /// The text that the model was made from, if it cannot be opened by its name.
+    pub(crate) description: Option<Arc<str>>,
 }
 
 impl Subject {
     /// The sizes and the type that a model was planned for, as one line.
     pub(crate) fn sizes(&self) -> Option<String> {
-        self.workload.map(|workload| workload.to_string()).or(self.forward.as_ref().map(crate::forward::describe))
+        let micro_batches = self.train.as_ref().and(self.phases.first()).map(|phase| phase.repeats);
+        let forward = || self.forward.as_ref().map(|shape| crate::forward::describe(shape, micro_batches));
+        self.workload.map(|workload| workload.to_string()).or_else(forward)
     }
 
     pub(crate) fn zero(&self) -> Option<&ZeroStage> {
@@ -38,9 +46,14 @@ impl Subject {
     }
 
     pub(crate) fn search<'a>(&'a self, graph: &'a Graph, cluster: &'a Cluster) -> Result<Search<'a>, Error> {
-        let Some(train) = &self.train else { return Ok(Search::new(graph, cluster, &self.phases)) };
-        let training = Training::new(train.optimizer, self.phases.first().map_or(1, |phase| phase.repeats));
-        Ok(Search::training(graph, cluster, &self.phases, training, train.recompute)?)
+        let search = match &self.train {
+            Some(train) => {
+                let training = Training::new(train.optimizer, self.phases.first().map_or(1, |phase| phase.repeats));
+                Search::training(graph, cluster, &self.phases, training, train.recompute)?
+            }
+            None => Search::new(graph, cluster, &self.phases),
+        };
+        Ok(if self.target == Target::Torch { search.restricted(Sites::for_search(graph, self)?) } else { search })
     }
 
     pub(crate) fn candidate(&self, mesh: &Mesh, pins: Vec<Pin>) -> Result<Candidate, Error> {
@@ -57,6 +70,8 @@ pub(crate) struct Verdict {
     pub(crate) step_seconds: f64,
     pub(crate) lower_bound: f64,
     pub(crate) timed_out: bool,
+    /// Under another target, the step of the plan that was found without its limits.
+    pub(crate) native_step_seconds: Option<f64>,
     /// The recipe that it was held to.
     pub(crate) recipe: Option<String>,
     pub(crate) recipes: Vec<RecipeReport>,

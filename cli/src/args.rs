@@ -7,6 +7,7 @@ use shardwright::ir::Collective;
 use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
+use crate::export::Export;
 use crate::job::Launch;
 use crate::partition::Write;
 use crate::planning::{Planning, device, positive};
@@ -45,6 +46,8 @@ pub(crate) enum Command {
     },
     /// Say where a saved plan's time and memory go, and why it is as it is
     Explain(Explain),
+    /// Write a saved plan as code for PyTorch, transformers or JAX
+    Export(Export),
     /// Run a plan and one rank on the same inputs, and compare their outputs, or with --train their gradients
     Verify {
         /// The largest difference allowed [default: 0.001 in f32; in bf16 1/10 of the largest value, and in f16

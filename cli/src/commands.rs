@@ -30,6 +30,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let (value, text) = explain.run()?;
             show(value, text)?;
         }
+        Command::Export(export) => {
+            let (value, text) = export.run()?;
+            print(&if json { format!("{value}\n") } else { text })?;
+        }
         Command::Verify { tolerance, sample, planning } => {
             let (model, options) = sample.open(&planning)?;
             let compared = if model.is_language_model() { "logits" } else { "outputs" };

@@ -35,7 +35,7 @@ impl Launch {
         let mut launch = shardwright::Launch::new(self.ranks, self.command);
         (launch.backend, launch.hosts) = (self.backend.parse()?, self.hosts);
         launch.plain_stdout |= self.plain_stdout;
-        if let Ok(this) = std::env::current_exe() {
+        if let Some(this) = crate::PROGRAM.get() {
             // `shardwright` means this very build, which may not be the one on PATH.
             launch
                 .command

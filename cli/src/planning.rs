@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use shardwright::ir::{DType, Mesh, Optimizer, Recompute};
-use shardwright::{Options, PlanFile, Recipe, TrainOptions, ZeroStage, open_cluster, parse_bytes};
+use shardwright::{Options, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes};
 
 use crate::Failure;
 use crate::hints::HintFlags;
@@ -74,6 +74,9 @@ pub(crate) struct Planning {
     /// Settle for the best plan so far after this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
+    /// Keep to plans that this engine can carry out [default: native]
+    #[arg(long, value_name = "native|torch")]
+    target: Option<Target>,
     /// Use a saved plan in place of the other planning flags
     #[arg(long, value_name = "FILE")]
     plan: Option<PathBuf>,
@@ -136,6 +139,7 @@ impl Planning {
         }
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;
         options.hints = self.hints.hints()?;
+        options.target = self.target.unwrap_or_default();
         for (name, length) in &self.dim {
             if let Some(other) = options.dims.insert(name.clone(), *length).filter(|other| other != length) {
                 return Err(Failure::bad_input(format!(

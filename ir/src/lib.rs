@@ -45,6 +45,8 @@ pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
 pub use module::{Module, layer_of};
+#[doc(hidden)]
+pub use op::Foreign;
 pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unary, Window};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};

@@ -51,6 +51,12 @@ impl Graph {
         modules
     }
 
+    /// The path of each module, as often as it is called.
+    #[doc(hidden)]
+    pub fn calls(&self) -> impl Iterator<Item = &str> {
+        self.calls.iter().map(|call| &*call.0)
+    }
+
     /// `starts` holds the index of the first node of each call.
     fn find_edges(&self, module: &mut Module, starts: &[usize], returned: &HashSet<ValueId>) {
         let call = |value: &ValueId| starts.partition_point(|&start| start <= value.index());

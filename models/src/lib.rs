@@ -44,6 +44,7 @@ mod rotary;
 mod sequence;
 mod spec;
 mod tokenizer;
+mod trace;
 
 pub use checkpoint::Checkpoint;
 pub use decoder::{Decoder, DecoderShape};

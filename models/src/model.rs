@@ -15,6 +15,7 @@ use crate::network::{Network, model_type};
 use crate::plain::{self, Plain};
 use crate::sequence::Task;
 use crate::spec::{Spec, has_extension};
+use crate::trace::Trace;
 use crate::{Checkpoint, Decoder, DecoderShape, Dim, Error, ForwardShape, InputSpec, Progress, Tokenizer};
 
 /// The files beside the config and the weights that transformers needs to generate text.
@@ -36,6 +37,8 @@ pub struct Model {
     files: Option<Files>,
     config: Fields,
     kind: Kind,
+    /// Set if it was made from this text, and so cannot be opened by its name.
+    description: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +76,40 @@ impl Model {
         Self::from_files(&folder.display().to_string(), Files::Listed(folder.to_owned(), paths))
     }
 
+    /// A model with no weights, from the JSON of a config or of a traced PyTorch module.
+    #[doc(hidden)]
+    pub fn described(name: &str, text: &str) -> Result<Self, Error> {
+        let read = || {
+            let fields = Fields::parse(text.as_bytes())?;
+            let Some(trace) = Trace::described(&fields, text)? else { return Self::new(name, None, fields) };
+            let (config, kind) = (Fields::default(), Kind::Plain(Arc::new(trace)));
+            Ok(Self { name: name.to_owned(), files: None, config, kind, description: None })
+        };
+        Ok(Self { description: Some(text.into()), ..read().map_err(|error| error.within(name))? })
+    }
+
+    /// The text that it was [`described`](Self::described) by.
+    #[doc(hidden)]
+    pub fn description(&self) -> Option<Arc<str>> {
+        self.description.clone()
+    }
+
+    /// Whether it is a PyTorch module, which only PyTorch can run.
+    #[doc(hidden)]
+    pub fn is_traced(&self) -> bool {
+        matches!(&self.kind, Kind::Plain(plain) if plain.is_traced())
+    }
+
+    /// The same model, with a language model's weights taken to be stored in this type.
+    #[doc(hidden)]
+    pub fn stored_as(&self, dtype: DType) -> Result<Self, Error> {
+        if !self.is_language_model() || !dtype.is_float() {
+            return Ok(self.clone());
+        }
+        let network = Network::new(&self.config.clone().with("dtype", dtype.to_string()))?;
+        Ok(Self { kind: Kind::Language(network), ..self.clone() })
+    }
+
     /// An ONNX file is the model unless a config that we can use has its own weights beside it.
     fn from_folder(name: &str, folder: PathBuf) -> Result<Self> {
         let names = list(&folder);
@@ -93,6 +130,7 @@ impl Model {
             files: None,
             config: Fields::default(),
             kind: Kind::Plain(plain::onnx(path)?),
+            description: None,
         })
     }
 
@@ -110,7 +148,7 @@ impl Model {
             Some(plain) => Kind::Plain(plain),
             None => Kind::Language(Network::new(&config)?),
         };
-        Ok(Self { name: name.to_owned(), files, kind, config })
+        Ok(Self { name: name.to_owned(), files, kind, config, description: None })
     }
 
     /// The name or path that it was opened by.

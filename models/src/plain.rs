@@ -57,6 +57,11 @@ pub(crate) trait Plain: Debug + Send + Sync {
     fn checkpoint(&self, files: Result<&Files>) -> Result<Checkpoint>;
 
     fn holds_weights(&self) -> bool;
+
+    /// Whether it is a PyTorch module, whose graph is built in the compute type.
+    fn is_traced(&self) -> bool {
+        false
+    }
 }
 
 impl Plain for ResNet {
@@ -105,7 +110,8 @@ pub(crate) fn configured(config: &Fields) -> Result<Option<Arc<dyn Plain>>> {
 }
 
 pub(crate) fn forward(plain: &dyn Plain, shape: &ForwardShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
-    let graph = retyped(&plain.graph(shape, checkpoint)?, shape.dtype)?;
+    let graph = plain.graph(shape, checkpoint)?;
+    let graph = if plain.is_traced() { graph } else { retyped(&graph, shape.dtype)? };
     let inputs = plain.inputs();
     let batch = InputSpec::batch_dims(&inputs);
     let leads = |input: &&InputSpec| input.dims.first().and_then(Dim::name).is_some_and(|name| batch.contains(&name));

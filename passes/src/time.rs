@@ -32,7 +32,7 @@ struct Access<'a> {
 /// The seconds that a node's op takes over the whole step, with its operands and result in these layouts.
 pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands: &[Layout], result: &Layout) -> f64 {
     let node = graph.node(value);
-    if node.op().is_source() || *node.op() == Op::Reshape {
+    if node.op().is_source() || (node.op().reuses_operand() && !node.op().updates_in_place()) {
         return 0.0;
     }
     let mut casts = Vec::new();
@@ -132,6 +132,10 @@ fn backward_kernel(op: &Op, wanted: &[usize], tensors: &[Access<'_>], sizes: &[u
             2.5 * kernel(op, &tensors[1..given], sizes).flops
         }
         (Op::Unary(_) | Op::CrossEntropy, _) => 14.0 * tensors[given].elements(sizes),
+        (Op::Foreign(op), _) if op.flops > 0 => {
+            backward.matrix_units = true;
+            2.0 * op.flops as f64 * incoming / tensors[0].ty.elements() as f64
+        }
         (Op::Norm { .. }, _) => 10.0 * incoming,
         _ => 2.0 * incoming,
     };
@@ -185,6 +189,11 @@ fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
             kernel.cpu_flops = Some(windows::convolution(window, &shape(0), &weight, &out_shape));
             2.0 * out * depth as f64
         }
+        Op::Foreign(op) if op.flops > 0 => {
+            kernel.matrix_units = true;
+            op.flops as f64 * out / tensors[result].ty.elements() as f64
+        }
+        Op::Foreign(_) => 4.0 * out,
         Op::Pool { window, .. } => {
             kernel.cpu_flops = Some(windows::sliding(window, &shape(0), &shape(result)));
             out * window.kernel.iter().map(|&length| length as f64).product::<f64>()

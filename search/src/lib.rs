@@ -29,6 +29,7 @@ mod budget;
 mod meshes;
 mod parallel;
 mod race;
+mod restriction;
 mod search;
 mod solver;
 mod space;
@@ -36,5 +37,7 @@ mod step_budget;
 
 pub use meshes::meshes;
 pub use race::{Heat, Race};
+#[doc(hidden)]
+pub use restriction::{Passage, Restriction};
 pub use search::{Candidate, Found, Limits, Search, SearchError, ZeroPin};
 pub use solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};

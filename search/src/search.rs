@@ -1,6 +1,6 @@
 //! The search over meshes, and what it takes and returns.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use crate::budget::{Budgets, Fit, Fitter, Outcome};
 use crate::race::{Heat, Lap, Race};
 use crate::space::{PinnedStep, Space};
 use crate::step_budget::{CLOSE, StepFitter};
-use crate::{Problem, parallel};
+use crate::{Problem, Restriction, parallel};
 
 /// The most axes of more than one position that a mesh may have in a search.
 const MAX_AXES: usize = 4;
@@ -110,8 +110,9 @@ pub enum SearchError {
     NoFit,
 }
 
-/// What a space depends on: the mesh but for its names, the pins that add options, and the ties.
-type SpaceKey = (Vec<Axis>, Vec<usize>, Vec<Pin>, Option<Vec<bool>>);
+/// What a space depends on: the mesh but for its names, the pins that add options, and the ties. A
+/// restriction may go by the names too.
+type SpaceKey = (Vec<Axis>, Vec<usize>, Vec<Pin>, Option<Vec<bool>>, Option<Mesh>);
 
 /// Searches for plans of one graph on one cluster. Later searches reuse the tables of earlier ones.
 pub struct Search<'a> {
@@ -120,6 +121,8 @@ pub struct Search<'a> {
     phases: &'a [Phase],
     /// In training: the backward pass, the step, and the modes that a layer may take.
     step: Option<(Flow<'a>, Training, Vec<Recompute>)>,
+    restriction: Option<Arc<dyn Restriction + 'a>>,
+    interrupt: Option<Arc<AtomicBool>>,
     spaces: Mutex<Vec<(SpaceKey, LazySpace<'a>)>>,
 }
 
@@ -135,7 +138,7 @@ struct Job<'c> {
 impl<'a> Search<'a> {
     /// A search for the least total time over `phases`.
     pub fn new(graph: &'a Graph, cluster: &'a Cluster, phases: &'a [Phase]) -> Self {
-        Self { graph, cluster, phases, step: None, spaces: Mutex::default() }
+        Self { graph, cluster, phases, step: None, restriction: None, interrupt: None, spaces: Mutex::default() }
     }
 
     /// A search for a training step, whose phases repeat once for each micro-batch. The graph is one micro-batch, and its
@@ -161,6 +164,21 @@ impl<'a> Search<'a> {
         }
         let modes = recompute.map_or(Recompute::ALL.to_vec(), |mode| vec![mode]);
         Ok(Self { step: Some((flow, training, modes)), ..Self::new(graph, cluster, phases) })
+    }
+
+    /// The same search, among the plans that a restriction allows.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn restricted(mut self, restriction: impl Restriction + 'a) -> Self {
+        self.step.iter_mut().for_each(|step| step.2.retain(|&mode| restriction.recomputes(mode)));
+        Self { restriction: Some(Arc::new(restriction)), spaces: Mutex::default(), ..self }
+    }
+
+    /// The same search, which tries no further mesh once the flag is set. What it returns then means nothing.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn interruptible(self, interrupt: Option<Arc<AtomicBool>>) -> Self {
+        Self { interrupt, ..self }
     }
 
     /// The fastest plan on any of the candidates. Of equals, the one found first wins.
@@ -292,10 +310,15 @@ impl<'a> Search<'a> {
 
     fn with_space<R>(&self, job: &Job<'_>, work: impl FnOnce(&Space<'a>) -> Result<R, Error>) -> Result<R, Error> {
         let Candidate { mesh, pins, .. } = job.candidate;
+        if self.interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed)) {
+            return Err(Error::new("the search was interrupted"));
+        }
+        self.restriction.iter().try_for_each(|restriction| restriction.admits(mesh))?;
         let pricer = Pricer::new(self.cluster, mesh, self.phases)?.training(self.step.is_some());
         let shaping: Vec<Pin> = pins.iter().filter(|pin| Space::is_shaped_by(self.graph, pin)).cloned().collect();
         let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
-        let key = (mesh.axes().collect(), devices, shaping.clone(), job.ties.clone());
+        let named = self.restriction.as_ref().map(|_| mesh.clone());
+        let key = (mesh.axes().collect(), devices, shaping.clone(), job.ties.clone(), named);
         let cell = {
             let mut spaces = self.spaces.lock().unwrap_or_else(PoisonError::into_inner);
             let place = spaces.iter().position(|(known, _)| *known == key).unwrap_or(spaces.len());
@@ -305,7 +328,8 @@ impl<'a> Search<'a> {
             spaces[place].1.clone()
         };
         let build = || {
-            let mut space = Space::new(self.graph, pricer, mesh, &shaping, job.ties.clone(), self.step.is_some());
+            let (ties, restriction) = (job.ties.clone(), self.restriction.clone());
+            let mut space = Space::new(self.graph, pricer, mesh, &shaping, ties, restriction, self.step.is_some());
             self.step.iter().try_for_each(|(flow, training, modes)| space.train(flow, *training, modes))?;
             Ok(space)
         };
@@ -334,7 +358,8 @@ impl<'a> Search<'a> {
                     format!("the mesh {mesh} has {} axes above size 1, and the limit is {MAX_AXES}", wide.len());
                 return Err(Error::new(cause).with_help("merge axes that play one role"));
             }
-            if wide.len() <= if self.step.is_some() && !candidate.untied { FREE_AXES_IN_TRAINING } else { FREE_AXES } {
+            let free = if self.step.is_some() && !candidate.untied { FREE_AXES_IN_TRAINING } else { FREE_AXES };
+            if wide.len() <= free || self.restriction.is_some() {
                 jobs.push(Job { place, candidate, ties: None });
                 continue;
             }

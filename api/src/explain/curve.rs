@@ -31,7 +31,13 @@ impl Planned {
 
     /// The plan's mesh, under its pins and some more.
     pub(super) fn candidate(&self, more: &[Pin]) -> Result<[Candidate; 1], Error> {
-        Ok([self.subject.candidate(self.program.mesh(), self.pins.iter().chain(more).cloned().collect())?])
+        let mut candidate =
+            self.subject.candidate(self.program.mesh(), self.pins.iter().chain(more).cloned().collect())?;
+        if self.subject.target == crate::Target::Torch && self.plan.training.is_some() {
+            let stage = crate::torch::Applied::new(self)?.units.stage;
+            candidate.zero.get_or_insert(shardwright_search::ZeroPin::new(stage, None));
+        }
+        Ok([candidate])
     }
 
     /// The plan's budget for weights, with this one for everything.

@@ -12,6 +12,9 @@ impl PlanFile {
         if self.forward()?.is_none() {
             self.workload().map_err(|error| error.help("from Rust, give it to `plan_graph` with its graph"))?;
         }
+        if let Some(description) = self.description().filter(|_| model.is_none()) {
+            return self.for_model(&Model::described(self.model(), description)?, None);
+        }
         let lost = |error: shardwright_models::Error| {
             let error = Error::from(error);
             if model.is_some() {

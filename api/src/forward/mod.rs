@@ -11,8 +11,13 @@ pub(crate) use self::inputs::{conform, is_language, token_ids};
 pub(crate) use self::seeded::seeded_inputs;
 
 /// The sizes and the type, as one line of a report.
-pub(crate) fn describe(shape: &ForwardShape) -> String {
+pub(crate) fn describe(shape: &ForwardShape, micro_batches: Option<usize>) -> String {
     let dims = shape.dims.iter().map(|(name, length)| format!("{name}={length}, "));
     let values = shape.values.iter().map(|(name, tensor)| format!("{name}={}, ", inputs::brief(tensor)));
-    format!("one forward pass, {}{}", dims.chain(values).collect::<String>(), shape.dtype)
+    let work = match micro_batches {
+        None => "one forward pass,".to_owned(),
+        Some(1) => "training on".to_owned(),
+        Some(count) => format!("training on {count} micro-batches of"),
+    };
+    format!("{work} {}{}", dims.chain(values).collect::<String>(), shape.dtype)
 }

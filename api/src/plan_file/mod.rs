@@ -18,7 +18,7 @@ use crate::planned::{Subject, Verdict};
 use crate::planning::base_pins;
 use crate::tensors::Encoded;
 use crate::workload::Workload;
-use crate::{Error, Hints, Planned, RecipeReport, TrainOptions};
+use crate::{Error, Hints, Planned, RecipeReport, Target, TrainOptions};
 
 const FORMAT: &str = "shardwright-plan";
 const VERSION: u64 = 1;
@@ -86,6 +86,14 @@ impl PlanFile {
         &self.0.model
     }
 
+    pub(crate) fn description(&self) -> Option<&str> {
+        self.0.description.as_deref()
+    }
+
+    fn target(&self) -> Result<Target, Error> {
+        self.0.search.target.as_deref().map_or(Ok(Target::Native), str::parse)
+    }
+
     pub(crate) fn workload(&self) -> Result<Workload, Error> {
         let stored = self.0.workload.as_ref();
         let made_for = if self.0.forward.is_some() { "one forward pass" } else { "a graph" };
@@ -102,7 +110,7 @@ impl PlanFile {
     /// Set if the plan is for one forward pass of a model.
     pub(crate) fn forward(&self) -> Result<Option<ForwardShape>, Error> {
         let Some(v1::Forward { dims, dtype, static_inputs }) = &self.0.forward else { return Ok(None) };
-        if self.0.workload.is_some() || self.0.training.is_some() {
+        if self.0.workload.is_some() || (self.0.training.is_some() && self.0.description.is_none()) {
             return Err(Error::bad("the plan has `forward` beside `workload` or `training`").help("plan again"));
         }
         let mut shape = ForwardShape::new(dims.clone(), dtype.parse()?);
@@ -138,6 +146,10 @@ impl PlanFile {
         let unsuited = |error: Error| {
             error.within(format!("the plan for {} does not suit this model", self.model())).help("plan again for it")
         };
+        let dtype = self.forward()?.map(|shape| shape.dtype).or(self.workload().ok().map(|workload| workload.dtype));
+        let for_torch = dtype.filter(|_| self.target() == Ok(Target::Torch)).map(|dtype| model.stored_as(dtype));
+        let for_torch = for_torch.transpose()?;
+        let model = for_torch.as_ref().unwrap_or(model);
         let decoder = match self.forward()? {
             Some(shape) => model.forward(&shape, checkpoint).map_err(|error| unsuited(error.into()))?,
             None if model.is_language_model() => self.workload()?.decoder(model, checkpoint)?,
@@ -145,16 +157,16 @@ impl PlanFile {
         };
         let mut planned = self.unpinned(decoder.graph().clone())?;
         let recipe = self.0.search.recipe.as_deref().map(str::parse).transpose()?.map(|recipe| (&decoder, recipe));
-        let base = base_pins(decoder.graph(), recipe, planned.subject.zero(), planned.program.mesh())?;
+        let base = base_pins(decoder.graph(), recipe, planned.subject.zero(), planned.program.mesh(), self.target()?)?;
         self.pin(&mut planned, base)?;
-        planned.subject.name = model.name().to_owned();
+        (planned.subject.name, planned.subject.description) = (model.name().to_owned(), model.description());
         Ok(planned)
     }
 
     pub(crate) fn for_graph(&self, graph: Graph) -> Result<Planned, Error> {
         let mut planned = self.unpinned(graph)?;
         (planned.subject.workload, planned.subject.forward) = (None, None);
-        let base = base_pins(&planned.graph, None, planned.subject.zero(), planned.program.mesh())?;
+        let base = base_pins(&planned.graph, None, planned.subject.zero(), planned.program.mesh(), Target::Native)?;
         self.pin(&mut planned, base)?;
         Ok(planned)
     }
@@ -207,6 +219,7 @@ impl PlanFile {
             step_seconds: if train.is_some() { program.step_seconds(&cluster, &phases)? } else { objective },
             lower_bound: if same { search.lower_bound.min(search.objective).max(0.0) } else { 0.0 },
             timed_out: search.timed_out,
+            native_step_seconds: search.native_step_seconds.filter(|_| same),
             recipe: search.recipe.clone(),
             recipes: search.recipes.iter().filter(|_| same).map(recipe).collect(),
             hints: Hints::default(),
@@ -214,7 +227,9 @@ impl PlanFile {
         };
         let (name, memory, param_memory) = (model.clone(), *memory, *param_memory);
         let (workload, forward) = (self.0.workload.as_ref().map(|_| self.workload()).transpose()?, self.forward()?);
-        let subject = Subject { name, workload, forward, cluster, phases, memory, param_memory, train };
+        let (target, description) = (self.target()?, self.description().map(Into::into));
+        let subject =
+            Subject { name, workload, forward, cluster, phases, memory, param_memory, train, target, description };
         Ok(Planned { graph, subject, pins: Vec::new(), plan, program, verdict })
     }
 }
@@ -234,7 +249,8 @@ impl Planned {
             let RecipeReport { name, mesh, fits, objective, step_seconds, peak_bytes } = report.clone();
             v1::Recipe { name, mesh, fits, objective, step_seconds, peak_bytes }
         };
-        let Verdict { objective, lower_bound, timed_out, .. } = *verdict;
+        let Verdict { objective, lower_bound, timed_out, native_step_seconds, .. } = *verdict;
+        let target = (subject.target != Target::Native).then(|| subject.target.to_string());
         let recipes = verdict.recipes.iter().map(recipe).collect();
         let hint = |Hint { pattern, is_mark, text, .. }: &Hint| match (pattern.clone(), text.clone()) {
             (pattern, mark) if *is_mark => v1::Hint::Mark { pattern, mark },
@@ -245,6 +261,7 @@ impl Planned {
             format: FORMAT.to_owned(),
             version: VERSION,
             model: subject.name.clone(),
+            description: subject.description.as_deref().map(str::to_owned),
             workload: subject.workload.map(workload),
             forward: subject.forward.as_ref().map(|shape| v1::Forward {
                 dims: shape.dims.clone(),
@@ -261,7 +278,16 @@ impl Planned {
             cluster: subject.cluster.to_toml().lines().map(str::to_owned).collect(),
             memory: subject.memory,
             param_memory: subject.param_memory,
-            search: v1::Search { objective, lower_bound, timed_out, recipe: verdict.recipe.clone(), hints, recipes },
+            search: v1::Search {
+                objective,
+                lower_bound,
+                timed_out,
+                target,
+                native_step_seconds,
+                recipe: verdict.recipe.clone(),
+                hints,
+                recipes,
+            },
             stages: plan.stages.iter().map(|stage| nodes::write(stage, graph)).collect(),
         })
     }

@@ -12,6 +12,9 @@ pub(crate) struct File {
     pub(super) format: String,
     pub(super) version: u64,
     pub(super) model: String,
+    /// The JSON of a config or of a traced module, where there is no file to open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) description: Option<String>,
     pub(super) workload: Option<Workload>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) forward: Option<Forward>,
@@ -68,6 +71,10 @@ pub(super) struct Search {
     pub(super) objective: f64,
     pub(super) lower_bound: f64,
     pub(super) timed_out: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) target: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) native_step_seconds: Option<f64>,
     pub(super) recipe: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) hints: Vec<Hint>,

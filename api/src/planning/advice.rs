@@ -9,7 +9,7 @@ use super::{Planner, Round};
 use crate::hints::{Bound, Resolved, culprits};
 use crate::planned::Subject;
 use crate::report::breakdown;
-use crate::{Error, ErrorKind, Options};
+use crate::{Error, ErrorKind, Options, Target, torch};
 
 /// When nothing fits, clusters of up to so many times the devices are tried for the advice.
 const LARGEST_GROWTH: usize = 1024;
@@ -72,6 +72,9 @@ impl Planner<'_> {
         let lines: String =
             blamed.iter().map(|one| format!("\n  {}", self.hints.blame(one, "cannot be met"))).collect();
         let recipe = self.options.recipe.map(|recipe| format!(" beside the recipe {recipe}")).unwrap_or_default();
+        if self.options.target == Target::Torch {
+            return Error::bad(format!("no plan for PyTorch meets the hints{recipe}{lines}")).help(torch::LIMITS);
+        }
         if let Some(zero) = self.options.zero() {
             return Error::bad(format!("no plan meets the hints{recipe} with --zero {zero}{lines}"))
                 .help("drop or change what is named, or drop --zero: ops read every weight whole along its axis");

@@ -12,7 +12,7 @@ use shardwright_search::{Candidate, Found, Heat, Limits, Race, Search};
 use super::{Planner, Round};
 use crate::hints::Bound;
 use crate::planned::Verdict;
-use crate::{Error, Options, Planned, RecipeReport, ZeroStage};
+use crate::{Error, ErrorKind, Options, Planned, RecipeReport, ZeroStage};
 
 /// More micro-batches are not tried on a mesh where they could gain less than this share of the objective.
 const WORTH: f64 = 1e-3;
@@ -37,7 +37,10 @@ impl<'a> Rounds<'a> {
         let round =
             self.rounds[index].get_or_init(|| (self.make)(self.counts[index])).as_ref().map_err(Clone::clone)?;
         let (graph, subject) = (round.graph(), &round.subject);
-        let start = || Ok((Bound::new(&self.options.hints, graph)?, subject.search(graph, &subject.cluster)?));
+        let search = || {
+            subject.search(graph, &subject.cluster).map(|search| search.interruptible(self.options.interrupt.clone()))
+        };
+        let start = || Ok((Bound::new(&self.options.hints, graph)?, search()?));
         let (hints, search) = self.searches[index].get_or_init(start).as_ref().map_err(Clone::clone)?;
         Ok((Planner { round, hints, options: self.options }, search))
     }
@@ -181,6 +184,9 @@ pub(super) fn run(
         let rivals =
             searched.iter().flatten().filter(|_| is_free).flat_map(|found| rounds.rivals(found)).collect::<Vec<_>>();
         price_recipes();
+        if options.interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed)) {
+            return Err(Error::new(ErrorKind::Failed, "the search was interrupted"));
+        }
         searched.map(|searched| (searched, rivals))
     })?;
     drop(rounds);
@@ -216,7 +222,18 @@ pub(super) fn run(
     chosen.check(&plan)?;
     let (recipe, pins) = (options.recipe.map(|recipe| recipe.to_string()), planner.candidate(&chosen, |_| true)?.pins);
     let (hints, outcomes, recipes) = (hints.as_applied(), chosen.outcomes(), reports);
-    let verdict = Verdict { objective, step_seconds, lower_bound, timed_out, recipe, recipes, hints, outcomes };
+    let native_step_seconds = None;
+    let verdict = Verdict {
+        objective,
+        step_seconds,
+        lower_bound,
+        timed_out,
+        native_step_seconds,
+        recipe,
+        recipes,
+        hints,
+        outcomes,
+    };
     let (graph, subject) = round.into_parts();
     Ok(Planned { graph, subject, pins, plan, program, verdict })
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_ir::{Demand, Pin};
+use shardwright_ir::{Demand, Phase, Pin};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
 
-use super::{Built, Round, contest, one_run, subject};
+use super::{Built, Round, contest, one_run, subject, targeted};
 use crate::forward::{Dims, conform};
 use crate::planned::Subject;
+use crate::workload::MICRO_BATCH;
 use crate::{Error, Options, Planned, Tensors};
 
 /// Plans a forward pass of any model, or loads `options.plan`. Any inputs give its dims, or must suit the saved plan.
@@ -17,7 +18,16 @@ pub(crate) fn plan_forward(
     inputs: Option<&Tensors>,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Planned, Error> {
-    if options.train.is_some() {
+    targeted::plan(model, options, |model, options| search(model, options, inputs, checkpoint))
+}
+
+fn search(
+    model: &Model,
+    options: &Options,
+    inputs: Option<&Tensors>,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<Planned, Error> {
+    if options.train.is_some() && !model.is_traced() {
         model.check_language_model()?;
     }
     if options.max_new_tokens.is_some() {
@@ -36,6 +46,18 @@ pub(crate) fn plan_forward(
     }
     let cluster = options.devices()?;
     let (shape, decoder) = Dims::bind(model, options, inputs)?.build(options.dtype_on(&cluster), checkpoint)?;
+    if let Some(train) = &options.train {
+        let batch = shape.dims.get("batch").copied().unwrap_or(1);
+        return contest::run(options, &train.counts(batch, cluster.devices())?, |count| {
+            let mut shape = shape.clone();
+            shape.dims.values_mut().for_each(|batch| *batch /= count);
+            let (built, phases) =
+                (Built::Model(model.forward(&shape, None)?), vec![Phase::new(MICRO_BATCH, Vec::new(), count)]);
+            let subject =
+                Subject { forward: Some(shape), ..subject(model.name(), None, cluster.clone(), phases, options) };
+            Ok(Round { built, subject })
+        });
+    }
     let subject = Subject { forward: Some(shape), ..subject(model.name(), None, cluster, one_run(), options) };
     contest::run(options, &[1], |_| Ok(Round { built: Built::Model(decoder.clone()), subject: subject.clone() }))
 }
@@ -61,7 +83,8 @@ pub(crate) fn plan_beside(
     let Options { time_limit, threads, .. } = *options;
     let (mesh, progress) = (Some(program.mesh().clone()), options.progress.clone());
     let options = Options { mesh, time_limit, threads, progress, ..Options::default() };
-    let subject = Subject { workload: None, forward: Some(shape), phases: one_run(), ..subject.clone() };
+    let subject =
+        Subject { workload: None, forward: Some(shape), phases: one_run(), target: options.target, ..subject.clone() };
     contest::run(&options, &[1], |_| {
         Ok(Round { built: Built::Own(graph.clone(), pins.clone()), subject: subject.clone() })
     })

@@ -3,6 +3,7 @@
 mod advice;
 mod contest;
 mod forward;
+mod targeted;
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{Demand, Graph, Mesh, Phase, Pin, Placement};
@@ -13,7 +14,7 @@ pub(crate) use self::forward::{plan_beside, plan_forward};
 use crate::hints::{Bound, Resolved};
 use crate::planned::Subject;
 use crate::workload::Workload;
-use crate::{Error, Options, Planned, TrainOptions, ZeroStage};
+use crate::{Error, Options, Planned, Target, TrainOptions, ZeroStage, torch};
 
 /// Finds the fastest plan for one prefill and its decode steps, or for a training step if `options.train` is set; or
 /// loads `options.plan`. A model that is no language model is planned for one forward pass. It reads no weights.
@@ -26,6 +27,10 @@ pub(crate) fn plan_stored(model: &Model, options: &Options, checkpoint: Option<&
     if !model.is_language_model() {
         return plan_forward(model, options, options.inputs.as_ref(), checkpoint);
     }
+    targeted::plan(model, options, |model, options| plan_language(model, options, checkpoint))
+}
+
+fn plan_language(model: &Model, options: &Options, checkpoint: Option<&Checkpoint>) -> Result<Planned, Error> {
     if let Some(file) = &options.plan {
         options.check_beside(file)?;
         return file.for_model(model, checkpoint);
@@ -56,6 +61,9 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
     if !options.dims.is_empty() || options.inputs.is_some() {
         return Err(Error::bad("dims and inputs apply only to a model").help("a graph has its own sizes"));
     }
+    if options.target != Target::Native {
+        return Err(torch::no_modules("a graph"));
+    }
     if !pins.is_empty() && options.mesh.is_none() {
         return Err(Error::bad("pins need the mesh that they were made for").help("set `options.mesh`"));
     }
@@ -85,7 +93,8 @@ fn one_run() -> Vec<Phase> {
 fn subject(name: &str, workload: Option<Workload>, cluster: Cluster, phases: Vec<Phase>, options: &Options) -> Subject {
     let (memory, param_memory) = (options.memory.unwrap_or(cluster.memory()), options.param_memory);
     let train = options.train.clone().map(|train| TrainOptions { zero: stage_of(options.recipe, train.zero), ..train });
-    Subject { name: name.to_owned(), workload, forward: None, cluster, phases, memory, param_memory, train }
+    let (name, target) = (name.to_owned(), options.target);
+    Subject { name, workload, forward: None, cluster, phases, memory, param_memory, train, target, description: None }
 }
 
 /// A recipe has a stage of its own, unless one is asked for.
@@ -103,8 +112,12 @@ pub(crate) fn base_pins(
     recipe: Option<(&Decoder, Recipe)>,
     zero: Option<&ZeroStage>,
     mesh: &Mesh,
+    target: Target,
 ) -> Result<Vec<Pin>, Error> {
     let mut pins = recipe.map(|(decoder, recipe)| decoder.pins(recipe, mesh)).transpose()?.unwrap_or_default();
+    if target == Target::Torch {
+        torch::relax(&mut pins, graph, mesh);
+    }
     let Some((zero, ZeroPin { stage, axis, .. })) =
         zero.map(|zero| zero.on(mesh).map(|pin| (zero, pin))).transpose()?
     else {
@@ -172,7 +185,7 @@ impl<'a> Planner<'a> {
     where
         'a: 'c,
     {
-        self.round.subject.search(self.round.graph(), cluster)
+        Ok(self.round.subject.search(self.round.graph(), cluster)?.interruptible(self.options.interrupt.clone()))
     }
 
     fn limits(&self) -> Limits<'static> {
@@ -189,6 +202,7 @@ impl<'a> Planner<'a> {
             (None, Some(Recipe::Ddp | Recipe::Fsdp)) => vec![flat("dp")?],
             (None, Some(Recipe::Tp)) => vec![flat("tp")?],
             (None, Some(_)) => two_axes(cluster)?,
+            (None, None) if self.options.target == Target::Torch => torch::meshes(cluster, self.options)?,
             (None, None) => {
                 let mut meshes = meshes(cluster);
                 // In training one axis is nearly always data parallel. Styles need it under its other name.
@@ -225,14 +239,15 @@ impl<'a> Planner<'a> {
         mesh: Mesh,
     ) -> Result<Candidate, Error> {
         let mut candidate = Candidate::new(mesh);
-        candidate.pins = [&base_pins(self.round.graph(), recipe, zero, &candidate.mesh)?, self.round.pins()].concat();
+        let base = base_pins(self.round.graph(), recipe, zero, &candidate.mesh, self.round.subject.target)?;
+        candidate.pins = [&base, self.round.pins()].concat();
         candidate.zero = zero.map(|zero| zero.on(&candidate.mesh)).transpose()?;
         Ok(candidate)
     }
 
     fn resolve(&self, mesh: &Mesh) -> Result<Resolved<'a>, Error> {
         let (recipe, zero) = (self.recipe(self.options.recipe), self.round.subject.zero());
-        self.hints.resolve(mesh, base_pins(self.round.graph(), recipe, zero, mesh)?)
+        self.hints.resolve(mesh, base_pins(self.round.graph(), recipe, zero, mesh, self.round.subject.target)?)
     }
 
     /// The user's recipe and hints, on each mesh to search.
@@ -250,7 +265,12 @@ impl<'a> Planner<'a> {
     }
 
     fn candidates(&self, resolved: &[Resolved<'_>], keep: impl Fn(usize) -> bool) -> Result<Vec<Candidate>, Error> {
-        resolved.iter().map(|resolved| self.candidate(resolved, &keep)).collect()
+        let candidates =
+            resolved.iter().map(|resolved| self.candidate(resolved, &keep)).collect::<Result<Vec<_>, _>>()?;
+        if self.round.subject.target == Target::Native {
+            return Ok(candidates);
+        }
+        Ok(candidates.into_iter().flat_map(|one| torch::at_each_stage(one, &self.round.subject)).collect())
     }
 }
 

@@ -15,7 +15,8 @@ use shardwright_search::Found;
 pub(crate) use self::fold::{fold, folded_paths, layer_of};
 pub(crate) use self::text::{breakdown, columns};
 pub use self::training::TrainingReport;
-use crate::{Error, Planned};
+use crate::torch::{Applied, Calls};
+use crate::{Error, Planned, Target};
 
 /// A plan in figures. It prints as one screen of text, and serialises as the `--json` of `shardwright plan`.
 ///
@@ -39,6 +40,9 @@ pub struct Report {
     pub lower_bound: f64,
     /// Whether the time limit cut the search short.
     pub timed_out: bool,
+    /// Set if the search kept to what another engine can carry out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<TargetReport>,
     /// The phases of a step.
     pub phases: Vec<PhaseReport>,
     /// All that a rank allocates.
@@ -55,7 +59,7 @@ pub struct Report {
     /// Its arena of activations and other transients.
     pub activation_bytes: u64,
     /// How many collectives of each kind one run of the graph makes: the prefill, one decode step, or one
-    /// micro-batch with all that happens once a step.
+    /// micro-batch with all that happens once a step. Under [`Target::Torch`] they are the calls that PyTorch makes.
     pub collectives: BTreeMap<&'static str, usize>,
     /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`.
     pub placements: BTreeMap<String, Vec<String>>,
@@ -69,6 +73,16 @@ pub struct Report {
     pub unsplittable: Vec<String>,
     #[serde(skip)]
     text: String,
+}
+
+/// What a target's limits cost.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TargetReport {
+    /// Its name, as `--target` takes it.
+    pub name: String,
+    /// The step of the plan that the same search finds without them.
+    pub native_step_seconds: Option<f64>,
 }
 
 /// One axis of the mesh.
@@ -163,6 +177,11 @@ impl Planned {
             placements.insert(node.path().into(), layout.placements(mesh).iter().map(ToString::to_string).collect());
             layouts.insert(node.path().into(), layout.text(node.ty(), mesh));
         }
+        let calls =
+            (subject.target == Target::Torch).then(|| Applied::new(self).map(|one| Calls::new(&one))).transpose()?;
+        let count = |kind| calls.as_ref().map_or_else(|| program.count(kind), |calls| calls.count(kind));
+        let target =
+            TargetReport { name: subject.target.to_string(), native_step_seconds: verdict.native_step_seconds };
         let mut report = Report {
             model: subject.name.clone(),
             cluster: subject.cluster.to_string(),
@@ -172,6 +191,7 @@ impl Planned {
             objective: verdict.objective,
             lower_bound: verdict.lower_bound,
             timed_out: verdict.timed_out,
+            target: (subject.target != Target::Native).then_some(target),
             phases,
             peak_bytes: memory.peak,
             parameter_bytes: memory.parameters,
@@ -179,7 +199,7 @@ impl Planned {
             training: TrainingReport::new(self),
             cache_bytes: memory.cache,
             activation_bytes: memory.arena,
-            collectives: Collective::ALL.iter().map(|&kind| (kind.key(), program.count(kind))).collect(),
+            collectives: Collective::ALL.iter().map(|&kind| (kind.key(), count(kind))).collect(),
             placements,
             layouts,
             recipes: verdict.recipes.clone(),
@@ -187,7 +207,7 @@ impl Planned {
             unsplittable: self.unsplittable(),
             text: String::new(),
         };
-        report.text = text::screen(self, &report);
+        report.text = text::screen(self, &report, calls.as_ref());
         Ok(report)
     }
 

@@ -8,19 +8,20 @@ use super::Report;
 use super::fold::fold;
 use super::training::{collective_rows, zero_text};
 use crate::Planned;
+use crate::torch::Calls;
 
 /// The most rows of weights, and of collectives, that are listed.
 const MOST_ROWS: usize = 24;
 /// The most ops that are named in a line.
 const MOST_NAMES: usize = 3;
 
-pub(super) fn screen(planned: &Planned, report: &Report) -> String {
+pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) -> String {
     let Planned { subject, program, verdict, .. } = planned;
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
     text += &format!(" on {}, mesh {}\n", report.cluster, program.mesh());
     text.extend(subject.sizes().map(|sizes| format!("{sizes}\n")));
     text += &hints(report);
-    text += &format!("\n{}\n{}", tensors(planned), collectives(planned));
+    text += &format!("\n{}\n{}", tensors(planned), collectives(planned, calls));
     if let ops @ [_, ..] = &report.unsplittable[..] {
         let more = if ops.len() > MOST_NAMES { format!(" and {} more", ops.len() - MOST_NAMES) } else { String::new() };
         let listed = ops[..ops.len().min(MOST_NAMES)].join(", ");
@@ -57,6 +58,16 @@ pub(super) fn screen(planned: &Planned, report: &Report) -> String {
     };
     let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
     text += &format!("search     {quality}{under}{stopped}");
+    if let Some(target) = &report.target {
+        let cost = match target.native_step_seconds.map(|native| (native, report.step_seconds / native)) {
+            Some((_, ..1.005)) => ", whose limits cost nothing here".to_owned(),
+            Some((native, ratio)) => {
+                format!(", whose limits cost {ratio:.2}x: a native plan takes {}", format_seconds(native))
+            }
+            None => String::new(),
+        };
+        text += &format!("\ntarget     {}{cost}", target.name);
+    }
 
     if program.mesh().ranks() > 1 && !report.recipes.is_empty() {
         let row = |recipe: &super::RecipeReport| {
@@ -133,7 +144,16 @@ fn shards(layout: &Layout, ty: &TensorType, mesh: &Mesh) -> String {
     (0..ty.dims()).map(dim).collect::<Vec<_>>().join(" x ")
 }
 
-fn collectives(Planned { graph, program, .. }: &Planned) -> String {
+fn collectives(Planned { graph, plan, program, .. }: &Planned, calls: Option<&Calls>) -> String {
+    let micro_batches = plan.training.map(|training| training.accumulation);
+    if let Some(rows) = calls.map(|calls| calls.rows(program.mesh(), micro_batches.unwrap_or(1))) {
+        let title = if micro_batches.is_some() { "collectives in a step" } else { "collectives in a run" };
+        return if rows.is_empty() {
+            "no collectives\n".into()
+        } else {
+            table(&[title, "over", "of", "at most"], rows)
+        };
+    }
     if program.training().is_some() {
         return table(&["collectives in a step", "over", "of", "at most"], collective_rows(graph, program));
     }

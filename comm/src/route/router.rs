@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::OnceLock;
 
-use shardwright_ir::{Error, Layout, Mesh, Reduction, Route, Step, TensorType};
+use shardwright_ir::{Error, Layout, Mesh, Move, Reduction, Route, Step, TensorType};
 
 use super::Hop;
 use super::lattice::{Edge, Lattice};
@@ -40,12 +40,14 @@ pub struct Router {
     shift: usize,
     /// For each given layout, the best way from it to every state: under its own reduction, and under another.
     trees: Vec<[OnceLock<Vec<Arrival>>; 2]>,
+    most_collectives: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Arrival {
     cost: f64,
     steps: u32,
+    collectives: u32,
     previous: u32,
     edge: u32,
 }
@@ -76,7 +78,15 @@ impl Router {
             Ok(index << shift | lattice.set(layout.pending().iter().copied()))
         };
         let states = layouts.iter().map(state).collect::<Result<_, Error>>()?;
-        Ok(Self { trees: vec![Default::default(); layouts.len()], lattice, costs, layouts, states, shift })
+        let trees = vec![Default::default(); layouts.len()];
+        Ok(Self { trees, lattice, costs, layouts, states, shift, most_collectives: u32::MAX })
+    }
+
+    /// The same router, whose routes have at most one collective.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn direct(self) -> Self {
+        Self { trees: vec![Default::default(); self.layouts.len()], most_collectives: 1, ..self }
     }
 
     /// The layouts that it was given.
@@ -118,7 +128,7 @@ impl Router {
 
     /// The best way to every state from any of `starts`, which each come with a cost so far.
     fn grow(&self, starts: impl IntoIterator<Item = (usize, f64)>) -> Vec<Arrival> {
-        let unreached = Arrival { cost: f64::INFINITY, steps: 0, previous: 0, edge: 0 };
+        let unreached = Arrival { cost: f64::INFINITY, steps: 0, collectives: 0, previous: 0, edge: 0 };
         let mut tree = vec![unreached; self.lattice.layouts.len() << self.shift];
         let mut queue = BinaryHeap::new();
         for (start, cost) in starts {
@@ -133,12 +143,17 @@ impl Router {
             let (layout, pending) = (state >> self.shift, state & ((1 << self.shift) - 1));
             for (index, (edge, cost)) in self.lattice.edges[layout].iter().zip(&self.costs[layout]).enumerate() {
                 let left = pending & !edge.resolves;
-                if pending & edge.resolves != edge.resolves || left & edge.occupies != 0 {
+                let collectives = tree[state].collectives + u32::from(matches!(edge.kind, Move::Collective(_)));
+                if pending & edge.resolves != edge.resolves
+                    || left & edge.occupies != 0
+                    || collectives > self.most_collectives
+                {
                     continue;
                 }
                 let (next, cost) = (edge.to << self.shift | left | edge.defers, f64::from_bits(bits) + cost);
                 if (cost, steps + 1) < (tree[next].cost, tree[next].steps) {
-                    tree[next] = Arrival { cost, steps: steps + 1, previous: state as u32, edge: index as u32 };
+                    tree[next] =
+                        Arrival { cost, steps: steps + 1, collectives, previous: state as u32, edge: index as u32 };
                     queue.push(Reverse((cost.to_bits(), steps + 1, next)));
                 }
             }

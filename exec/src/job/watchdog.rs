@@ -80,6 +80,13 @@ enum Note {
     /// How long the rank has done nothing, and whether it is waiting for another.
     Answer(Duration, bool),
     Failed(Failure),
+    /// The failure has been reported, and the job ends with this status.
+    Farewell(u8),
+}
+
+/// The note that ends a rank at once, for a wire that has no launcher to ask.
+pub(super) fn farewell(status: u8) -> Vec<u8> {
+    Note::Farewell(status).encode()
 }
 
 impl Note {
@@ -89,6 +96,7 @@ impl Note {
             Self::Question => ([0, 0], 0, ""),
             Self::Answer(idle, waits) => ([1, u8::from(*waits)], idle.as_millis() as u64, ""),
             Self::Failed(Failure { rank, status, cause }) => ([2, *status], *rank as u64, cause.as_str()),
+            Self::Farewell(status) => ([3, *status], 0, ""),
         };
         [&head[..], &number.to_le_bytes(), text.as_bytes()].concat()
     }
@@ -99,6 +107,7 @@ impl Note {
         Some(match kind {
             0 => Self::Question,
             1 => Self::Answer(Duration::from_millis(number), byte != 0),
+            3 => Self::Farewell(byte),
             _ => Self::Failed(Failure {
                 rank: number as usize,
                 status: byte,
@@ -215,6 +224,7 @@ impl Watchdog {
                         vigil.excused = if waits { now } else { vigil.excused };
                     }
                     Some(Note::Failed(failure)) => lock(&self.failures).push(failure),
+                    Some(Note::Farewell(status)) => system::exit_now(status),
                     _ => {}
                 }
             }

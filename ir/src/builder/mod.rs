@@ -11,8 +11,8 @@ use petgraph::graph::NodeIndex;
 
 use crate::error::ensure;
 use crate::{
-    Binary, DType, Error, Graph, Node, Op, Output, Reduction, RunTimeSize, Scalar, Size, TensorType, Unary, ValueId,
-    joined,
+    Binary, DType, Error, Foreign, Graph, Node, Op, Output, Reduction, RunTimeSize, Scalar, Size, TensorType, Unary,
+    ValueId, joined,
 };
 
 /// The most nodes that a graph may have.
@@ -97,6 +97,18 @@ impl Builder {
     #[doc(hidden)]
     pub fn repeat(&mut self, op: &Op, operands: &[ValueId], ty: &TensorType) -> Built {
         self.apply(op.clone(), operands, Some(ty.clone()))
+    }
+
+    /// An op that another framework runs, with a result of this type.
+    #[doc(hidden)]
+    pub fn foreign(
+        &mut self,
+        op: Foreign,
+        operands: &[ValueId],
+        dtype: DType,
+        shape: impl IntoIterator<Item = usize>,
+    ) -> Built {
+        self.apply(Op::Foreign(op.into()), operands, Some(TensorType::new(dtype, shape)?))
     }
 
     /// The type of a value so far. Its factors are known only once the graph is finished.

@@ -13,6 +13,7 @@ impl Op {
             // The cross-entropy's own backward accounts for its two helpers.
             Self::LogitMax | Self::LogitSum => false,
             Self::CrossEntropy => operand == 0,
+            Self::Foreign(op) => op.has_gradient,
             _ => true,
         }
     }
@@ -48,22 +49,25 @@ impl Op {
             Self::Embedding | Self::Select | Self::Rotary { .. } => smallvec![1],
             Self::Attention { .. } => (0..=operands).collect(),
             Self::CrossEntropy => (0..operands).collect(),
+            Self::Foreign(op) => op.saved.iter().copied().collect(),
             _ => smallvec![],
         }
     }
 
     /// Whether one kernel gives the gradients of all operands, because they share most of their work.
     pub fn has_joint_backward(&self) -> bool {
-        matches!(self, Self::Norm { .. } | Self::Attention { .. })
+        matches!(self, Self::Norm { .. } | Self::Attention { .. } | Self::Foreign(_))
     }
 
     /// Whether an operand with as many elements as the result, and of its type, has the very same gradient.
     pub fn passes_gradient_on(&self) -> bool {
         matches!(self, Self::Reshape | Self::Binary(Binary::Add) | Self::Unary(Unary::Offset(_)))
+            || matches!(self, Self::Foreign(op) if op.is_view)
     }
 
     /// Whether its work outgrows its tensors, so that computing it again is dear.
     pub fn is_heavy(&self) -> bool {
         matches!(self, Self::MatMul { .. } | Self::Attention { .. } | Self::Conv { .. })
+            || matches!(self, Self::Foreign(op) if op.flops > 0)
     }
 }

@@ -136,6 +136,10 @@ impl Op {
                     sizes[*dim] = 1.into();
                 }
             }
+            Self::Foreign(op) => {
+                let result = asked.unwrap_or_else(|| x.clone());
+                return op.check(operands, &result).map(|()| result);
+            }
             Self::Conv { window, groups } => sizes = conv(operands, window, *groups)?,
             Self::Pool { window, .. } => sizes = [&sizes[..x.dims().min(2)], &window.counts(&sizes)?].concat(),
             Self::BatchNorm { .. } => {
@@ -153,6 +157,7 @@ impl Op {
             Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => return Ok(()),
             Self::Unary(_) | Self::Binary(_) | Self::Cast(_) | Self::Where | Self::Expand => return Ok(()),
             Self::Reduce { .. } | Self::CumSum { .. } | Self::Product { .. } | Self::ArgExtreme { .. } => return Ok(()),
+            Self::Foreign(_) => return Ok(()),
             Self::Gather { .. } | Self::GatherNd { .. } => {
                 ensure!(matches!(operands[1].dtype(), DType::I32 | DType::I64), "the indices must be i32 or i64");
                 return Ok(());

@@ -1,5 +1,6 @@
 //! Ops. Each has a type rule, a signature, a gradient and, in a back end, kernels; nothing else needs to know it.
 
+mod foreign;
 mod gradient;
 mod infer;
 mod literal;
@@ -10,6 +11,7 @@ mod window;
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::foreign::Foreign;
 pub use self::literal::Literal;
 pub use self::pointwise::{Binary, Unary};
 pub use self::signature::{Factor, Role, Signature};
@@ -154,6 +156,8 @@ pub enum Op {
     BatchNorm {
         epsilon: Scalar,
     },
+    #[doc(hidden)]
+    Foreign(Arc<Foreign>),
 }
 
 impl Op {
@@ -164,7 +168,7 @@ impl Op {
 
     /// Whether the result is the first operand's own buffer, seen anew or updated in place.
     pub fn reuses_operand(&self) -> bool {
-        matches!(self, Self::Reshape | Self::CacheWrite)
+        matches!(self, Self::Reshape | Self::CacheWrite) || matches!(self, Self::Foreign(op) if op.is_view)
     }
 
     /// Whether the op writes into its first operand, which must therefore reach it unconverted.
@@ -204,6 +208,7 @@ impl fmt::Display for Op {
             Self::Conv { .. } => "conv".to_owned(),
             Self::Pool { pooling, .. } => if *pooling == Pooling::Max { "max_pool" } else { "mean_pool" }.to_owned(),
             Self::BatchNorm { .. } => "batch_norm".to_owned(),
+            Self::Foreign(op) => op.name.clone(),
             Self::Input | Self::Parameter | Self::State | Self::Reshape | Self::Embedding | Self::Select => lower(self),
             Self::Where | Self::Expand => lower(self),
         };

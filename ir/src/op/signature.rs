@@ -5,7 +5,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Binary, Op, Unary};
+use super::{Binary, Foreign, Op, Unary};
 use crate::ty::factors_between;
 use crate::{Reduction, Shape, Size, TensorType, gcd};
 
@@ -135,6 +135,27 @@ impl Signature {
         let (bias, out) = (operands.get(2).map(|_| vec![written.clone()]), spatial([batch, written], result));
         self.addend = bias.is_some().then_some(2);
         sides.into_iter().chain(bias).chain([out]).collect()
+    }
+
+    /// Each split is the leading factor of its dims, and all else stays whole.
+    fn foreign(&mut self, op: &Foreign, types: &[&TensorType]) -> Vec<Vec<DimFactors>> {
+        let mut tensors: Vec<Vec<DimFactors>> = types.iter().map(|ty| vec![DimFactors::new(); ty.dims()]).collect();
+        let summed =
+            if types[types.len() - 1].dtype().is_float() { Role::Reduced(Reduction::Sum) } else { Role::Whole };
+        for split in &op.splits {
+            let role = if split[types.len() - 1].is_some() { Role::Free } else { summed };
+            let factor = self.factor(Foreign::extent(split, types).into(), role);
+            for (dims, dim) in tensors.iter_mut().zip(split) {
+                dim.iter().for_each(|&dim| dims[dim].push(factor));
+            }
+        }
+        for (factors, size) in tensors.iter_mut().zip(types).flat_map(|(dims, ty)| dims.iter_mut().zip(ty.sizes())) {
+            let rest = size.bound() / factors.first().map_or(1, |&factor| self.factors[factor].size.bound());
+            if rest > 1 {
+                factors.push(self.factor(rest.into(), Role::Whole));
+            }
+        }
+        tensors
     }
 
     /// Shares the leading factors that both shapes have. Where they interleave, as 3 x 8 does with 4 x 6, the dims
@@ -297,6 +318,7 @@ impl Op {
                 let indices = [&out[..leading], &s.fresh(&[depth], |_| Role::Whole)].concat();
                 vec![[&out[..*batch_dims], &looked_up, &out[leading..]].concat(), indices, out]
             }
+            Self::Foreign(op) => s.foreign(op, &[operands, &[result]].concat()),
             Self::Conv { groups, .. } => s.conv(operands, result, *groups),
             Self::Pool { .. } => {
                 let out = s.fresh(result.sizes(), |dim| if dim < 2 { Role::Free } else { Role::Whole });
@@ -326,6 +348,7 @@ impl Op {
             | Self::CumSum { .. }
             | Self::Select => vec![vec![0]],
             Self::Binary(Binary::Add | Binary::Sub) | Self::Concat { .. } => vec![(0..operands).collect()],
+            Self::Foreign(op) if op.is_linear => vec![(0..operands).collect()],
             Self::Binary(Binary::Mul) | Self::MatMul { .. } => {
                 (0..2).map(|side| [side].into_iter().chain(2..operands).collect()).collect()
             }

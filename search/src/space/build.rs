@@ -1,5 +1,7 @@
 //! Makes the variables, menus and links of a graph on a mesh.
 
+use std::sync::Arc;
+
 use hashbrown::{HashMap, HashSet};
 use shardwright_comm::{Hop, Pricer};
 use shardwright_ir::{Demand, Graph, Layout, Mesh, Op, Pin, ValueId};
@@ -9,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::plan::input_route;
 use super::{End, Link, Menu, Pool, Port, Space, TIE_BREAK, TableKey, Variable};
-use crate::Choice;
+use crate::{Choice, Passage, Restriction};
 
 /// All that an op's menu depends on about one of its tensors.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,7 +53,8 @@ struct Builder<'a> {
     ties: Option<Vec<bool>>,
     trains: bool,
     pool_of: Vec<usize>,
-    menus: HashMap<MenuKey<'a>, usize>,
+    /// By their keys, and their values' classes under the restriction.
+    menus: HashMap<(MenuKey<'a>, usize), usize>,
     tables: HashMap<TableKey, usize>,
     pinned: HashMap<ValueId, Vec<Layout>>,
     /// The values that a pin may need converted to a layout that no op around them uses.
@@ -71,6 +74,7 @@ impl<'a> Space<'a> {
         mesh: &Mesh,
         pins: &[Pin],
         ties: Option<Vec<bool>>,
+        restriction: Option<Arc<dyn Restriction + 'a>>,
         trains: bool,
     ) -> Self {
         let count = graph.values().len();
@@ -96,6 +100,7 @@ impl<'a> Space<'a> {
             graph,
             pricer,
             mesh,
+            restriction,
             pools,
             menus,
             variables,
@@ -140,8 +145,8 @@ impl<'a> Builder<'a> {
             let producer = op_menus[value.index()];
             let users = graph.users(value).filter_map(|(user, operand)| Some((op_menus[user.index()]?, operand)));
             let mut ports: Vec<End> = users.chain(returned.remove(&value).unwrap_or_default()).collect();
-            let own =
-                !self.is_sliced(value) && (producer.is_none() || ports.len() > 1 || self.pinned.contains_key(&value));
+            let is_held = self.pinned.contains_key(&value) || !self.space.allows(|limit| !limit.is_held(value));
+            let own = !self.is_sliced(value) && (producer.is_none() || ports.len() > 1 || is_held);
             let produced = producer.map(|menu| self.variable(value, menu));
             let held = own.then(|| {
                 ports.extend(producer.map(|menu| (menu, graph.node(value).operands().len())));
@@ -162,25 +167,34 @@ impl<'a> Builder<'a> {
         for value in graph.values() {
             let (node, producer) = (graph.node(value), self.space.producers[value.index()]);
             for (port, &operand) in node.operands().iter().enumerate() {
-                let fixed = port == 0 && node.op().updates_in_place();
-                self.link(operand, self.space.holders[operand.index()], producer, port, fixed);
+                self.link(operand, self.space.holders[operand.index()], producer, Passage::Operand(value, port));
             }
             if producer != self.space.holders[value.index()] {
-                self.link(value, producer, self.space.holders[value.index()], 0, false);
+                self.link(value, producer, self.space.holders[value.index()], Passage::Result);
             }
         }
         for (index, output) in graph.outputs().iter().enumerate() {
-            self.link(output.value, self.space.holders[output.value.index()], self.space.outputs[index], 0, false);
+            self.link(
+                output.value,
+                self.space.holders[output.value.index()],
+                self.space.outputs[index],
+                Passage::Output,
+            );
         }
     }
 
     /// Links the result of one variable to a port of another.
-    fn link(&mut self, value: ValueId, from: Option<usize>, to: Option<usize>, port: usize, fixed: bool) {
+    fn link(&mut self, value: ValueId, from: Option<usize>, to: Option<usize>, passage: Passage) {
         let (Some(from), Some(to)) = (from, to) else { return };
+        let (port, fixed) = match passage {
+            Passage::Operand(user, port) => (port, port == 0 && self.space.graph.node(user).op().updates_in_place()),
+            Passage::Result | Passage::Output => (0, false),
+        };
+        let rule = self.space.restriction.as_ref().map_or(0, |limit| limit.rule(value, passage));
         let lasting = self.is_lasting(value);
         let Space { variables, menus, tables, links, .. } = &mut self.space;
         let (source, target) = (variables[from].menu, variables[to].menu);
-        let key = TableKey { from: (source, menus[source].ports.len() - 1), to: (target, port), fixed, lasting };
+        let key = TableKey { from: (source, menus[source].ports.len() - 1), to: (target, port), fixed, lasting, rule };
         let table = *self.tables.entry(key).or_insert_with(|| {
             tables.push(key);
             tables.len() - 1
@@ -199,7 +213,7 @@ impl<'a> Builder<'a> {
             shared: tensors[..index].iter().any(|&other| storage(graph, other) == storage(graph, tensor)),
         };
         let usages: SmallVec<[Usage; 5]> = tensors.iter().enumerate().map(usage).collect();
-        self.menu(MenuKey::Op(node.op(), usages.clone()), |builder| {
+        self.menu(value, MenuKey::Op(node.op(), usages.clone()), |builder| {
             let Space { pricer, mesh, .. } = &builder.space;
             let (all, addend) = (builder.rules.strategies(graph, value, mesh), graph.signature(value).addend());
             // Deferring a finished value only to pass it through an op gains nothing.
@@ -213,6 +227,9 @@ impl<'a> Builder<'a> {
             let (mut options, mut least_seconds) = (Vec::new(), f64::INFINITY);
             for strategy in all.iter().filter(useful) {
                 let layouts: Vec<Layout> = strategy.operands().iter().chain([strategy.result()]).cloned().collect();
+                if !builder.space.allows(|limit| limit.runs(value, &layouts, mesh)) {
+                    continue;
+                }
                 let mut seconds = node_seconds(pricer, graph, value, strategy.operands(), strategy.result());
                 let mut working = 0;
                 for ((layout, usage), &tensor) in layouts.iter().zip(&usages).zip(&tensors) {
@@ -244,7 +261,7 @@ impl<'a> Builder<'a> {
         ports.dedup();
         let open = source.is_some() || self.reached.contains(&value);
         let key = MenuKey::Value { source, lasting, pool, ports: ports.clone(), pinned: pinned.clone(), open };
-        self.menu(key, |builder| {
+        self.menu(value, key, |builder| {
             let mut layouts = match source {
                 // ZeRO may split a weight along one of two axes that otherwise act alike.
                 Some(Op::Parameter) if builder.trains => builder.rules.layouts(node.ty(), &builder.space.mesh),
@@ -255,21 +272,23 @@ impl<'a> Builder<'a> {
             builder.space.exact.insert(builder.space.menus.len(), pinned);
             layouts.retain(|layout| source.is_none() || layout.reduction().is_none());
             let stored = [lasting && source.is_some(), source == Some(&Op::Parameter)];
-            builder.layout_menu(pool, layouts, stored, lasting)
+            builder.layout_menu(value, layouts, stored, lasting)
         })
     }
 
     fn output_menu(&mut self, value: ValueId, batched: bool) -> usize {
         let (pool, lasting) = (self.pool_of[value.index()], self.is_lasting(value));
-        self.menu(MenuKey::Output { pool, batched, lasting }, |builder| {
+        self.menu(value, MenuKey::Output { pool, batched, lasting }, |builder| {
             let mut layouts = builder.tied_layouts(pool);
             layouts.retain(|layout| layout.splits().iter().all(|split| batched && split.dim == 0));
-            builder.layout_menu(pool, layouts, [false; 2], lasting)
+            builder.layout_menu(value, layouts, [false; 2], lasting)
         })
     }
 
     /// `stored` says which of the two budgets the value counts against.
-    fn layout_menu(&mut self, pool: usize, layouts: Vec<Layout>, stored: [bool; 2], lasting: bool) -> Menu {
+    fn layout_menu(&mut self, value: ValueId, mut layouts: Vec<Layout>, stored: [bool; 2], lasting: bool) -> Menu {
+        layouts.retain(|layout| self.space.allows(|limit| limit.holds(value, layout, &self.space.mesh)));
+        let pool = self.pool_of[value.index()];
         let ty = self.space.pools[pool].ty;
         let mut seen = HashSet::new();
         let option = |layout: Layout| {
@@ -299,7 +318,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn menu(&mut self, key: MenuKey<'a>, make: impl FnOnce(&mut Self) -> Menu) -> usize {
+    fn menu(&mut self, value: ValueId, key: MenuKey<'a>, make: impl FnOnce(&mut Self) -> Menu) -> usize {
+        let key = (key, self.space.restriction.as_ref().map_or(0, |limit| limit.class(value)));
         if let Some(&menu) = self.menus.get(&key) {
             return menu;
         }

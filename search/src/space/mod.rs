@@ -23,7 +23,7 @@ use shardwright_ir::{Error, Graph, Layout, Mesh, TensorType, ValueId};
 use self::needs::Needs;
 pub(crate) use self::problem::{Aim, Pinned};
 pub(crate) use self::step::{Counting, PinnedStep, StepSpace};
-use crate::Choice;
+use crate::{Choice, Restriction};
 
 /// The solver sees an op on a pending sum as dearer by this share. Putting a reduction off often costs exactly nothing,
 /// and rounding would otherwise choose the layer where it starts.
@@ -80,6 +80,8 @@ struct TableKey {
     fixed: bool,
     /// The value lasts between runs, so only a converted copy of it is in the arena.
     lasting: bool,
+    /// Which of the restriction's rules holds.
+    rule: u8,
 }
 
 struct Link {
@@ -98,6 +100,7 @@ pub(crate) struct Space<'a> {
     graph: &'a Graph,
     pricer: Pricer<'a>,
     mesh: Mesh,
+    restriction: Option<Arc<dyn Restriction + 'a>>,
     pools: Vec<Pool<'a>>,
     menus: Vec<Menu>,
     variables: Vec<Variable>,
@@ -123,6 +126,11 @@ impl Space<'_> {
         self.step.as_ref().map_or_else(forward, |step| step.compute_bound(self))
     }
 
+    /// What the restriction says, or true if there is none.
+    fn allows(&self, ask: impl FnOnce(&dyn Restriction) -> bool) -> bool {
+        self.restriction.as_deref().is_none_or(ask)
+    }
+
     fn menu(&self, variable: usize) -> &Menu {
         &self.menus[self.variables[variable].menu]
     }
@@ -132,13 +140,20 @@ impl Space<'_> {
     }
 
     fn routes(&self) -> Result<&Routes, Error> {
-        let router =
-            |pool: &Pool<'_>| Router::new(pool.ty, &self.mesh, pool.layouts.clone(), |hop| self.pricer.hop(hop));
+        let router = |pool: &Pool<'_>| {
+            let router = Router::new(pool.ty, &self.mesh, pool.layouts.clone(), |hop| self.pricer.hop(hop));
+            if self.restriction.is_some() { router.map(Router::direct) } else { router }
+        };
         let find = || {
             let routers: Vec<Router> = self.pools.iter().map(router).collect::<Result<_, _>>()?;
             let table = |key: &TableKey| {
                 let (from, to) = (self.port(key.from), self.port(key.to));
-                let cost = |a, b| if key.fixed && a != b { f64::INFINITY } else { routers[from.pool].cost(a, b) };
+                let layouts = &self.pools[from.pool].layouts;
+                let cost = |a: usize, b: usize| {
+                    let is_allowed =
+                        self.allows(|limit| limit.converts(key.rule, &layouts[a], &layouts[b], &self.mesh));
+                    if is_allowed && (!key.fixed || a == b) { routers[from.pool].cost(a, b) } else { f64::INFINITY }
+                };
                 from.layouts.iter().flat_map(|&a| to.layouts.iter().map(move |&b| cost(a, b))).collect()
             };
             Ok(Routes { tables: self.tables.iter().map(table).collect(), routers })

@@ -92,6 +92,12 @@ impl StepSpace {
             if key.direct && gradients.is_some_and(|(made, summed)| made != summed) {
                 return f64::INFINITY;
             }
+            let (layouts, rule) = (&space.pools[space.port(end).pool].layouts, space.tables[table].rule);
+            if let Some((made, summed)) = gradients
+                && !space.allows(|limit| limit.converts_gradient(rule, &layouts[made], &layouts[summed], &space.mesh))
+            {
+                return f64::INFINITY;
+            }
             let forward = routes.tables[table][from.base * space.menus[end.0].choices.len() + to.base];
             let again = key.holds && to.regathers;
             if again && forward == 0.0 {

@@ -103,6 +103,7 @@ impl<'a> Space<'a> {
             // Selective recompute marks the values that are worth it: dear to keep, and with a cheap op before them.
             let may_regather = matches!(ends.map(|ends| ends[value.index()]), [Some(op), Some(holder)] if op != holder && claims[holder][0] == 1)
                 && reruns[1]
+                && builder.space.restriction.is_none()
                 && flows
                 && !node.op().reuses_operand()
                 && graph.users(value).all(|(user, _)| Some(user) != pivot);
@@ -128,7 +129,7 @@ impl Builder<'_, '_> {
         let (value, base) = (self.space.variables[variable].value, self.space.variables[variable].menu);
         let options = match *facts {
             Facts::Op { is_pivot, is_loss, .. } => self.strategies(value, base, is_pivot, is_loss),
-            Facts::Value { flows, is_loss } => self.holdings(base, flows, is_loss),
+            Facts::Value { flows, is_loss } => self.holdings(value, base, flows, is_loss),
             Facts::Weight { ref readers, at_the_turn, .. } => self.weights(value, base, readers, at_the_turn)?,
         };
         let is_op = matches!(facts, Facts::Op { .. });
@@ -230,7 +231,7 @@ impl Builder<'_, '_> {
 
     /// Gradients are added up in the splits that the value is held in, and may stay pending over any axis that those
     /// leave free.
-    fn holdings(&mut self, base: usize, flows: bool, is_loss: bool) -> Vec<StepOption> {
+    fn holdings(&mut self, value: ValueId, base: usize, flows: bool, is_loss: bool) -> Vec<StepOption> {
         let mut options = Vec::new();
         for index in 0..self.space.menus[base].choices.len() {
             if !flows {
@@ -244,7 +245,9 @@ impl Builder<'_, '_> {
             let free: Vec<Axis> = self.space.mesh.axes().filter(is_free).collect();
             for set in 0..1usize << free.len() {
                 let pending = free.iter().enumerate().filter(|(bit, _)| set >> bit & 1 == 1).map(|(_, &axis)| axis);
-                if let Ok(layout) = held.with_pending(Reduction::Sum, pending) {
+                if let Ok(layout) = held.with_pending(Reduction::Sum, pending)
+                    && self.space.allows(|limit| limit.sums(value, &layout, &self.space.mesh))
+                {
                     let gradients = smallvec![Some(self.intern((base, 0), layout))];
                     options.push(StepOption { gradients, ..self.plain(base, index) });
                 }

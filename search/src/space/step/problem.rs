@@ -68,7 +68,7 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
             let meets = |option: &StepOption| forward.masks[base].1[option.judged] && (!marked || binds(option));
             let mut allowed: Vec<bool> = step.menus[menu].options.iter().map(meets).collect();
             if let Some(zero) = zero {
-                hold_to(zero, &step.menus[menu], &mut allowed);
+                hold_to(zero, &step.menus[menu], &mut allowed, space.restriction.is_some());
             }
             if !allowed.contains(&true) {
                 let (what, mesh) = (space.graph.describe(space.variables[variable].value), forward.mesh);
@@ -131,8 +131,8 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
 
 /// Rules out the options of a weight that are not at the stage, or not split along every axis that must carry it. A
 /// weight that cannot be split along an axis, because it is read split there or is too small, need not be. Pins that leave it no
-/// such option win.
-fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool]) {
+/// such option win, unless it `must` hold.
+fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool], must: bool) {
     let carriers = if zero.stage == 0 { 0 } else { zero.axis.map_or(usize::MAX, |axis| 1 << axis.index()) };
     let carried =
         |option: &StepOption| option.weight.as_ref().map_or(0, |weight| (weight.spread & carriers).count_ones());
@@ -147,7 +147,7 @@ fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool]) {
     // Judged among the options that could carry it, if any could: ops may have to read the weight whole.
     let left = || menu.options.iter().zip(&*allowed).filter(|pair| *pair.1).map(|pair| pair.0);
     let could_carry = left().any(|option| most[&option.base] > 0);
-    if left().any(|option| holds(option) && (most[&option.base] > 0 || !could_carry)) {
+    if must || left().any(|option| holds(option) && (most[&option.base] > 0 || !could_carry)) {
         menu.options.iter().zip(allowed).for_each(|(option, allowed)| *allowed &= holds(option));
     }
 }

@@ -1,0 +1,40 @@
+//! `shardwright export`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::{Value, json};
+use shardwright::{Framework, PlanFile};
+
+use crate::{Failure, log, progress};
+
+#[derive(Args)]
+pub(crate) struct Export {
+    /// A file from `shardwright plan -o`. For torch and transformers, plan with --target torch
+    plan: PathBuf,
+    /// A function of PyTorch calls, a tp_plan as JSON, or a mesh with PartitionSpec rules
+    #[arg(long, value_name = "torch|transformers|jax")]
+    to: Framework,
+    /// Write it here, rather than print it
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Where the plan's model is now, if it has moved
+    #[arg(long)]
+    model: Option<String>,
+}
+
+impl Export {
+    /// The JSON, and the text unless it went to a file.
+    pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
+        let planned = PlanFile::open(&self.plan)?.load(self.model.as_deref(), progress::downloads())?;
+        let text = planned.export(self.to)?;
+        let value = json!({ "to": self.to.to_string(), "text": text });
+        let Some(path) = &self.output else { return Ok((value, text)) };
+        if path.canonicalize().is_ok_and(|path| self.plan.canonicalize().is_ok_and(|plan| plan == path)) {
+            return Err(Failure::bad_input("-o would overwrite the plan\n  help: name a new file"));
+        }
+        planned.save_export(self.to, path)?;
+        log(&format!("wrote {}", path.display()));
+        Ok((value, String::new()))
+    }
+}

@@ -1,0 +1,147 @@
+"""`plan`: from Python's objects to a model's description and the flags of the command line."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _native
+from ._errors import refusal
+from ._plan import Plan
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PretrainedConfig
+
+
+def plan(
+    model: str | os.PathLike[str] | PretrainedConfig | torch.nn.Module,
+    example_inputs: torch.Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
+    *,
+    ranks: int | None = None,
+    cluster: str | os.PathLike[str] | None = None,
+    mesh: str | Mapping[str, int] | None = None,
+    batch: int | None = None,
+    seq: int | None = None,
+    max_new_tokens: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    dtype: str | torch.dtype | None = None,
+    memory: int | str | None = None,
+    param_memory: int | str | None = None,
+    train: bool = False,
+    zero: int | str | None = None,
+    recompute: Literal["none", "selective", "full", "auto"] | None = None,
+    accumulate: int | None = None,
+    optimizer: Literal["adamw", "sgd"] | None = None,
+    recipe: Literal["ddp", "fsdp", "tp", "fsdp+tp"] | None = None,
+    hints: str | os.PathLike[str] | None = None,
+    styles: Mapping[str, object] | None = None,
+    marks: Mapping[str, str | tuple[Any, ...]] | None = None,
+    time_limit: float | None = None,
+    target: Literal["torch", "native"] | None = None,
+) -> Plan:
+    """Finds the fastest plan. It reads no weights and needs no GPU, releases the GIL, and obeys Ctrl-C.
+
+    `model` is a Hugging Face name, a preset or a path; a transformers config or causal language model, also on the meta
+    device; or any `nn.Module` with `example_inputs`. Those are a tensor, a tuple of arguments or a dict of keyword
+    arguments, and the first dim of each tensor is the batch.
+
+    The keywords are the flags of `shardwright plan`. `styles` and `marks` map patterns to what `--style` and `--mark`
+    take, or to PyTorch's styles and to tuples. Hints apply in the order `hints` (a file), `styles`, `marks`.
+
+    `target` is "torch" unless the model has no PyTorch modules, as an ONNX file has none. Under torchrun, `ranks` is
+    the number of processes unless it, `cluster` or `mesh` is given.
+    """
+    name, description, own_dtype = _describe(model, example_inputs, train, seq)
+    if ranks is None and cluster is None and mesh is None:
+        ranks = _processes()
+    if isinstance(mesh, Mapping):
+        mesh = ",".join(f"{axis}={size}" for axis, size in mesh.items())
+    options = {
+        "ranks": ranks,
+        "cluster": cluster,
+        "mesh": mesh,
+        "batch": batch,
+        "seq": seq,
+        "max-new-tokens": max_new_tokens,
+        "dtype": own_dtype if dtype is None else dtype,
+        "memory": memory,
+        "param-memory": param_memory,
+        "zero": zero,
+        "recompute": recompute,
+        "accumulate": accumulate,
+        "optimizer": optimizer,
+        "recipe": recipe,
+        "hints": hints,
+        "time-limit": time_limit,
+        "target": target,
+    }
+    flags = [f"--{flag}={_text(value)}" for flag, value in options.items() if value is not None]
+    for flag, pairs in (("dim", dims), ("style", styles), ("mark", marks)):
+        if not isinstance(pairs, Mapping | None):
+            raise TypeError(f"{flag}s must be a dict, not {type(pairs).__name__}")
+        flags += [f"--{flag}={key}={value}" for key, value in (pairs or {}).items()]
+    return Plan(_native.plan(name, description, flags + ["--train"] * bool(train)))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _processes() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdigit() else None
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """Imports nothing: an object cannot be of a class whose module was never imported."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> tuple[str, str | None, str | None]:
+    """The model's name, its description unless it opens by that name, and the type that its weights call for."""
+    if not _is_a(model, "torch.nn", "Module"):
+        if example_inputs is not None:
+            raise refusal("example inputs apply only to an nn.Module", "drop them, and give batch= and seq=")
+        if isinstance(model, str | os.PathLike):
+            return os.fspath(model), None, None
+        if _is_a(model, "transformers", "PretrainedConfig"):
+            return _name(model, model), _config(model), None
+        raise TypeError(f"the model must be a name, a path, a transformers config or an nn.Module, not {type(model)}")
+
+    types = [str(weight.dtype) for weight in model.parameters() if weight.is_floating_point()]
+    # In training, f32 weights are the masters, and leave the compute type to the device.
+    dtype = next((one for one in types if not train or one != "torch.float32"), None)
+    config = getattr(model, "config", None)
+    if example_inputs is not None:
+        if seq is not None:
+            raise refusal("seq conflicts with example inputs, whose shapes give all but the batch", "drop it")
+        from ._trace import describe
+
+        return _name(model, config), json.dumps(describe(model, example_inputs, train)), dtype
+    name = type(model).__name__
+    if not (_is_a(model, "transformers", "PreTrainedModel") and name.endswith(("ForCausalLM", "LMHeadModel"))):
+        raise refusal(f"{name} is no causal language model of transformers, so it must be traced", _TRACE)
+    return _name(model, config), _config(config), dtype
+
+
+_TRACE = "give example inputs, as in shardwright.plan(model, (x,))"
+
+
+def _name(model: object, config: object) -> str:
+    return str(getattr(config, "name_or_path", "") or type(model).__name__)
+
+
+def _config(config: Any) -> str:
+    fields = json.loads(config.to_json_string(use_diff=False))
+    # It names the class that the weights were saved from, which need not be the one at hand.
+    fields.pop("architectures", None)
+    return json.dumps(fields)

@@ -1,0 +1,170 @@
+//! `shardwright._native`: the library and the command, for the Python package to wrap. `_native.pyi` has its types.
+#![cfg(feature = "extension")]
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use shardwright::{Error, ErrorKind, Model, PlanFile, Progress, Target};
+
+pyo3::import_exception!(shardwright._errors, BadInputError);
+pyo3::import_exception!(shardwright._errors, NoFitError);
+pyo3::import_exception!(shardwright._errors, ShardwrightError);
+
+/// How long Ctrl-C may go unnoticed.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+fn raised(error: Error) -> PyErr {
+    match error.kind() {
+        ErrorKind::BadInput => BadInputError::new_err(error.to_string()),
+        ErrorKind::NoFit => NoFitError::new_err(error.to_string()),
+        _ => ShardwrightError::new_err(error.to_string()),
+    }
+}
+
+/// Works on another thread, with the GIL released. On Ctrl-C it returns at once, and sets the flag that the work gets.
+fn patiently<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce(Arc<AtomicBool>) -> Result<T, Error> + Send + 'static,
+) -> PyResult<T> {
+    let (interrupt, (sender, receiver)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+    let (flag, receiver) = (interrupt.clone(), Mutex::new(receiver));
+    // As much stack as the command's main thread has.
+    std::thread::Builder::new().stack_size(8 << 20).spawn(move || drop(sender.send(work(flag))))?;
+    loop {
+        match py.detach(|| receiver.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(PATIENCE)) {
+            Ok(result) => return result.map_err(raised),
+            Err(RecvTimeoutError::Disconnected) => return Err(PyRuntimeError::new_err("the planner panicked")),
+            Err(RecvTimeoutError::Timeout) => {
+                py.check_signals().inspect_err(|_| interrupt.store(true, Ordering::Relaxed))?
+            }
+        }
+    }
+}
+
+/// A checked plan.
+#[pyclass(frozen, module = "shardwright._native")]
+struct Planned(Arc<shardwright::Planned>);
+
+impl Planned {
+    fn with<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&shardwright::Planned) -> Result<T, Error> + Send + 'static,
+    ) -> PyResult<T> {
+        let planned = self.0.clone();
+        patiently(py, move |_| work(&planned))
+    }
+}
+
+#[pymethods]
+impl Planned {
+    /// The report as text and as JSON.
+    fn report(&self, py: Python<'_>) -> PyResult<(String, String)> {
+        self.with(py, |planned| {
+            planned.report().map(|report| (report.to_string(), serde_json::json!(report).to_string()))
+        })
+    }
+
+    fn explain(&self, py: Python<'_>) -> PyResult<String> {
+        self.with(py, |planned| Ok(planned.explain()?.to_string()))
+    }
+
+    fn export(&self, py: Python<'_>, to: String) -> PyResult<String> {
+        self.with(py, move |planned| planned.export(to.parse()?))
+    }
+
+    fn to_json(&self, py: Python<'_>) -> PyResult<String> {
+        self.with(py, |planned| Ok(planned.to_file().to_json()))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.with(py, move |planned| planned.to_file().save(&path))
+    }
+
+    fn save_html(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.with(py, move |planned| planned.save_html(&path))
+    }
+
+    /// The shape of each weight.
+    fn weights(&self) -> BTreeMap<String, Vec<usize>> {
+        let graph = self.0.graph();
+        graph
+            .parameters()
+            .map(|weight| (graph.node(weight).path().to_owned(), graph.ty(weight).shape(&[]).to_vec()))
+            .collect()
+    }
+
+    /// Whether it is for a built-in language model, whose graph has every weight of the model.
+    fn is_built_in(&self) -> bool {
+        !self.0.graph().sizes().is_empty()
+    }
+
+    fn is_for_cpu(&self) -> bool {
+        self.0.program().is_for_cpu()
+    }
+}
+
+/// Plans the model of this name, or of this description, under the flags of `shardwright plan`.
+#[pyfunction]
+fn plan(py: Python<'_>, name: String, description: Option<String>, flags: Vec<String>) -> PyResult<Planned> {
+    let mut options = shardwright_cli::options(&flags).map_err(|(status, message)| match status {
+        2 => BadInputError::new_err(message),
+        _ => ShardwrightError::new_err(message),
+    })?;
+    let has_target = flags.iter().any(|flag| flag.starts_with("--target="));
+    let planned = patiently(py, move |interrupt| {
+        let model = match description {
+            Some(text) => Model::described(&name, &text)?,
+            None => Model::open(&name, Progress::default())?,
+        };
+        if !has_target && (model.is_language_model() || model.is_traced()) {
+            options.target = Target::Torch;
+        }
+        // Left to itself, the library would take a launcher's processes for a job of its own, and wait for them.
+        if options.cluster.is_none() {
+            let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+            let ranks = options.mesh.as_ref().map(|mesh| mesh.ranks()).or(options.ranks).unwrap_or_else(cores);
+            options.cluster = Some(shardwright::this_machine(ranks)?);
+        }
+        options.interrupt = Some(interrupt);
+        shardwright::plan(&model, &options)
+    });
+    planned.map(|planned| Planned(planned.into()))
+}
+
+/// Loads a plan file.
+#[pyfunction]
+fn load(py: Python<'_>, path: PathBuf, model: Option<String>) -> PyResult<Planned> {
+    patiently(py, move |_| Ok(Planned(PlanFile::open(&path)?.load(model.as_deref(), Progress::default())?.into())))
+}
+
+/// Loads the text of a plan file.
+#[pyfunction]
+fn from_json(py: Python<'_>, text: String) -> PyResult<Planned> {
+    patiently(py, move |_| Ok(Planned(PlanFile::from_json(&text)?.load(None, Progress::default())?.into())))
+}
+
+/// Runs the command, and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>, program: Option<PathBuf>) -> u8 {
+    let code = py.detach(|| shardwright_cli::main(arguments, program));
+    (0..=u8::MAX).find(|&status| ExitCode::from(status) == code).unwrap_or(1)
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<Planned>()?;
+    module.add_function(wrap_pyfunction!(plan, module)?)?;
+    module.add_function(wrap_pyfunction!(load, module)?)?;
+    module.add_function(wrap_pyfunction!(from_json, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}
