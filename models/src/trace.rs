@@ -57,6 +57,7 @@ struct Function {
     is_view: bool,
     is_linear: bool,
     has_gradient: bool,
+    overwrites: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -93,6 +94,7 @@ impl Node {
                     is_view: function.is_view,
                     is_linear: function.is_linear,
                     has_gradient: function.has_gradient,
+                    overwrites: function.overwrites.clone(),
                 };
                 b.at(&self.path).foreign(foreign, operands, dtype, shape)?
             }

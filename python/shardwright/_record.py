@@ -33,6 +33,8 @@ class Value:
     flops: int = 0
     saved: set[int] = field(default_factory=set)
     is_view: bool = False
+    overwrites: list[str] = field(default_factory=list)
+    """The modules whose outputs it changes in place."""
     is_module: bool = False
     """Whether the call is all the work of an nn.Linear or an nn.Embedding."""
 
@@ -149,6 +151,7 @@ class _Recorder(TorchFunctionMode):
         self._places: dict[int, tuple[torch.Tensor, int]] = {}
         self._sizes: dict[int, Value] = {}
         self._saved: list[torch.Tensor] = []
+        self._returned_by: dict[int, list[str]] = {}
         self._stack: list[tuple[str, nn.Module, tuple[Any, ...]]] = []
         for name, weight in root.named_parameters():
             self.add(weight, "parameter", name)
@@ -161,8 +164,11 @@ class _Recorder(TorchFunctionMode):
             self._stack.append((path, module, args))
             self.recording.calls.append(path)
 
-        def leave(*_: object) -> None:
+        def leave(_module: nn.Module, _args: object, returned: object) -> None:
             self._stack.pop()
+            with torch._C.DisableTorchFunction():
+                for tensor in _tensors(returned):
+                    self._returned_by.setdefault(_storage(tensor), []).append(path)
 
         module.register_forward_pre_hook(enter, prepend=True)
         module.register_forward_hook(leave, always_call=True)
@@ -196,18 +202,18 @@ class _Recorder(TorchFunctionMode):
         tensors = list(_tensors((args, kwargs)))
         operands = [self.place(tensor) for tensor in tensors]
         self._saved, flops = [], self.flops.get_total_flops()
+        versions = [tensor._version for tensor in tensors]
         returned = func(*args, **kwargs)
         if name in ("shape", "size", "numel", "nelement", "stride") and tensors:
             return self._measured(operands[0], returned, name == "size", [*args[1:], *kwargs.values()])
         flops = self.flops.get_total_flops() - flops
         if name == "scaled_dot_product_attention":
             flops = 4 * tensors[0].numel() * tensors[1].shape[-2] // (2 if kwargs.get("is_causal") else 1)
+        changed = [tensor for tensor, version in zip(tensors, versions, strict=True) if tensor._version != version]
         for result in [args[0]] if name == "setitem" else list(_tensors(returned)):
-            is_in_place = (
-                name == "setitem" or func.__name__.startswith("__i") or func.__name__.rstrip("_") + "_" == func.__name__
-            )
+            is_in_place = any(result is tensor for tensor in changed)
             if is_in_place or not any(result is tensor for tensor in tensors):
-                self._note(Call(name, args, kwargs, tensors, result), operands, flops)
+                self._note(Call(name, args, kwargs, tensors, result), operands, flops, is_in_place)
                 flops = 0
         return returned
 
@@ -220,13 +226,15 @@ class _Recorder(TorchFunctionMode):
         self._read(place, range(everything[dims[0]], everything[dims[0]] + 1) if is_size else everything)
         return returned
 
-    def _note(self, call: Call, operands: list[int], flops: int) -> None:
+    def _note(self, call: Call, operands: list[int], flops: int, is_in_place: bool) -> None:
         path, module, given = self._stack[-1] if self._stack else ("", None, ())
         first, result = call.tensors[0] if call.tensors else None, call.result
         value = self.add(result, call.name, path)
         value.operands, value.splits, value.coupled, value.flops = operands, splits(call), coupled(call), flops
         value.is_module = module in self._styleable and len(given) == 1 and given[0] is first
-        if first is not None and _storage(first) == _storage(result):
+        if is_in_place:
+            value.overwrites = list(self._returned_by.get(_storage(result), []))
+        elif first is not None and _storage(first) == _storage(result):
             value.is_view = (first.numel(), first.dtype) == (result.numel(), result.dtype) and len(operands) == 1
         storages = [_storage(tensor) for tensor in (*call.tensors, result)]
         for saved in self._saved:

@@ -198,7 +198,8 @@ class _Graph:
         flops = self._large.values[place].flops - value.flops if self._large is not self._small else value.flops
         is_view = value.is_view and kept == [0] and bool(value.shape) and bool(self._small.values[tensors[0]].shape)
         is_view = is_view and (batch[0] is None) == (batch[1] is None)
-        return _function(ways, is_batched, max(flops, 0), sorted(saved), is_view, is_linear, value.has_gradient)
+        function = _function(ways, is_batched, max(flops, 0), sorted(saved), is_view, is_linear, value.has_gradient)
+        return {**function, "overwrites": value.overwrites}
 
 
 def _averages(op: str) -> bool:
@@ -216,4 +217,4 @@ def _function(
     has_gradient: bool = False,
 ) -> dict[str, Any]:
     flags = {"is_batched": is_batched, "is_view": is_view, "is_linear": is_linear, "has_gradient": has_gradient}
-    return {"splits": splits, "flops": flops, "saved": saved or [], **flags}
+    return {"splits": splits, "flops": flops, "saved": saved or [], "overwrites": [], **flags}

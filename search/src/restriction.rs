@@ -39,6 +39,9 @@ pub trait Restriction: Send + Sync {
     /// Whether the gradients of a value's users may be added up in this layout.
     fn sums(&self, value: ValueId, gradient: &Layout, mesh: &Mesh) -> bool;
 
+    /// Whether ZeRO may cut a weight that is read in one layout into the shards of another.
+    fn shards(&self, read: &Layout, shard: &Layout, mesh: &Mesh) -> bool;
+
     /// The rule that holds for a value at a passage, as a number of the restriction's own.
     fn rule(&self, value: ValueId, passage: Passage) -> u8;
 

@@ -21,7 +21,7 @@ const IMPORTS: [&[(&str, &[&str])]; 2] = [
     &[("fnmatch", &["fnmatchcase"]), ("functools", &["partial"])],
     &[
         ("torch.distributed.device_mesh", &["init_device_mesh"]),
-        ("torch.distributed.fsdp", &["MixedPrecisionPolicy", "fully_shard"]),
+        ("torch.distributed.fsdp", &["FSDPModule", "MixedPrecisionPolicy", "fully_shard"]),
         ("torch.distributed.tensor", &["Replicate", "Shard"]),
         (
             "torch.distributed.tensor.parallel",
@@ -34,13 +34,24 @@ const IMPORTS: [&[(&str, &[&str])]; 2] = [
                 "parallelize_module",
             ],
         ),
+        ("torch.utils._pytree", &["tree_map_only"]),
         ("torch.utils.checkpoint", &["checkpoint"]),
     ],
 ];
 
+/// The longest line of patterns.
+const WIDTH: usize = 116;
+
 const SELECT: &str = "def _select(named, *patterns):
     return [item for name, item in named if any(_matches(name, pattern) for pattern in patterns)]
 ";
+
+const RESHARD: &str = r#"def _reshard(model, *_):
+    """With no backward pass to come, gathered weights would stay where the optimizer looks for shards."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and not torch.is_grad_enabled():
+            module.reshard()
+"#;
 
 struct Writer<'a> {
     applied: &'a Applied<'a>,
@@ -58,14 +69,14 @@ pub(super) fn module(applied: &Applied<'_>) -> String {
     writer.parallelize();
     writer.micro_batches();
     let body = writer.lines.join("\n") + "\n";
-    let helpers = if body.contains(" _select(") || body.contains("(_select(") {
-        format!("\n\n{SELECT}\n\n{MATCHES}")
-    } else {
-        String::new()
-    };
-    let code = body + &helpers;
+    let helpers = [("_reshard)", RESHARD), ("_select(", SELECT), ("_select(", MATCHES)];
+    let helpers =
+        helpers.into_iter().filter(|(used, _)| body.contains(used)).map(|(_, helper)| format!("\n\n{helper}"));
+    let code = body.clone() + &helpers.collect::<String>();
     let import = |&(module, names): &(&str, &[&str])| {
-        let is_used = |name: &&str| [format!("{name}("), format!("({name},")].iter().any(|used| code.contains(used));
+        let is_used = |name: &&str| {
+            [format!("{name}("), format!("({name},"), format!(", {name})")].iter().any(|used| code.contains(used))
+        };
         let used: Vec<&str> = names.iter().copied().filter(is_used).collect();
         match used.len() {
             0 => String::new(),
@@ -158,8 +169,21 @@ impl<'a> Writer<'a> {
         self.applied.planned.plan.training.map(|training| training.accumulation)
     }
 
-    fn select(&self, named: &str, paths: impl IntoIterator<Item = &'a str>) -> String {
-        format!("_select(model.named_{named}(), {})", literals(self.patterns.of(paths)))
+    /// Writes a line around the selection of these paths, with a line for each pattern if there are many.
+    fn select(&mut self, [before, named, after]: [&str; 3], paths: impl IntoIterator<Item = &'a str>) {
+        let patterns = self.patterns.of(paths);
+        let line = format!("{before}_select(model.named_{named}(), {}){after}", literals(&patterns));
+        if line.len() <= WIDTH {
+            return self.line(1, line);
+        }
+        self.line(1, format!("{before}_select("));
+        self.line(2, format!("model.named_{named}(),"));
+        patterns.iter().for_each(|pattern| self.line(2, literal(pattern) + ","));
+        self.line(1, format!("){after}"));
+    }
+
+    fn each_module(&mut self, variable: &str, paths: impl IntoIterator<Item = &'a str>) {
+        self.select([&format!("for {variable} in "), "modules", ":"], paths);
     }
 
     fn mesh(&mut self) {
@@ -178,6 +202,7 @@ impl<'a> Writer<'a> {
         self.line(1, "for weight in model.parameters():");
         self.line(2, format!("weight.data = weight.data.to({})", dtype(if trains { DType::F32 } else { compute })));
         self.tensor_parallel(trains);
+        self.copies();
         self.checkpoints();
         self.fully_shard(compute);
         if !trains {
@@ -222,12 +247,24 @@ impl<'a> Writer<'a> {
         }
     }
 
+    fn copies(&mut self) {
+        let overwritten = self.applied.overwritten();
+        if !overwritten.is_empty() {
+            self.paragraph("The model changes these outputs in place, so they cannot be views.");
+            self.each_module("module", overwritten);
+            self.line(
+                2,
+                "module.register_forward_hook(lambda _, __, out: tree_map_only(torch.Tensor, torch.clone, out))",
+            );
+        }
+    }
+
     fn checkpoints(&mut self) {
         if self.applied.recomputed.is_empty() {
             return;
         }
         self.paragraph("Compute these layers again in the backward pass, which a KV cache would not survive.");
-        self.line(1, format!("for layer in {}:", self.select("modules", self.applied.recomputed.iter().copied())));
+        self.each_module("layer", self.applied.recomputed.iter().copied());
         self.line(2, "layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)");
         self.line(1, "if hasattr(getattr(model, \"config\", None), \"use_cache\"):");
         self.line(2, "model.config.use_cache = False");
@@ -250,29 +287,24 @@ impl<'a> Writer<'a> {
             self.line(1, format!("policy = MixedPrecisionPolicy(param_dtype={}{reduce})", dtype(compute)));
             options += ", mp_policy=policy";
         }
-        self.line(1, format!("shard = partial(fully_shard, {options})"));
-        let mut ignored = Vec::new();
-        for (name, weights) in
-            [("whole", &units.whole), ("shared", &units.shared)].into_iter().filter(|set| !set.1.is_empty())
-        {
-            self.line(1, format!("{name} = set({})", self.select("parameters", weights.iter().copied())));
-            ignored.push(name);
+        let ignored = if units.whole.is_empty() { "" } else { ", ignored_params=whole" };
+        if !ignored.is_empty() {
+            self.select(["whole = set(", "parameters", ")"], units.whole.iter().copied());
         }
-        let options = |reshards: bool, ignored: &[&str]| {
-            let ignored =
-                if ignored.is_empty() { String::new() } else { format!(", ignored_params={}", ignored.join(" | ")) };
-            format!("reshard_after_forward={}{ignored}", if reshards { "True" } else { "False" })
-        };
+        self.line(1, format!("shard = partial(fully_shard, {options}{ignored})"));
+        let options = |reshards: bool| format!("reshard_after_forward={}", if reshards { "True" } else { "False" });
         for reshards in [true, false] {
             let group = units.list.iter().filter(|unit| unit.reshards == reshards && !unit.path.is_empty());
             let paths: Vec<&str> = group.map(|unit| unit.path).collect();
             if !paths.is_empty() {
-                self.line(1, format!("for module in {}:", self.select("modules", paths)));
-                self.line(2, format!("shard(module, {})", options(reshards, &ignored)));
+                self.each_module("module", paths);
+                self.line(2, format!("shard(module, {})", options(reshards)));
             }
         }
-        ignored.retain(|name| *name == "whole");
-        self.line(1, format!("shard(model, {})", options(accumulation.is_none(), &ignored)));
+        self.line(1, format!("shard(model, {})", options(accumulation.is_none())));
+        if accumulation.is_some() {
+            self.line(1, "model.register_forward_hook(_reshard)");
+        }
     }
 
     fn micro_batches(&mut self) {

@@ -17,6 +17,8 @@ mod suggest;
 use std::fmt;
 use std::path::Path;
 
+use shardwright_ir::Pattern;
+
 pub(crate) use self::bind::Bound;
 pub(crate) use self::blame::culprits;
 pub(crate) use self::resolve::Resolved;
@@ -71,6 +73,17 @@ impl Hints {
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The hints, and one more if `colwise` would leave this module's output split by default.
+    pub(crate) fn with_whole_output(&self, module: &str) -> Self {
+        let leaves_split = |hint: &&Hint| {
+            let style = hint.text.parse::<Style>().ok().filter(|_| !hint.is_mark);
+            style.is_some_and(|style| style.kind == style::Kind::Colwise && style.output.is_none())
+                && hint.pattern.parse::<Pattern>().is_ok_and(|pattern| pattern.matches(module))
+        };
+        let gather = self.0.iter().find(leaves_split).map(|_| Hint::new(module, false, "prepare_output(R)"));
+        Self(self.0.iter().cloned().chain(gather).collect())
     }
 
     pub(crate) fn list(&self) -> &[Hint] {

@@ -24,7 +24,10 @@ pub(super) fn plan(
     torch::check_options(options)?;
     // PyTorch computes in the type that the weights are held in.
     let (start, model) = (Instant::now(), model.stored_as(options.dtype_on(&options.devices()?))?);
-    let mut planned = described(search(&model, options)?);
+    // The model's own code, and the caller's, take the logits to be whole.
+    let hints =
+        if model.is_language_model() { options.hints.with_whole_output("lm_head") } else { options.hints.clone() };
+    let mut planned = described(search(&model, &Options { hints, ..options.clone() })?);
     Applied::new(&planned)?;
     let time_limit = options.time_limit.map(|limit| limit.saturating_sub(start.elapsed()));
     planned.verdict.native_step_seconds =

@@ -188,6 +188,18 @@ impl<'a> Applied<'a> {
         })
     }
 
+    /// The modules with hooks whose outputs the model changes in place. A hook returns a view, which autograd either
+    /// refuses to let change or, under `fully_shard`, then gives wrong gradients.
+    pub(crate) fn overwritten(&self) -> BTreeSet<&'a str> {
+        let styled = self
+            .styles()
+            .filter(|(_, style)| style.split != Split::None || style.output != Lies::Whole || style.gives_dtensor);
+        let hooked: BTreeSet<&str> =
+            styled.map(|one| one.0).chain(self.units.list.iter().map(|unit| unit.path)).collect();
+        let written = |value| if let Op::Foreign(op) = self.sites.op(value) { &op.overwrites[..] } else { &[] };
+        self.planned.graph.values().flat_map(written).map(String::as_str).filter(|path| hooked.contains(path)).collect()
+    }
+
     /// A style gives each module a split weight of its own. These get another's back: the module, its attribute, and
     /// the weight's name.
     pub(crate) fn ties(&self) -> Vec<(&'a str, &'static str, &'a str)> {

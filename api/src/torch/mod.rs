@@ -25,8 +25,8 @@ use crate::planned::Subject;
 use crate::{Error, Options};
 
 /// What hints run into, for the errors that name them.
-pub(crate) const LIMITS: &str = "PyTorch splits only Linear and Embedding modules, along `tp`, in equal numbers of whole \
-                                 heads; other axes split the batch. Use --target native for a plan without that limit";
+pub(crate) const LIMITS: &str = "PyTorch splits only Linear and Embedding modules, along `tp`, into equal numbers of \
+    whole heads. Where what follows needs a whole tensor, write colwise(output=R). --target native has no such limits";
 
 /// The roles of a mesh's axes of more than one position.
 #[derive(Clone, Debug)]

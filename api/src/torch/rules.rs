@@ -230,6 +230,11 @@ impl Restriction for Sites<'_> {
         self.may_sum(value, gradient, &Axes::of(mesh)).is_ok()
     }
 
+    fn shards(&self, read: &Layout, shard: &Layout, mesh: &Mesh) -> bool {
+        let axes = Axes::of(mesh);
+        axes.along(read) == axes.along(shard)
+    }
+
     fn rule(&self, value: ValueId, passage: Passage) -> u8 {
         self.rule_at(value, passage) as u8
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use shardwright_ir::ValueId;
+use shardwright_search::Restriction;
 
 use super::Applied;
 use super::sites::layer;
@@ -23,8 +24,6 @@ pub(crate) struct Units<'a> {
     pub(crate) list: Vec<Unit<'a>>,
     /// The ZeRO stage that they carry. In inference it is 3.
     pub(crate) stage: u8,
-    /// The root's weights that lie or are read inside another unit.
-    pub(crate) shared: Vec<&'a str>,
     /// In inference, the weights that stay whole.
     pub(crate) whole: Vec<&'a str>,
 }
@@ -33,7 +32,7 @@ impl<'a> Units<'a> {
     pub(super) fn new(applied: &Applied<'a>) -> Result<Self, Error> {
         let (graph, flow) = (&applied.planned.graph, applied.sites.flow.as_ref());
         let mut units = Self { stage: if flow.is_some() { stage(applied)? } else { 3 }, ..Self::default() };
-        let mut at_root = Vec::new();
+        let sharing = sharing(applied);
         for weight in graph.parameters() {
             let (node, own) = (graph.node(weight), applied.node(weight));
             let Some((reader, port)) = graph.users(weight).next() else { continue };
@@ -44,8 +43,7 @@ impl<'a> Units<'a> {
             if node.ty().dims() == 0 {
                 return Err(applied.refusal(weight, "`fully_shard` takes no scalar weight; give it the shape (1,)"));
             }
-            let path = owner(applied, weight);
-            at_root.extend(path.is_empty().then_some(weight));
+            let path = Some(owner(applied, weight)).filter(|path| !sharing.contains(path)).unwrap_or_default();
             let is_last = |flow: &shardwright_passes::Flow<'_>| flow.block_of(reader) + 1 == flow.blocks();
             // With nothing to gather, a unit still copies its weights. Freeing that copy costs no collective.
             let is_free = units.stage == 0;
@@ -56,16 +54,17 @@ impl<'a> Units<'a> {
                 None => units.list.push(Unit { path, reshards, bytes }),
             }
         }
-        let paths: BTreeSet<&str> = units.list.iter().map(|unit| unit.path).collect();
-        let is_inside = |path: &str| {
-            let parents = path.match_indices('.').map(|(end, _)| &path[..end]);
-            parents.chain([path]).any(|parent| !parent.is_empty() && paths.contains(parent))
-        };
-        let path = |value: ValueId| graph.node(value).path();
-        at_root.retain(|&weight| is_inside(path(weight)) || graph.users(weight).any(|(user, _)| is_inside(path(user))));
-        units.shared = at_root.into_iter().map(path).collect();
         Ok(units)
     }
+}
+
+/// The modules that hold or read a weight of the root's. `fully_shard` does not look inside a unit, so they are none.
+fn sharing<'a>(applied: &Applied<'a>) -> BTreeSet<&'a str> {
+    let graph = &applied.planned.graph;
+    let at_root = graph.parameters().filter(|&weight| owner(applied, weight).is_empty());
+    let places = at_root.flat_map(|weight| graph.users(weight).map(|(user, _)| user).chain([weight]));
+    let with_parents = |path: &'a str| path.match_indices('.').map(|(end, _)| &path[..end]).chain([path]);
+    places.map(|value| graph.node(value).path()).flat_map(with_parents).collect()
 }
 
 /// The layer that has a weight to itself, or else such a Linear or Embedding, or else the root.
@@ -86,7 +85,7 @@ fn stage(applied: &Applied<'_>) -> Result<u8, Error> {
         let Some(gradient) = &applied.node(weight).gradient else { continue };
         let (state, read) = (gradient.result.to(), gradient.result.from.resolved());
         applied.sites.may_hold(weight, state, &applied.axes).map_err(|why| applied.refusal(weight, why))?;
-        if applied.axes.along(state) != applied.axes.along(&read) {
+        if !applied.sites.shards(&read, state, applied.planned.program.mesh()) {
             return Err(applied.refusal(weight, "`fully_shard` cannot shard along `tp`"));
         }
         let own = gradient.zero.as_ref().map_or(0, |zero| zero.stage);

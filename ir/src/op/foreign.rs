@@ -22,6 +22,8 @@ pub struct Foreign {
     pub is_linear: bool,
     /// Whether gradients pass through it.
     pub has_gradient: bool,
+    /// The modules whose outputs it writes into.
+    pub overwrites: Vec<String>,
 }
 
 impl Foreign {

@@ -53,7 +53,8 @@ impl Builder<'_, '_> {
                 }
             };
             let shard = |(option, &layout): (usize, &usize)| {
-                let spread = spread(&read, &pool.layouts[layout], pool.ty)?;
+                let is_allowed = self.space.allows(|limit| limit.shards(&read, &pool.layouts[layout], mesh));
+                let spread = spread(&read, &pool.layouts[layout], pool.ty).filter(|_| is_allowed)?;
                 let seconds = router.cost(arrival, layout) + router.cost(layout, stored[own]);
                 Some(Shard { option, spread, bytes: pool.layouts[layout].local_bytes(pool.ty, &[]), seconds })
             };
