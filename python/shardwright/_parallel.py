@@ -49,7 +49,11 @@ def parallelize(model: Model, plan: Plan, device_type: str | None = None) -> Mod
     _agree(digest)
     _share_weights(model, mesh)
     _share_random_state(mesh)
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     code["parallelize"](model, mesh)
+    # SequenceParallel thaws a norm's weights.
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
     setattr(model, _ATTRIBUTE, _Applied(mesh, code["micro_batches"]))
     return model
 

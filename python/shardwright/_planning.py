@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
-from ._errors import refusal
+from ._errors import BadInputError, refusal
 from ._plan import Plan
 
 if TYPE_CHECKING:
@@ -84,7 +84,13 @@ def plan(
         if not isinstance(pairs, Mapping | None):
             raise TypeError(f"{flag}s must be a dict, not {type(pairs).__name__}")
         flags += [f"--{flag}={key}={value}" for key, value in (pairs or {}).items()]
-    return Plan(_native.plan(name, description, flags + ["--train"] * bool(train)))
+    try:
+        return Plan(_native.plan(name, description, flags + ["--train"] * bool(train)))
+    except BadInputError as error:
+        # An error that starts with the name is about the config.
+        if description is not None and example_inputs is None and str(error).startswith(f"{name}: "):
+            error.args = (f"{error}\n  help: to plan a model that is not built in, {_TRACE}",)
+        raise
 
 
 def _text(value: object) -> str:

@@ -34,6 +34,7 @@ def train(**options):
 
 
 def smollm2(ranks):
+    # Three KV heads can be dealt to three ranks, and not to two.
     heads = ('q_proj": ColwiseParallel()',)
     split = {"code": TP + heads} if ranks == 3 else {"code": TP, "absent": heads}
     batch = partial(models.tokens, ranks, 12)
@@ -105,8 +106,13 @@ CASES = {
             ),
             code=(*TP, "SequenceP", "checkpoint", "stage 3"),
         ),
-        "tp_first": Case(TIED, train(mesh="tp=2,dp=2", recipe="fsdp+tp"), code=(*TP, "stage 3")),
-        "in_place": traced(models.in_place, models.sequences, train(mesh="dp=2,tp=2", styles={"0": "colwise", "2": "rowwise"}, zero=3), code=("torch.clone",), counts=False),
+        "in_place": traced(
+            models.in_place,
+            models.sequences,
+            train(mesh="dp=2,tp=2", styles={"0": "colwise", "2": "rowwise"}, zero=3),
+            code=("torch.clone",),
+            counts=False,
+        ),
         "net": traced(models.Net, models.images, train(mesh="dp=2,tp=2", styles=GATED, zero=3), code=TP + FSDP),
     },
 }

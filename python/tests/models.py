@@ -32,7 +32,8 @@ def smollm2():
 
 
 def tokens(batch=4, length=12):
-    return torch.randint(3, 120, (batch, length))
+    """Each sequence has the token 2, which some of the models pad with."""
+    return torch.randint(3, 120, (batch, length)).index_fill(1, torch.tensor(1), 2)
 
 
 class Block(nn.Module):
@@ -72,7 +73,9 @@ def mlp():
 
 
 def in_place():
-    return nn.Sequential(nn.Linear(24, 96), nn.ReLU(inplace=True), nn.Linear(96, 48), nn.ReLU(inplace=True), nn.Linear(48, 6))
+    return nn.Sequential(
+        nn.Linear(24, 96), nn.ReLU(inplace=True), nn.Linear(96, 48), nn.ReLU(inplace=True), nn.Linear(48, 6)
+    )
 
 
 def sequences():
@@ -105,7 +108,7 @@ class Hostile(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.parts = nn.ModuleDict({HOSTILE: nn.Linear(24, 96), "*": nn.Linear(96, 24), "other": nn.Linear(24, 5)})
+        self.parts = nn.ModuleDict({HOSTILE: nn.Linear(24, 96), "*": nn.Linear(96, 24), "other": nn.Linear(24, 6)})
 
     def forward(self, x):
         return self.parts["other"](self.parts["*"](self.parts[HOSTILE](x).relu()))

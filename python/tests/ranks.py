@@ -1,11 +1,14 @@
-"""What each rank runs under torchrun: `ranks.py FOLDER [NAME...]`. It writes there what went wrong in each case."""
+"""What each rank runs under torchrun: `ranks.py [NAME...]`. It writes each case's fault, if any, to $RESULTS."""
 
 import json
+import os
+import re
 import runpy
 import sys
 import time
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import models
@@ -13,12 +16,12 @@ import pytest
 import shardwright
 import torch
 import torch.distributed as dist
-from cases import CASES, TIED
+from cases import CASES, SEQUENCE, TIED
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 STEPS = 3
-FOLDER = Path(sys.argv[1])
+FOLDER = Path()
 
 
 def counted(mode):
@@ -103,19 +106,18 @@ def check(case):
 
     def compare(expected):
         for x, wanted in shardwright.micro_batches(model, batches[0], expected):
-            with torch.no_grad(), CommDebugMode() as mode:
-                found = output(model, x)
-            assert_close(found, wanted, **close)
-        return mode
+            with torch.no_grad():
+                assert_close(output(model, x), wanted, **close)
 
-    mode = compare(before)
+    with nullcontext() if steps else CommDebugMode() as mode:
+        compare(before)
     if not steps:
         assert counted(mode) == listed(plan), f"{counted(mode)}\n{plan}\n{code}"
         return
     update, count = optimizer(model), plan.report["training"]["accumulation"]
     for batch, expected in zip(batches, steps, strict=True):
         total = torch.zeros(())
-        with CommDebugMode() if case.counts and batch is batches[0] else torch.enable_grad() as mode:
+        with CommDebugMode() if case.counts and batch is batches[0] else nullcontext() as mode:
             for (x,) in shardwright.micro_batches(model, batch):
                 (value := loss(model, x) / count).backward()
                 total += value.detach()
@@ -152,6 +154,18 @@ def a_meta_model_is_filled_from_a_checkpoint():
     loss(model, x).backward()
     update.step()
     assert loss(model, x) < loss(whole, x)
+
+
+def frozen_weights_stay_frozen():
+    model, x = TIED(), models.tokens()
+    model.model.layers[0].requires_grad_(False)
+    shardwright.parallelize(model, shardwright.plan(model, train=True, seq=12, recipe="tp", styles=SEQUENCE))
+    loss(model, x).backward()
+    assert all((weight.grad is None) == ("layers.0" in name) for name, weight in model.named_parameters())
+    # Nothing would reduce the gradients of a plan for inference.
+    model = TIED()
+    shardwright.parallelize(model, shardwright.plan(model, recipe="ddp", batch=2))
+    assert not loss(model, x).requires_grad
 
 
 def copies_of_an_activation_drop_the_same_elements():
@@ -208,14 +222,19 @@ def transformers_runs_the_exported_plan():
 
 
 def the_readme_trains():
-    text = (FOLDER / "readme.py").read_text()
-    exec(compile(text, "README.md", "exec"), {})
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(compile(example, "README.md", "exec"), names := {})
+    weights = list(names["model"].parameters())
+    assert sum(weight.to_local().numel() for weight in weights) < 0.7 * sum(weight.numel() for weight in weights)
+    assert all(names["optimizer"].state[weight]["step"] == 1 for weight in weights)
 
 
 OTHERS = {
     2: [
         generates_as_one_rank,
         a_meta_model_is_filled_from_a_checkpoint,
+        frozen_weights_stay_frozen,
         copies_of_an_activation_drop_the_same_elements,
         mistakes_are_refused_on_every_rank,
         transformers_runs_the_exported_plan,
@@ -236,7 +255,7 @@ if __name__ == "__main__":
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     for name, function in work(dist.get_world_size()).items():
-        if sys.argv[2:] and name not in sys.argv[2:]:
+        if sys.argv[1:] and name not in sys.argv[1:]:
             continue
         start = time.monotonic()
         try:
@@ -244,7 +263,7 @@ if __name__ == "__main__":
             fault = ""
         except Exception:
             fault = traceback.format_exc()
-        (FOLDER / f"{name}.{dist.get_rank()}").write_text(fault)
+        Path(os.environ["RESULTS"], f"{name}.{dist.get_rank()}").write_text(fault)
         if dist.get_rank() == 0:
             print(f"{name}: {'FAILED' if fault else 'ok'} in {time.monotonic() - start:.1f} s", flush=True)
     dist.destroy_process_group()

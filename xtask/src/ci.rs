@@ -26,6 +26,8 @@ pub(crate) fn run_all() -> Result<()> {
     }
     // With the packages of `cargo xtask test`, so that only the crates that have the feature are built again.
     run(&mut cargo("test --locked --workspace --features mpi --test processes -- --include-ignored --test-threads 3"))?;
+    crate::install::check()?;
+    crate::package::test(&[])?;
     crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
     if let Some(shared) = shared {
         run(tool("fit").arg("--check").arg(shared.join("measured")))?;

@@ -2,7 +2,9 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod ci;
+mod install;
 mod onnx;
+mod package;
 mod shell;
 
 use std::process::ExitCode;
@@ -18,6 +20,8 @@ usage: cargo xtask TASK [ARGUMENTS]
   test               run the tests; they need no network and no files outside the checkout
   ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
   onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
+  python             build the wheel, and test it with PyTorch, transformers and JAX; arguments go to pytest
+  install            install with cargo and with pip, from a git URL and from here, and try each
   run-example NAME   build an example optimised, and run it
   bench [NAME]       measure run, networks, search or train beside the peers, and compare with the targets
   solve FILE         solve a problem file
@@ -42,6 +46,8 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
             onnx::prepare(&mut tests, arguments.len() > 1)?;
             run(&mut tests)?;
         }
+        ["python", rest @ ..] => package::test(rest)?,
+        ["install"] => install::check()?,
         ["run-example", rest @ ..] => return example(rest),
         ["bench", rest @ ..] => {
             task(&["build"])?;

@@ -201,6 +201,9 @@ impl<'a> Writer<'a> {
         self.line(0, "def parallelize(model, mesh):");
         self.line(1, "for weight in model.parameters():");
         self.line(2, format!("weight.data = weight.data.to({})", dtype(if trains { DType::F32 } else { compute })));
+        if !trains {
+            self.line(1, "model.requires_grad_(False)  # Nothing would reduce a gradient.");
+        }
         self.tensor_parallel(trains);
         self.copies();
         self.checkpoints();

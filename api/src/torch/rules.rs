@@ -187,6 +187,9 @@ impl Restriction for Sites<'_> {
                 "keep `tp`, one axis that replicates and one that shards",
             );
         }
+        if axes.tensor.is_some_and(|tensor| axes.data.iter().any(|axis| axis.index() > tensor.index())) {
+            return refuse("`fully_shard` needs its axes before `tp`".into(), "put `tp` last");
+        }
         if axes.data.is_empty() || self.flow.is_none() || self.splits_batch(&axes) {
             return Ok(());
         }

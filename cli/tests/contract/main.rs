@@ -1,5 +1,6 @@
 //! The command's contract, through the binary: what it prints where, and its exit status.
 
+mod exports;
 mod partitions;
 mod plan_files;
 mod refusals;

@@ -1,0 +1,39 @@
+//! The README's shell examples. Its Rust is a doc test, and `cargo xtask python` runs its Python.
+
+use std::path::Path;
+use std::process::Command;
+
+const README: &str = include_str!("../../README.md");
+
+/// What other tasks run: `ci` every example, and `install` each way to install.
+const ELSEWHERE: [&str; 4] =
+    ["cargo xtask run-example ", "cargo xtask test", "cargo install --locked ", "pip install "];
+
+fn lines() -> impl Iterator<Item = &'static str> {
+    README.split("```sh\n").skip(1).flat_map(|block| block.split("```").next().unwrap().lines())
+}
+
+#[test]
+fn every_line_is_run_by_some_check() {
+    assert!(lines().any(|line| line.starts_with("shardwright ")));
+    for line in lines().filter(|line| !line.starts_with("shardwright ")) {
+        assert!(ELSEWHERE.iter().any(|start| line.starts_with(start)), "nothing runs `{line}`");
+        if let Some(rest) = line.strip_prefix(ELSEWHERE[0]) {
+            let example = format!("../api/examples/{}.rs", rest.split(' ').next().unwrap());
+            assert!(Path::new(env!("CARGO_MANIFEST_DIR")).join(example).exists(), "`{line}` names no example");
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2"]
+fn every_command_succeeds() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("notes.txt"), README).unwrap();
+    for words in lines().filter_map(|line| line.strip_prefix("shardwright ")) {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("\"$0\" {words}"), env!("CARGO_BIN_EXE_shardwright")]).current_dir(&folder);
+        let output = shell.output().unwrap();
+        assert!(output.status.success(), "shardwright {words}\n{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
