@@ -105,7 +105,7 @@ def _load(source: str, name: str) -> dict[str, Any]:
     # So that a traceback can show its lines.
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     names: dict[str, Any] = {}
-    exec(compile(source, name, "exec"), names)
+    exec(compile(source, name, "exec"), names)  # noqa: S102  The source is ours, and holds names only as literals.
     return names
 
 

@@ -124,6 +124,8 @@ def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> 
         raise TypeError(f"the model must be a name, a path, a transformers config or an nn.Module, not {type(model)}")
 
     types = [str(weight.dtype) for weight in model.parameters() if weight.is_floating_point()]
+    if odd := set(types) - {"torch.float32", "torch.bfloat16", "torch.float16"}:
+        raise refusal(f"the module has weights of {min(odd)}", "convert them to float32, bfloat16 or float16")
     # In training, f32 weights are the masters, and leave the compute type to the device.
     dtype = next((one for one in types if not train or one != "torch.float32"), None)
     config = getattr(model, "config", None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -65,7 +67,7 @@ def record(
         recorder.add(own, "input" if is_batched else "constant", f"input{count}")
         return own
 
-    with fake, torch.set_grad_enabled(train):
+    with _quiet(), fake, torch.set_grad_enabled(train):
         args, kwargs = tree_map_only(torch.Tensor, given, (args, kwargs))
         with recorder.flops, torch.autograd.graph.saved_tensors_hooks(recorder.save, lambda saved: saved), recorder:
             returned = twin(*args, **kwargs)
@@ -74,6 +76,17 @@ def record(
     for value in recorder.recording.values:
         value.is_module &= counts[value.path] == 1
     return recorder.recording
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a traceback for an error that it also raises, and the caller may have another batch to try."""
+    log = logging.getLogger(FakeTensorMode.__module__)
+    log.disabled, before = True, log.disabled
+    try:
+        yield
+    finally:
+        log.disabled = before
 
 
 def _twin(module: nn.Module, fake: FakeTensorMode) -> nn.Module:
@@ -231,6 +244,8 @@ class _Recorder(TorchFunctionMode):
         first, result = call.tensors[0] if call.tensors else None, call.result
         value = self.add(result, call.name, path)
         value.operands, value.splits, value.coupled, value.flops = operands, splits(call), coupled(call), flops
+        if isinstance(module, nn.SyncBatchNorm):
+            value.coupled = set()
         value.is_module = module in self._styleable and len(given) == 1 and given[0] is first
         if is_in_place:
             value.overwrites = list(self._returned_by.get(_storage(result), []))

@@ -99,7 +99,7 @@ def coupled(call: Call) -> set[int]:
 
 @functools.cache
 def _is_tagged_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 

@@ -38,7 +38,7 @@ def describe(module: nn.Module, example: Any, train: bool) -> dict[str, Any]:
     try:
         small, large = (record(module, args, kwargs, (batch, size), train) for size in (_SMALL, _LARGE))
         scales = _outline(small) == _outline(large)
-    except Exception:
+    except Exception:  # noqa: BLE001  A module may object to another batch in any way.
         scales = False
     if not scales:
         try:
@@ -95,7 +95,7 @@ class _Graph:
         dims = [self.nodes[node]["batch_dim"] for node in trained]
         splits: list[Split] = [[*dims, None]] if any(dim is not None for dim in dims) else []
         function = _function(splits, bool(splits), saved=list(range(len(trained))), has_gradient=True)
-        loss = {"op": "loss", "path": "", "dtype": "float", "shape": [], "batch_dim": None}
+        loss: dict[str, Any] = {"op": "loss", "path": "", "dtype": "float", "shape": [], "batch_dim": None}
         return [self._add({**loss, "operands": trained, "function": function}), *outputs]
 
     def _is_computed(self, place: int) -> bool:

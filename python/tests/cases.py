@@ -55,8 +55,8 @@ def drawn(seed):
     modules += [f"model.layers.{{}}.self_attn.{name}_proj" for name in "qko"]
     kinds = ["colwise", "rowwise", "colwise(output=R)", "replicate@tp"]
     styles = {name.format(dice.choice("01*")): dice.choice(kinds) for name in dice.sample(modules, 3)}
-    for name in styles:
-        if styles[name] == "colwise" and name.endswith(("embed_tokens", "o_proj", "down_proj")):
+    for name, style in styles.items():
+        if style == "colwise" and name.endswith(("embed_tokens", "o_proj", "down_proj")):
             styles[name] = "colwise(output=R)"
     options = train(recompute=dice.choice(["none", "full"])) if seed % 3 else {}
     return Case(partial(models.language, mlp_bias=True), {"mesh": "tp=2", "styles": styles, **options})
@@ -93,6 +93,7 @@ CASES = {
     4: {
         "tp": Case(TIED, train(mesh="dp=2,tp=2", recipe="tp"), code=(*TP, "_whole")),
         "fsdp": Case(TIED, train(mesh="rep=2,dp=2", zero=3), code=('mesh["rep", "dp"]',)),
+        "replicated_twice": Case(TIED, train(mesh="rep=2,dp=2", zero=0), code=("(4, 1)",)),
         "both": Case(TIED, train(mesh="dp=2,tp=2", recipe="fsdp+tp"), code=(*TP, "stage 3")),
         "both_in_inference": Case(TIED, {"mesh": "dp=2,tp=2", "recipe": "fsdp+tp"}, code=TP + FSDP),
         "everything": Case(

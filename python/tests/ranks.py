@@ -11,7 +11,6 @@ from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
-import models
 import pytest
 import shardwright
 import torch
@@ -19,6 +18,8 @@ import torch.distributed as dist
 from cases import CASES, SEQUENCE, TIED
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
+
+import models
 
 STEPS = 3
 FOLDER = Path()
@@ -139,7 +140,7 @@ def generates_as_one_rank():
 
 
 def a_meta_model_is_filled_from_a_checkpoint():
-    import torch.distributed.checkpoint as checkpoint
+    from torch.distributed import checkpoint
 
     torch.manual_seed(0)
     whole, x = models.Net(), models.images()

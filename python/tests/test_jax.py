@@ -4,11 +4,12 @@ import ast
 
 import jax
 import jax.numpy as jnp
-import models
 import numpy as np
 import pytest
 import shardwright
 import torch
+
+import models
 
 
 def load(plan):

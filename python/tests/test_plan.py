@@ -10,13 +10,14 @@ import threading
 import time
 from pathlib import Path
 
-import models
 import pytest
 import shardwright
 import torch
 import transformers
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+import models
 
 ROOT = Path(__file__).parents[2]
 LLAMA = ROOT / "models/tests/fixtures/llama3"

@@ -2,12 +2,13 @@
 
 import warnings
 
-import models
 import pytest
 import shardwright
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+import models
 
 
 class Around(nn.Module):
@@ -95,8 +96,8 @@ def test_code_that_minds_a_width_does_not(between):
 def test_a_batch_whose_samples_meet_is_not_split(model):
     with pytest.warns(UserWarning, match="no plan splits it"):
         assert shardwright.plan(model, models.sequences(), train=True, ranks=2).mesh == {"tp": 2}
-        with pytest.raises(shardwright.BadInputError, match="PyTorch cannot use the mesh dp=2"):
-            shardwright.plan(model, models.sequences(), train=True, mesh="dp=2")
+    with pytest.warns(UserWarning), pytest.raises(shardwright.BadInputError, match="cannot use the mesh dp=2"):
+        shardwright.plan(model, models.sequences(), train=True, mesh="dp=2")
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,7 @@ def test_a_batch_whose_samples_meet_is_not_split(model):
         Around(after=lambda y: {"first": y[:, 0], "time_major": y.transpose(0, 1)}),
         Around(lambda x: x.flatten(0, 1).relu().view(-1, 5, 96)),
         Around(nn.BatchNorm1d(5).eval()),
+        Around(nn.SyncBatchNorm(5)),
         Recurrent(batch_first=True),
         nn.TransformerEncoderLayer(24, 2, 32, batch_first=True),
         nn.Linear(24, 3),
@@ -146,3 +148,5 @@ def test_what_cannot_be_traced_says_why():
         shardwright.plan(Around(lambda x: x if x.sum() > 0 else -x), models.rows())
     with pytest.raises(shardwright.BadInputError, match="cannot trace Around"):
         shardwright.plan(Around(), torch.ones(4, 7))
+    with pytest.raises(shardwright.BadInputError, match="weights of torch.float64"):
+        shardwright.plan(Around().double(), models.rows().double())

@@ -39,6 +39,9 @@ const IMPORTS: [&[(&str, &[&str])]; 2] = [
     ],
 ];
 
+/// At stage 0, an axis of size 1 to shard along, which leaves `fully_shard` only its all-reduce.
+const WHOLE: &str = "_whole";
+
 /// The longest line of patterns.
 const WIDTH: usize = 116;
 
@@ -56,10 +59,9 @@ const RESHARD: &str = r#"def _reshard(model, *_):
 struct Writer<'a> {
     applied: &'a Applied<'a>,
     patterns: Patterns<'a>,
-    /// The mesh's axes. Stage 0 adds one of size 1 to shard along, which leaves `fully_shard` only its all-reduce.
+    /// The mesh's axes, and those of them that split the batch.
     axes: Vec<(String, usize)>,
-    /// Those that `fully_shard` is given.
-    sharding: Vec<String>,
+    data: Vec<(String, usize)>,
     lines: Vec<String>,
 }
 
@@ -147,13 +149,19 @@ impl<'a> Writer<'a> {
     fn new(applied: &'a Applied<'a>) -> Self {
         let mesh = applied.planned.program.mesh();
         let mut axes: Vec<(String, usize)> = mesh.axes().map(|axis| (mesh.name(axis), axis.size())).collect();
-        let mut sharding: Vec<String> = applied.axes.data.iter().map(|&axis| mesh.name(axis)).collect();
-        if applied.units.stage == 0 {
+        let mut data: Vec<(String, usize)> = applied.axes.data.iter().map(|axis| axes[axis.index()].clone()).collect();
+        let is_replicated = applied.units.stage == 0;
+        if is_replicated {
             // No axis of a plan starts with an underscore.
-            axes.insert(applied.axes.shard().map_or(0, |axis| axis.index() + 1), ("_whole".to_owned(), 1));
-            sharding.push("_whole".to_owned());
+            axes.insert(applied.axes.shard().map_or(0, |axis| axis.index() + 1), (WHOLE.to_owned(), 1));
         }
-        Self { applied, patterns: Patterns::new(&applied.planned.graph), axes, sharding, lines: Vec::new() }
+        // `fully_shard` replicates along one axis, so two become one.
+        if let (true, &[major, minor]) = (is_replicated, &applied.axes.data[..]) {
+            axes[minor.index()].1 *= major.size();
+            data = vec![axes[minor.index()].clone()];
+            axes.remove(major.index());
+        }
+        Self { applied, patterns: Patterns::new(&applied.planned.graph), axes, data, lines: Vec::new() }
     }
 
     fn line(&mut self, depth: usize, text: impl AsRef<str>) {
@@ -283,7 +291,8 @@ impl<'a> Writer<'a> {
             (_, 0) => "Weights stay whole along the data axes; gradients are reduced once a step.".to_owned(),
             (_, stage) => format!("ZeRO stage {stage}."),
         });
-        let mut options = format!("mesh=mesh[{}]", literals(&self.sharding));
+        let axes = self.data.iter().map(|axis| axis.0.as_str()).chain((units.stage == 0).then_some(WHOLE));
+        let mut options = format!("mesh=mesh[{}]", literals(axes));
         if accumulation.is_some() && compute != DType::F32 {
             let sums = accumulation > Some(1) && units.stage < 2;
             let reduce = if sums { ", reduce_dtype=torch.float32" } else { "" };
@@ -311,25 +320,18 @@ impl<'a> Writer<'a> {
     }
 
     fn micro_batches(&mut self) {
-        let (Applied { planned, axes, sites, units, .. }, count) = (self.applied, self.accumulation().unwrap_or(1));
-        let data = if sites.splits_batch(axes) { &axes.data[..] } else { &[] };
-        let replicas: usize = data.iter().map(|axis| axis.size()).product();
-        let rank =
-            |index: usize| format!("mesh.get_local_rank({})", literal(&planned.program.mesh().name(data[index])));
+        let (Applied { axes, sites, units, .. }, count) = (self.applied, self.accumulation().unwrap_or(1));
+        let data = if sites.splits_batch(axes) { &self.data[..] } else { &[] };
+        let rank = |axis: &(String, usize)| format!("mesh.get_local_rank({})", literal(&axis.0));
+        let (replicas, replica) = match data {
+            [] => (1, "0".to_owned()),
+            [only] => (only.1, rank(only)),
+            [major, minor, ..] => (major.1 * minor.1, format!("{} * {} + {}", rank(major), minor.1, rank(minor))),
+        };
         self.line(0, "def micro_batches(model, mesh, *batch):");
         self.line(1, "\"\"\"This rank's share of a whole step's tensors, one micro-batch at a time.\"\"\"");
         self.line(1, format!("count, replicas = {count}, {replicas}"));
-        self.line(
-            1,
-            format!(
-                "replica = {}",
-                match data {
-                    [] => "0".to_owned(),
-                    [_] => rank(0),
-                    [_, minor, ..] => format!("{} * {} + {}", rank(0), minor.size(), rank(1)),
-                }
-            ),
-        );
+        self.line(1, format!("replica = {replica}"));
         self.line(1, "if any(len(tensor) % (count * replicas) for tensor in batch):");
         self.line(2, "raise ValueError(f\"the plan needs a batch that is a multiple of {count * replicas}\")");
         self.line(1, "for index in range(count):");

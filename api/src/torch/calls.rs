@@ -101,7 +101,7 @@ impl Calls {
             if trains {
                 self.add((GRADIENTS, reduction, axis, stage < 2), unit.bytes);
             }
-            if let (true, &[replicas, _]) = (trains, &axes.data[..]) {
+            if let (true, &[replicas, _]) = (trains && stage > 0, &axes.data[..]) {
                 self.add((GRADIENTS, Collective::AllReduce, replicas, stage < 2), unit.bytes / axis.size() as u64);
             }
         }

@@ -89,7 +89,7 @@ pub(crate) fn meshes(cluster: &Cluster, options: &Options) -> Result<Vec<Mesh>, 
         let mesh = Mesh::new([("dp", devices / minor), ("tp", minor)])?;
         meshes.extend((!meshes.contains(&mesh)).then_some(mesh));
     }
-    if trains && zero.is_none_or(|zero| zero.stage > 0) && node > 1 && devices > node && devices.is_multiple_of(node) {
+    if trains && node > 1 && devices > node && devices.is_multiple_of(node) {
         meshes.push(Mesh::new([("rep", devices / node), ("dp", node)])?);
     }
     // A stage needs a data axis to carry it.
@@ -101,12 +101,11 @@ pub(crate) fn meshes(cluster: &Cluster, options: &Options) -> Result<Vec<Mesh>, 
 
 /// `fully_shard` gives all weights one ZeRO stage, so each stage is a candidate of its own.
 pub(crate) fn at_each_stage(candidate: Candidate, subject: &Subject) -> Vec<Candidate> {
-    let data = Axes::of(&candidate.mesh).data.len();
-    if subject.train.is_none() || candidate.zero.is_some() || data == 0 {
+    if subject.train.is_none() || candidate.zero.is_some() || Axes::of(&candidate.mesh).data.is_empty() {
         return vec![candidate];
     }
     let has_several = subject.phases.iter().any(|phase| phase.repeats > 1);
-    let stages = [2, 3].into_iter().chain(has_several.then_some(1)).chain((data == 1).then_some(0));
+    let stages = [2, 3].into_iter().chain(has_several.then_some(1)).chain([0]);
     let at = |stage| {
         let mut candidate = candidate.clone();
         candidate.zero = Some(ZeroPin::new(stage, None));

@@ -199,7 +199,7 @@ impl Restriction for Sites<'_> {
                     "{} mixes the samples of a batch, so splitting them would change the result",
                     self.graph.describe(mixer)
                 ),
-                "use only the axis `tp`; or put a batch norm in eval mode, or replace it with a group norm",
+                "use only the axis `tp`; or if that is a batch norm, make it a SyncBatchNorm or put it in eval mode",
             ),
             (None, Some(batch)) => refuse(
                 format!("{} ranks cannot share a micro-batch of {batch} equally", axes.replicas()),

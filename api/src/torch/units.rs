@@ -93,9 +93,6 @@ fn stage(applied: &Applied<'_>) -> Result<u8, Error> {
         if is_large && *stage.get_or_insert(own) != own {
             return Err(applied.refusal(weight, "all weights must have one ZeRO stage"));
         }
-        if is_large && own == 0 && applied.axes.data.len() > 1 {
-            return Err(applied.refusal(weight, "weights can be replicated along only one axis; merge the two"));
-        }
     }
-    Ok(stage.unwrap_or(if applied.axes.data.len() > 1 { 2 } else { 0 }))
+    Ok(stage.unwrap_or(0))
 }
