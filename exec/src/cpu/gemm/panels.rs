@@ -8,6 +8,8 @@ use crate::cpu::lanes::{Element, Lanes, MAX_WIDTH, enabled};
 /// The most rows and columns of a block of B. Deep blocks are best, since C is loaded and stored once for each.
 const DEPTH: usize = 768;
 const BREADTH: usize = 128;
+/// A tile starts from zero after so many terms. Rounding grows with the length of a sum, and a deep network amplifies it.
+const RUN: usize = 96;
 /// Up to so many rows of A stay in the second-level cache from block to block.
 const CACHED_ROWS: usize = 192;
 /// The rows of C that are held in registers at once: with two vectors each they fill 16 registers, with four 32.
@@ -137,7 +139,7 @@ impl<E: Element> Product<'_, E> {
         }
     }
 
-    /// `R` rows of A with every strip. A tile of C is held in registers for a strip's whole depth.
+    /// `R` rows of A with every strip. A tile of C is held in registers for a run of terms.
     #[inline(always)]
     fn tiles<L: Lanes, const R: usize, const V: usize>(
         &self,
@@ -163,20 +165,24 @@ impl<E: Element> Product<'_, E> {
                     lanes.prefetch::<true, _>(c, i * self.c_stride * size_of::<f32>() + line);
                 }
             }
-            let sums = multiply(lanes, a, strip);
-            // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
-            if self.n - column >= width && rows == R {
-                let alpha = lanes.splat(self.alpha);
-                for (i, sums) in sums.iter().enumerate() {
-                    let out = &mut c[i * self.c_stride..][..width];
-                    for (part, &sum) in sums.iter().enumerate() {
-                        let out = &mut out[part * L::WIDTH..];
-                        let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
-                        lanes.store(lanes.mul_add(alpha, sum, before), out);
+            for (run, terms) in strip.chunks(RUN).enumerate() {
+                let (mut part, adds) = (a, adds || run > 0);
+                part.iter_mut().for_each(|row| *row = &row[run * RUN..]);
+                let sums = multiply(lanes, part, terms);
+                // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
+                if self.n - column >= width && rows == R {
+                    let alpha = lanes.splat(self.alpha);
+                    for (i, sums) in sums.iter().enumerate() {
+                        let out = &mut c[i * self.c_stride..][..width];
+                        for (part, &sum) in sums.iter().enumerate() {
+                            let out = &mut out[part * L::WIDTH..];
+                            let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
+                            lanes.store(lanes.mul_add(alpha, sum, before), out);
+                        }
                     }
+                } else {
+                    self.store_edge(bytemuck::cast_slice({ sums }[..rows].as_flattened()), width, column, adds, c);
                 }
-            } else {
-                self.store_edge(bytemuck::cast_slice({ sums }[..rows].as_flattened()), width, column, adds, c);
             }
         }
         R
