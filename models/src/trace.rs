@@ -20,7 +20,8 @@ const BATCH: &str = "batch";
 pub(crate) struct Trace {
     #[serde(rename = "format")]
     _format: String,
-    version: u64,
+    #[serde(rename = "version")]
+    _version: u64,
     /// The example's batch, unless the module takes no other.
     batch: Option<usize>,
     /// The path of each module, as often as it was called.
@@ -115,11 +116,9 @@ impl Trace {
         if fields.get("format").is_none_or(|format| format != FORMAT) {
             return Ok(None);
         }
-        let trace =
-            serde_json::from_str::<Self>(text).map_err(|error| Error::bad(format!("invalid trace: {error}")))?;
-        let version = trace.version;
+        let version = fields.get("version").and_then(|version| version.as_u64()).unwrap_or(0);
         ensure!(version == VERSION, "the trace has version {version}, and this release reads {VERSION}"; "plan again");
-        Ok(Some(trace))
+        serde_json::from_str(text).map(Some).map_err(|error| Error::bad(format!("invalid trace: {error}")))
     }
 }
 

@@ -34,6 +34,8 @@ def job(tmp_path_factory, command, request):
         line += [params["name"] for params in chosen if params["count"] == count]
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "RESULTS": str(results), "OMP_NUM_THREADS": "1"}
+        # Otherwise glibc unmaps each large tensor, and much of the time goes to page faults.
+        env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
         done = subprocess.run(line, env=env, check=False, capture_output=True, text=True, timeout=900, cwd=folder)
         print(done.stdout)
         return results, done
