@@ -1,6 +1,6 @@
 //! Plans a real Llama, generates text with it on several ranks, and checks the text against one rank.
 //!
-//!     cargo xtask run-example llama [--ranks N] [--model NAME] [--prompt TEXT]
+//!     cargo xtask run-example llama [--ranks N] [--device cpu|cuda] [--model NAME] [--prompt TEXT]
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "an example reports on a terminal")]
 
 use std::io::Write;
@@ -8,7 +8,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
-use shardwright::{Generation, Model, Options, Progress, format_seconds};
+use shardwright::ir::DType;
+use shardwright::{Device, Generation, Model, Options, Progress, format_seconds};
 
 /// Plans a Llama, generates text on several ranks, and checks it against one rank.
 #[derive(Parser)]
@@ -16,6 +17,9 @@ struct Arguments {
     /// The number of ranks
     #[arg(long, default_value_t = 2)]
     ranks: usize,
+    /// What they run on. Ranks share GPUs if there are fewer of those
+    #[arg(long, value_name = "cpu|cuda", default_value = "cpu")]
+    device: Device,
     /// A Hugging Face name, or a model's folder
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
@@ -31,7 +35,7 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(Arguments { ranks, model, prompt }: &Arguments) -> Result<ExitCode, Box<dyn std::error::Error>> {
+fn run(Arguments { ranks, device, model, prompt }: &Arguments) -> Result<ExitCode, Box<dyn std::error::Error>> {
     let bar =
         ProgressBar::no_length().with_style(ProgressStyle::with_template("{msg} {wide_bar} {bytes} of {total_bytes}")?);
     let downloads = Progress::new(move |file, done, total| {
@@ -48,7 +52,8 @@ fn run(Arguments { ranks, model, prompt }: &Arguments) -> Result<ExitCode, Box<d
     let model = Model::open(model, downloads)?;
 
     let mut options = Options::default();
-    options.ranks = Some(*ranks);
+    // In 16 bits, sums in another order may tip a close choice of token.
+    (options.ranks, options.device, options.dtype) = (Some(*ranks), Some(*device), Some(DType::F32));
     options.seq = Some(model.tokenizer()?.encode(prompt)?.len().max(1));
     println!("{}\n", shardwright::plan(&model, &options)?.report()?);
 

@@ -81,7 +81,7 @@ pub fn generate(
     model.check_language_model()?;
     generation.check()?;
     options.check_infers("generate")?;
-    let cluster = options.check_runs_here("generate")?;
+    let cluster = options.check_runs_here()?;
     if !model.has_files() {
         let cause = format!("{} has no weights to generate with", model.name());
         return Err(Error::bad(cause).help("give a Hub name or a model's folder; `plan` and `verify` need no weights"));

@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use shardwright_comm::Cluster;
 use shardwright_exec::Job;
 use shardwright_models::{Checkpoint, Model};
 
-use crate::{Error, ErrorKind, Options, PlanFile, Planned};
+use crate::{Error, ErrorKind, Options, PlanFile, Planned, machine};
 
 /// Whether this process does what must be done once, such as writing a file that all ranks share.
 pub(crate) fn is_first() -> Result<bool, Error> {
@@ -19,8 +20,14 @@ pub(crate) fn check_alone(work: &str) -> Result<(), Error> {
     Err(Error::bad(cause).help(format!("start it once, with no launcher, and with --ranks {}", job.ranks())))
 }
 
-/// Fails unless a job has this many ranks, before anything is fetched or searched for.
-pub(crate) fn check_ranks(planned: usize) -> Result<(), Error> {
+/// Fails unless there are such ranks here, and a job has as many, before anything is fetched or searched for.
+pub(crate) fn check_ranks(cluster: &Cluster) -> Result<(), Error> {
+    match Job::current()? {
+        _ if !cluster.is_cpu() => drop(machine::gpus(None)?),
+        Some(job) => job.check_carries_tensors()?,
+        None => {}
+    }
+    let planned = cluster.devices();
     let Some(started) = Job::current()?.map(Job::ranks).filter(|&started| started != planned) else { return Ok(()) };
     Err(Error::bad(format!("the job has {started} ranks, but the plan is for {planned}"))
         .help(format!("plan for {started} ranks, or launch with -n {planned}")))

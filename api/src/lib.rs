@@ -18,6 +18,7 @@
 //! [`plan_graph`] does the same for a graph of your own, made with [`ir::Builder`]; [`Planned::session`] runs it.
 
 mod calibrate;
+mod device;
 mod error;
 mod explain;
 mod files;
@@ -45,6 +46,7 @@ mod verify;
 mod workload;
 
 pub use calibrate::calibrate;
+pub use device::Device;
 pub use error::{Error, ErrorKind};
 pub use explain::{
     Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
@@ -57,7 +59,7 @@ pub use hints::{Hints, Style};
 #[cfg(unix)]
 pub use launch::{Backend, Launch, launch, relay};
 pub use options::{Options, SearchProgress};
-pub use partition::{Device, LoadedRank, Partition, Partitioned, load_partition, partition};
+pub use partition::{LoadedRank, Partition, Partitioned, load_partition, partition};
 pub use plan_file::PlanFile;
 pub use planned::Planned;
 pub use planning::{plan, plan_graph};

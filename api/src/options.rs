@@ -9,7 +9,7 @@ use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
 
-use crate::{Error, Hints, PlanFile, Tensors, TrainOptions, ZeroStage, machine};
+use crate::{Device, Error, Hints, PlanFile, Tensors, TrainOptions, ZeroStage, machine};
 
 /// Told how many of how many meshes a search has tried. The default tells no one.
 #[derive(Clone, Default)]
@@ -36,8 +36,10 @@ impl fmt::Debug for SearchProgress {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The number of ranks on this machine. The default is one a core, or in a [`Job`](crate::Job) its size.
+    /// The number of ranks on this machine. The default is one a core or GPU, or in a [`Job`](crate::Job) its size.
     pub ranks: Option<usize>,
+    /// What ranks on this machine run on. The default is the CPU. A `cluster` or a `plan` runs only on its own kind.
+    pub device: Option<Device>,
     /// The devices to plan for, in place of this machine.
     pub cluster: Option<Cluster>,
     /// Fixes the mesh, and with it the number of ranks. Without it the mesh is searched.
@@ -89,7 +91,8 @@ impl Options {
             return Err(Error::bad(cause).help("drop --ranks: the mesh fixes the count"));
         }
         let count = by_mesh.or(self.ranks);
-        let Some(cluster) = &self.cluster else { return machine::ranks(count) };
+        let Some(cluster) = &self.cluster else { return machine::ranks(count, self.device.unwrap_or_default()) };
+        self.device.map_or(Ok(()), |device| device.check_runs("--cluster", cluster))?;
         if self.ranks.is_some() && !cluster.is_cpu() {
             let cause = format!("--ranks counts ranks on this machine, and conflicts with the cluster {cluster}");
             return Err(Error::bad(cause).help("give the count with the cluster, as in --cluster h100:16"));
@@ -110,6 +113,7 @@ impl Options {
         if self.train.is_some() && stored.is_none() {
             return Err(Error::bad("the plan is for inference, and cannot train").help("plan again with --train"));
         }
+        self.device.map_or(Ok(()), |device| device.check_runs("the plan", &file.cluster()?))?;
         let given = self.planning_flags(stored);
         if given.is_empty() {
             return Ok(());
@@ -143,14 +147,11 @@ impl Options {
         given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect()
     }
 
-    /// Fails unless the plan will be for CPU ranks. `verb` is what they would do.
-    pub(crate) fn check_runs_here(&self, verb: &str) -> Result<Cluster, Error> {
+    /// Fails unless this machine has the device, and the plan will be for that.
+    pub(crate) fn check_runs_here(&self) -> Result<Cluster, Error> {
         let cluster = self.plan.as_ref().map_or_else(|| self.devices(), |file| file.cluster())?;
-        if cluster.is_cpu() {
-            return crate::job::check_ranks(cluster.devices()).map(|()| cluster);
-        }
-        let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
-        Err(Error::bad(cause).help(format!("use --ranks to {verb} here, or `plan` to plan for a cluster")))
+        self.device.unwrap_or_default().check_runs("the plan", &cluster)?;
+        crate::job::check_ranks(&cluster).map(|()| cluster)
     }
 
     /// Fails if the plan will train.

@@ -42,7 +42,7 @@ pub struct Ran {
 /// ```
 pub fn run(model: &Model, options: &Options, inputs: &Tensors) -> Result<Ran, Error> {
     options.check_infers("run")?;
-    options.check_runs_here("run")?;
+    options.check_runs_here()?;
     if !model.has_files() {
         let cause = format!("{} has no weights to run with", model.name());
         return Err(Error::bad(cause).help("give a Hub name or a model's folder; `plan` and `verify` need no weights"));

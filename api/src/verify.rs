@@ -13,7 +13,7 @@ use crate::planned::check_room;
 use crate::planning::plan_stored;
 use crate::seeded::mix;
 use crate::workload::Workload;
-use crate::{Error, Generator, Options, Planned, Report, Runner, SeededWeights, Tensors};
+use crate::{Device, Error, Generator, Options, Planned, Report, Runner, SeededWeights, Tensors};
 
 /// Every decode step runs the same instructions, so a few stand for all.
 const DECODE_STEPS: usize = 4;
@@ -37,7 +37,8 @@ pub struct Verified {
 }
 
 /// Runs a plan and one rank on the same seeded tokens, through a full prefill and some decode steps, and compares all
-/// logits. A plan that trains runs one step, and compares the loss and every gradient. A plan for GPUs runs on as many CPU threads.
+/// logits. A plan that trains runs one step, and compares the loss and every gradient. The one rank is a CPU's. So are the
+/// plan's, even if it is for GPUs, unless `options.device` is CUDA.
 /// Any other network makes one forward pass, and all its outputs are compared. `options.inputs` replace the seeded ones.
 ///
 /// The default tolerance is 0.001 in f32. In 16 bits, where sums in another order round differently, it is a share
@@ -47,13 +48,18 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     if let Some(tolerance) = tolerance.filter(|tolerance| !(tolerance.is_finite() && *tolerance >= 0.0)) {
         return Err(Error::bad(format!("the tolerance is {tolerance}, and must be 0 or more")));
     }
+    let is_on_gpus = options.device == Some(Device::Cuda);
+    is_on_gpus.then(|| options.check_runs_here()).transpose()?;
     let checkpoint = model.has_files().then(|| model.checkpoint()).transpose()?;
-    let planned = plan_stored(model, options, checkpoint.as_ref())?;
+    // CPU threads check a plan for any cluster.
+    let device = options.device.filter(|_| is_on_gpus);
+    let planned = plan_stored(model, &Options { device, ..options.clone() }, checkpoint.as_ref())?;
     let seeded = SeededWeights::new(&planned.graph, 0);
     let weights = checkpoint.as_ref().map_or(&seeded as &dyn Weights, |checkpoint| checkpoint);
 
     let threads = Cluster::cpu(planned.program.mesh().ranks(), u64::MAX)?;
-    let sharded = Program::new(&planned.graph, &planned.plan, &threads)?;
+    let sharded =
+        Program::new(&planned.graph, &planned.plan, if is_on_gpus { &planned.subject.cluster } else { &threads })?;
     let alone = [Candidate::new(Mesh::new([("tp", 1)])?)];
     let whole = planned.subject.search(&planned.graph, &threads)?.best(&alone, &Limits::default())?.program;
     let given = options.inputs.as_ref();

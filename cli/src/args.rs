@@ -9,7 +9,7 @@ use shardwright::{Pass, parse_bytes};
 use crate::explain::Explain;
 use crate::job::Launch;
 use crate::partition::Write;
-use crate::planning::{Planning, device, positive};
+use crate::planning::{Planning, positive};
 use crate::run::{Run, Sample};
 use crate::train::Train;
 
@@ -103,11 +103,11 @@ pub(crate) enum Command {
         /// Save the file here, rather than print it
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
-        /// The number of ranks to measure with [default: one a core]
+        /// The number of ranks to measure with [default: one a core or GPU]
         #[arg(long, value_name = "N", value_parser = positive)]
         ranks: Option<usize>,
         /// The kind of device
-        #[arg(long, value_name = "cpu", value_parser = device)]
-        device: Option<()>,
+        #[arg(long, value_name = "cpu|cuda", default_value = "cpu")]
+        device: shardwright::Device,
     },
 }

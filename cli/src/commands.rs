@@ -76,9 +76,9 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let text = format!("{collective} of {} on {cluster}: {}", format_bytes(bytes), format_seconds(seconds));
             show(json!({ "seconds": seconds }), text + " (predicted)")?;
         }
-        Command::Calibrate { output, ranks, .. } => {
+        Command::Calibrate { output, ranks, device } => {
             log("measuring this machine; keep it idle for a few seconds");
-            let cluster = shardwright::calibrate(ranks)?;
+            let cluster = shardwright::calibrate(ranks, device)?;
             if let Some(path) = &output {
                 save_cluster(&cluster, path)?;
                 log(&format!("wrote {0}; plan with --cluster {0}", path.display()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use shardwright::ir::{DType, Mesh, Optimizer, Recompute};
-use shardwright::{Options, PlanFile, Recipe, TrainOptions, ZeroStage, open_cluster, parse_bytes};
+use shardwright::{Device, Options, PlanFile, Recipe, TrainOptions, ZeroStage, open_cluster, parse_bytes};
 
 use crate::Failure;
 use crate::hints::HintFlags;
@@ -18,12 +18,12 @@ pub(crate) struct Planning {
     /// and `generate`, also a folder that `partition` wrote
     #[arg(help_heading = None)]
     pub(crate) model: String,
-    /// Ranks on this machine [default: one a core]
+    /// Ranks on this machine [default: one a core or GPU]
     #[arg(long, value_name = "N", value_parser = positive)]
     ranks: Option<usize>,
-    /// The kind of device that those ranks use
-    #[arg(long, value_name = "cpu", value_parser = device, conflicts_with = "cluster")]
-    device: Option<()>,
+    /// The kind of device that those ranks use [default: cpu]
+    #[arg(long, value_name = "cpu|cuda")]
+    device: Option<Device>,
     /// Plan for a preset such as h100:64, or for a TOML file
     #[arg(long, value_name = "CLUSTER")]
     cluster: Option<String>,
@@ -143,6 +143,7 @@ impl Planning {
                 )));
             }
         }
+        options.device = self.device;
         options.mesh.clone_from(&self.mesh);
         (options.ranks, options.batch, options.seq) = (self.ranks, self.batch, self.seq);
         (options.max_new_tokens, options.dtype, options.recipe) = (self.max_new_tokens, self.dtype, self.recipe);
@@ -164,12 +165,4 @@ fn dim(text: &str) -> Result<(String, usize), &'static str> {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().trim_end_matches('s').parse().ok();
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("it must be 0 or more seconds")
-}
-
-pub(crate) fn device(text: &str) -> Result<(), &'static str> {
-    match text {
-        "cpu" => Ok(()),
-        "cuda" => Err("this release has no CUDA back end; it can plan for GPUs with --cluster, and run on `cpu`"),
-        _ => Err("the only device is `cpu`"),
-    }
 }

@@ -139,7 +139,7 @@ fn what_cannot_work_is_refused_before_a_step_and_leaves_nothing() {
         ("MODEL --data ids.jsonl --seq 30", "line 1: its 32 tokens need 31 positions, and --seq is 30"),
         ("MODEL --data ids.jsonl --plan short.json", "the plan takes 8"),
         ("MODEL --data ids.jsonl --plan inference.json", "for inference"),
-        ("MODEL --data ids.jsonl --cluster h100:8", "only CPU ranks can run"),
+        ("MODEL --data ids.jsonl --cluster h100:8", "use --device cuda"),
         ("MODEL --data ids.jsonl --batch 3 --accumulate 2", "--accumulate"),
         ("MODEL --data ids.jsonl --lr -1e-3", "--lr is -0.001"),
         ("MODEL --data ids.jsonl --clip nan", "--clip is NaN"),

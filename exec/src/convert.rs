@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use shardwright_ir::{Collective, DType, Layout, Mesh, Move, Reduction, Shard, Step, TensorType};
 
-use crate::communicator::{Communicator, Exchange};
+use crate::communicator::{Communicator, Exchange, chunk};
 use crate::copy::Transfer;
 use crate::error::Halt;
 
@@ -35,11 +35,11 @@ impl Local {
 /// The pieces of one shard, one for each peer, and where they lie in a buffer at this run's sizes.
 pub(crate) struct Pieces {
     /// Between the shard and each piece, in the direction that the data goes.
-    transfers: Vec<Transfer>,
+    pub(crate) transfers: Vec<Transfer>,
     outgoing: bool,
     /// Whether the buffer is a staging one, with the pieces end to end, rather than the shard itself.
     staged: bool,
-    parts: Vec<Range<usize>>,
+    pub(crate) parts: Vec<Range<usize>>,
     element_bytes: usize,
 }
 
@@ -82,10 +82,10 @@ impl Pieces {
 
 /// A step that is a collective. A peer gets the elements that this rank has before and the peer holds after.
 pub(crate) struct Remote {
-    kind: Collective,
-    reduction: Option<(Reduction, DType)>,
-    group: Vec<usize>,
-    position: usize,
+    pub(crate) kind: Collective,
+    pub(crate) reduction: Option<(Reduction, DType)>,
+    pub(crate) group: Vec<usize>,
+    pub(crate) position: usize,
     pub(crate) sent: Pieces,
     pub(crate) received: Pieces,
 }
@@ -122,6 +122,15 @@ impl Remote {
     pub(crate) fn locate(&mut self, sizes: &[usize]) {
         self.sent.locate(sizes);
         self.received.locate(sizes);
+    }
+
+    /// The bytes that this rank needs from others, where an all-reduce is a reduce-scatter and an all-gather.
+    pub(crate) fn bytes_taken(&self, rank: usize) -> u64 {
+        let (count, parts) = (self.group.len(), &self.received.parts);
+        if let (Collective::AllReduce, Some((_, dtype)), 3..) = (self.kind, self.reduction, count) {
+            return (parts[0].len() + (count - 2) * chunk(parts[0].len(), dtype, count, self.position).len()) as u64;
+        }
+        self.group.iter().zip(parts).filter(|part| *part.0 != rank).map(|part| part.1.len() as u64).sum()
     }
 
     pub(crate) fn exchange(&self, peers: &mut dyn Communicator, send: &[u8], receive: &mut [u8]) -> Result<u64, Halt> {

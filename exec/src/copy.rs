@@ -111,6 +111,25 @@ impl Transfer {
         }
     }
 
+    /// The same elements as a few strided blocks, for a device that pays for each copy that it starts.
+    pub(crate) fn blocks(&self, sizes: &[usize]) -> Vec<Block> {
+        let [from, to, common] = [&self.from, &self.to, &self.common].map(|extent| extent.shape(sizes));
+        let whole = Block { first: [0; 2], dims: Vec::new(), width: self.element_bytes };
+        let mut blocks = if common.contains(&0) { Vec::new() } else { vec![whole] };
+        for (dim, runs) in self.runs.iter().enumerate() {
+            let strides = [&to, &from].map(|shape| shape[dim + 1..].iter().product::<usize>());
+            let scaled = |places: [usize; 2]| [0, 1].map(|side| places[side] * strides[side]);
+            let extended = |block: &Block, (run, count, steps): (Run, usize, [usize; 2])| Block {
+                first: [0, 1].map(|side| block.first[side] + scaled([run.to, run.from])[side]),
+                dims: [&block.dims[..], &[(count, scaled(steps)), (run.length.min(common[dim]), strides)]].concat(),
+                width: block.width,
+            };
+            let series = series(runs);
+            blocks = blocks.iter().flat_map(|block| series.iter().map(move |&one| extended(block, one))).collect();
+        }
+        blocks
+    }
+
     fn walk(&self, shapes: &[Shape; 3], dims: Range<usize>, at: [usize; 2], emit: &mut dyn FnMut(usize, usize, usize)) {
         let dim = dims.start;
         for run in &self.runs[dim] {
@@ -123,6 +142,30 @@ impl Transfer {
             }
         }
     }
+}
+
+/// Elements of `width` bytes. Each pair is for the target and then the source.
+pub(crate) struct Block {
+    pub(crate) first: [usize; 2],
+    /// The length and the strides of each dim, major first.
+    pub(crate) dims: Vec<(usize, [usize; 2])>,
+    pub(crate) width: usize,
+}
+
+/// Runs of one length at even steps: the first, their number, and the steps in the target and in the source.
+fn series(runs: &[Run]) -> Vec<(Run, usize, [usize; 2])> {
+    let mut all: Vec<(Run, usize, [usize; 2])> = Vec::new();
+    for &run in runs {
+        if let Some((first, count, steps)) = all.last_mut().filter(|last| last.0.length == run.length) {
+            let distances = [run.to - first.to, run.from - first.from];
+            if *count == 1 || distances == steps.map(|step| step * *count) {
+                (*steps, *count) = (distances.map(|distance| distance / *count), *count + 1);
+                continue;
+            }
+        }
+        all.push((run, 1, [0; 2]));
+    }
+    all
 }
 
 /// The local position of the start of each of `parts`, among the indices `held`.

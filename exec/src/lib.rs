@@ -1,4 +1,4 @@
-//! Runs a sharded program on CPU ranks: threads of one process, or the processes of a [`Job`].
+//! Runs a sharded program on the CPUs or GPUs that it was made for. Ranks are threads of one process, or the processes of a [`Job`].
 //! A [`Session`] runs inference, and a [`Trainer`] takes training steps.
 //!
 //! ```
@@ -35,6 +35,7 @@ mod copy;
 mod cpu;
 pub mod eager;
 mod error;
+mod gpu;
 mod job;
 mod load;
 mod processes;
@@ -46,6 +47,8 @@ mod trainer;
 mod wait;
 
 pub use error::Error;
+#[doc(hidden)]
+pub use gpu::{Gpus, local_gpus};
 pub use job::Job;
 #[doc(hidden)]
 pub use job::{HOW_TO_GET_MPI, host_memory};

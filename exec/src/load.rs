@@ -1,6 +1,7 @@
 //! Reads one rank's slice of a weight, and nothing more of it.
 
 use shardwright_ir::{Error, Layout, Mesh, TensorType, Weights};
+use shardwright_passes::{Buffer, Program, Source};
 
 use crate::copy::Transfer;
 
@@ -16,35 +17,75 @@ pub(crate) fn check(weights: &dyn Weights, name: &str, ty: &TensorType) -> Resul
     Err(Error::new(format!("the weight `{name}` is {dtype}{shape:?}, but the graph needs {ty}")))
 }
 
-pub(crate) fn read(
-    weights: &dyn Weights,
-    name: &str,
-    (ty, layout): (&TensorType, &Layout),
-    (mesh, rank): (&Mesh, usize),
-    out: &mut [u8],
-) -> Result<(), Error> {
-    let (stored, held) = (weights.describe(name)?.0, ty.dtype());
-    let block = if stored == held { 0 } else { BLOCK };
-    let (mut raw, mut wide) = (vec![0u32; block], vec![0.0; block]);
-    let mut run = |start: usize, out: &mut [u8]| {
-        if stored == held {
-            return weights.read(name, start, out);
-        }
-        for (index, out) in out.chunks_mut(BLOCK * held.bytes()).enumerate() {
-            let count = out.len() / held.bytes();
-            let raw = &mut bytemuck::cast_slice_mut(&mut raw)[..count * stored.bytes()];
-            weights.read(name, start + index * BLOCK, raw)?;
-            stored.widen(raw, &mut wide[..count]);
-            held.narrow(&wide[..count], out);
-        }
-        Ok(())
-    };
-    let transfer = Transfer::new(ty, &Layout::replicated().shard(ty, mesh, rank), &layout.shard(ty, mesh, rank));
-    let mut outcome = Ok(());
-    transfer.for_each(&[], &mut |from, to, length| {
-        if outcome.is_ok() {
-            outcome = run(from, &mut out[to * held.bytes()..][..length * held.bytes()]);
-        }
+/// One rank's shard of a weight.
+#[derive(Clone, Copy)]
+pub(crate) struct Slice<'a> {
+    weights: &'a dyn Weights,
+    name: &'a str,
+    ty: &'a TensorType,
+    layout: &'a Layout,
+    mesh: &'a Mesh,
+    rank: usize,
+}
+
+impl Slice<'_> {
+    /// Reads it into a buffer of its own size.
+    pub(crate) fn read(self, out: &mut [u8]) -> Result<(), Error> {
+        self.stream(out, &mut |_| Ok(()))
+    }
+
+    /// Reads it in order, and hands `room` over each time that it is full, and at the end.
+    pub(crate) fn stream(self, room: &mut [u8], take: &mut dyn FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
+        let Self { weights, name, ty, layout, mesh, rank } = self;
+        let (stored, held) = (weights.describe(name)?.0, ty.dtype());
+        let block = if stored == held { 0 } else { BLOCK };
+        let (mut raw, mut wide) = (vec![0u32; block], vec![0.0; block]);
+        let mut read = |start: usize, out: &mut [u8]| {
+            if stored == held {
+                return weights.read(name, start, out);
+            }
+            for (index, out) in out.chunks_mut(BLOCK * held.bytes()).enumerate() {
+                let count = out.len() / held.bytes();
+                let raw = &mut bytemuck::cast_slice_mut(&mut raw)[..count * stored.bytes()];
+                weights.read(name, start + index * BLOCK, raw)?;
+                stored.widen(raw, &mut wide[..count]);
+                held.narrow(&wide[..count], out);
+            }
+            Ok(())
+        };
+        let (mut filled, mut outcome) = (0, Ok(()));
+        let transfer = Transfer::new(ty, &Layout::replicated().shard(ty, mesh, rank), &layout.shard(ty, mesh, rank));
+        // The runs come in the shard's own order.
+        transfer.for_each(&[], &mut |mut from, _, mut left| {
+            while left > 0 && outcome.is_ok() {
+                let count = left.min((room.len() - filled) / held.bytes());
+                outcome = read(from, &mut room[filled..][..count * held.bytes()]);
+                (from, left, filled) = (from + count, left - count, filled + count * held.bytes());
+                if filled == room.len() && outcome.is_ok() {
+                    (outcome, filled) = (take(room), 0);
+                }
+            }
+        });
+        outcome.and_then(|()| take(&room[..filled]))
+    }
+}
+
+/// Each buffer that starts with a weight or with one of the optimizer's moments, and this rank's part of that.
+pub(crate) fn slices<'a>(
+    program: &'a Program,
+    rank: usize,
+    weights: &'a dyn Weights,
+    moments: &'a [&'a dyn Weights],
+) -> impl Iterator<Item = (usize, Slice<'a>)> {
+    let own = program.buffers().iter().enumerate().filter_map(move |(index, buffer)| match &buffer.source {
+        Some(Source::Parameter(name) | Source::Master(name)) => Some((index, weights, name)),
+        _ => None,
     });
-    outcome
+    let trained = program.training().into_iter().flat_map(|step| &step.weights);
+    let kept = trained
+        .flat_map(move |one| one.moments.iter().zip(moments).map(|(&index, &source)| (index, source, &one.name)));
+    own.chain(kept).map(move |(index, weights, name)| {
+        let Buffer { ty, layout, .. } = &program.buffers()[index];
+        (index, Slice { weights, name, ty, layout, mesh: program.mesh(), rank })
+    })
 }

@@ -7,8 +7,8 @@ use crate::Error;
 use crate::assembly::Assembly;
 use crate::team::Team;
 
-/// Every rank of a program, with its weights loaded and its state at zero. A run allocates nothing, unless the shape
-/// of an output differs from the last run's.
+/// Every rank of a program, with its weights loaded and its state at zero. On a CPU a run allocates nothing, unless the
+/// shape of an output differs from the last run's. A program for GPUs runs on this machine's, and allocates nothing there.
 ///
 /// In a [`Job`](crate::Job) it holds this process's rank alone. Every rank makes the same calls with the same inputs, and
 /// gets the whole outputs.
@@ -41,6 +41,7 @@ impl Session {
     /// Runs the program once on named inputs, and returns the whole outputs in the graph's order.
     ///
     /// If a rank fails, the others stop. The session can run again, but its state may be partly updated.
+    /// GPU ranks can do so only after bad input, and not once a GPU or NCCL has failed.
     /// In a job, a rank that fails once the run has begun ends the job.
     pub fn run(&mut self, inputs: &[(&str, &Tensor)]) -> Result<&[Tensor], Error> {
         self.team.bind(inputs)?;
@@ -52,17 +53,18 @@ impl Session {
         }
         self.team.run(inputs, None)?;
         match self.team.job {
-            None => self.team.ranks().for_each(|rank| rank.collect(&mut self.outputs)),
+            None => self.team.ranks().try_for_each(|mut rank| rank.collect(&mut self.outputs))?,
             Some(job) => {
                 for ((buffer, assembly), output) in self.assemblies.iter_mut().zip(&mut self.outputs) {
-                    assembly.run(&self.team.sizes, self.team.rank(job.rank()).shard(*buffer), output.bytes_mut());
+                    let assemble = |shard: &[u8]| assembly.run(&self.team.sizes, shard, output.bytes_mut());
+                    self.team.with_shard(job.rank(), *buffer, assemble)?;
                 }
             }
         }
         Ok(&self.outputs)
     }
 
-    /// The bytes that each rank of this process took from the others in the last run.
+    /// The bytes that each rank of this process took from the others in the last run. For GPU ranks, those that it needed.
     pub fn bytes_received(&self) -> Vec<u64> {
         self.team.ranks().map(|rank| rank.received).collect()
     }

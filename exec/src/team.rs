@@ -14,13 +14,14 @@ use std::thread::{self, JoinHandle};
 use shardwright_ir::{self as ir, RunTimeSize, Tensor, TensorType, Weights};
 use shardwright_passes::{Program, Source};
 
+use crate::communicator::Communicator;
 use crate::error::Halt;
 use crate::job::{Fingerprint, Job};
 use crate::processes::Processes;
-use crate::rank::{Rank, Turn};
+use crate::rank::{Frame, Host, Rank, Turn};
 use crate::threads::{Board, Threads};
 use crate::wait::Patience;
-use crate::{Error, load};
+use crate::{Error, gpu, load};
 
 /// The most ranks that run as threads of one process.
 pub(crate) const MAX_THREADS: usize = 512;
@@ -58,15 +59,21 @@ impl Team {
         let job = Job::current()?;
         let identity = job.map_or(Ok(0), |job| enlist(job, program))?;
         let count = if job.is_some() { 1 } else { program.mesh().ranks() };
-        if count > MAX_THREADS && program.is_for_cpu() {
+        if count > MAX_THREADS {
             return Err(
                 ir::Error::new(format!("{count} ranks are more than the limit of {MAX_THREADS} threads")).into()
             );
         }
         let (checked, board) = (check(program, weights), Arc::new(Board::new(count)));
-        let load = |rank, peers| Rank::load(program, rank, weights, moments, peers).map(Mutex::new);
+        let load = |rank, peers: Box<dyn Communicator + Send>| {
+            let frame = Frame::new(program, rank);
+            let host = Host::load((program, rank, &frame), load::slices(program, rank, weights, moments), peers)?;
+            Ok::<_, ir::Error>(Rank::new(program, rank, frame, Box::new(host)))
+        };
         let ranks = match job {
+            _ if !program.is_for_cpu() => gpu::start(program, (weights, moments), checked, job, &board)?,
             Some(job) => {
+                job.check_carries_tensors()?;
                 vec![job.settle("weights", checked.and_then(|()| load(job.rank(), Box::new(Processes::new(job)))))?]
             }
             None => {
@@ -74,6 +81,7 @@ impl Team {
                 on_every_rank(&board, |rank| Ok(load(rank, Box::new(Threads::new(board.clone(), rank)))?))?
             }
         };
+        let ranks: Vec<_> = ranks.into_iter().map(Mutex::new).collect();
         let (count, (started, running, failure)) = (ranks.len(), Default::default());
         let mut team = Self {
             shared: Arc::new(Shared { ranks, board, started, running, failure, patience: Patience::new(count) }),
@@ -96,27 +104,33 @@ impl Team {
     /// Runs the program once on the inputs that were just bound. If a rank fails, the others stop.
     pub(crate) fn run(&self, inputs: &[(&str, &Tensor)], turn: Option<Turn>) -> Result<(), Error> {
         let shared = &*self.shared;
-        self.ranks().for_each(|mut rank| rank.feed(&self.sizes, |input| inputs[self.places[input]].1, turn));
+        let input = |input: usize| inputs[self.places[input]].1;
+        self.or_abort(self.ranks().try_for_each(|mut rank| rank.feed(&self.sizes, input, turn)))?;
         shared.board.reset();
         shared.running.store(shared.ranks.len(), Release);
         shared.started.fetch_add(1, AcqRel);
         self.threads.iter().for_each(|thread| thread.thread().unpark());
         shared.run(0);
         shared.patience.until(|| shared.running.load(Acquire) == 0);
-        match (lock(&shared.failure).take(), self.job) {
-            // Its peers are in the middle of a collective, which cannot be called off.
-            (Some(Error::Rank { cause, .. }), Some(job)) => job.abort(1, &cause.to_string()),
-            (failure, _) => failure.map_or(Ok(()), Err),
+        self.or_abort(lock(&shared.failure).take().map_or(Ok(()), Err))
+    }
+
+    /// In a job, a failure of this rank ends the job: its peers are in a collective, which cannot be called off.
+    fn or_abort<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
+        match (outcome, self.job) {
+            (Err(Error::Rank { cause, .. }), Some(job)) => job.abort(1, &cause.to_string()),
+            (outcome, _) => outcome,
         }
+    }
+
+    /// Lends a rank's shard of a buffer.
+    pub(crate) fn with_shard<T>(&self, rank: usize, buffer: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+        self.or_abort(lock(&self.shared.ranks[rank - self.held().start]).shard(buffer).map(read))
     }
 
     /// The ranks that this process holds.
     pub(crate) fn held(&self) -> Range<usize> {
         self.job.map_or(0..self.shared.ranks.len(), |job| job.rank()..job.rank() + 1)
-    }
-
-    pub(crate) fn rank(&self, rank: usize) -> MutexGuard<'_, Rank> {
-        lock(&self.shared.ranks[rank - self.held().start])
     }
 
     /// In a job, fails on all ranks unless all have come with this program and the same `value`.
@@ -180,8 +194,13 @@ impl Shared {
 
     fn run(&self, rank: usize) {
         let outcome = catch_unwind(AssertUnwindSafe(|| lock(&self.ranks[rank]).run()));
-        if let Err(Halt::Failed(cause)) = outcome.unwrap_or_else(|panic| Err(panicked(&*panic).into())) {
-            lock(&self.failure).get_or_insert(Error::Rank { rank, cause });
+        let failure = match outcome.unwrap_or_else(|panic| Err(panicked(&*panic).into())) {
+            Err(Halt::Failed(cause)) => Some(Error::Rank { rank, cause }),
+            Err(Halt::Lost(rank, cause)) => Some(Error::Rank { rank, cause }),
+            Ok(()) | Err(Halt::Aborted) => None,
+        };
+        if let Some(failure) = failure {
+            lock(&self.failure).get_or_insert(failure);
             self.board.abort();
         }
         self.running.fetch_sub(1, AcqRel);
@@ -225,6 +244,7 @@ pub(crate) fn on_every_rank<T: Send>(
         match outcome {
             Ok(result) => results.push(result),
             Err(Halt::Failed(cause)) => return Err(Error::Rank { rank, cause }),
+            Err(Halt::Lost(rank, cause)) => return Err(Error::Rank { rank, cause }),
             // The rank that caused this comes later.
             Err(Halt::Aborted) => {}
         }
@@ -234,7 +254,7 @@ pub(crate) fn on_every_rank<T: Send>(
 
 /// Fails on all ranks unless the job can run the program, and every rank has the same. Returns its fingerprint.
 fn enlist(job: &Job, program: &Program) -> Result<u64, ir::Error> {
-    let ends = (program.mesh(), program.sizes(), program.inputs(), program.outputs());
+    let ends = (program.is_for_cpu(), program.mesh(), program.sizes(), program.inputs(), program.outputs());
     let fingerprint = Fingerprint::default().shown(ends).shown(program.buffers());
     let steps =
         program.instructions().iter().map(|step| (step.value, &step.action, &step.inputs, &step.outputs, step.when));
@@ -251,10 +271,6 @@ fn enlist(job: &Job, program: &Program) -> Result<u64, ir::Error> {
 }
 
 fn check(program: &Program, weights: &dyn Weights) -> Result<(), ir::Error> {
-    if !program.is_for_cpu() {
-        let error = ir::Error::new("the program was made for GPUs, and only CPU ranks can run");
-        return Err(error.with_help("plan for ranks on this machine, not for a cluster"));
-    }
     program.buffers().iter().try_for_each(|buffer| match &buffer.source {
         Some(Source::Parameter(name)) => load::check(weights, name, &buffer.ty),
         _ => Ok(()),

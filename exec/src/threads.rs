@@ -57,6 +57,24 @@ impl Board {
         self.aborted.store(false, Relaxed);
         self.posts.iter().for_each(|post| post.clock.store(0, Relaxed));
     }
+
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.aborted.load(Acquire)
+    }
+
+    /// Advances a rank's clock, and waits for the group's to get as far.
+    pub(crate) fn meet(&self, rank: usize, group: &[usize]) -> Result<(), Halt> {
+        let now = self.posts[rank].clock.load(Relaxed) + 1;
+        self.posts[rank].clock.store(now, Release);
+        for &peer in group {
+            let arrived = || self.posts[peer].clock.load(Acquire) >= now;
+            self.patience.until(|| arrived() || self.is_aborted());
+            if !arrived() {
+                return Err(Halt::Aborted);
+            }
+        }
+        Ok(())
+    }
 }
 
 /// One rank's place at the board.
@@ -71,19 +89,8 @@ impl Threads {
         Self { board, rank, cpu: Cpu::best() }
     }
 
-    /// Advances this rank's clock, and waits for the group's to get as far.
     fn meet(&self, group: &[usize]) -> Result<(), Halt> {
-        let Board { posts, aborted, patience } = &*self.board;
-        let now = posts[self.rank].clock.load(Relaxed) + 1;
-        posts[self.rank].clock.store(now, Release);
-        for &peer in group {
-            let arrived = || posts[peer].clock.load(Acquire) >= now;
-            patience.until(|| arrived() || aborted.load(Acquire));
-            if !arrived() {
-                return Err(Halt::Aborted);
-            }
-        }
-        Ok(())
+        self.board.meet(self.rank, group)
     }
 
     /// The bytes that a peer has posted for the rank at `position`.

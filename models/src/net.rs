@@ -28,7 +28,8 @@ impl Types<'_> {
         // A weight that the checkpoint lacks is reported once the graph is whole, together with all other mismatches.
         let stored = self.checkpoint.and_then(|checkpoint| checkpoint.describe(name).ok()).map(|(dtype, _)| dtype);
         let stored = stored.filter(|dtype| dtype.is_float()).unwrap_or(self.declared);
-        if stored.bytes() > compute.bytes() { compute } else { stored }
+        // Nor is it held in the other 16-bit type, which cuBLAS would not multiply with.
+        if stored.bytes() >= compute.bytes() { compute } else { stored }
     }
 }
 

@@ -20,12 +20,24 @@ pub(crate) fn run_all() -> Result<()> {
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
     let mut slow = cargo("test --locked --workspace --tests -- --ignored");
     crate::onnx::prepare(&mut slow, false)?;
+    slow.env("SHARDWRIGHT_PYTHON", &python);
     match &shared {
         Some(folder) => run(slow.env("SHARDWRIGHT_SHARED", folder))?,
         None => run(slow.args(["--skip", "real_configs"]))?,
     }
     // With the packages of `cargo xtask test`, so that only the crates that have the feature are built again.
-    run(&mut cargo("test --locked --workspace --features mpi --test processes -- --include-ignored --test-threads 3"))?;
+    let mut jobs = cargo("test --locked --workspace --features mpi --test processes -- --include-ignored");
+    run(jobs.args([
+        "--test-threads",
+        "3",
+        "--skip",
+        "torchrun",
+        "--skip",
+        "gpus::commands",
+        "--skip",
+        "gpus::failures",
+    ]))?;
+    crate::gpu::compile()?;
     crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
     if let Some(shared) = shared {
         run(tool("fit").arg("--check").arg(shared.join("measured")))?;

@@ -2,6 +2,7 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod ci;
+mod gpu;
 mod onnx;
 mod shell;
 
@@ -18,6 +19,7 @@ usage: cargo xtask TASK [ARGUMENTS]
   test               run the tests; they need no network and no files outside the checkout
   ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
   onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
+  gpu-check          build the program that compares GPUs with the CPU, and run it if there is one
   run-example NAME   build an example optimised, and run it
   bench [NAME]       measure run, networks, search or train beside the peers, and compare with the targets
   solve FILE         solve a problem file
@@ -42,6 +44,7 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
             onnx::prepare(&mut tests, arguments.len() > 1)?;
             run(&mut tests)?;
         }
+        ["gpu-check", rest @ ..] => return gpu::check(rest),
         ["run-example", rest @ ..] => return example(rest),
         ["bench", rest @ ..] => {
             task(&["build"])?;

@@ -5,8 +5,10 @@
 //! ```
 //!
 //! Open MPI's `mpirun` reaches the hosts and lets the ranks find each other. It starts a [`relay`] for each rank, which
-//! passes the program's output back and signals on, and says how it ended.
+//! passes the program's output back and signals on, and says how it ended. GPU ranks on this host need no MPI, so for
+//! those the relays are started directly.
 
+mod direct;
 mod mpirun;
 mod output;
 mod relay;
@@ -22,6 +24,7 @@ use std::time::{Duration, Instant};
 use shardwright_exec::{HOW_TO_GET_MPI, Job};
 
 use self::output::Output;
+use self::relay::LAST_WORDS;
 pub use self::relay::relay;
 use self::signals::{Flags, Group, POLL, SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2};
 use crate::{Error, ErrorKind};
@@ -29,17 +32,17 @@ use crate::{Error, ErrorKind};
 /// The most ranks of a job, and of one that stays on this host.
 const MAX_RANKS: usize = 65_536;
 const MAX_LOCAL_RANKS: usize = 512;
-/// How long ranks have to end by themselves after a signal, and then `mpirun` to end them.
+/// How long ranks have to end by themselves after a signal, and then to be ended.
 const GRACE: Duration = Duration::from_secs(5);
 
 /// How the ranks of a job reach each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// CPU ranks, through Open MPI.
+    /// Through Open MPI, on any hosts. The collectives of GPU ranks still go through NCCL.
     #[default]
     Mpi,
-    /// GPU ranks, which this release cannot run.
+    /// GPU ranks on this host, with no MPI. Each gets the variables that `torchrun` sets.
     Nccl,
 }
 
@@ -86,11 +89,13 @@ impl Launch {
     }
 
     fn check(&self) -> Result<(), Error> {
-        if self.backend == Backend::Nccl {
-            return Err(Error::bad("this release has no CUDA back end, and so no NCCL").help("use --backend mpi"));
+        if self.backend == Backend::Nccl && !self.hosts.is_empty() {
+            return Err(Error::bad("--backend nccl starts ranks on this host alone, and conflicts with --hosts")
+                .help("use --backend mpi, torchrun or srun: GPU ranks use NCCL under each"));
         }
-        if !cfg!(feature = "mpi") {
-            return Err(Error::bad("this build has no MPI").help(HOW_TO_GET_MPI));
+        if self.backend == Backend::Mpi && !cfg!(feature = "mpi") {
+            return Err(Error::bad("this build has no MPI")
+                .help(format!("{HOW_TO_GET_MPI}. GPU ranks need none: use --backend nccl")));
         }
         if !(1..=MAX_RANKS).contains(&self.ranks) {
             return Err(Error::bad(format!("a job has 1 to {MAX_RANKS} ranks, not {}", self.ranks)));
@@ -113,25 +118,32 @@ impl Launch {
 /// ended 5 seconds later, and the status is then 128 plus the signal's number.
 pub fn launch(launch: &Launch) -> Result<u8, Error> {
     launch.check()?;
-    let mut command = mpirun::command(launch)?;
-    let failed = |error: io::Error| Error::new(ErrorKind::Failed, format!("cannot run mpirun: {error}"));
-    let flags = Flags::catch(&[SIGINT, SIGTERM, SIGHUP]).map_err(failed)?;
-    // In a group of its own, so that Ctrl-C reaches it only through us; and such a group may not read the terminal.
-    if io::stdin().is_terminal() {
-        command.stdin(Stdio::null());
-    }
-    let mut mpirun = Group::start(command.stderr(Stdio::piped()), SIGTERM).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => {
-            failed(error).help("install Open MPI (on Debian: apt install openmpi-bin), or put its mpirun on PATH")
+    let is_direct = launch.backend == Backend::Nccl;
+    let commands = if is_direct { direct::commands(launch)? } else { vec![mpirun::command(launch)?] };
+    let starter = if is_direct { "a rank's relay" } else { "mpirun" };
+    let failed = |error: io::Error| Error::new(ErrorKind::Failed, format!("cannot run {starter}: {error}"));
+    let (flags, (from, to)) = (Flags::catch(&[SIGINT, SIGTERM, SIGHUP]).map_err(failed)?, io::pipe().map_err(failed)?);
+    let mut children = Vec::new();
+    for mut command in commands {
+        // In a group of its own, so that Ctrl-C reaches it only through us; and such a group may not read the terminal.
+        if io::stdin().is_terminal() {
+            command.stdin(Stdio::null());
         }
-        _ => failed(error),
-    })?;
-    let (from, is_plain, raised) = (mpirun.child.stderr.take(), launch.plain_stdout, flags.clone());
-    let copier = thread::spawn(move || from.map(|from| Output::copy(BufReader::new(from), is_plain, &raised)));
-    let status = supervise(&mut mpirun, &flags).map_err(failed)?;
-    // Whatever mpirun has left behind, such as an ssh, would keep its stderr open.
-    mpirun.signal(SIGKILL);
-    let output = copier.join().ok().flatten().unwrap_or_default();
+        let started = to.try_clone().and_then(|to| Group::start(command.stderr(to), SIGTERM));
+        children.push(started.map_err(|error| {
+            children.iter().for_each(|child: &Group| child.signal_leader(SIGTERM));
+            match error.kind() {
+                io::ErrorKind::NotFound if !is_direct => failed(error)
+                    .help("install Open MPI (on Debian: apt install openmpi-bin), or put its mpirun on PATH"),
+                _ => failed(error),
+            }
+        })?);
+    }
+    drop(to);
+    let (is_plain, raised) = (launch.plain_stdout, flags.clone());
+    let copier = thread::spawn(move || Output::copy(BufReader::new(from), is_plain, &raised));
+    let status = supervise(children, &flags).map_err(failed)?;
+    let output = copier.join().unwrap_or_default();
     if status != 0 && is_plain && !output.has_result && wants_json(&launch.command) {
         let error = output.failure.or(output.error).unwrap_or_else(|| format!("the job ended with status {status}"));
         let _ = writeln!(io::stdout(), "{}", serde_json::json!({ "error": error }));
@@ -143,22 +155,34 @@ fn wants_json(command: &[OsString]) -> bool {
     command.iter().any(|word| word == "--json")
 }
 
-/// Waits for `mpirun`, and passes signals on. A second Ctrl-C cuts the ranks' time short.
-fn supervise(mpirun: &mut Group, flags: &Flags) -> io::Result<u8> {
-    let (mut caught, mut deadline, mut harsher) = (None, None, [SIGTERM, SIGKILL].into_iter());
+/// Waits for `mpirun` or for the relays, and passes signals on. A second Ctrl-C cuts the ranks' time short.
+fn supervise(mut children: Vec<Group>, flags: &Flags) -> io::Result<u8> {
+    let (mut caught, mut deadline, mut harsher, mut first) = (None, None, [SIGTERM, SIGKILL].into_iter(), 0);
     loop {
-        if let Some(status) = mpirun.child.try_wait()? {
-            return Ok(caught.map_or_else(|| signals::code(status), signals::code_of));
+        for mut child in std::mem::take(&mut children) {
+            let Some(status) = child.child.try_wait()?.map(signals::code) else {
+                children.push(child);
+                continue;
+            };
+            // Whatever it has left behind, such as an ssh, would keep its stderr open.
+            child.signal(SIGKILL);
+            if first == 0 && status != 0 {
+                first = status;
+                deadline.get_or_insert(Instant::now() + LAST_WORDS);
+            }
         }
-        let signal = flags.take();
+        if children.is_empty() {
+            return Ok(caught.map_or(first, signals::code_of));
+        }
+        let (signal, send) = (flags.take(), |signal| children.iter().for_each(|child| child.signal_leader(signal)));
         if let Some(signal) = signal.filter(|_| caught.is_none()) {
             // mpirun would turn either into a SIGTERM with SIGKILL close behind. These two it passes on to the relays.
-            mpirun.signal_leader(if signal == SIGINT { SIGUSR1 } else { SIGUSR2 });
+            send(if signal == SIGINT { SIGUSR1 } else { SIGUSR2 });
             (caught, deadline) = (Some(signal), Some(Instant::now() + GRACE));
         } else if deadline.is_some_and(|deadline| Instant::now() >= deadline)
             || signal == Some(SIGINT) && harsher.len() > 1
         {
-            harsher.next().into_iter().for_each(|signal| mpirun.signal_leader(signal));
+            harsher.next().into_iter().for_each(send);
             deadline = Some(Instant::now() + GRACE);
         }
         thread::sleep(POLL);

@@ -45,7 +45,7 @@ pub(super) fn command(launch: &Launch) -> Result<Command, Error> {
     Ok(mpirun)
 }
 
-fn check_local(launch: &Launch) -> Result<(), Error> {
+pub(super) fn check_local(launch: &Launch) -> Result<(), Error> {
     if launch.ranks > MAX_LOCAL_RANKS {
         let cause = format!("{} ranks are more than the limit of {MAX_LOCAL_RANKS} on one host", launch.ranks);
         return Err(Error::bad(cause).help("name more hosts with --hosts"));

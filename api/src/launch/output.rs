@@ -41,6 +41,8 @@ pub(super) struct Output {
     lines: BTreeMap<(u16, u8), Vec<u8>>,
     /// The ranks that have printed an error. That one then exits is no news, and the fault may be another's.
     explained: BTreeSet<u16>,
+    /// Whether a rank has failed. That others then do is no news either.
+    has_ended: bool,
     /// The latest of those errors, and the first failure that was told of here.
     pub(super) error: Option<String>,
     pub(super) failure: Option<String>,
@@ -88,11 +90,12 @@ impl Output {
                 self.print(rank, kind, &line)
             }),
             _ => {
-                if kind == KILLED || self.failure.is_none() && !self.explained.contains(&rank) {
+                if kind == KILLED || !self.has_ended && !self.explained.contains(&rank) {
                     let failure = format!("rank {rank} {}", String::from_utf8_lossy(bytes));
                     let _ = io::stderr().write_all(format!("error: {failure}\n").as_bytes());
                     self.failure.get_or_insert(failure);
                 }
+                self.has_ended = true;
                 Ok(())
             }
         }

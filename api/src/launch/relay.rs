@@ -1,4 +1,4 @@
-//! The process between `mpirun` and one rank's program.
+//! The process between `mpirun`, or `launch` itself, and one rank's program.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind};
 /// Goes before each word of the command, since `mpirun` takes some for its own wherever they are, such as `:`.
 const QUOTE: &[u8] = b"+";
 /// How long a program has to end once another rank has failed. `mpirun` kills the relay itself after a second.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+pub(super) const LAST_WORDS: Duration = Duration::from_millis(500);
 /// How long output may stay open after the program has ended: a process that left its group could hold it for ever.
 const DRAINING: Duration = Duration::from_secs(10);
 
@@ -30,8 +30,8 @@ pub(super) fn arguments(launch: &Launch) -> impl Iterator<Item = OsString> {
 /// It passes the program's output and signals on, and ends all that the program has started.
 pub fn relay(arguments: &[OsString]) -> Result<u8, Error> {
     let misused = || Error::bad("`relay` is started by `launch`").help("use `shardwright launch`");
-    let rank: u16 =
-        std::env::var("OMPI_COMM_WORLD_RANK").ok().and_then(|rank| rank.parse().ok()).ok_or_else(misused)?;
+    let variable = if std::env::var_os(super::direct::JOB).is_some() { "RANK" } else { "OMPI_COMM_WORLD_RANK" };
+    let rank: u16 = std::env::var(variable).ok().and_then(|rank| rank.parse().ok()).ok_or_else(misused)?;
     let words = arguments.iter().map(|word| word.as_bytes().strip_prefix(QUOTE).map(OsStr::from_bytes));
     let words: Vec<&OsStr> = words.collect::<Option<_>>().ok_or_else(misused)?;
     let (program, words) = words.split_first().ok_or_else(misused)?;

@@ -16,16 +16,7 @@ use crate::forward::conform;
 use crate::generate::{Prompts, continue_prompts};
 use crate::run::run_once;
 use crate::tensors::read_whole;
-use crate::{Error, Generated, Generation, Generator, Options, Planned, Ran, Runner, Tensors, machine};
-
-/// Where a rank keeps its weights and computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// A core of this machine.
-    #[default]
-    Cpu,
-}
+use crate::{Device, Error, Generated, Generation, Generator, Options, Planned, Ran, Runner, Tensors, machine};
 
 /// A folder that [`partition`](crate::partition) wrote, with its manifest and its program checked. It needs no model.
 ///
@@ -82,9 +73,9 @@ impl Partition {
         }
     }
 
-    /// Loads the ranks, for any number of forward passes.
+    /// Loads the ranks on the kind of device that they were planned for, for any number of forward passes.
     pub fn runner(&self) -> Result<Runner, Error> {
-        Runner::new(self.on(Device::Cpu, &self.programs.run)?, &self.weights()?)
+        Runner::new(self.planned(), &self.weights()?)
     }
 
     /// Loads the ranks of a language model, to step it by token ids.
@@ -92,10 +83,10 @@ impl Partition {
         Generator::new(self.generating()?, &self.weights()?)
     }
 
-    /// As [`run`](crate::run). The partition has settled all the planning options, which `ranks` alone may repeat.
+    /// As [`run`](crate::run). The partition has settled all the planning options, which `ranks` and `device` may repeat.
     pub fn run(&self, options: &Options, inputs: &Tensors) -> Result<Ran, Error> {
         self.check_beside(options, &[])?;
-        let planned = self.on(Device::Cpu, &self.programs.run)?;
+        let planned = self.planned();
         // This fails before any weight is read.
         conform(planned, inputs)?;
         run_once(planned, &self.weights()?, inputs)
@@ -119,22 +110,18 @@ impl Partition {
     }
 
     fn generating(&self) -> Result<&Planned, Error> {
-        let planned = self.programs.generate.as_ref().ok_or_else(|| {
+        self.programs.generate.as_ref().ok_or_else(|| {
             let (shown, model) = (self.folder.display(), &self.programs.run.subject.name);
             Error::bad(format!("{shown} is a partition of {model}, which has only a forward pass")).help("use `run`")
-        })?;
-        self.on(Device::Cpu, planned)
+        })
     }
 
-    fn on<'a>(&self, Device::Cpu: Device, planned: &'a Planned) -> Result<&'a Planned, Error> {
-        if planned.program.is_for_cpu() {
-            return Ok(planned);
-        }
-        let cause = format!("{} is for {}, and only CPU ranks can run", self.folder.display(), planned.subject.cluster);
-        Err(Error::bad(cause).help("partition again with --ranks"))
+    fn check_device(&self, device: Device) -> Result<(), Error> {
+        device.check_runs(self.folder.display(), &self.planned().subject.cluster)
     }
 
     fn check_beside(&self, options: &Options, allowed: &[&str]) -> Result<(), Error> {
+        self.check_device(options.device.unwrap_or_default())?;
         let (shown, ranks) = (self.folder.display(), self.ranks());
         if let Some(asked) = options.ranks.filter(|&asked| asked != ranks) {
             let cause = format!("{shown} is a partition for {ranks} ranks, which conflicts with --ranks {asked}");
@@ -210,7 +197,7 @@ pub struct LoadedRank {
 /// ```
 pub fn load_partition(folder: &Path, rank: usize, device: Device) -> Result<LoadedRank, Error> {
     let partition = Partition::open(folder)?;
-    partition.on(device, partition.planned())?;
+    partition.check_device(device)?;
     if rank >= partition.ranks() {
         let cause = format!("{} has no rank {rank}", folder.display());
         return Err(Error::bad(cause).help(format!("its ranks are 0 to {}", partition.ranks() - 1)));

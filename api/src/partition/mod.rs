@@ -13,7 +13,7 @@ use serde::Serialize;
 use shardwright_ir::Weights;
 use shardwright_models::{Checkpoint, Model};
 
-pub use self::loaded::{Device, LoadedRank, Partition, load_partition};
+pub use self::loaded::{LoadedRank, Partition, load_partition};
 use self::manifest::{Entry, MAX_RANKS, PROGRAM, rank_file};
 use self::program::Programs;
 use self::store::Store;

@@ -98,7 +98,7 @@ pub fn train(
 ) -> Result<Trained, Error> {
     model.check_language_model()?;
     settings.check()?;
-    sizes::check_runs_here(options)?;
+    options.check_runs_here()?;
     // Hosts may have the same files under other paths. The rest is compared as it is used.
     let wanted = [&settings.save, &settings.resume, &settings.export].map(Option::is_some);
     job::agree("use of --steps, --save, --resume and --export", (settings.steps, settings.save_every, wanted))?;

@@ -1,7 +1,7 @@
 //! The ranks of a training run: between the trainer on one side, and the data and checkpoints on the other.
 
-use shardwright_exec::{Counters, Held, Hyperparameters, Job, StepOutcome, Trainer};
-use shardwright_ir::{Layout, Mesh, Optimizer, Shard, Tensor, TensorType, Training, Weights};
+use shardwright_exec::{Counters, Held, Hyperparameters, StepOutcome, Trainer};
+use shardwright_ir::{Mesh, Optimizer, Shard, Tensor, Training, Weights};
 
 use super::checkpoint::{Run, Source, Stored, key};
 use super::data::{Data, MicroBatch};
@@ -57,14 +57,9 @@ impl<'a> Ranks<'a> {
         Ok((outcome, targets))
     }
 
-    fn lend<T>(
-        &self,
-        tensor: usize,
-        rank: usize,
-        see: impl FnOnce(&TensorType, &Layout, &[u8]) -> T,
-    ) -> Result<T, Error> {
+    fn named(&self, tensor: usize) -> (&str, Held) {
         let (name, moment) = self.tensors[tensor];
-        Ok(self.trainer.with_shard(rank, name, moment.map_or(Held::Weight, Held::Moment), see)?)
+        (name, moment.map_or(Held::Weight, Held::Moment))
     }
 
     pub(super) fn weight(&self, name: &str) -> Result<Tensor, Error> {
@@ -82,12 +77,14 @@ impl Source for Ranks<'_> {
     }
 
     fn describe(&self, tensor: usize, rank: usize) -> Result<(Vec<usize>, Shard), Error> {
-        let own = Job::current()?.map_or(0, Job::rank);
-        self.lend(tensor, own, |ty, layout, _| (ty.shape(&[]).to_vec(), layout.shard(ty, self.mesh, rank)))
+        let (name, held) = self.named(tensor);
+        let (ty, layout) = self.trainer.layout(name, held)?;
+        Ok((ty.shape(&[]).to_vec(), layout.shard(ty, self.mesh, rank)))
     }
 
     fn with_bytes<T>(&self, tensor: usize, rank: usize, see: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
-        self.lend(tensor, rank, |_, _, bytes| see(bytes))
+        let (name, held) = self.named(tensor);
+        Ok(self.trainer.with_shard(rank, name, held, |_, _, bytes| see(bytes))?)
     }
 }
 

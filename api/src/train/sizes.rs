@@ -12,15 +12,6 @@ use crate::{Error, ErrorKind, Options, format_bytes, machine};
 /// The most positions that a sequence of text gets unless asked.
 const DEFAULT_SEQ: usize = 2048;
 
-pub(super) fn check_runs_here(options: &Options) -> Result<(), Error> {
-    let cluster = options.plan.as_ref().map_or_else(|| options.devices(), |file| file.cluster())?;
-    if cluster.is_cpu() {
-        return crate::job::check_ranks(cluster.devices());
-    }
-    let cause = format!("the plan would be for {cluster}, and only CPU ranks can run");
-    Err(Error::bad(cause).help("use --ranks to train here, or `plan --train` to plan for a cluster"))
-}
-
 /// `same_data` says that the checkpoint was trained on this data.
 pub(super) fn options(
     model: &Model,

@@ -13,6 +13,7 @@ pub(crate) struct Dice {
 
 /// Runs a test that panics on failure, with so many sets of dice.
 pub(crate) fn for_cases(cases: u32, test: impl Fn(&Dice)) {
+    let cases = if crate::gpus::are_tested() { cases.div_ceil(crate::gpus::THINNING) } else { cases };
     let rng_seed = RngSeed::Fixed(1);
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 60, ..Config::default() };
     let rolls = proptest::collection::vec(any::<u16>(), 251);

@@ -5,6 +5,7 @@
 
 mod checker;
 mod dice;
+mod gpus;
 mod graphs;
 mod pitfalls;
 mod plans;

@@ -13,6 +13,7 @@ use shardwright_passes::Program;
 use shardwright_rules::Strategy;
 
 use crate::dice::Dice;
+use crate::gpus::are_tested;
 use crate::reference::{Array, evaluate};
 use crate::sketch::Sample;
 
@@ -134,6 +135,11 @@ pub(crate) fn cpus(mesh: &Mesh) -> Cluster {
     Cluster::cpu(mesh.ranks(), 1 << 30).unwrap()
 }
 
+/// What the plans under test run on.
+pub(crate) fn devices(mesh: &Mesh) -> Cluster {
+    if are_tested() { Cluster::preset(&format!("h100:{}", mesh.ranks())).unwrap() } else { cpus(mesh) }
+}
+
 /// A sample with the reference's outputs.
 pub(crate) struct Expected<'a> {
     sample: &'a Sample,
@@ -158,7 +164,7 @@ impl<'a> Expected<'a> {
     /// Panics unless the plan passes the checker and gives these outputs. Returns what each rank received.
     pub(crate) fn check(&self, plan: &Plan) -> (Program, Vec<u64>) {
         let (Sample { graph, sources, sizes }, mesh) = (self.sample, &plan.stages[0].mesh);
-        let program = Program::new(graph, plan, &cpus(mesh)).unwrap_or_else(|e| panic!("{e}\non {mesh}\n{graph}"));
+        let program = Program::new(graph, plan, &devices(mesh)).unwrap_or_else(|e| panic!("{e}\non {mesh}\n{graph}"));
         let context = || format!("on {mesh} at {sizes:?}\n{program}");
         let inputs: Vec<_> = program.inputs().iter().map(|(name, _)| (name.as_str(), &sources[name])).collect();
         let mut session = Session::new(&program, sources).unwrap();

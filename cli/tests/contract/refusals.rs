@@ -11,7 +11,8 @@ fn bad_or_conflicting_flags_are_named() {
         ("plan llama3 --ranks 2 --cluster h100:8", "--ranks"),
         ("plan llama3 --ranks 3 --mesh dp=2,tp=2", "4 ranks"),
         ("plan llama3 --cluster h100:8 --mesh dp=2,tp=2", "4 ranks"),
-        ("plan llama3 --cluster h100:8 --device cpu", "--device"),
+        ("plan llama3 --cluster h100:8 --device cpu", "--cluster is for 8 x H100, and the device is `cpu`"),
+        ("plan llama3 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
         ("plan llama3 --mesh dp=2 --recipe tp", "axis named `tp`"),
         ("plan llama3 --ranks 3 --recipe fsdp+tp", "two mesh axes"),
         ("plan llama3 --mesh a=2,b=2,c=2,d=2,e=2", "limit is 4"),
@@ -25,7 +26,7 @@ fn bad_or_conflicting_flags_are_named() {
         ("verify llama3 --tolerance -1", "tolerance"),
         ("generate llama3", "--prompt"),
         ("generate llama3 --prompt a --temperature -1", "temperature"),
-        ("generate llama3 --prompt a --cluster h100:2", "only CPU ranks"),
+        ("generate llama3 --prompt a --cluster h100:2", "use --device cuda"),
         ("generate llama3 --prompt a b --batch 1", "--batch"),
         ("generate llama-3.2-1b --prompt a", "no weights"),
     ] {

@@ -6,10 +6,13 @@ use std::process::{Command, Stdio};
 
 use crate::{Folder, eventually};
 
+/// A build with MPI tests that back end, and one without it the other.
+const BACKEND: &str = if cfg!(feature = "mpi") { "mpi" } else { "nccl" };
+
 /// Launches a shell script, in which `$RANK` is set.
 fn script(folder: &Folder, flags: &str, text: &str) -> Command {
-    fs::write(folder.path("script"), format!("RANK=$OMPI_COMM_WORLD_RANK\n{text}")).unwrap();
-    folder.command(&format!("SELF launch {flags} -- sh script"))
+    fs::write(folder.path("script"), format!("RANK=${{OMPI_COMM_WORLD_RANK:-$RANK}}\n{text}")).unwrap();
+    folder.command(&format!("SELF launch --backend {BACKEND} {flags} -- sh script"))
 }
 
 fn sorted(text: &str) -> Vec<&str> {
@@ -22,7 +25,8 @@ fn sorted(text: &str) -> Vec<&str> {
 fn every_line_is_labelled_and_every_argument_arrives() {
     let folder = Folder::new();
     let text = "printf '<%s>' \"$@\"; echo; echo warning >&2; printf unfinished";
-    let ran = folder.finish(script(&folder, "-n 2 --hosts localhost", text).args([":", "", "a b", "--mca", "-n"]));
+    let flags = if BACKEND == "mpi" { "-n 2 --hosts localhost" } else { "-n 2" };
+    let ran = folder.finish(script(&folder, flags, text).args([":", "", "a b", "--mca", "-n"]));
     ran.check(0, "");
     let expected = ["[0] <:><><a b><--mca><-n>", "[0] unfinished", "[1] <:><><a b><--mca><-n>", "[1] unfinished"];
     assert_eq!((sorted(&ran.stdout), sorted(&ran.stderr)), (expected.into(), vec!["[0] warning", "[1] warning"]));

@@ -1,4 +1,4 @@
-//! Ranks as processes. Most of this needs the feature `mpi`, and Open MPI; all of it stays on this host.
+//! Ranks as processes. CPU ranks need the feature `mpi`, and Open MPI; GPU ranks run on the emulator. All of it stays on this host.
 #![cfg(target_os = "linux")]
 
 #[cfg(feature = "mpi")]
@@ -6,7 +6,7 @@ mod collectives;
 #[cfg(feature = "mpi")]
 mod commands;
 mod faults;
-#[cfg(feature = "mpi")]
+mod gpus;
 mod launch;
 #[cfg(feature = "mpi")]
 mod real_models;
@@ -19,12 +19,13 @@ use std::time::{Duration, Instant};
 
 use shardwright::ir::{Layout, Mesh, Route, TensorType};
 use shardwright_comm::Router;
+use shardwright_cuda_emulator::Installed;
 use tempfile::TempDir;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_shardwright");
 
 /// A folder to run in. `MODEL` in a command stands for the folder of a tiny Llama, and `SELF` for the binary.
-struct Folder(TempDir);
+struct Folder(TempDir, Option<(Installed, String)>);
 
 #[derive(Debug)]
 struct Ran {
@@ -35,7 +36,12 @@ struct Ran {
 
 impl Folder {
     fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Self(TempDir::new().unwrap(), None)
+    }
+
+    /// One whose commands run on the emulator, with these settings.
+    fn with_gpus(settings: &str) -> Self {
+        Self(TempDir::new().unwrap(), Some((Installed::new(12), settings.to_owned())))
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -48,6 +54,7 @@ impl Folder {
         let mut command = Command::new("env");
         command.args(line.split_whitespace().map(|word| word.replace("MODEL", model).replace("SELF", BINARY)));
         command.current_dir(self.path("."));
+        self.1.iter().for_each(|(installed, settings)| _ = installed.adopt(&mut command, settings));
         command
     }
 
@@ -59,6 +66,7 @@ impl Folder {
         let output = command.output().unwrap();
         self.check_deserted();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(!stderr.contains("emulator: refused"), "{stderr}");
         Ran { status: output.status.code(), stdout, stderr }
     }
 
@@ -70,10 +78,7 @@ impl Folder {
             !fs::read_dir("/proc").unwrap().flatten().any(|entry| is_here(&entry.path()))
         });
     }
-}
 
-#[cfg(feature = "mpi")]
-impl Folder {
     /// The one object on the stdout of a command that succeeds.
     fn json(&self, line: &str) -> serde_json::Value {
         let ran = self.run(&format!("{line} --json"));
@@ -83,7 +88,8 @@ impl Folder {
 
     /// Runs one test of this binary as every rank of a job. There, `Job::current` tells it so.
     fn as_job(&self, variables: &str, ranks: usize, test: &str) -> Ran {
-        let mut command = self.command(&format!("{variables} SELF launch -n {ranks} --"));
+        let backend = if self.1.is_some() { "nccl" } else { "mpi" };
+        let mut command = self.command(&format!("{variables} SELF launch -n {ranks} --backend {backend} --"));
         let ran = self.finish(command.arg(std::env::current_exe().unwrap()).args([
             test,
             "--exact",

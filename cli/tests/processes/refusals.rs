@@ -18,7 +18,7 @@ fn a_command_in_a_batch_script_is_alone_and_so_is_one_that_is_told_so() {
 #[test]
 fn what_cannot_be_a_job_says_why() {
     let folder = Folder::new();
-    folder.run("SELF launch -n 2 --backend nccl -- true").check(2, "no CUDA back end");
+    folder.run("SELF launch -n 2 --backend nccl --hosts a,b -- true").check(2, "conflicts with --hosts");
     folder.run("SELF launch -n 2 --backend gloo -- true").check(2, "`mpi` and `nccl`");
     folder.run("SELF launch -n 0 -- true").check(2, "above 0");
     folder.run("SELF relay +true").check(2, "use `shardwright launch`");

@@ -8,7 +8,7 @@ use super::lanes::Lanes;
 
 /// A hash of some numbers, in order.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Key(u64);
+pub(crate) struct Key(pub(crate) u64);
 
 impl Key {
     /// The hash with one more number, by SplitMix64's output function.

@@ -81,6 +81,13 @@ impl Rule {
         Self { settings: *settings, loss_scale, corrections: [mean as f32, square.sqrt() as f32] }
     }
 
+    /// The same, for a GPU's kernels.
+    pub(crate) fn for_gpu(self) -> shardwright_cuda::kernels::Rule {
+        let Self { settings, loss_scale, corrections } = self;
+        let Hyperparameters { learning_rate, betas, epsilon, weight_decay, clip, .. } = settings;
+        shardwright_cuda::kernels::Rule { learning_rate, betas, epsilon, weight_decay, clip, loss_scale, corrections }
+    }
+
     /// The gradients' norm without the loss scale. Unless it is finite, the update is skipped.
     pub(crate) fn norm(&self, squares: f32) -> f32 {
         squares.sqrt() / self.loss_scale

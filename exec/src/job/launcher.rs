@@ -1,12 +1,16 @@
 //! Tells from the environment whether a launcher started this process as one of several.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use shardwright_ir::Error;
 
+use super::sockets::{self, Sockets};
 use super::wire::Wire;
 
 const ALONE: &str = "SHARDWRIGHT_ALONE";
+const FOR_GPUS: &str = "or for GPU ranks, set MASTER_ADDR to the host of rank 0, and MASTER_PORT";
+const OWN: &str = "`shardwright launch`";
 /// Slurm numbers the steps that are no set of tasks, such as a batch script or an interactive shell, from here.
 const SPECIAL_STEPS: usize = 0xffff_fff0;
 
@@ -33,8 +37,9 @@ impl Launcher {
         // A batch script has SLURM_NTASKS and SLURM_PROCID too, and the shell of `srun --pty` even a step's size.
         let is_task = number("SLURM_STEP_ID").is_some_and(|step| step < SPECIAL_STEPS);
         let is_task = is_task && variable("SLURM_PTY_PORT").is_none();
-        let found = variable("TORCHELASTIC_RUN_ID")
-            .and_then(|_| from("torchrun", "RANK", "WORLD_SIZE"))
+        let found = variable(sockets::JOB)
+            .and_then(|_| from(OWN, "RANK", "WORLD_SIZE"))
+            .or_else(|| variable("TORCHELASTIC_RUN_ID").and_then(|_| from("torchrun", "RANK", "WORLD_SIZE")))
             .or_else(|| from("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
             .or_else(|| from("the launcher", "PMI_RANK", "PMI_SIZE").filter(|_| variable("SLURM_PTY_PORT").is_none()))
             .or_else(|| from("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS").filter(|_| is_task))
@@ -46,9 +51,14 @@ impl Launcher {
     }
 
     /// Waits for all ranks.
-    pub(super) fn connect(&self) -> Result<Arc<dyn Wire>, Error> {
-        if self.name == "torchrun" {
-            return Err(self.refusal("its processes cannot connect", "start them with `shardwright launch` or mpirun"));
+    pub(super) fn connect(&self, limit: Duration) -> Result<Arc<dyn Wire>, Error> {
+        let knows_no_mpi = [OWN, "torchrun"].contains(&self.name);
+        let has_mpi = cfg!(feature = "mpi") && !knows_no_mpi && !self.lacks_pmix();
+        if let (false, Some(ranks), Some(place)) = (has_mpi, self.ranks, sockets::Place::from_environment()) {
+            return Ok(Arc::new(Sockets::join(&place?, self.rank, ranks, limit)?));
+        }
+        if knows_no_mpi {
+            return Err(self.refusal("gave them no way to find each other", "set MASTER_ADDR and MASTER_PORT"));
         }
         let wire = self.open()?;
         if self.ranks.is_some_and(|ranks| ranks != wire.ranks()) {
@@ -63,15 +73,21 @@ impl Launcher {
     #[cfg(feature = "mpi")]
     fn open(&self) -> Result<Arc<dyn Wire>, Error> {
         // Open MPI would end the process, and advise building it anew.
-        if self.name == "srun" && std::env::var_os("PMIX_RANK").is_none() {
-            return Err(self.refusal("gave them no way to find each other", "use `srun --mpi=pmix`"));
+        if self.lacks_pmix() {
+            return Err(
+                self.refusal("gave them no way to find each other", &format!("use `srun --mpi=pmix`; {FOR_GPUS}"))
+            );
         }
         Ok(Arc::new(super::mpi::Mpi::open()?))
     }
 
     #[cfg(not(feature = "mpi"))]
     fn open(&self) -> Result<Arc<dyn Wire>, Error> {
-        Err(self.refusal("this build has no MPI", super::HOW_TO_GET_MPI))
+        Err(self.refusal("this build has no MPI", &format!("{}; {FOR_GPUS}", super::HOW_TO_GET_MPI)))
+    }
+
+    fn lacks_pmix(&self) -> bool {
+        self.name == "srun" && std::env::var_os("PMIX_RANK").is_none()
     }
 
     fn refusal(&self, but: &str, help: &str) -> Error {

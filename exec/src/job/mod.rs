@@ -11,6 +11,7 @@ mod meeting;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod roll;
+mod sockets;
 mod system;
 mod watchdog;
 mod wire;
@@ -24,7 +25,8 @@ use self::launcher::Launcher;
 pub(crate) use self::meeting::Fingerprint;
 use self::roll::Roll;
 pub use self::system::host_memory;
-use self::watchdog::{Limits, Watchdog};
+use self::watchdog::Watchdog;
+pub(crate) use self::watchdog::{Limits, TIMEOUT};
 pub(crate) use self::wire::Part;
 use self::wire::Wire;
 use crate::Error;
@@ -38,7 +40,7 @@ pub const HOW_TO_GET_MPI: &str = "install Open MPI (on Debian: apt install libop
 
 static CURRENT: OnceLock<Result<Option<Job>, Error>> = OnceLock::new();
 
-/// This process as one rank of several, started by `mpirun`, `srun` or `shardwright launch`.
+/// This process as one rank of several, started by `mpirun`, `srun`, `torchrun` or `shardwright launch`.
 ///
 /// Every rank runs the same code. A [`Session`](crate::Session) or a [`Trainer`](crate::Trainer) joins the job by
 /// itself, holds this process's rank alone, and gives every rank the whole outputs. All ranks must make the same calls
@@ -81,7 +83,7 @@ impl Job {
         let Some(launcher) = Launcher::of_this_process() else { return Ok(None) };
         let limits = Limits::from_environment()?;
         let roll = Roll::call(&launcher, limits.start());
-        let wire = launcher.connect()?;
+        let wire = launcher.connect(limits.start())?;
         drop(roll);
         if wire.ranks() == 1 {
             wire.close();
@@ -186,6 +188,26 @@ impl Job {
         }
     }
 
+    /// Fails unless the ranks are joined by MPI, which the collectives of CPU ranks need.
+    #[doc(hidden)]
+    pub fn check_carries_tensors(&self) -> Result<(), ir::Error> {
+        if self.wire.carries_tensors() {
+            return Ok(());
+        }
+        let cause = format!(
+            "the {} processes of this job have no MPI between them, so they can run only GPU ranks",
+            self.ranks()
+        );
+        let help =
+            if cfg!(feature = "mpi") { "start them with `shardwright launch` or mpirun" } else { HOW_TO_GET_MPI };
+        Err(ir::Error::new(cause).with_help(format!("add --device cuda. For CPU ranks, {help}")))
+    }
+
+    /// Has the watchdog look after the next rank while this one waits for its GPU, which does not say for whom.
+    pub(crate) fn watching(&self) -> impl Drop {
+        self.watchdog.waiting_for((self.rank() + 1) % self.ranks())
+    }
+
     /// The other ranks.
     pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + Clone {
         let (rank, ranks) = (self.rank(), self.ranks());
@@ -215,7 +237,7 @@ pub(crate) fn window(part: &Range<usize>, start: usize, length: usize) -> Range<
 }
 
 /// As in "rank 2", or "ranks 0, 1 and 3". A long list is cut short.
-fn named(ranks: &[usize]) -> String {
+pub(crate) fn named(ranks: &[usize]) -> String {
     const SHOWN: usize = 8;
     let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
     match ranks {

@@ -146,6 +146,10 @@ impl Wire for Mpi {
         &self.host
     }
 
+    fn carries_tensors(&self) -> bool {
+        true
+    }
+
     fn transfer(
         &self,
         (send, sends): (&[u8], &mut dyn Iterator<Item = Part>),

@@ -27,7 +27,8 @@ impl Roll {
         // Without its thread the job is unwatched for now, and the watchdog's will fail with an error.
         let _ = thread::Builder::new().name("roll call".into()).spawn(move || {
             let waits = |time| waiting.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-            if !waits(limit) {
+            // Without marks, sockets may know better who is missing.
+            if !waits(limit) || known.is_none() && !waits(GRACE) {
                 return;
             }
             let is_missing = |&rank: &usize| mark(rank).is_none_or(|path| !path.exists());

@@ -19,7 +19,7 @@ use super::system;
 use super::wire::Wire;
 use crate::team::lock;
 
-pub(super) const TIMEOUT: &str = "SHARDWRIGHT_TIMEOUT";
+pub(crate) const TIMEOUT: &str = "SHARDWRIGHT_TIMEOUT";
 const BUSY_TIMEOUT: &str = "SHARDWRIGHT_BUSY_TIMEOUT";
 const TICK: Duration = Duration::from_millis(50);
 /// How long rank 0 listens for more failures, to learn whether all ranks have the same.
@@ -41,13 +41,13 @@ pub(super) fn report(message: &str) {
 
 /// How long a rank waits for a peer that is silent or idle, and for one that is busy.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Limits {
-    stalled: Duration,
+pub(crate) struct Limits {
+    pub(crate) stalled: Duration,
     busy: Duration,
 }
 
 impl Limits {
-    pub(super) fn from_environment() -> Result<Self, Error> {
+    pub(crate) fn from_environment() -> Result<Self, Error> {
         let read =
             |name: &str, default: u64| {
                 let text = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
@@ -63,7 +63,7 @@ impl Limits {
     }
 
     /// A rank that has not joined cannot say that it is busy, and many hosts take a while to start.
-    pub(super) fn start(self) -> Duration {
+    pub(crate) fn start(self) -> Duration {
         self.stalled.saturating_mul(5)
     }
 }
@@ -80,6 +80,13 @@ enum Note {
     /// How long the rank has done nothing, and whether it is waiting for another.
     Answer(Duration, bool),
     Failed(Failure),
+    /// The failure has been reported, and the job ends with this status.
+    Farewell(u8),
+}
+
+/// The note that ends a rank at once, for a wire that has no launcher to ask.
+pub(super) fn farewell(status: u8) -> Vec<u8> {
+    Note::Farewell(status).encode()
 }
 
 impl Note {
@@ -89,6 +96,7 @@ impl Note {
             Self::Question => ([0, 0], 0, ""),
             Self::Answer(idle, waits) => ([1, u8::from(*waits)], idle.as_millis() as u64, ""),
             Self::Failed(Failure { rank, status, cause }) => ([2, *status], *rank as u64, cause.as_str()),
+            Self::Farewell(status) => ([3, *status], 0, ""),
         };
         [&head[..], &number.to_le_bytes(), text.as_bytes()].concat()
     }
@@ -99,6 +107,7 @@ impl Note {
         Some(match kind {
             0 => Self::Question,
             1 => Self::Answer(Duration::from_millis(number), byte != 0),
+            3 => Self::Farewell(byte),
             _ => Self::Failed(Failure {
                 rank: number as usize,
                 status: byte,
@@ -215,6 +224,11 @@ impl Watchdog {
                         vigil.excused = if waits { now } else { vigil.excused };
                     }
                     Some(Note::Failed(failure)) => lock(&self.failures).push(failure),
+                    Some(Note::Farewell(status)) => {
+                        // A launcher names the first rank to end, which should be the one that gave the cause.
+                        thread::sleep(6 * TICK);
+                        system::exit_now(status)
+                    }
                     _ => {}
                 }
             }

@@ -20,6 +20,9 @@ pub(super) trait Wire: Send + Sync {
     /// A name that ranks share only if they share a host.
     fn host(&self) -> &str;
 
+    /// Whether it is made for the collectives of CPU ranks.
+    fn carries_tensors(&self) -> bool;
+
     /// Returns once all parts have been sent and received; or with the peer at fault and the cause.
     ///
     /// No part is empty, 2 GiB long or for this rank, and those to be received do not overlap.

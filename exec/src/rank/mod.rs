@@ -1,28 +1,26 @@
 //! One rank: its memory, and the program resolved to its own shards.
 
 mod carve;
-mod task;
+mod host;
 
 use std::ops::Range;
 
-use memmap2::MmapMut;
-use shardwright_ir::{DType, Error, Layout, Mesh, Shape, Tensor, Weights};
-use shardwright_passes::{Program, Source};
+use shardwright_ir::{DType, Error, Layout, Mesh, Shape, Tensor};
+use shardwright_passes::{Buffer, Program, Source, When};
 
-use self::task::Task;
-use crate::communicator::Communicator;
+pub(crate) use self::host::Host;
 use crate::copy::{Extent, Transfer};
-use crate::cpu::{Cpu, Key, Rule, Scratch, View};
-use crate::load;
+use crate::cpu::{Key, Rule, View};
+use crate::error::Halt;
 
 /// This rank's shard of a buffer.
-struct Slot {
-    offset: usize,
-    dtype: DType,
-    extent: Extent,
+pub(crate) struct Slot {
+    pub(crate) offset: usize,
+    pub(crate) dtype: DType,
+    pub(crate) extent: Extent,
     /// The local shape at the current run-time sizes, and its bytes.
-    shape: Shape,
-    length: usize,
+    pub(crate) shape: Shape,
+    pub(crate) length: usize,
 }
 
 impl Slot {
@@ -60,122 +58,137 @@ struct Port {
     transfer: Transfer,
 }
 
+/// What a run is like for one rank, on any device.
+pub(crate) struct Frame {
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) sizes: Vec<usize>,
+    pub(crate) turn: Option<Turn>,
+    /// Each run-time size, summed over the step's earlier micro-batches.
+    pub(crate) earlier: Vec<usize>,
+}
+
+impl Frame {
+    /// At the bounds of the run-time sizes.
+    pub(crate) fn new(program: &Program, rank: usize) -> Self {
+        let slot = |buffer: &Buffer| {
+            let extent = Extent::new(&buffer.ty, &buffer.layout.shard(&buffer.ty, program.mesh(), rank));
+            let mut slot =
+                Slot { offset: buffer.offset, dtype: buffer.ty.dtype(), extent, shape: Shape::new(), length: 0 };
+            slot.resize(&[]);
+            slot
+        };
+        let sizes: Vec<usize> = program.sizes().iter().map(|size| size.bound).collect();
+        Self { slots: program.buffers().iter().map(slot).collect(), turn: None, earlier: vec![0; sizes.len()], sizes }
+    }
+
+    /// Whether instructions of this kind run now.
+    pub(crate) fn includes(&self, when: When) -> bool {
+        self.turn.is_none_or(|turn| when.includes(turn.index == 0, turn.is_last))
+    }
+}
+
+/// What holds a rank's buffers and carries out its instructions.
+pub(crate) trait Device: Send {
+    /// Takes note that the run-time sizes have changed. No rank of this process is running.
+    fn resize(&mut self, frame: &Frame) -> Result<(), Error>;
+
+    /// Has `fill` write a buffer's bytes.
+    fn write(&mut self, slot: &Slot, fill: &dyn Fn(&mut [u8])) -> Result<(), Error>;
+
+    /// Runs the program to its end, and returns the bytes taken from other ranks.
+    fn run(&mut self, frame: &Frame) -> Result<u64, Halt>;
+
+    fn read(&mut self, slot: &Slot) -> Result<&[u8], Error>;
+
+    /// Chooses the instruction set, if it is a CPU.
+    #[cfg(test)]
+    fn choose(&mut self, _cpu: crate::cpu::Cpu) {}
+}
+
 pub(crate) struct Rank {
-    memory: MmapMut,
-    slots: Vec<Slot>,
-    tasks: Vec<Task>,
+    rank: usize,
+    frame: Frame,
+    pub(crate) device: Box<dyn Device>,
+    /// Whether the device has taken note of the frame's sizes.
+    is_sized: bool,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
-    sizes: Vec<usize>,
-    turn: Option<Turn>,
-    /// Each run-time size, summed over the step's earlier micro-batches.
-    earlier: Vec<usize>,
-    pub(crate) cpu: Cpu,
-    scratch: Box<Scratch>,
-    peers: Box<dyn Communicator + Send>,
     /// The bytes taken from other ranks in the last run.
     pub(crate) received: u64,
 }
 
 impl Rank {
-    /// Maps the rank's memory, and reads its slices of the weights and of any moments.
-    pub(crate) fn load(
-        program: &Program,
-        rank: usize,
-        weights: &dyn Weights,
-        moments: &[&dyn Weights],
-        peers: Box<dyn Communicator + Send>,
-    ) -> Result<Self, Error> {
-        let (mesh, peak) = (program.mesh(), program.memory().peak);
-        let mut memory = MmapMut::map_anon(usize::try_from(peak).unwrap_or(usize::MAX).max(1)).map_err(|error| {
-            Error::new(format!("cannot allocate {peak} bytes: {error}")).with_help("plan under a smaller memory budget")
-        })?;
-        // Huge pages spare the weights' stream a page walk every 4 KiB. Without them it is only slower.
-        #[cfg(target_os = "linux")]
-        let _ = memory.advise(memmap2::Advice::HugePage);
-
-        let (mut slots, mut inputs) = (Vec::new(), Vec::new());
-        let whole = |ty| Layout::replicated().shard(ty, mesh, rank);
-        for (index, buffer) in program.buffers().iter().enumerate() {
-            let shard = buffer.layout.shard(&buffer.ty, mesh, rank);
-            let (dtype, extent) = (buffer.ty.dtype(), Extent::new(&buffer.ty, &shard));
-            let mut slot = Slot { offset: buffer.offset, dtype, extent, shape: Shape::new(), length: 0 };
-            slot.resize(&[]);
-            match &buffer.source {
-                Some(Source::Parameter(name) | Source::Master(name)) => {
-                    load::read(weights, name, (&buffer.ty, &buffer.layout), (mesh, rank), &mut memory[slot.bytes()])?;
-                }
-                Some(Source::Input(name)) => {
-                    let tensor = program.inputs().iter().position(|input| input.0 == *name);
-                    let transfer = Transfer::new(&buffer.ty, &whole(&buffer.ty), &shard);
-                    inputs.extend(tensor.map(|tensor| Port { tensor, slot: index, transfer }));
-                }
-                _ => {}
-            }
-            slots.push(slot);
-        }
-        for trained in program.training().iter().flat_map(|step| &step.weights) {
-            for (&source, &index) in moments.iter().zip(&trained.moments) {
-                let (buffer, out) = (&program.buffers()[index], &mut memory[slots[index].bytes()]);
-                load::read(source, &trained.name, (&buffer.ty, &buffer.layout), (mesh, rank), out)?;
-            }
-        }
+    pub(crate) fn new(program: &Program, rank: usize, frame: Frame, device: Box<dyn Device>) -> Self {
+        let mesh = program.mesh();
+        let shards =
+            |buffer: &Buffer| [&Layout::replicated(), &buffer.layout].map(|one| one.shard(&buffer.ty, mesh, rank));
+        let input = |(slot, buffer): (usize, &Buffer)| {
+            let Some(Source::Input(name)) = &buffer.source else { return None };
+            let (tensor, [whole, own]) = (program.inputs().iter().position(|input| input.0 == *name)?, shards(buffer));
+            Some(Port { tensor, slot, transfer: Transfer::new(&buffer.ty, &whole, &own) })
+        };
         // Of the ranks that hold the same part of an output, the first supplies it.
         let output = |(tensor, &(_, slot)): (usize, &(String, usize))| {
             let buffer = &program.buffers()[slot];
-            let transfer = Transfer::new(&buffer.ty, &buffer.layout.shard(&buffer.ty, mesh, rank), &whole(&buffer.ty));
+            let [whole, own] = shards(buffer);
+            let transfer = Transfer::new(&buffer.ty, &own, &whole);
             is_first_holder(&buffer.layout, mesh, rank).then_some(Port { tensor, slot, transfer })
         };
-        let mut loaded = Self {
-            outputs: program.outputs().iter().enumerate().filter_map(output).collect(),
-            tasks: program.instructions().iter().map(|i| Task::new(program, i, rank)).collect::<Result<_, _>>()?,
-            sizes: program.sizes().iter().map(|size| size.bound).collect(),
-            turn: None,
-            earlier: vec![0; program.sizes().len()],
-            cpu: Cpu::best(),
-            scratch: Scratch::new(),
-            received: 0,
-            memory,
-            slots,
-            inputs,
-            peers,
-        };
-        loaded.resize();
-        Ok(loaded)
-    }
-
-    fn resize(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.resize(&self.sizes));
-        self.tasks.iter_mut().for_each(|task| task.resize(&self.sizes));
+        let inputs = program.buffers().iter().enumerate().filter_map(input).collect();
+        let outputs = program.outputs().iter().enumerate().filter_map(output).collect();
+        Self { rank, frame, device, is_sized: false, inputs, outputs, received: 0 }
     }
 
     /// Takes the next run's sizes, and this rank's slices of its inputs.
-    pub(crate) fn feed<'a>(&mut self, sizes: &[usize], input: impl Fn(usize) -> &'a Tensor, turn: Option<Turn>) {
-        let continues = turn.is_some_and(|turn| turn.index > 0);
-        self.earlier.iter_mut().zip(&self.sizes).for_each(|(sum, size)| *sum = if continues { *sum + size } else { 0 });
-        self.turn = turn;
+    pub(crate) fn feed<'a>(
+        &mut self,
+        sizes: &[usize],
+        input: impl Fn(usize) -> &'a Tensor,
+        turn: Option<Turn>,
+    ) -> Result<(), crate::Error> {
+        let (frame, continues, failed) = (&mut self.frame, turn.is_some_and(|turn| turn.index > 0), blame(self.rank));
+        frame
+            .earlier
+            .iter_mut()
+            .zip(&frame.sizes)
+            .for_each(|(sum, size)| *sum = if continues { *sum + size } else { 0 });
+        frame.turn = turn;
         // Decode steps all have the same sizes, so shapes and pieces are found only when those change.
-        if self.sizes != sizes {
-            self.sizes.copy_from_slice(sizes);
-            self.resize();
+        if frame.sizes != sizes || !self.is_sized {
+            frame.sizes.copy_from_slice(sizes);
+            frame.slots.iter_mut().for_each(|slot| slot.resize(sizes));
+            self.is_sized = false;
+            self.device.resize(frame).map_err(failed)?;
+            self.is_sized = true;
         }
         for Port { tensor, slot, transfer } in &self.inputs {
-            transfer.copy(sizes, input(*tensor).bytes(), &mut self.memory[self.slots[*slot].bytes()]);
+            let fill = |out: &mut [u8]| transfer.copy(sizes, input(*tensor).bytes(), out);
+            self.device.write(&frame.slots[*slot], &fill).map_err(failed)?;
         }
+        Ok(())
+    }
+
+    pub(crate) fn run(&mut self) -> Result<(), Halt> {
+        self.device.run(&self.frame).map(|received| self.received = received)
     }
 
     /// Writes this rank's parts of the last run's outputs.
-    pub(crate) fn collect(&self, outputs: &mut [Tensor]) {
+    pub(crate) fn collect(&mut self, outputs: &mut [Tensor]) -> Result<(), crate::Error> {
         for Port { tensor, slot, transfer } in &self.outputs {
-            let shard = &self.memory[self.slots[*slot].bytes()];
-            transfer.copy(&self.sizes, shard, outputs[*tensor].bytes_mut());
+            let shard = self.device.read(&self.frame.slots[*slot]).map_err(blame(self.rank))?;
+            transfer.copy(&self.frame.sizes, shard, outputs[*tensor].bytes_mut());
         }
+        Ok(())
     }
 
     /// This rank's shard of a buffer.
-    pub(crate) fn shard(&self, buffer: usize) -> &[u8] {
-        &self.memory[self.slots[buffer].bytes()]
+    pub(crate) fn shard(&mut self, buffer: usize) -> Result<&[u8], crate::Error> {
+        self.device.read(&self.frame.slots[buffer]).map_err(blame(self.rank))
     }
+}
+
+fn blame(rank: usize) -> impl Fn(Error) -> crate::Error + Copy {
+    move |cause| crate::Error::Rank { rank, cause }
 }
 
 /// Whether a rank is the first of those that hold its shard: it is at 0 on every axis, or half of one, that splits nothing.

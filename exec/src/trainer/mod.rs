@@ -134,9 +134,9 @@ impl Trainer {
             self.team.bind(inputs).map_err(|error| error.within(format!("micro-batch {index}")))?;
             self.last_scale = scale;
             self.team.run(inputs, Some(Turn { index, is_last: index + 1 == given, seed, key, rule }))?;
-            sum += f64::from(self.scalar(self.loss));
+            sum += f64::from(self.scalar(self.loss)?);
         }
-        let grad_norm = rule.norm(self.scalar(self.step.squares));
+        let grad_norm = rule.norm(self.scalar(self.step.squares)?);
         let skipped = !grad_norm.is_finite();
         self.counters.count(skipped, self.step.scales_loss);
         Ok(StepOutcome { loss: if count > 0.0 { (sum * share) as f32 } else { 0.0 }, grad_norm, skipped })
@@ -166,7 +166,12 @@ impl Trainer {
             return Err(error.with_help("ask for this process's own rank, or gather the tensor").into());
         }
         let Kept { buffer, ty, layout, .. } = self.find(name, held)?;
-        Ok(read(ty, layout, self.team.rank(rank).shard(*buffer)))
+        self.team.with_shard(rank, *buffer, |shard| read(ty, layout, shard))
+    }
+
+    /// The type of a whole tensor, and its layout. Unlike its bytes, they need not be fetched from a GPU.
+    pub fn layout(&self, name: &str, held: Held) -> Result<(&TensorType, &Layout), Error> {
+        Ok(self.find(name, held).map(|kept| (&kept.ty, &kept.layout))?)
     }
 
     /// The whole tensor as f32. A gradient comes without the loss scale, and unclipped.
@@ -175,11 +180,12 @@ impl Trainer {
         let (Kept { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
         let (mut whole, all) = (Tensor::zeros(ty.dtype(), &ty.shape(&[]))?, Layout::replicated().shard(ty, mesh, 0));
         if let Some(job) = self.team.job {
-            Assembly::new(job, ty, layout, mesh).run(&[], self.team.rank(job.rank()).shard(*buffer), whole.bytes_mut());
+            let mut assembly = Assembly::new(job, ty, layout, mesh);
+            self.team.with_shard(job.rank(), *buffer, |shard| assembly.run(&[], shard, whole.bytes_mut()))?;
         } else {
             for rank in (0..mesh.ranks()).filter(|&rank| is_first_holder(layout, mesh, rank)) {
                 let transfer = Transfer::new(ty, &layout.shard(ty, mesh, rank), &all);
-                transfer.copy(&[], self.team.rank(rank).shard(*buffer), whole.bytes_mut());
+                self.team.with_shard(rank, *buffer, |shard| transfer.copy(&[], shard, whole.bytes_mut()))?;
             }
         }
         if ty.dtype() != DType::F32 {
@@ -203,8 +209,8 @@ impl Trainer {
     }
 
     /// An f32 scalar that is whole on every rank.
-    fn scalar(&self, buffer: usize) -> f32 {
-        bytemuck::pod_read_unaligned(self.team.rank(self.team.held().start).shard(buffer))
+    fn scalar(&self, buffer: usize) -> Result<f32, Error> {
+        self.team.with_shard(self.team.held().start, buffer, bytemuck::pod_read_unaligned)
     }
 }
 

@@ -72,7 +72,7 @@ fn every_instruction_set_takes_the_same_step() -> Result<(), Box<dyn std::error:
         let mut widest = None;
         for cpu in Cpu::available() {
             let mut trainer = Trainer::new(&program, &weights)?;
-            trainer.team.rank(0).cpu = cpu;
+            trainer.team.ranks().for_each(|mut rank| rank.device.choose(cpu));
             let outcome = trainer.step(&[&[("ids", &ids)][..]; 2], 4.0 * TOKENS as f32, &settings)?;
             let mut found = vec![vec![outcome.loss, outcome.grad_norm]];
             for (name, held) in weights.keys().flat_map(|name| [(name, Held::Gradient), (name, Held::Weight)]) {

@@ -14,12 +14,12 @@ use shardwright_exec::{Held, Hyperparameters, StepOutcome, Trainer};
 use shardwright_ir::{Graph, Mesh, Plan, Tensor};
 use shardwright_passes::Program;
 
-use crate::plans::cpus;
+use crate::plans::devices;
 use crate::sketch::Tensors;
 
 fn lower(graph: &Graph, plan: &Plan) -> Program {
     let mesh = &plan.stages[0].mesh;
-    Program::new(graph, plan, &cpus(mesh)).unwrap_or_else(|error| panic!("{error}\non {mesh}\n{graph}"))
+    Program::new(graph, plan, &devices(mesh)).unwrap_or_else(|error| panic!("{error}\non {mesh}\n{graph}"))
 }
 
 fn try_step(

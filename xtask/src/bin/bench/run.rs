@@ -73,7 +73,8 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     let (mut table, mut reading, mut resident_error) = (Table::default(), f64::INFINITY, None);
     for _ in 0..ROUNDS {
         for ranks in [1, 2] {
-            let calibrated = measure(&model, ranks, Some(shardwright::calibrate(Some(ranks))?))?;
+            let calibrated =
+                measure(&model, ranks, Some(shardwright::calibrate(Some(ranks), shardwright::Device::Cpu)?))?;
             table.add(&format!("calibrated plan on {ranks}"), calibrated.times);
             table.add(
                 &format!("  predicted on {ranks}"),

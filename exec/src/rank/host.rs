@@ -1,15 +1,18 @@
-//! An instruction as one rank carries it out.
+//! A rank on a CPU: its memory, and each instruction as it carries that out.
 
 use std::sync::Arc;
 
+use memmap2::MmapMut;
 use shardwright_ir::{Error, Move, Op, Optimizer, TensorType, ValueId};
 use shardwright_passes::{Action, Instruction, Program, When};
 
 use super::carve::Rest;
-use super::{Rank, is_first_holder};
+use super::{Device, Frame, Slot, is_first_holder};
+use crate::communicator::Communicator;
 use crate::convert::{Local, Remote};
-use crate::cpu::{Backward, Call, Draw, MAX_GRADIENTS, Update, floats};
+use crate::cpu::{Backward, Call, Cpu, Draw, MAX_GRADIENTS, Scratch, Update, floats};
 use crate::error::Halt;
+use crate::load::Slice;
 
 enum Work {
     Compute(Op),
@@ -42,7 +45,7 @@ enum Work {
     Nothing,
 }
 
-pub(super) struct Task {
+struct Task {
     value: ValueId,
     work: Work,
     inputs: Vec<usize>,
@@ -51,7 +54,7 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub(super) fn new(program: &Program, instruction: &Instruction, rank: usize) -> Result<Self, Error> {
+    fn new(program: &Program, instruction: &Instruction, rank: usize) -> Result<Self, Error> {
         let (input, mesh) = (|| &program.buffers()[instruction.inputs[0]], program.mesh());
         let work = match instruction.action {
             Action::Compute(ref op) => Work::Compute(op.clone()),
@@ -79,24 +82,65 @@ impl Task {
         let Instruction { value, ref inputs, ref outputs, when, .. } = *instruction;
         Ok(Self { value, work, inputs: inputs.to_vec(), outputs: outputs.to_vec(), when })
     }
+}
 
-    pub(super) fn resize(&mut self, sizes: &[usize]) {
-        if let Work::Remote { remote, .. } = &mut self.work {
-            remote.locate(sizes);
-        }
+pub(crate) struct Host {
+    memory: MmapMut,
+    tasks: Vec<Task>,
+    cpu: Cpu,
+    scratch: Box<Scratch>,
+    peers: Box<dyn Communicator + Send>,
+}
+
+impl Host {
+    /// Maps the rank's memory, and reads these slices into it.
+    pub(crate) fn load<'a>(
+        (program, rank, frame): (&Program, usize, &Frame),
+        mut slices: impl Iterator<Item = (usize, Slice<'a>)>,
+        peers: Box<dyn Communicator + Send>,
+    ) -> Result<Self, Error> {
+        let peak = program.memory().peak;
+        let mut memory = MmapMut::map_anon(usize::try_from(peak).unwrap_or(usize::MAX).max(1)).map_err(|error| {
+            Error::new(format!("cannot allocate {peak} bytes: {error}")).with_help("plan under a smaller memory budget")
+        })?;
+        // Huge pages spare the weights' stream a page walk every 4 KiB. Without them it is only slower.
+        #[cfg(target_os = "linux")]
+        let _ = memory.advise(memmap2::Advice::HugePage);
+        slices.try_for_each(|(buffer, slice)| slice.read(&mut memory[frame.slots[buffer].bytes()]))?;
+        let tasks = program.instructions().iter().map(|one| Task::new(program, one, rank)).collect::<Result<_, _>>()?;
+        Ok(Self { memory, tasks, cpu: Cpu::best(), scratch: Scratch::new(), peers })
     }
 }
 
-impl Rank {
-    pub(crate) fn run(&mut self) -> Result<(), Halt> {
-        let Self { memory, slots, sizes, turn, earlier, cpu, scratch, .. } = self;
+impl Device for Host {
+    fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
+        for task in &mut self.tasks {
+            if let Work::Remote { remote, .. } = &mut task.work {
+                remote.locate(&frame.sizes);
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, slot: &Slot, fill: &dyn Fn(&mut [u8])) -> Result<(), Error> {
+        fill(&mut self.memory[slot.bytes()]);
+        Ok(())
+    }
+
+    fn read(&mut self, slot: &Slot) -> Result<&[u8], Error> {
+        Ok(&self.memory[slot.bytes()])
+    }
+
+    #[cfg(test)]
+    fn choose(&mut self, cpu: Cpu) {
+        self.cpu = cpu;
+    }
+
+    fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
+        let (Self { memory, tasks, cpu, scratch, peers }, Frame { slots, sizes, turn, earlier }) = (self, frame);
         let step = || turn.ok_or_else(|| Error::new("only a trainer can run a training step"));
-        let bytes = |slot: usize| slots[slot].bytes();
-        self.received = 0;
-        let (is_first, is_last) = turn.map_or((true, true), |turn| (turn.index == 0, turn.is_last));
-        for Task { value, work, inputs, outputs, .. } in
-            self.tasks.iter().filter(|task| task.when.includes(is_first, is_last))
-        {
+        let (bytes, mut received) = (|slot: usize| slots[slot].bytes(), 0);
+        for Task { value, work, inputs, outputs, .. } in tasks.iter().filter(|task| frame.includes(task.when)) {
             let draw = turn.map(|turn| Draw { key: turn.key, node: value.index(), micro_batch: turn.index, earlier });
             let output = |index: usize| outputs.get(index).map_or(0..0, |&slot| bytes(slot));
             match *work {
@@ -121,8 +165,7 @@ impl Rank {
                         remote.sent.stage(sizes, rest.get(bytes(inputs[0])), out);
                     }
                     let (rest, [out]) = Rest::around(memory, [bytes(unpack.unwrap_or(outputs[0]))]);
-                    self.received +=
-                        remote.exchange(&mut *self.peers, rest.get(bytes(pack.unwrap_or(inputs[0]))), out)?;
+                    received += remote.exchange(&mut **peers, rest.get(bytes(pack.unwrap_or(inputs[0]))), out)?;
                     if let Some(unpack) = unpack {
                         let (rest, [out]) = Rest::around(memory, [output(0)]);
                         remote.received.stage(sizes, rest.get(bytes(unpack)), out);
@@ -169,6 +212,6 @@ impl Rank {
                 Work::Nothing => {}
             }
         }
-        Ok(())
+        Ok(received)
     }
 }

@@ -1,0 +1,229 @@
+//! Small graphs that between them reach every kernel, at sizes that cross the edges of quads, warps, tiles and blocks.
+
+use shardwright::ir::{Binary, DType, Error, Mask, Pooling, Reduction, Unary, ValueId, Window};
+
+use crate::kernels::Draft;
+
+type Built = Result<Vec<ValueId>, Error>;
+
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    /// Whether its ops have gradients.
+    pub(crate) trains: bool,
+    pub(crate) build: fn(&mut Draft) -> Built,
+}
+
+pub(crate) const CASES: &[Case] = &[
+    Case { name: "pointwise", trains: true, build: pointwise },
+    Case { name: "rare functions", trains: false, build: rare },
+    Case { name: "integers", trains: false, build: integers },
+    Case { name: "matmul", trains: true, build: matmul },
+    Case { name: "matmul of a weight beyond the workspace", trains: false, build: large },
+    Case { name: "reductions", trains: true, build: reductions },
+    Case { name: "scans", trains: false, build: scans },
+    Case { name: "softmax, norms and rotary", trains: true, build: rowwise },
+    Case { name: "movement", trains: true, build: movement },
+    Case { name: "gathers and the cache", trains: false, build: gathers },
+    Case { name: "embedding, dropout and loss", trains: true, build: tokens },
+    Case { name: "attention", trains: true, build: attention },
+    Case { name: "decoding", trains: false, build: decoding },
+    Case { name: "convolution and pooling", trains: false, build: spatial },
+];
+
+fn pointwise(d: &mut Draft) -> Built {
+    use Unary::{Abs, Exp, GeluTanh, Neg, Offset, Relu, Scale, Sigmoid, Silu, Sqrt, Tanh};
+    let mut all = Vec::new();
+    for function in [Neg, Abs, Relu, Silu, GeluTanh, Sigmoid, Tanh, Exp, Sqrt, Scale(3.0.into()), Offset(2.0.into())] {
+        let x = if function == Sqrt { d.positive(&[3, 37]) } else { d.floats(&[3, 37]) };
+        all.push(d.b.unary(function, x)?);
+    }
+    for function in [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Max, Binary::Min] {
+        for [left, right] in [[&[2, 523][..], &[2, 523]], [&[5, 1, 3], &[7, 1]]] {
+            let (x, y) = (d.floats(left), if function == Binary::Div { d.positive(right) } else { d.floats(right) });
+            all.push(d.b.binary(function, x, y)?);
+        }
+    }
+    let x = d.floats(&[9]);
+    all.push(d.b.cast(x, DType::F32)?);
+    Ok(all)
+}
+
+fn rare(d: &mut Draft) -> Built {
+    use Unary::{Cos, Erf, Floor, Gelu, IsNan, Log, Reciprocal, Round, Sign, Sin, Softplus};
+    let (x, y, mut all) = (d.of(d.dtype, &[3, 37], -3.0..3.0), d.positive(&[37]), Vec::new());
+    for function in [Gelu, Erf, Softplus, Sin, Cos, Floor, Round, Sign] {
+        all.push(d.b.unary(function, x)?);
+    }
+    let logarithm = d.b.unary(Log, x)?;
+    all.extend([logarithm, d.b.unary(IsNan, logarithm)?, d.b.unary(Reciprocal, y)?, d.b.binary(Binary::Pow, y, x)?]);
+    for function in [Binary::Rem, Binary::Mod, Binary::Equal, Binary::Less, Binary::LessOrEqual] {
+        all.push(d.b.binary(function, x, y)?);
+    }
+    for dtype in [DType::Bf16, DType::F16, DType::I32, DType::I64, DType::Bool] {
+        all.push(d.b.cast(x, dtype)?);
+    }
+    Ok(all)
+}
+
+fn integers(d: &mut Draft) -> Built {
+    use Binary::{Add, Div, Equal, Less, LessOrEqual, Max, Min, Mod, Mul, Pow, Rem, Sub};
+    let mut all = Vec::new();
+    for (dtype, least) in [(DType::I32, -90.0), (DType::I64, -90.0), (DType::U8, 0.0)] {
+        let (x, y) = (d.of(dtype, &[4, 33], least..90.0), d.of(dtype, &[33], 1.0..7.0));
+        for function in [Add, Sub, Mul, Div, Max, Min, Pow, Rem, Mod, Equal, Less, LessOrEqual] {
+            all.push(d.b.binary(function, x, y)?);
+        }
+        for function in [Unary::Neg, Unary::Abs, Unary::Relu, Unary::Sign] {
+            all.push(d.b.unary(function, x)?);
+        }
+        let (flags, long) = (d.b.cast(x, DType::Bool)?, d.of(dtype, &[20_001], least..90.0));
+        all.extend([d.b.unary(Unary::Not, flags)?, d.b.cast(x, d.dtype)?, d.b.choose(flags, x, y)?]);
+        all.extend([d.b.reduce(Reduction::Sum, long, &[0], false)?, d.b.reduce(Reduction::Max, x, &[0], true)?]);
+        all.extend([d.b.cumulative_sum(x, 1)?, d.b.arg_extreme(x, 1, true, true)?]);
+    }
+    Ok(all)
+}
+
+fn matmul(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    let batches = [
+        [&[2, 3, 5, 7][..], &[2, 3, 7, 4]],
+        [&[2, 1, 5, 7], &[3, 7, 4]],
+        [&[1, 70], &[70, 1]],
+        [&[9, 33], &[2, 33, 67]],
+    ];
+    for [left, right] in batches {
+        let (a, b) = (d.floats(left), d.floats(right));
+        all.push(d.b.matmul(a, b)?);
+    }
+    let (x, weight, bias) = (d.floats(&[2, 35, 40]), d.floats(&[72, 40]), d.floats(&[72]));
+    let (right, addend) = (d.floats(&[40, 3]), d.floats(&[35, 1]));
+    all.extend([d.b.linear(x, weight, Some(bias))?, d.b.add_matmul(addend, x, right, -0.5, 0.25)?]);
+    // cuBLAS takes no two types.
+    let wide = d.of(DType::F32, &[70, 40], -1.0..1.0);
+    all.push(d.b.linear(wide, weight, Some(bias))?);
+    Ok(all)
+}
+
+fn large(d: &mut Draft) -> Built {
+    if d.dtype != DType::F16 {
+        return matmul(d);
+    }
+    let (x, weight) = (d.of(DType::F32, &[2, 2900], -1.0..1.0), d.floats(&[2900, 2900]));
+    Ok(vec![d.b.linear(x, weight, None)?, d.b.matmul(x, weight)?])
+}
+
+fn reductions(d: &mut Draft) -> Built {
+    let (long, mut all) = (d.positive(&[3, 9001]), Vec::new());
+    for dims in [&[0][..], &[1], &[2], &[0, 2]] {
+        let [x, y, z] = [0; 3].map(|_| d.floats(&[5, 34, 21]));
+        all.extend([
+            d.b.mean(x, dims, false)?,
+            d.b.reduce(Reduction::Max, y, dims, true)?,
+            d.b.reduce(Reduction::Min, z, dims, false)?,
+        ]);
+    }
+    all.push(d.b.reduce(Reduction::Sum, long, &[1], false)?);
+    Ok(all)
+}
+
+fn scans(d: &mut Draft) -> Built {
+    let (x, near_one, mut all) = (d.floats(&[3, 301, 5]), d.of(d.dtype, &[3, 301, 5], 0.9..1.1), Vec::new());
+    for dim in 0..3 {
+        all.extend([d.b.cumulative_sum(x, dim)?, d.b.product(near_one, dim)?]);
+        all.extend([d.b.arg_extreme(x, dim, true, false)?, d.b.arg_extreme(x, dim, false, true)?]);
+    }
+    Ok(all)
+}
+
+fn rowwise(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for (shape, dim) in [(&[3, 5, 21][..], 0), (&[3, 45, 6], 1), (&[2, 2100], 1)] {
+        let x = d.floats(shape);
+        all.push(d.b.softmax(x, dim)?);
+    }
+    for [rows, width] in [[70, 37], [3, 2100]] {
+        let ([x, y], [weight, other, bias]) =
+            ([0; 2].map(|_| d.floats(&[rows, width])), [0; 3].map(|_| d.floats(&[width])));
+        all.extend([d.b.rms_norm(x, weight, 0.01)?, d.b.layer_norm(y, other, Some(bias), 0.01)?]);
+    }
+    for half in [3, 260] {
+        let (x, positions) = (d.floats(&[2, 3, 2, 2 * half]), d.indices(&[2, 3], 0..50));
+        let frequencies: Vec<f32> = (0..half).map(|pair| 0.97f32.powi(pair as i32)).collect();
+        all.push(d.b.rotary(x, positions, &frequencies, 1.25)?);
+    }
+    Ok(all)
+}
+
+fn movement(d: &mut Draft) -> Built {
+    let ([x, y, z, w], other) = ([0; 4].map(|_| d.floats(&[3, 37, 40])), d.floats(&[3, 2, 40]));
+    let index = d.indices(&[3], 0..37);
+    let mut all = vec![d.b.transpose(x, &[2, 0, 1])?, d.b.transpose(y, &[1, 0, 2])?, d.b.select(z, index)?];
+    all.extend([d.b.slice(z, 2, 3..20)?, d.b.concat(&[other, w], 1)?]);
+    Ok(all)
+}
+
+fn gathers(d: &mut Draft) -> Built {
+    let (x, column, indices) = (d.floats(&[3, 11, 6]), d.floats(&[11, 1]), d.indices(&[2, 5], -6..6));
+    let (coordinates, literal) = (d.indices(&[3, 4, 2], -6..6), d.tensor(d.dtype, &[5, 7], -1.0..1.0));
+    let mut all = vec![d.b.gather(x, indices, 1)?, d.b.gather(x, indices, 2)?, d.b.gather_nd(x, coordinates, 1)?];
+    all.extend([d.b.expand(column, [2, 11, 5])?, d.b.constant(literal)?]);
+    let (cache, positions) = (d.b.state("cache", d.dtype, [3, 20, 6])?, d.indices(&[3, 11], 0..20));
+    all.push(d.b.cache_write(cache, x, positions)?);
+    Ok(all)
+}
+
+fn tokens(d: &mut Draft) -> Built {
+    let (table, ids) = (d.floats(&[23, 9]), d.indices(&[2, 150], 0..23));
+    let (broad, few) = (d.floats(&[4, 1030]), d.indices(&[3], 0..4));
+    let (x, logits, labels) = (d.floats(&[2, 3, 37]), d.floats(&[2, 5, 1001]), d.indices(&[2, 5], -200..1001));
+    let rows = [d.b.embedding(table, ids, d.dtype)?, d.b.embedding(broad, few, DType::F32)?];
+    Ok([rows, [d.b.dropout(x, 0.25)?, d.b.cross_entropy(logits, labels)?]].concat())
+}
+
+fn attention(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    let shapes = [
+        ([2, 37, 4, 20], 2, Mask::Causal, 0.0),
+        ([1, 140, 1, 8], 1, Mask::Window(70), 0.25),
+        ([1, 18, 1, 136], 1, Mask::None, 0.0),
+    ];
+    for (shape @ [batch, tokens, _, width], kv_heads, mask, rate) in shapes {
+        let (q, [k, v]) = (d.floats(&shape), [0; 2].map(|_| d.floats(&[batch, tokens, kv_heads, width])));
+        all.push(d.b.attention_with_dropout([q, k, v], mask, 0.5, rate)?);
+    }
+    Ok(all)
+}
+
+fn decoding(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for (shape @ [batch, tokens, _, width], keys, mask) in [
+        ([2, 1, 10, 20], 700, Mask::Causal),
+        ([1, 2, 2, 128], 90, Mask::Window(30)),
+        ([1, 40, 2, 6], 150, Mask::Causal),
+    ] {
+        let (q, [k, v]) = (d.floats(&shape), [0; 2].map(|_| d.floats(&[batch, keys, 2, width])));
+        let positions = d.indices(&[batch, tokens], keys as i32 / 2..keys as i32);
+        all.push(d.b.attention([q, k, v], Some(positions), mask, 0.5)?);
+    }
+    Ok(all)
+}
+
+fn spatial(d: &mut Draft) -> Built {
+    let (x, mut window) = (d.floats(&[2, 6, 13, 11]), Window::new(&[3, 2]));
+    (window.strides, window.dilations, window.pads) = (vec![2, 1], vec![1, 2], vec![[1, 0], [1, 1]]);
+    let mut all = Vec::new();
+    for (groups, outputs) in [(1, 70), (2, 18), (6, 6)] {
+        let (weight, bias) = (d.floats(&[outputs, 6 / groups, 3, 2]), d.floats(&[outputs]));
+        all.push(d.b.conv(x, weight, Some(bias), window.clone(), groups)?);
+    }
+    let (volume, cube) = (d.floats(&[1, 2, 4, 5, 6]), d.floats(&[9, 2, 2, 2, 2]));
+    all.push(d.b.conv(volume, cube, None, Window::new(&[2, 2, 2]), 1)?);
+    window.ceil = true;
+    for pooling in [Pooling::Max, Pooling::Mean, Pooling::MeanWithPadding] {
+        all.push(d.b.pool(pooling, x, window.clone())?);
+    }
+    let vectors = [d.floats(&[6]), d.floats(&[6]), d.floats(&[6]), d.positive(&[6])];
+    all.push(d.b.batch_norm(x, vectors, 0.01)?);
+    Ok(all)
+}

@@ -1,0 +1,57 @@
+//! `gpu-check` on the emulator: it must pass, and must fail when the GPU's work goes wrong.
+#![cfg(target_os = "linux")]
+
+use std::process::Command;
+
+use shardwright_cuda_emulator::Installed;
+
+/// Whether it passed, and all that it printed.
+fn check(major: u32, settings: &str, arguments: &str) -> (bool, String) {
+    let (installed, mut command) = (Installed::new(major), Command::new(env!("CARGO_BIN_EXE_gpu-check")));
+    let output = installed.adopt(&mut command, settings).args(arguments.split(' ')).output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[track_caller]
+fn passes(major: u32, settings: &str, arguments: &str, says: &str) {
+    let (has_passed, text) = check(major, settings, arguments);
+    assert!(has_passed && text.contains(says) && !text.contains("emulator: refused"), "{settings}\n{text}");
+}
+
+#[test]
+fn every_kernel_matches_the_cpu_whichever_thread_runs_first() {
+    passes(12, "threads=forwards", "kernels", "ok      every kernel of one rank has run");
+    passes(13, "threads=backwards sm=90 driver=13000 nvrtc=13000", "kernels", "NVRTC 13.0");
+}
+
+#[test]
+fn every_collective_matches_through_nccl_and_through_copies() {
+    passes(12, "gpus=4", "collectives", "a=2,b=2, through NCCL");
+    passes(12, "gpus=1", "collectives", "a=2,b=2, through copies");
+}
+
+#[test]
+fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
+    for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=2"] {
+        passes(12, settings, "llama", "all 9 checks passed");
+    }
+}
+
+#[test]
+fn it_times_without_pytorch_too() {
+    passes(12, "gpus=2", "timing --small --python ./absent", "PyTorch was not timed: `./absent` did not start");
+}
+
+/// On a GPU for each rank, the only waits are those between a rank's own two streams.
+#[test]
+fn it_fails_without_a_wait_or_a_kernel() {
+    let faults = [
+        ("gpus=4 streams=oldest skip=cuStreamWaitEvent:all", "llama"),
+        ("gpus=1 skip=cuStreamWaitEvent:all", "collectives"),
+        ("gpus=1 skip=kernel:9", "kernels"),
+    ];
+    for (settings, part) in faults {
+        let (has_passed, text) = check(12, settings, part);
+        assert!(!has_passed && text.contains("FAILED"), "{settings}\n{text}");
+    }
+}

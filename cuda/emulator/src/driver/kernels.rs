@@ -1,0 +1,93 @@
+//! Modules, and launches of their kernels.
+
+use std::ffi::{CStr, c_char, c_uint};
+
+use crate::failure::{
+    Code, Failure, INVALID_HANDLE, INVALID_IMAGE, INVALID_VALUE, NO_BINARY_FOR_GPU, NOT_FOUND, Out, give, require,
+};
+use crate::image::{self, Kernel};
+use crate::machine::{Handle, Machine, call};
+use crate::streams::Work;
+
+const MOST_BLOCKS: [c_uint; 3] = [i32::MAX as c_uint, 65_535, 65_535];
+const MOST_THREADS: [c_uint; 3] = [1024, 1024, 64];
+const ARGUMENT_BYTES: usize = 4096;
+
+pub(crate) struct Module {
+    gpu: usize,
+    kernels: Vec<Kernel>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Function {
+    gpu: usize,
+    kernel: Kernel,
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuModuleLoadData(out: Out<Handle>, cubin: *const u8) -> Code {
+    call("cuModuleLoadData", |machine| {
+        require!(!cubin.is_null(), INVALID_VALUE, "the image is null");
+        // SAFETY: it is a whole image.
+        let (gpu, (target, kernels)) = (machine.current()?, unsafe { image::load(cubin) }?);
+        // Machine code runs on later GPUs of its major version, under a driver of its CUDA's major version or a later one.
+        let (built, own) = (target.architecture, machine.settings.architecture);
+        require!(built / 10 == own / 10 && built <= own, NO_BINARY_FOR_GPU, "it is for sm_{built}, not sm_{own}");
+        require!(
+            target.version / 1000 <= machine.settings.driver / 1000,
+            INVALID_IMAGE,
+            "it is too new for the driver"
+        );
+        let handle = machine.new_handle();
+        machine.modules.insert(handle, Module { gpu, kernels });
+        give(out, handle, INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuModuleGetFunction(out: Out<Handle>, module: Handle, name: *const c_char) -> Code {
+    call("cuModuleGetFunction", |machine| {
+        // SAFETY: the name is a C string.
+        let (gpu, name) = (machine.current()?, unsafe { CStr::from_ptr(name) });
+        let module = machine.modules.get(&module).filter(|module| module.gpu == gpu);
+        let module =
+            module.ok_or_else(|| Failure::misuse(INVALID_HANDLE, "the module is not loaded in this context"))?;
+        let kernel = module.kernels.iter().find(|kernel| kernel.name == name);
+        let kernel = *kernel.ok_or_else(|| Failure::misuse(NOT_FOUND, format!("there is no kernel {name:?}")))?;
+        let handle = machine.new_handle();
+        machine.functions.insert(handle, Function { gpu, kernel });
+        give(out, handle, INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+pub(crate) unsafe extern "C" fn cuLaunchKernel(
+    function: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
+    stream: Handle, arguments: Option<&*const u8>, extra: usize,
+) -> Code {
+    call("cuLaunchKernel", |machine| {
+        let ((gpu, stream), blocks, threads) = (machine.own_stream(stream)?, [gx, gy, gz], [bx, by, bz]);
+        let function = machine.functions.get(&function).filter(|function| function.gpu == gpu);
+        let kernel = function.ok_or_else(|| Failure::misuse(INVALID_HANDLE, "the function is not of this context"))?.kernel;
+        let fits = |sizes: [c_uint; 3], most: [c_uint; 3]| sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
+        require!(fits(blocks, MOST_BLOCKS), INVALID_VALUE, "there can be no grid of {blocks:?}");
+        let is_allowed = fits(threads, MOST_THREADS) && bx * by * bz <= kernel.most_threads;
+        require!(is_allowed, INVALID_VALUE, "{:?} takes no block of {threads:?}", kernel.name);
+        require!(kernel.argument_bytes <= ARGUMENT_BYTES, INVALID_VALUE, "the argument has over {ARGUMENT_BYTES} bytes");
+        require!(shared == 0 && extra == 0, INVALID_VALUE, "dynamic shared memory and `extra` are not emulated");
+        let first = *arguments.ok_or_else(|| Failure::misuse(INVALID_VALUE, "there are no arguments"))?;
+        let mut argument = vec![0u128; kernel.argument_bytes.div_ceil(16)];
+        // SAFETY: the caller's argument has the size of the kernel's.
+        unsafe { argument.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(first, kernel.argument_bytes) };
+        let is_backwards = machine.settings.is_backwards.unwrap_or(machine.draw(machine.end_of(stream).count) & 1 == 1);
+        let job = move |machine: &mut Machine| {
+            machine.memory.open(Some(gpu));
+            // SAFETY: the machine is locked while its work runs, and the launch has been checked.
+            unsafe { kernel.run(&argument, blocks, threads, is_backwards) }?;
+            machine.memory.check_ends()
+        };
+        machine.enqueue(stream, Work::Run("kernel", Box::new(job)));
+        Ok(())
+    })
+}

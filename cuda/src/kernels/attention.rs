@@ -1,0 +1,132 @@
+//! Attention and its gradients. No kernel stores more of the scores than one tile.
+
+use std::mem::offset_of;
+
+use shardwright_ir::{Error, Op};
+
+use super::abi::structs;
+use super::common::{Data, Divisor};
+use super::dispatch::Backward;
+use super::fault::Alarm;
+use super::matmul::TILE;
+use super::modules::entry;
+use super::step::Patch;
+use super::training::Draw;
+use super::{Address, ENOUGH_BLOCKS, Operand, Script, THREADS, no_kernel};
+
+/// The columns of a head that one block gathers.
+pub(super) const SLAB: usize = 128;
+/// The widest head, and the most rows of a pair, that the kernel for decoding takes.
+pub(super) const DECODED_WIDTH: usize = THREADS;
+const DECODED_ROWS: usize = 16;
+/// In decoding, the keys are cut into parts of at least so many.
+const LEAST_KEYS: usize = 128;
+/// What the backward keeps of each query: three floats.
+const TOTALS_BYTES: usize = 12;
+/// Kernels count keys and columns in an `int`, with room for a tile past the end.
+const LONGEST: usize = 1 << 30;
+
+structs! {
+    /// A pair is one KV head of one sequence, and its rows are the queries that read it.
+    Attention {
+        draw: Draw, pairs: usize, rows: usize, tokens: usize, kv_heads: Divisor, group: Divisor, keys: i32, width: i32,
+        window: usize, causal: bool, scale: f32, first_token: usize, first_head: usize, positions: Address, alarm: Alarm,
+        q: Data, k: Data, v: Data, out: Data,
+    }
+
+    Decode { attention: Attention, parts: usize, lanes: i32, partials: Address }
+
+    /// For the attention's number of pairs, from the first on.
+    AttentionGradients { attention: Attention, first_pair: usize, totals: Address, incoming: Data, outs: [Data; 3] }
+}
+
+impl Script {
+    /// The argument, and the patch of its dropout for a struct that starts with it.
+    fn problem(
+        &self,
+        op: &Op,
+        [q, k, v, out]: [&Operand; 4],
+        positions: Option<&Operand>,
+    ) -> Result<(Attention, Patch), Error> {
+        let (
+            &Op::Attention { scale, causal, window, dropout, .. },
+            &[batch, tokens, heads, width],
+            &[_, keys, kv_heads, _],
+        ) = (op, &q.shape[..], &k.shape[..])
+        else {
+            return Err(no_kernel(op));
+        };
+        if keys.max(width) > LONGEST {
+            return Err(Error::new(format!("on a GPU, attention takes up to {LONGEST} keys, and heads as wide")));
+        }
+        let attention = Attention {
+            draw: Draw::NONE,
+            pairs: batch * kv_heads,
+            rows: tokens * (heads / kv_heads),
+            tokens,
+            kv_heads: kv_heads.into(),
+            group: (heads / kv_heads).into(),
+            keys: keys as i32,
+            width: width as i32,
+            window: window.unwrap_or(usize::MAX).min(1 << 62),
+            causal,
+            scale: scale.get(),
+            first_token: q.start[1],
+            first_head: q.start[2],
+            positions: positions.map_or(0, |positions| positions.address),
+            alarm: self.alarm,
+            q: q.data(),
+            k: k.data(),
+            v: v.data(),
+            out: out.data(),
+        };
+        Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout.get())))
+    }
+
+    pub(super) fn attention(&mut self, op: &Op, inputs: &[Operand], out: &Operand) -> Result<(), Error> {
+        let (attention, patch) = self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3))?;
+        let (Attention { pairs, rows, keys, .. }, width) = (attention, out.width());
+        if rows > DECODED_ROWS || width > DECODED_WIDTH || !matches!(patch, Patch::None) {
+            let blocks = pairs * rows.div_ceil(TILE) * width.div_ceil(SLAB);
+            self.launch_patched(entry::attention, [blocks, 1], attention, patch);
+            return Ok(());
+        }
+        let (blocks, (partials, bytes)) = (pairs * rows.div_ceil(4), self.room());
+        let most = (keys as usize / LEAST_KEYS).min(bytes / (4 * pairs * rows * (width + 2)));
+        let (parts, lanes) = ((ENOUGH_BLOCKS / blocks).min(most).max(1), width.div_ceil(4).next_power_of_two() as i32);
+        let decode = Decode { attention, parts, lanes, partials };
+        self.launch(entry::decode, blocks * parts, decode);
+        self.launch(entry::decode_merge, if parts > 1 { pairs * rows } else { 0 }, decode);
+        Ok(())
+    }
+
+    pub(super) fn attention_backward(&mut self, call: &Backward<'_>) -> Result<(), Error> {
+        let positions = call.tensor(3).ok().filter(|_| call.types.len() > 4);
+        let tensors = [call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.result()?];
+        let (whole, patch) = self.problem(call.op, tensors, positions)?;
+        let ((totals, bytes), outs) = (self.room(), [0, 1, 2].map(|operand| Data::optional(call.gradient(operand))));
+        let (tiles, slabs) = (whole.rows.div_ceil(TILE), call.incoming.width().div_ceil(SLAB));
+        let at_once = bytes / (TOTALS_BYTES * whole.rows);
+        if at_once == 0 {
+            let most = bytes / TOTALS_BYTES;
+            return Err(Error::new(format!(
+                "on a GPU, a sequence trains up to {most} queries for each KV head, not {}",
+                whole.rows
+            )));
+        }
+        for first_pair in (0..whole.pairs).step_by(at_once) {
+            let pairs = at_once.min(whole.pairs - first_pair);
+            let attention = Attention { pairs, ..whole };
+            let gradients = AttentionGradients { attention, first_pair, totals, incoming: call.incoming.data(), outs };
+            self.launch_patched(entry::attention_totals, [pairs * tiles, 1], gradients, patch);
+            if call.gradient(0).is_some() {
+                self.launch_patched(entry::attention_queries, [pairs * tiles * slabs, 1], gradients, patch);
+            }
+            if call.gradient(1).or(call.gradient(2)).is_some() {
+                let blocks = pairs * (whole.keys as usize).div_ceil(TILE) * slabs;
+                self.launch_patched(entry::attention_keys, [blocks, 1], gradients, patch);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! The source of each module, and the kernels that it has.
+
+use super::abi::Field;
+use super::common::{Data, Fold, Teams, Walk};
+use super::fault::{Alarm, Fault};
+use super::{THREADS, attention, lookup, matmul, movement, pointwise, reduce, rowwise, spatial, training};
+
+/// What NVRTC must be told, beside the architecture.
+pub const OPTIONS: &[&str] = &["--std=c++17"];
+
+/// Kernels that are compiled together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Module(&'static str);
+
+/// A kernel that takes an `A`.
+pub(super) struct Entry<A> {
+    pub(super) module: Module,
+    pub(super) name: &'static str,
+    argument: std::marker::PhantomData<A>,
+}
+
+struct Listing {
+    name: &'static str,
+    files: &'static [&'static str],
+    kernels: &'static [Listed],
+}
+
+struct Listed {
+    name: &'static str,
+    declare: fn(&str) -> String,
+    define: fn(&mut Vec<String>),
+}
+
+macro_rules! modules {
+    ($($module:literal [$($header:literal),*] { $($kernel:ident: $argument:ty),* })*) => {
+        const LISTINGS: &[Listing] = &[$(Listing {
+            name: $module,
+            files: &[$(include_str!(concat!("cu/", $header, ".cuh")),)* include_str!(concat!("cu/", $module, ".cu"))],
+            kernels: &[$(Listed { name: stringify!($kernel), declare: <$argument>::declare, define: <$argument>::define }),*],
+        }),*];
+
+        #[expect(non_upper_case_globals, reason = "they are named as in the kernels' source")]
+        pub(super) mod entry {
+            use super::*;
+
+            $($(pub(in crate::kernels) const $kernel: Entry<$argument> =
+                Entry { module: Module($module), name: stringify!($kernel), argument: std::marker::PhantomData };)*)*
+        }
+    };
+}
+
+modules! {
+    "attention" ["mask", "tile", "query", "attention"] { attention: attention::Attention }
+    "attention_backward" ["mask", "tile", "query", "attention"] {
+        attention_totals: attention::AttentionGradients,
+        attention_queries: attention::AttentionGradients,
+        attention_keys: attention::AttentionGradients
+    }
+    "combine" [] { combine: pointwise::Combine }
+    "decode" ["mask", "team", "query"] { decode: attention::Decode, decode_merge: attention::Decode }
+    "dropout" ["mask"] { dropout: training::Dropout }
+    "exact" [] { map_exact: pointwise::Exact }
+    "lookup" ["bits", "index"] {
+        gather: lookup::Gather, gather_nd: lookup::GatherNd, write_rows: lookup::WriteRows, add_rows: lookup::AddRows
+    }
+    "loss" ["index"] { cross_entropy: training::Loss, cross_entropy_backward: training::Loss }
+    "movement" ["bits"] {
+        copy: movement::Strided, zero: movement::Zero, transpose: movement::Transpose, choose: movement::Choose
+    }
+    "pointwise" ["term"] { map: pointwise::Map, map_rare: pointwise::Map }
+    "product" ["tile"] { product: matmul::Product }
+    "reduce" ["team", "term"] { reduce: reduce::Reduce, reduce_exact: reduce::Reduce, extreme_backward: reduce::Reduce }
+    "rowwise" ["team"] {
+        softmax: rowwise::Softmax, softmax_backward: rowwise::Softmax, normalise: rowwise::Norm,
+        normalise_backward: rowwise::NormGradients, rotary: rowwise::Rotary
+    }
+    "scan" ["team"] { scan: reduce::Scan }
+    "spatial" ["tile"] {
+        conv: spatial::Conv, conv_direct: spatial::Conv, pool: spatial::Pool, batch_norm: spatial::BatchNorm
+    }
+    "update" [] { seed: training::Seed, spoil: training::Spoil, update: training::Update }
+}
+
+const START: &str = "typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned u32;
+typedef unsigned short u16;
+typedef unsigned char u8;
+// An argument is read where the driver put it, and no thread copies it.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif";
+
+impl Module {
+    /// Every module.
+    pub fn all() -> impl Iterator<Item = Self> {
+        LISTINGS.iter().map(|listing| Self(listing.name))
+    }
+
+    /// A word that tells it from the others.
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+
+    fn listing(self) -> &'static Listing {
+        LISTINGS.iter().find(|listing| listing.name == self.0).expect("only a listing makes a module")
+    }
+
+    /// The names of its kernels.
+    pub fn kernels(self) -> impl Iterator<Item = &'static str> {
+        self.listing().kernels.iter().map(|kernel| kernel.name)
+    }
+
+    /// Its CUDA C++, which includes no header. It needs [`OPTIONS`] and an architecture.
+    pub fn source(self) -> String {
+        let Listing { files, kernels, .. } = self.listing();
+        let constants = [
+            ("THREADS", THREADS),
+            ("TILE", matmul::TILE),
+            ("SLAB", attention::SLAB),
+            ("DECODED_WIDTH", attention::DECODED_WIDTH),
+            ("SQUARE", movement::SQUARE),
+        ];
+        let mut parts = vec![START.to_owned()];
+        parts.extend(constants.map(|(name, value)| format!("#define {name} {value}")));
+        let shared = [Data::define, Fold::define, Teams::define, Walk::define, Alarm::define, Fault::define];
+        shared.into_iter().chain(kernels.iter().map(|kernel| kernel.define)).for_each(|define| define(&mut parts));
+        parts.push(format!("namespace own {{\n{}{}}}", include_str!("cu/common.cuh"), files.concat()));
+        parts.extend(kernels.iter().map(|Listed { name, declare, .. }| {
+            let argument = declare("argument");
+            format!("extern \"C\" __global__ void __launch_bounds__(THREADS) {name}(const IN_PLACE {argument}) {{ own::{name}(argument); }}")
+        }));
+        parts.join("\n") + "\n"
+    }
+}

@@ -1,0 +1,251 @@
+//! One rank's memory and streams on its GPU, and a run on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardwright_cuda::kernels::{self, Address, FAULT_BYTES, Launch, Script, Step, WORKSPACE_BYTES};
+use shardwright_cuda::{Blas, Event, Gpu, Memory, Stream};
+use shardwright_ir::{Error, Op};
+use shardwright_passes::{Action, Program};
+
+use super::tasks::{Task, Tasks, Work};
+use super::watch::Verdict;
+use super::{Lanes, Peers};
+use crate::error::Halt;
+use crate::load::Slice;
+use crate::rank::{Device, Frame, Slot};
+use crate::team::panicked;
+use crate::wait::Patience;
+
+/// The most of a weight that is in the host's memory at a time.
+const UPLOAD_BYTES: usize = 16 << 20;
+/// What the driver aligns an allocation to.
+const ALIGNMENT: usize = 256;
+/// How long a GPU gets to finish its work once a run has failed.
+const DRAINING: Duration = Duration::from_secs(5);
+
+pub(super) struct Card {
+    rank: usize,
+    gpu: &'static Gpu,
+    /// The workspace, the record of a fault, the program's buffers, and then its constants.
+    memory: Memory,
+    streams: Lanes<Arc<Stream>>,
+    blas: Blas,
+    /// Where the main stream was as the latest batch of background work began, and the end of each batch.
+    fork: Event,
+    ends: Vec<Event>,
+    tasks: Tasks,
+    /// For bytes on their way to or from the GPU. Words, so that it is aligned for any element.
+    staging: Vec<u64>,
+    verdict: Arc<Verdict>,
+    patience: Patience,
+}
+
+impl Card {
+    const RECORD: usize = WORKSPACE_BYTES;
+    const BUFFERS: usize = Self::RECORD + ALIGNMENT;
+
+    pub(super) fn load<'a>(
+        (program, rank, frame): (&Program, usize, &Frame),
+        gpu: &'static Gpu,
+        slices: impl Iterator<Item = (usize, Slice<'a>)>,
+        verdict: &Arc<Verdict>,
+    ) -> Result<Self, Error> {
+        let (planned, mut literals) = (program.memory(), Vec::new());
+        let mut bytes = Self::BUFFERS + (planned.peak as usize).next_multiple_of(ALIGNMENT);
+        for (index, instruction) in program.instructions().iter().enumerate() {
+            if let Action::Compute(Op::Constant(literal)) = &instruction.action {
+                literals.push((index, bytes, literal.tensor().bytes()));
+                bytes += literal.tensor().bytes().len().next_multiple_of(ALIGNMENT);
+            }
+        }
+        let (memory, streams) = (gpu.allocate(bytes)?, [Stream::new(gpu)?, Stream::new(gpu)?].map(Arc::new));
+        let at = |offset: usize| memory.address() + offset as Address;
+        let addresses: BTreeMap<usize, Address> = literals.iter().map(|literal| (literal.0, at(literal.1))).collect();
+        let tasks = Tasks::new(program, rank, at(Self::BUFFERS), addresses)?;
+        let ends = tasks.all.iter().filter(|task| matches!(task.work, Work::End(_))).map(|_| Event::new(gpu));
+        let mut card = Self {
+            rank,
+            gpu,
+            blas: Blas::new(streams[0].clone())?,
+            fork: Event::new(gpu)?,
+            ends: ends.collect::<Result<_, _>>()?,
+            staging: Vec::new(),
+            verdict: verdict.clone(),
+            patience: Patience::new(program.mesh().ranks()),
+            memory,
+            streams,
+            tasks,
+        };
+        // A kernel that does not compile is found out before the weights are read.
+        card.resize(frame)?;
+        let (stream, mut room) = (&card.streams[0], vec![0u64; UPLOAD_BYTES / 8]);
+        stream.zero(card.at(Self::RECORD), ALIGNMENT + (planned.peak - planned.arena) as usize)?;
+        stream.synchronize()?;
+        literals.iter().try_for_each(|&(_, offset, bytes)| stream.upload(bytes, card.at(offset)))?;
+        for (buffer, slice) in slices {
+            let mut next = Self::BUFFERS + frame.slots[buffer].offset;
+            slice.stream(bytemuck::cast_slice_mut(&mut room), &mut |bytes| {
+                next += bytes.len();
+                stream.upload(bytes, card.at(next - bytes.len()))
+            })?;
+        }
+        Ok(card)
+    }
+
+    pub(super) fn joined(self, peers: Box<dyn Peers>) -> Joined {
+        Joined { parts: Some((peers, self)) }
+    }
+
+    fn at(&self, offset: usize) -> Address {
+        self.memory.address() + offset as Address
+    }
+
+    /// Loading a kernel may wait for the whole GPU, and so for a collective. Here none is under way.
+    fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
+        self.tasks.resize(frame, Script::new(self.at(0), self.at(Self::RECORD)))?;
+        let launches = self.tasks.all.iter().flat_map(|task| match &task.work {
+            Work::Launches { launches, .. } => &launches[..],
+            _ => &[],
+        });
+        let kernel =
+            |launch: &Launch| if let Launch::Kernel(one) = launch { Some((one.module, one.name)) } else { None };
+        let used: BTreeSet<_> = launches.filter_map(kernel).collect();
+        let mut modules: Vec<_> = used.iter().map(|kernel| kernel.0).collect();
+        modules.dedup();
+        self.gpu.prepare(&modules);
+        used.into_iter().try_for_each(|(module, name)| self.gpu.function(module, name).map(drop))
+    }
+
+    /// Puts a whole run on the streams, and returns the bytes that it takes from other ranks.
+    fn issue(&mut self, frame: &Frame, peers: &mut dyn Peers) -> Result<u64, Halt> {
+        let key = |node: usize| frame.turn.map_or(0, |turn| turn.key.with(node as u64).0);
+        let step = frame.turn.map(|turn| Step {
+            micro_batch: turn.index,
+            earlier: &frame.earlier,
+            seed: turn.seed,
+            key: &key,
+            rule: turn.rule.for_gpu(),
+        });
+        let mut received = 0;
+        for Task { work, lane, .. } in self.tasks.all.iter_mut().filter(|task| frame.includes(task.when)) {
+            let stream = &self.streams[*lane];
+            match work {
+                Work::Launches { launches, .. } => {
+                    for launch in launches {
+                        match launch {
+                            Launch::Kernel(kernel) => {
+                                step.iter().for_each(|step| kernel.patch(step));
+                                stream.launch(self.gpu.function(kernel.module, kernel.name)?, kernel)?;
+                            }
+                            Launch::Gemm(gemm) => self.blas.gemm(gemm)?,
+                        }
+                    }
+                }
+                Work::Exchange(trades) => {
+                    self.verdict.check()?;
+                    peers.exchange(*lane, stream, trades)?;
+                    received += trades.iter().map(|trade| trade.remote.bytes_taken(self.rank)).sum::<u64>();
+                }
+                Work::Fork => self.streams[0].record(&self.fork).and_then(|()| stream.wait_for(&self.fork))?,
+                Work::End(batch) => stream.record(&self.ends[*batch])?,
+                Work::Join(batch) => stream.wait_for(&self.ends[*batch])?,
+            }
+        }
+        Ok(received)
+    }
+
+    /// Waits until both streams are idle, or it is time to give up. Returns whether they are.
+    fn drain(&self, gives_up: impl Fn() -> bool) -> Result<bool, Error> {
+        let is_idle = || Ok(self.streams[0].is_idle()? & self.streams[1].is_idle()?);
+        self.patience.until(|| is_idle() != Ok(false) || gives_up());
+        is_idle()
+    }
+
+    /// The bad input that the last run met, if any.
+    fn fault(&self) -> Result<Option<Error>, Error> {
+        let mut record = [0; FAULT_BYTES];
+        self.streams[0].download(self.at(Self::RECORD), &mut record)?;
+        let Some((instruction, error)) = kernels::fault(&record) else { return Ok(None) };
+        self.streams[0].upload(&[0; FAULT_BYTES], self.at(Self::RECORD))?;
+        Ok(Some(error.within(self.tasks.describe(instruction))))
+    }
+
+    /// Fails once any rank's GPU has, since work that waits for that one may never end.
+    fn staged(&mut self, slot: &Slot) -> Result<(Address, &Stream, &mut [u8]), Error> {
+        self.verdict.check().map_err(|_| self.verdict.epitaph())?;
+        let address = self.at(Self::BUFFERS + slot.offset);
+        self.staging.resize(self.staging.len().max(slot.length.div_ceil(8)), 0);
+        Ok((address, &self.streams[0], &mut bytemuck::cast_slice_mut(&mut self.staging)[..slot.length]))
+    }
+}
+
+/// A card with its peers.
+pub(super) struct Joined {
+    /// Until it is dropped.
+    parts: Option<(Box<dyn Peers>, Card)>,
+}
+
+impl Joined {
+    fn parts(&mut self) -> &mut (Box<dyn Peers>, Card) {
+        self.parts.as_mut().expect("they are taken only as it is dropped")
+    }
+}
+
+impl Device for Joined {
+    fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
+        let card = &mut self.parts().1;
+        card.verdict.check().map_err(|_| card.verdict.epitaph())?;
+        card.resize(frame)
+    }
+
+    fn write(&mut self, slot: &Slot, fill: &dyn Fn(&mut [u8])) -> Result<(), Error> {
+        let (address, stream, bytes) = self.parts().1.staged(slot)?;
+        fill(bytes);
+        stream.upload(bytes, address)
+    }
+
+    fn read(&mut self, slot: &Slot) -> Result<&[u8], Error> {
+        let (address, stream, bytes) = self.parts().1.staged(slot)?;
+        stream.download(address, bytes).map(|()| &*bytes)
+    }
+
+    fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
+        let (peers, card) = self.parts();
+        let (verdict, rank) = (card.verdict.clone(), card.rank);
+        let _watching = verdict.job.map(|job| job.watching());
+        peers.set_running(true);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let received = card.issue(frame, &mut **peers)?;
+            card.drain(|| verdict.check().is_err())?;
+            // An aborted collective ends as if it were done.
+            verdict.check()?;
+            Ok((received, card.fault()?))
+        }));
+        peers.set_running(false);
+        match outcome.unwrap_or_else(|panic| Err(panicked(&*panic).into())) {
+            Ok((received, None)) => Ok(received),
+            Ok((_, Some(bad_input))) => Err(Halt::Failed(bad_input)),
+            Err(Halt::Failed(cause)) => Err(verdict.pass(rank, cause.within(card.gpu))),
+            // A peer has met bad input, at the end of a run whose last collective this rank had not yet issued.
+            Err(Halt::Aborted) if verdict.check().is_ok() => card
+                .drain(|| false)
+                .and_then(|_| card.fault())
+                .map_or_else(|cause| Err(verdict.pass(rank, cause)), |_| Err(Halt::Aborted)),
+            Err(halt) => verdict.check().and(Err(halt)),
+        }
+    }
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        let Some((peers, card)) = self.parts.take() else { return };
+        // Freeing waits for the GPU, so what a stuck one holds is left to the end of the process.
+        let begun = Instant::now();
+        if card.drain(|| begun.elapsed() > DRAINING) == Ok(false) || card.verdict.is_stuck() {
+            std::mem::forget((peers, card));
+        }
+    }
+}

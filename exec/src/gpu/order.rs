@@ -1,0 +1,140 @@
+//! The order in which a rank puts a program on its two streams.
+//!
+//! Neighbouring background instructions are a batch, which starts once the main stream has come that far. Within a
+//! batch, collectives of one kind over the same axes become one grouped call, as the cost model assumes: what each needs
+//! moves before the call, and what needs one moves after it.
+//!
+//! Invariant: the order depends on the program alone, so every rank makes the same calls to its peers.
+
+use std::ops::Range;
+
+use shardwright_ir::{Error, Op};
+use shardwright_passes::{Action, Instruction, Program, When};
+
+/// Instructions are named by their index.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Item {
+    /// An instruction that needs no peer.
+    Local(usize),
+    /// The copies before a collective, and after it.
+    Pack(usize),
+    Unpack(usize),
+    Exchange(Vec<usize>),
+    /// A batch begins: the second stream waits for the main one.
+    Fork,
+    /// The batch with this number ends.
+    End(usize),
+    /// The main stream waits for the end of a batch.
+    Join(usize),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) item: Item,
+    pub(super) lane: usize,
+    pub(super) when: When,
+}
+
+/// The buffers that a collective is packed into, and unpacked from.
+pub(super) fn staging(instruction: &Instruction) -> [Option<usize>; 2] {
+    if let Action::Convert { pack, unpack, .. } = instruction.action { [pack, unpack] } else { [None; 2] }
+}
+
+fn buffers(instruction: &Instruction) -> impl Iterator<Item = usize> {
+    instruction.inputs.iter().chain(&instruction.outputs).copied().chain(staging(instruction).into_iter().flatten())
+}
+
+pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
+    let (mut order, mut batches) = (Order { program, entries: Vec::new(), open: None }, 0);
+    // For each buffer, the latest batch that has touched it.
+    let mut latest = vec![None; program.buffers().len()];
+    let instructions: Vec<(usize, &Instruction)> = program.instructions().iter().enumerate().collect();
+    for run in instructions.chunk_by(|a, b| a.1.background && b.1.background) {
+        match *run {
+            [(_, wait @ Instruction { action: Action::Wait, .. })] => {
+                let batch = wait.inputs.iter().filter_map(|&buffer| latest[buffer]).max();
+                order.entries.extend(batch.map(|batch| Entry { item: Item::Join(batch), lane: 0, when: wait.when }));
+            }
+            [(index, one)] if !one.background => {
+                order.add(index, one);
+                order.close();
+            }
+            _ => {
+                order.entries.push(Entry { item: Item::Fork, lane: 1, when: When::Always });
+                for &(index, one) in run {
+                    // The workspace and cuBLAS belong to the main stream.
+                    let light = matches!(one.action, Action::Convert { .. } | Action::Sum | Action::Accumulate { .. });
+                    if !(light || matches!(one.action, Action::Compute(Op::Cast(_)))) {
+                        return Err(Error::new(format!("GPU ranks cannot run {:?} in the background", one.action)));
+                    }
+                    buffers(one).for_each(|buffer| latest[buffer] = Some(batches));
+                    order.add(index, one);
+                }
+                order.close();
+                order.entries.push(Entry { item: Item::End(batches), lane: 1, when: When::Always });
+                batches += 1;
+            }
+        }
+    }
+    Ok(order.entries)
+}
+
+struct Order<'a> {
+    program: &'a Program,
+    entries: Vec<Entry>,
+    open: Option<Call>,
+}
+
+/// A grouped call that more collectives may join.
+struct Call {
+    members: Vec<usize>,
+    /// What must follow it.
+    after: Vec<Entry>,
+    /// The bytes that it and those touch, on the fullest rank.
+    touched: Vec<Range<usize>>,
+}
+
+impl Order<'_> {
+    fn add(&mut self, index: usize, one: &Instruction) {
+        let program = self.program;
+        let bytes = |buffer: usize| {
+            let buffer = &program.buffers()[buffer];
+            buffer.offset..buffer.offset + buffer.layout.local_bytes(&buffer.ty, &[]) as usize
+        };
+        let touched: Vec<Range<usize>> = buffers(one).map(bytes).collect();
+        let meets = |theirs: &Range<usize>| touched.iter().any(|own| own.start < theirs.end && theirs.start < own.end);
+        let depends = self.open.as_ref().is_some_and(|call| call.touched.iter().any(meets));
+        let entry = |item| Entry { item, lane: usize::from(one.background), when: one.when };
+        if one.collective().is_none() {
+            match self.open.as_mut().filter(|_| depends) {
+                Some(call) => {
+                    call.after.push(entry(Item::Local(index)));
+                    call.touched.extend(touched);
+                }
+                None => self.entries.push(entry(Item::Local(index))),
+            }
+            return;
+        }
+        let key = |index: usize| {
+            let one = &program.instructions()[index];
+            (program.hop(one).map(|hop| (hop.kind, hop.axes)), one.when)
+        };
+        if depends || self.open.as_ref().is_some_and(|call| key(call.members[0]) != key(index)) {
+            self.close();
+        }
+        let call =
+            self.open.get_or_insert_with(|| Call { members: Vec::new(), after: Vec::new(), touched: Vec::new() });
+        let [pack, unpack] = staging(one);
+        self.entries.extend(pack.map(|_| entry(Item::Pack(index))));
+        call.members.push(index);
+        call.after.extend(unpack.map(|_| entry(Item::Unpack(index))));
+        call.touched.extend(touched);
+    }
+
+    fn close(&mut self) {
+        let Some(Call { members, after, .. }) = self.open.take() else { return };
+        let Instruction { background, when, .. } = self.program.instructions()[members[0]];
+        self.entries.push(Entry { item: Item::Exchange(members), lane: usize::from(background), when });
+        self.entries.extend(after);
+    }
+}

@@ -1,0 +1,46 @@
+//! `gpu-check`, and what NVIDIA's real libraries can check without a GPU.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{cargo, python, run, target};
+
+const MOST_BYTES: u64 = 50 << 20;
+/// The first is of CUDA 12, and the others of 13.
+const WHEELS: &[&str] =
+    &["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc==13.*", "nvidia-cublas==13.*", "nvidia-nccl-cu13"];
+
+/// Builds the program, and runs it if this machine has NVIDIA's driver.
+pub(crate) fn check(arguments: &[&str]) -> Result<ExitCode> {
+    run(&mut cargo("build --locked --release --package shardwright-gpu-check"))?;
+    let program = target().join("release/gpu-check");
+    let bytes = program.metadata()?.len();
+    ensure!(bytes < MOST_BYTES, "{} has {bytes} bytes, and must stay under {MOST_BYTES}", program.display());
+    println!("built {}, of {:.0} MiB", program.display(), bytes as f64 / f64::from(1 << 20));
+    if arguments.is_empty() && !["/dev/nvidiactl", "/dev/dxg"].iter().any(|device| Path::new(device).exists()) {
+        println!(
+            "this machine has no NVIDIA GPU, so nothing was checked; copy the program to one that has, and run it"
+        );
+        return Ok(ExitCode::SUCCESS);
+    }
+    crate::forward(Command::new(program), arguments)
+}
+
+/// Compiles every kernel with the real NVRTC of CUDA 13 and of 12. `cargo xtask test` has built the program.
+pub(crate) fn compile() -> Result<()> {
+    let python = python(WHEELS)?;
+    let compile = || {
+        let mut command = Command::new(target().join("debug/gpu-check"));
+        command.args(["--compile", "80,90"]);
+        command
+    };
+    // As a user's are found: through the environment's own packages.
+    let environment = python.parent().and_then(Path::parent).context("this Python is in no environment")?;
+    run(compile().env("VIRTUAL_ENV", environment))?;
+    let packages = Command::new(&python).args(["-c", "import site; print(site.getsitepackages()[0])"]).output()?.stdout;
+    let packages = PathBuf::from(String::from_utf8(packages)?.trim());
+    let folders = ["cuda_nvrtc", "cu13", "nccl"].map(|wheel| packages.join("nvidia").join(wheel).join("lib"));
+    run(compile().env("SHARDWRIGHT_CUDA_LIBRARIES", std::env::join_paths(folders)?))
+}
