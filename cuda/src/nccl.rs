@@ -52,7 +52,13 @@ impl Api {
         let (meaning, detail) =
             unsafe { (text((self.ncclGetErrorString)(status)), text((self.ncclGetLastError)(null_mut()))) };
         let detail = if detail.trim().is_empty() { String::new() } else { format!(" ({})", detail.trim()) };
-        Err(Error::new(format!("{call} failed: {meaning}{detail}")).with_help("NCCL_DEBUG=INFO makes NCCL say more"))
+        let help = match status == ncclResult_t::ncclUnhandledCudaError as Status {
+            true => {
+                "NCCL may have found no room for its buffers: plan under a smaller `--memory`. NCCL_DEBUG=INFO tells"
+            }
+            false => "NCCL_DEBUG=INFO makes NCCL say more",
+        };
+        Err(Error::new(format!("{call} failed: {meaning}{detail}")).with_help(help))
     }
 }
 

@@ -31,16 +31,25 @@ impl Assembly {
         Self { job, pieces, takers, landing: Vec::new() }
     }
 
+    /// The same for rank 0 alone. The others get nothing, and need no room for the whole.
+    pub(crate) fn for_first(mut self) -> Self {
+        self.takers.retain(|&rank| rank == 0);
+        self.pieces.retain(|_| self.job.rank() == 0);
+        self
+    }
+
     /// Every rank gives its shard, and gets the whole.
     pub(crate) fn run(&mut self, sizes: &[usize], shard: &[u8], whole: &mut [u8]) {
-        let Some(((_, own, _), others)) = self.pieces.split_first_mut() else { return };
+        let sends = self.takers.iter().map(|&peer| (peer, 0..shard.len()));
+        let Some(((_, own, _), others)) = self.pieces.split_first_mut() else {
+            return self.job.transfer((shard, sends), (&mut [], std::iter::empty()));
+        };
         let mut end = 0;
         for (_, transfer, part) in others.iter_mut() {
             *part = end..end + transfer.bytes(sizes);
             end = part.end;
         }
         self.landing.resize(end.max(self.landing.len()), 0);
-        let sends = self.takers.iter().map(|&peer| (peer, 0..shard.len()));
         let receives = others.iter().map(|(peer, _, part)| (*peer, part.clone()));
         self.job.transfer((shard, sends), (&mut self.landing, receives));
         own.copy(sizes, shard, whole);

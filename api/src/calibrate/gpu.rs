@@ -1,12 +1,12 @@
 //! The rates of this machine's GPUs, and of the links between them.
 //!
-//! A run also copies its input and its output, which take longer than a kernel. So a link's time is what more links add.
+//! Starting a run and waiting for it take longer than a small kernel. So a link's time is what more links add.
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{self as ir, Builder, DType, Mask, Unary, ValueId};
 
 use super::Probe;
-use crate::{Error, machine};
+use crate::{Error, ErrorKind, machine};
 
 /// A probe grows until a link takes so long, or it has this side.
 const LONG_ENOUGH: f64 = 2e-3;
@@ -23,9 +23,14 @@ pub(super) fn measure(ranks: Option<usize>) -> Result<Cluster, Error> {
             let probe = Probe { cluster: cluster.clone(), dtype, shape: shape.to_vec(), links, reduced };
             Ok::<_, Error>(links as f64 * probe.seconds(link)?)
         };
-        let (short, long) = (chain(1)?, chain(1 + links)?);
-        // Noise may hide the difference, but not the whole.
-        Ok::<_, Error>(if long > short { (long - short) / links as f64 } else { long / (1 + links) as f64 })
+        for links in [links, 2 * links, 4 * links] {
+            let (short, long) = (chain(1)?, chain(1 + links)?);
+            if long > short {
+                return Ok((long - short) / links as f64);
+            }
+        }
+        Err(Error::new(ErrorKind::Failed, "the GPUs' timings are too uneven to measure")
+            .help("try again when they are idle"))
     };
     // The work and the seconds of the largest probe. Small ones are repeated more.
     let grown = |probe: &dyn Fn(usize, usize) -> Result<(usize, f64), Error>| {

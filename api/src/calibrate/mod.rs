@@ -43,8 +43,11 @@ impl Probe {
     /// The median seconds of one link.
     fn seconds(&self, link: impl Fn(&mut Builder, ValueId, usize) -> Result<ValueId, ir::Error>) -> Result<f64, Error> {
         let mut b = Builder::new();
-        let input = b.input("x", self.dtype, self.shape.clone())?;
+        // Copies to and from a GPU would take longer than the chain, so there it starts from a weight and ends in a sliver.
+        let (is_cpu, shape) = (self.cluster.is_cpu(), self.shape.clone());
+        let input = if is_cpu { b.input("x", self.dtype, shape)? } else { b.parameter("x", self.dtype, shape)? };
         let last = (0..self.links).try_fold(input, |x, index| link(&mut b, x, index))?;
+        let last = if is_cpu { last } else { b.slice(last, self.shape.len() - 1, 0..1)? };
         b.output("y", last)?;
         let graph = b.finish()?;
 
@@ -63,11 +66,12 @@ impl Probe {
         let program = Program::new(&graph, &plan, &self.cluster)?;
         let mut session = start(&program, &SeededWeights::new(&graph, 0))?;
 
-        let x = Tensor::from_f32(&self.shape, &vec![0.5; self.shape.iter().product()])?.cast(self.dtype)?;
+        let x = is_cpu.then(|| Tensor::from_f32(&self.shape, &vec![0.5; self.shape.iter().product()])).transpose()?;
+        let inputs = Vec::from_iter(x.iter().map(|x| ("x", x)));
         let (begun, mut runs) = (Instant::now(), Vec::new());
         while runs.len() < 5 || begun.elapsed() < PATIENCE {
             let start = Instant::now();
-            session.run(&[("x", &x)])?;
+            session.run(&inputs)?;
             runs.push(start.elapsed());
         }
         runs.sort_unstable();

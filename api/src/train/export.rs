@@ -34,7 +34,7 @@ impl Exporter {
         &self.path
     }
 
-    /// `weight` gives each of the graph's weights, whole and in f32. A tied one is one weight there, and so here.
+    /// `weight` gives each of the graph's weights, whole and in f32 on the first rank. A tied one is one weight there, and so here.
     pub(super) fn export(&self, graph: &Graph, weight: impl Fn(&str) -> Result<Tensor, Error>) -> Result<(), Error> {
         let mut weights = graph.parameters().map(|value| weight(graph.node(value).path()));
         let written = self.target.as_ref().map_or(Ok(()), |target| target.write(graph, &mut weights));

@@ -63,7 +63,7 @@ impl<'a> Ranks<'a> {
     }
 
     pub(super) fn weight(&self, name: &str) -> Result<Tensor, Error> {
-        Ok(self.trainer.gather(name, Held::Weight)?)
+        Ok(self.trainer.gather_on_first(name, Held::Weight)?)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tiny transformers as PyTorch's two exporters write them. `fixtures/onnx/generate.py` makes them.
+//! Tiny transformers as PyTorch's two exporters write them. `fixtures/onnx/export.py` makes them.
 
 use std::path::{Path, PathBuf};
 

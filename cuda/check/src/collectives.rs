@@ -20,6 +20,9 @@ const TENSORS: [([usize; 2], DType, Reduction); 4] = [
     ([7, 4], DType::F32, Reduction::Max),
 ];
 
+/// Long enough for NCCL's protocols for large buffers, and for copies in several rounds. Small meshes take it.
+const LARGE: ([usize; 2], DType, Reduction) = ([2051, 1025], DType::F32, Reduction::Sum);
+
 /// Each axis replicates, splits either dim, or leaves the reduction pending.
 fn layouts(ty: &TensorType, mesh: &Mesh, reduction: Reduction) -> Result<Vec<Layout>> {
     let layout = |number: usize| {
@@ -36,7 +39,7 @@ fn layouts(ty: &TensorType, mesh: &Mesh, reduction: Reduction) -> Result<Vec<Lay
 fn conversions(mesh: &Mesh) -> Result<String> {
     let (mut b, mut nodes, mut outputs, mut data) = (Builder::new(), Vec::new(), Vec::new(), BTreeMap::new());
     let (ranks, stay) = (mesh.ranks(), |layout: &Layout| Route::new(layout.clone(), Vec::new()));
-    for (index, (shape, dtype, reduction)) in TENSORS.into_iter().enumerate() {
+    for (index, (shape, dtype, reduction)) in TENSORS.into_iter().chain((ranks <= 3).then_some(LARGE)).enumerate() {
         let mut input = |name: String, shape: &[usize]| -> Result<_> {
             let elements: Vec<f32> = (0..shape.iter().product()).map(|at: usize| (at * at % 13) as f32 - 6.0).collect();
             let value = b.input(&name, dtype, shape.iter().copied())?;

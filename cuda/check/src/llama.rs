@@ -76,7 +76,7 @@ fn options(device: Device, mesh: &str, dtype: DType, zero: Option<u8>) -> Result
     Ok(options)
 }
 
-fn verify(model: &Model, options: Result<Options>) -> Result<String> {
+pub(crate) fn verify(model: &Model, options: Result<Options>) -> Result<String> {
     let verified = shardwright::verify(model, &options?, None)?;
     let found = format!("differ by {:.1e}, with a tolerance of {:.1e}", verified.max_abs_error, verified.tolerance);
     ensure!(verified.matches, found);

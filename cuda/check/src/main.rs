@@ -80,7 +80,7 @@ fn check(arguments: &Arguments, tally: &mut Tally) -> Result<()> {
         llama::check(gpus.len(), tally)?;
     }
     if wants(Part::Timing) && tally.verdict_so_far().is_ok() {
-        timing::run(gpus.len(), arguments.small, &arguments.python)?;
+        timing::run(gpus.len(), arguments.small, &arguments.python, tally)?;
     }
     Ok(())
 }

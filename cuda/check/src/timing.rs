@@ -10,6 +10,7 @@ use shardwright::{Device, Generator, Model, Options, SeededWeights, TrainOptions
 use shardwright_cuda::Gpu;
 
 use crate::llama;
+use crate::tally::Tally;
 
 const ROWS: [&str; 3] = ["prefill", "decode", "train"];
 /// After one to warm up.
@@ -51,9 +52,12 @@ fn ours(model: &Model, ranks: usize, Sizes { tokens, steps, dtype }: Sizes) -> R
 
     (training.train, training.batch) = (Some(TrainOptions::default()), Some(ranks));
     let (planned, mut last, mut train) = (shardwright::plan(model, &training)?, Instant::now(), Vec::new());
-    llama::train(&planned, 1 + REPEATS, |_| {
+    let mut losses = Vec::new();
+    llama::train(&planned, 1 + REPEATS, |loss| {
+        losses.push(loss);
         train.push(std::mem::replace(&mut last, Instant::now()).elapsed().as_secs_f64())
     })?;
+    ensure!(losses.iter().all(|loss| loss.is_finite()) && losses[0] != losses[REPEATS], "the losses are {losses:?}");
     Ok([
         [median(prefill), phases[0].seconds],
         [median(decode), phases[1].seconds],
@@ -70,11 +74,15 @@ fn pytorch(python: &str, config: &Value, Sizes { tokens, steps, dtype }: Sizes) 
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
-pub(crate) fn run(gpus: usize, is_small: bool, python: &str) -> Result<()> {
+pub(crate) fn run(gpus: usize, is_small: bool, python: &str, tally: &mut Tally) -> Result<()> {
     let (config, dtype) =
         (llama::config(is_small), if Gpu::all()?[0].architecture() < 80 { DType::F16 } else { DType::Bf16 });
     let sizes = if is_small { Sizes { tokens: 16, steps: 4, dtype } } else { Sizes { tokens: 2048, steps: 64, dtype } };
     let ((model, _folder), Sizes { tokens, steps, .. }) = (llama::open(&config)?, sizes);
+    let mut options = Options::default();
+    (options.device, options.ranks, options.recipe) = (Some(Device::Cuda), Some(gpus.max(2)), Some("tp".parse()?));
+    (options.dtype, options.seq) = (Some(dtype), Some(tokens.min(256)));
+    tally.add("the logits of the Llama that is timed", llama::verify(&model, Ok(options)));
     println!(
         "\nMedians in {dtype}: a prefill of {tokens} tokens, one of {steps} decode steps, and a step of AdamW on {tokens} tokens a GPU."
     );

@@ -19,20 +19,20 @@ fn passes(major: u32, settings: &str, arguments: &str, says: &str) {
 }
 
 #[test]
-fn every_kernel_matches_the_cpu_whichever_thread_runs_first() {
-    passes(12, "threads=forwards", "kernels", "ok      every kernel of one rank has run");
+fn every_kernel_matches_the_cpu_whichever_thread_runs_first_and_however_few_blocks_there_are() {
+    passes(12, "threads=forwards blocks=2,normalise_backward", "kernels", "ok      every kernel of one rank has run");
     passes(13, "threads=backwards sm=90 driver=13000 nvrtc=13000", "kernels", "NVRTC 13.0");
 }
 
 #[test]
 fn every_collective_matches_through_nccl_and_through_copies() {
     passes(12, "gpus=4", "collectives", "a=2,b=2, through NCCL");
-    passes(12, "gpus=1", "collectives", "a=2,b=2, through copies");
+    passes(12, "gpus=2", "collectives", "a=2,b=2, through copies");
 }
 
 #[test]
 fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
-    for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=2"] {
+    for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=1"] {
         passes(12, settings, "llama", "all 9 checks passed");
     }
 }

@@ -46,6 +46,8 @@ pub(crate) struct Settings {
     pub(crate) order: Order,
     /// Whether threads and blocks run from the last to the first. If unset, that varies by launch.
     pub(crate) is_backwards: Option<bool>,
+    /// The most blocks in a row of the grid that are run, but for the kernels named.
+    pub(crate) blocks: (u32, Vec<String>),
     /// Where built modules are kept, and where NCCL's ranks meet.
     pub(crate) cache: PathBuf,
     pub(crate) meetings: PathBuf,
@@ -63,6 +65,7 @@ impl Settings {
             nvrtc: 12080,
             order: Order::Mixed,
             is_backwards: None,
+            blocks: (u32::MAX, Vec::new()),
             cache: folder("CUDA_EMULATOR_CACHE"),
             meetings: folder("CUDA_EMULATOR_MEETINGS"),
             faults: Vec::new(),
@@ -90,6 +93,10 @@ impl Settings {
             ("streams", "mixed") => self.order = Order::Mixed,
             ("threads", "forwards") => self.is_backwards = Some(false),
             ("threads", "backwards") => self.is_backwards = Some(true),
+            ("blocks", list) => {
+                let mut words = list.split(',');
+                self.blocks = (number(words.next()?)?, words.map(str::to_owned).collect());
+            }
             ("skip", target) => self.add(target, Effect::Skip)?,
             ("stall", target) => self.add(target, Effect::Stall)?,
             ("fail", rest) => {

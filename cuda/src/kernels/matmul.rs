@@ -27,7 +27,7 @@ structs! {
 struct Factor<'a>(&'a Operand, &'a [usize], usize, bool);
 
 /// The batch of the result, that of each side, and the rows of one product.
-fn batches<'a>([result, a, b]: [&'a Operand; 3]) -> ([&'a [usize]; 3], usize) {
+fn batches([result, a, b]: [&Operand; 3]) -> ([&[usize]; 3], usize) {
     let all = [result, a, b].map(|x| &x.shape[..x.shape.len() - 2]);
     // With one right side for the whole batch, the batch is only more rows.
     if all[2].iter().all(|&length| length == 1) {

@@ -52,6 +52,21 @@ fn check_each_type(shape: [usize; 3], transposed: bool, accumulate: bool) {
     check_product(shape, transposed, accumulate, f16::from_f32);
 }
 
+#[test]
+fn a_large_term_does_not_swallow_a_long_sum() {
+    let ([m, n, k], large) = ([24, 64, 768], 16_777_216.0);
+    let (a, b) = (Vec::from_iter((0..m * k).map(|at| if at % k == 0 { large } else { 1.0 })), vec![1f32; n * k]);
+    let (a, b, mut scratch) =
+        (Rows { elements: &a[..], stride: k }, Rows { elements: &b[..], stride: k }, Scratch::new());
+    for cpu in Cpu::available() {
+        let (product, mut c) =
+            (Product { m, n, k, a, b, transposed: true, alpha: 1.0, accumulate: false, c_stride: n }, vec![0.0; m * n]);
+        with_lanes!(cpu, lanes => product.compute(lanes, &mut c, &mut scratch.panel));
+        // In one sum, f32 would lose all 767.
+        assert!(c.iter().all(|sum| sum - large > 640.0), "{cpu:?} gives {}", c[0]);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

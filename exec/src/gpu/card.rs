@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use shardwright_cuda::kernels::{self, Address, FAULT_BYTES, Launch, Script, Step, WORKSPACE_BYTES};
 use shardwright_cuda::{Blas, Event, Gpu, Memory, Stream};
 use shardwright_ir::{Error, Op};
 use shardwright_passes::{Action, Program};
 
-use super::tasks::{Task, Tasks, Work};
-use super::watch::Verdict;
-use super::{Lanes, Peers};
+use super::tasks::{Origin, Task, Tasks, Work};
+use super::verdict::Verdict;
+use super::{Lanes, PROGRESS_EVERY, Peers};
 use crate::error::Halt;
 use crate::load::Slice;
 use crate::rank::{Device, Frame, Slot};
@@ -23,8 +22,6 @@ use crate::wait::Patience;
 const UPLOAD_BYTES: usize = 16 << 20;
 /// What the driver aligns an allocation to.
 const ALIGNMENT: usize = 256;
-/// How long a GPU gets to finish its work once a run has failed.
-const DRAINING: Duration = Duration::from_secs(5);
 
 pub(super) struct Card {
     rank: usize,
@@ -129,11 +126,15 @@ impl Card {
             key: &key,
             rule: turn.rule.for_gpu(),
         });
-        let mut received = 0;
+        let (mut received, mut issued) = (0, 0);
         for Task { work, lane, .. } in self.tasks.all.iter_mut().filter(|task| frame.includes(task.when)) {
             let stream = &self.streams[*lane];
             match work {
-                Work::Launches { launches, .. } => {
+                Work::Launches { of, launches } => {
+                    if *lane == 0 && matches!(of, Origin::Kernels(..)) {
+                        issued += 1;
+                        (issued % PROGRESS_EVERY == 0).then(|| peers.mark_progress(stream)).transpose()?;
+                    }
                     for launch in launches {
                         match launch {
                             Launch::Kernel(kernel) => {
@@ -173,9 +174,9 @@ impl Card {
         Ok(Some(error.within(self.tasks.describe(instruction))))
     }
 
-    /// Fails once any rank's GPU has, since work that waits for that one may never end.
+    /// A buffer's address, the main stream, and as many bytes on the host.
     fn staged(&mut self, slot: &Slot) -> Result<(Address, &Stream, &mut [u8]), Error> {
-        self.verdict.check().map_err(|_| self.verdict.epitaph())?;
+        self.verdict.check_usable()?;
         let address = self.at(Self::BUFFERS + slot.offset);
         self.staging.resize(self.staging.len().max(slot.length.div_ceil(8)), 0);
         Ok((address, &self.streams[0], &mut bytemuck::cast_slice_mut(&mut self.staging)[..slot.length]))
@@ -197,7 +198,7 @@ impl Joined {
 impl Device for Joined {
     fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
         let card = &mut self.parts().1;
-        card.verdict.check().map_err(|_| card.verdict.epitaph())?;
+        card.verdict.check_usable()?;
         card.resize(frame)
     }
 
@@ -216,6 +217,7 @@ impl Device for Joined {
         let (peers, card) = self.parts();
         let (verdict, rank) = (card.verdict.clone(), card.rank);
         let _watching = verdict.job.map(|job| job.watching());
+        verdict.set_running(true);
         peers.set_running(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let received = card.issue(frame, &mut **peers)?;
@@ -225,6 +227,7 @@ impl Device for Joined {
             Ok((received, card.fault()?))
         }));
         peers.set_running(false);
+        verdict.set_running(false);
         match outcome.unwrap_or_else(|panic| Err(panicked(&*panic).into())) {
             Ok((received, None)) => Ok(received),
             Ok((_, Some(bad_input))) => Err(Halt::Failed(bad_input)),
@@ -242,9 +245,9 @@ impl Device for Joined {
 impl Drop for Joined {
     fn drop(&mut self) {
         let Some((peers, card)) = self.parts.take() else { return };
-        // Freeing waits for the GPU, so what a stuck one holds is left to the end of the process.
-        let begun = Instant::now();
-        if card.drain(|| begun.elapsed() > DRAINING) == Ok(false) || card.verdict.is_stuck() {
+        // Freeing waits for all of a GPU's work, so after a failure the memory is left to the end of the process.
+        if card.verdict.check().is_err() {
+            card.verdict.close();
             std::mem::forget((peers, card));
         }
     }

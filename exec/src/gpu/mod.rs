@@ -10,6 +10,7 @@ mod nccl;
 mod order;
 mod placement;
 mod tasks;
+mod verdict;
 mod watch;
 
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use self::card::Card;
 use self::copies::{Copies, Posts};
 use self::nccl::{Groups, Nccl};
 pub use self::placement::{Gpus, local_gpus};
-use self::watch::Verdict;
+use self::verdict::Verdict;
 use crate::convert::Remote;
 use crate::error::Halt;
 use crate::job::{Job, Limits};
@@ -31,6 +32,9 @@ use crate::rank::{Frame, Rank};
 use crate::team::{lock, on_every_rank};
 use crate::threads::Board;
 use crate::{Error, load};
+
+/// About a layer, so that a GPU that is slow can be told from one that is stuck.
+const PROGRESS_EVERY: usize = 32;
 
 /// The two streams of a rank: the main one, and that of background work.
 type Lanes<T> = [T; 2];
@@ -48,6 +52,11 @@ trait Peers: Send {
     /// Puts collectives over the same axes on a stream. None of them touches another's buffers.
     fn exchange(&mut self, lane: usize, stream: &Stream, trades: &[Trade]) -> Result<(), Halt>;
 
+    /// Says that the main stream has been given [`PROGRESS_EVERY`] more instructions.
+    fn mark_progress(&mut self, _stream: &Stream) -> Result<(), ir::Error> {
+        Ok(())
+    }
+
     /// Says that a run begins, or that it has ended.
     fn set_running(&mut self, _is_running: bool) {}
 }
@@ -62,7 +71,7 @@ pub(crate) fn start(
     job: Option<&'static Job>,
     board: &Arc<Board>,
 ) -> Result<Vec<Rank>, Error> {
-    let (limits, verdict, groups) = (Limits::from_environment()?, Arc::new(Verdict::new(job)), Groups::new(program));
+    let (limits, verdict, groups) = (Limits::from_environment()?, Verdict::new(job, board)?, Groups::new(program));
     let load = |rank: usize, gpu| {
         let frame = Frame::new(program, rank);
         let card = Card::load((program, rank, &frame), gpu, load::slices(program, rank, weights, moments), &verdict)?;

@@ -16,8 +16,9 @@ use shardwright_cuda::{Gpu, Stream};
 use shardwright_ir::{Axis, Collective, Error};
 use shardwright_passes::Program;
 
-use super::watch::{TICK, Verdict, Watch, Watched};
-use super::{Peers, Trade};
+use super::verdict::Verdict;
+use super::watch::{PROGRESS, TICK, Watch, Watched};
+use super::{PROGRESS_EVERY, Peers, Trade};
 use crate::error::Halt;
 use crate::job::{Limits, TIMEOUT, named};
 use crate::threads::Board;
@@ -65,6 +66,8 @@ pub(super) struct Nccl {
     rank: usize,
     of: BTreeMap<usize, usize>,
     watch: Watch,
+    /// If the ranks are threads: their board, and all their numbers.
+    threads: Option<(Arc<Board>, Vec<usize>)>,
 }
 
 impl Nccl {
@@ -74,7 +77,7 @@ impl Nccl {
         (rank, gpu): (usize, &'static Gpu),
         id: &dyn Fn(usize, usize) -> Id,
         (limits, verdict): (Limits, &Arc<Verdict>),
-        board: &Board,
+        board: &Arc<Board>,
     ) -> Result<Self, Halt> {
         let join = |group: usize| {
             let members = groups.members(group, rank);
@@ -104,9 +107,16 @@ impl Nccl {
         let instructions = groups.program.instructions();
         let collectives =
             groups.of.iter().map(|(&index, &group)| (index, (super::tasks::describe(&instructions[index]), group)));
-        let counts = [0, 1].map(|lane| groups.of.values().filter(|&&group| groups.all[group].0 == lane).count());
-        let watched = Watched::new((rank, gpu), communicators, collectives.collect(), counts)?;
-        Ok(Self { rank, of: groups.of.clone(), watch: Watch::start(watched, limits.stalled, verdict)? })
+        let [main, second] =
+            [0, 1].map(|lane| 2 * groups.of.values().filter(|&&group| groups.all[group].0 == lane).count());
+        let watched = Watched::new(
+            (rank, gpu),
+            communicators,
+            collectives.collect(),
+            [main, second, instructions.len() / PROGRESS_EVERY + 1],
+        )?;
+        let threads = verdict.job.is_none().then(|| (board.clone(), (0..board.ranks()).collect()));
+        Ok(Self { rank, of: groups.of.clone(), watch: Watch::start(watched, verdict)?, threads })
     }
 }
 
@@ -160,10 +170,19 @@ impl Peers for Nccl {
             }
         }
         let Some((communicator, members)) = group.map(|&group| &watched.communicators[group]) else { return Ok(()) };
+        // Threads share the driver's locks. One that went on could block in the driver behind its own collective, as when
+        // cuBLAS loads a kernel or the stream is full, and keep a peer from launching its side of that.
+        let meet = || self.threads.as_ref().map_or(Ok(()), |(board, all)| board.meet(self.rank, all));
         watched.mark(lane, stream, trades[0].instruction)?;
+        meet()?;
         communicator
             .group(stream, |calls| trades.iter().try_for_each(|trade| trade.call(calls, self.rank, members)))?;
+        meet()?;
         Ok(watched.mark(lane, stream, trades[0].instruction)?)
+    }
+
+    fn mark_progress(&mut self, stream: &Stream) -> Result<(), Error> {
+        self.watch.watched().mark(PROGRESS, stream, 0)
     }
 
     fn set_running(&mut self, is_running: bool) {

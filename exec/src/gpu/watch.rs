@@ -1,14 +1,14 @@
 //! Finds the rank whose GPU holds the others up, and frees those.
 //!
-//! A rank marks its streams before and after each collective, and a thread of its own looks at how far they have come.
+//! A rank marks its streams before and after each collective and now and then between, and a thread of its own looks at how far they have come.
 //! It cannot be the rank's thread, which the driver blocks once a stream is full. A rank that is stuck outside any
 //! collective is at fault, and says so when the time is up. One that is stuck inside may only be waiting for it, and
 //! so speaks a little later. Then every communicator is aborted, which ends NCCL's kernels.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -16,47 +16,17 @@ use shardwright_cuda::nccl::Communicator;
 use shardwright_cuda::{Event, Gpu, Stream};
 use shardwright_ir::Error;
 
-use super::Lanes;
-use crate::error::Halt;
-use crate::job::{Job, TIMEOUT, named};
+use super::verdict::{TIMEOUT, Verdict};
+use crate::job::named;
+use crate::wait::Patience;
 
 pub(super) const TICK: Duration = Duration::from_millis(50);
 /// How much longer a rank waits inside a collective than outside.
 const GRACE: Duration = Duration::from_secs(3);
-
-/// The first failure that leaves the ranks of this process unable to go on.
-pub(super) struct Verdict {
-    pub(super) job: Option<&'static Job>,
-    failure: OnceLock<(usize, Error)>,
-    /// Whether some GPU may never finish its work.
-    is_stuck: AtomicBool,
-}
-
-impl Verdict {
-    pub(super) fn new(job: Option<&'static Job>) -> Self {
-        Self { job, failure: OnceLock::new(), is_stuck: AtomicBool::new(false) }
-    }
-
-    /// Records a failure, and returns the first.
-    pub(super) fn pass(&self, rank: usize, cause: Error) -> Halt {
-        let (rank, cause) = self.failure.get_or_init(|| (rank, cause)).clone();
-        Halt::Lost(rank, cause)
-    }
-
-    pub(super) fn check(&self) -> Result<(), Halt> {
-        self.failure.get().map_or(Ok(()), |(rank, cause)| Err(Halt::Lost(*rank, cause.clone())))
-    }
-
-    pub(super) fn is_stuck(&self) -> bool {
-        self.is_stuck.load(Acquire)
-    }
-
-    /// The error for any later use of the ranks.
-    pub(super) fn epitaph(&self) -> Error {
-        let rank = self.failure.get().map_or(0, |failure| failure.0);
-        Error::new(format!("its GPU work was called off when rank {rank} failed")).with_help("load the ranks anew")
-    }
-}
+/// How long a rank that is dropped waits for its communicators to close.
+const CLOSING: Duration = Duration::from_secs(5);
+/// The marks of the main stream's progress, after those of the two streams' collectives.
+pub(super) const PROGRESS: usize = 2;
 
 /// One stream's marks: before its first collective, after it, before the second, and so on.
 struct Marks {
@@ -72,26 +42,24 @@ pub(super) struct Watched {
     pub(super) communicators: Vec<(Communicator, Vec<usize>)>,
     /// The name and the communicator of each, by its instruction.
     collectives: BTreeMap<usize, (String, usize)>,
-    marks: Lanes<Marks>,
+    marks: [Marks; 3],
     /// Counts the starts and the ends of runs, and so is odd during one.
     turns: AtomicU64,
-    is_closed: AtomicBool,
 }
 
 impl Watched {
-    /// `counts` has the most collectives in a run.
+    /// `counts` has the most marks of each kind in a run.
     pub(super) fn new(
         (rank, gpu): (usize, &'static Gpu),
         communicators: Vec<(Communicator, Vec<usize>)>,
         collectives: BTreeMap<usize, (String, usize)>,
-        counts: Lanes<usize>,
+        counts: [usize; 3],
     ) -> Result<Self, Error> {
-        let [main, second] = counts.map(|count| {
-            let events = (0..2 * count).map(|_| Ok((Event::new(gpu)?, AtomicUsize::new(0))));
+        let [main, second, progress] = counts.map(|count| {
+            let events = (0..count).map(|_| Ok((Event::new(gpu)?, AtomicUsize::new(0))));
             Ok::<_, Error>(Marks { events: events.collect::<Result<_, Error>>()?, recorded: AtomicUsize::new(0) })
         });
-        let (turns, is_closed) = Default::default();
-        Ok(Self { rank, gpu, communicators, collectives, marks: [main?, second?], turns, is_closed })
+        Ok(Self { rank, gpu, communicators, collectives, marks: [main?, second?, progress?], turns: AtomicU64::new(0) })
     }
 
     pub(super) fn set_running(&self, is_running: bool) {
@@ -109,14 +77,14 @@ impl Watched {
     }
 
     /// Returns the failure of this rank, or nothing once another has failed or the rank is dropped.
-    fn watch(&self, limit: Duration, verdict: &Verdict) -> Result<(), Error> {
-        let (mut turn, mut reached, mut still) = (0, [0; 2], Duration::ZERO);
-        while !self.is_closed.load(Acquire) && verdict.check().is_ok() {
+    fn watch(&self, verdict: &Verdict) -> Result<(), Error> {
+        let (limit, mut turn, mut reached, mut still) = (verdict.limit, 0, [0; 3], Duration::ZERO);
+        while verdict.goes_on() {
             let begun = Instant::now();
             thread::park_timeout(TICK);
             let before = (turn, reached);
             turn = self.turns.load(Acquire);
-            reached = if turn == before.0 { reached } else { [0; 2] };
+            reached = if turn == before.0 { reached } else { [0; 3] };
             // Most runs are over by the next look, and are never disturbed.
             if turn != before.0 || turn % 2 == 0 {
                 still = Duration::ZERO;
@@ -132,7 +100,6 @@ impl Watched {
             still = if reached == before.1 { still + begun.elapsed().min(4 * TICK) } else { Duration::ZERO };
             let inside = (0..2).find(|&lane| reached[lane] % 2 == 1);
             if still >= limit.saturating_add(if inside.is_some() { GRACE } else { Duration::ZERO }) {
-                verdict.is_stuck.fetch_or(inside.is_none(), Release);
                 return Err(self.timed_out(inside.map(|lane| &self.marks[lane].events[reached[lane] - 1].1), limit));
             }
         }
@@ -148,7 +115,7 @@ impl Watched {
                     named(&self.communicators[*group].1)
                 )
             }
-            None => format!("{} is stalled: it has come to no collective for {seconds} s", self.gpu),
+            None => format!("{} is stalled: it has made no progress for {seconds} s", self.gpu),
         };
         Error::new(cause)
             .with_help(format!("{TIMEOUT} sets this limit, in seconds; NCCL_DEBUG=INFO makes NCCL say more"))
@@ -164,31 +131,31 @@ impl Watched {
     }
 }
 
-/// A rank's watchdog, which ends when this is dropped.
+/// A rank's watchdog, which closes the rank's communicators as it ends.
 pub(super) struct Watch {
     watched: Arc<Watched>,
+    verdict: Arc<Verdict>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Watch {
     /// A rank with no peers is not watched.
-    pub(super) fn start(watched: Watched, limit: Duration, verdict: &Arc<Verdict>) -> Result<Self, Error> {
+    pub(super) fn start(watched: Watched, verdict: &Arc<Verdict>) -> Result<Self, Error> {
         let watched = Arc::new(watched);
-        let (own, verdict) = (watched.clone(), verdict.clone());
+        let (own, shared) = (watched.clone(), verdict.clone());
         let watch = move || {
-            if let Err(cause) = own.watch(limit, &verdict) {
-                verdict.job.inspect(|job| job.abort(1, &cause.to_string()));
-                verdict.pass(own.rank, cause);
+            if let Err(cause) = own.watch(&shared) {
+                shared.job.inspect(|job| job.abort(1, &cause.to_string()));
+                shared.pass(own.rank, cause);
             }
-            if verdict.check().is_err() {
-                own.abort();
-            }
+            own.abort();
         };
         let thread = (!watched.communicators.is_empty())
             .then(|| thread::Builder::new().name("NCCL watchdog".into()).spawn(watch));
         let thread =
             thread.transpose().map_err(|error| Error::new(format!("the watchdog's thread did not start: {error}")))?;
-        Ok(Self { watched, thread })
+        thread.iter().for_each(|thread| verdict.enrol(thread.thread().clone()));
+        Ok(Self { watched, verdict: verdict.clone(), thread })
     }
 
     pub(super) fn watched(&self) -> &Watched {
@@ -197,11 +164,10 @@ impl Watch {
 }
 
 impl Drop for Watch {
+    /// NCCL may wait for the other processes of the host to close theirs, and those may never.
     fn drop(&mut self) {
-        self.watched.is_closed.store(true, Release);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
+        self.verdict.close();
+        let (begun, patience) = (Instant::now(), Patience::new(usize::MAX));
+        patience.until(|| self.thread.as_ref().is_none_or(JoinHandle::is_finished) || begun.elapsed() > CLOSING);
     }
 }

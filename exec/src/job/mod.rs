@@ -26,7 +26,7 @@ pub(crate) use self::meeting::Fingerprint;
 use self::roll::Roll;
 pub use self::system::host_memory;
 use self::watchdog::Watchdog;
-pub(crate) use self::watchdog::{Limits, TIMEOUT};
+pub(crate) use self::watchdog::{Limits, TIMEOUT, die, seconds};
 pub(crate) use self::wire::Part;
 use self::wire::Wire;
 use crate::Error;

@@ -39,27 +39,33 @@ pub(super) fn report(message: &str) {
     }
 }
 
+/// Reports a failure, and ends a process that is alone and cannot return it.
+pub(crate) fn die(message: &str) -> ! {
+    report(message);
+    system::exit_now(1)
+}
+
+/// The limit that an environment variable sets.
+pub(crate) fn seconds(name: &str, default: u64) -> Result<Duration, Error> {
+    let text = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
+    match text.trim_end_matches('s').parse::<f64>() {
+        _ if text.is_empty() => Ok(Duration::from_secs(default)),
+        Ok(0.0) => Ok(Duration::MAX),
+        Ok(seconds @ 1.0..) => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        _ => Err(Error::new(format!("{name} is `{text}`")).with_help("give 1 or more seconds, or 0 for no limit")),
+    }
+}
+
 /// How long a rank waits for a peer that is silent or idle, and for one that is busy.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
-    pub(crate) stalled: Duration,
+    stalled: Duration,
     busy: Duration,
 }
 
 impl Limits {
     pub(crate) fn from_environment() -> Result<Self, Error> {
-        let read =
-            |name: &str, default: u64| {
-                let text = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
-                match text.trim_end_matches('s').parse::<f64>() {
-                    _ if text.is_empty() => Ok(Duration::from_secs(default)),
-                    Ok(0.0) => Ok(Duration::MAX),
-                    Ok(seconds @ 1.0..) => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
-                    _ => Err(Error::new(format!("{name} is `{text}`"))
-                        .with_help("give 1 or more seconds, or 0 for no limit")),
-                }
-            };
-        Ok(Self { stalled: read(TIMEOUT, 60)?, busy: read(BUSY_TIMEOUT, 6 * 3600)? })
+        Ok(Self { stalled: seconds(TIMEOUT, 60)?, busy: seconds(BUSY_TIMEOUT, 6 * 3600)? })
     }
 
     /// A rank that has not joined cannot say that it is busy, and many hosts take a while to start.
@@ -147,6 +153,8 @@ struct Vigil {
     /// When the peer last said that it was waiting too.
     excused: Duration,
     idle: Duration,
+    /// When the wire last still reached the peer.
+    connected: Duration,
 }
 
 impl Watchdog {
@@ -214,7 +222,18 @@ impl Watchdog {
                 (worked, used) = (now, time.unwrap_or_default());
             }
             if peer == NOBODY || wait != vigil.wait {
-                vigil = Vigil { wait, began: now, asked: now, answered: now, excused: now, idle: Duration::ZERO };
+                vigil = Vigil {
+                    wait,
+                    began: now,
+                    asked: now,
+                    answered: now,
+                    excused: now,
+                    idle: Duration::ZERO,
+                    connected: now,
+                };
+            }
+            if !self.wire.has_lost(peer) {
+                vigil.connected = now;
             }
             while let Some((from, note)) = self.wire.take_note() {
                 match Note::decode(&note) {
@@ -250,6 +269,10 @@ impl Watchdog {
 
     /// Why the peer has failed, if it has.
     fn verdict(&self, vigil: &Vigil, now: Duration) -> Option<String> {
+        // A peer that has only left the job has sent all that is waited for, and so is not waited for this long.
+        if now - vigil.connected >= HEARING {
+            return Some("its process has ended, or is cut off".to_owned());
+        }
         let Limits { stalled, busy } = self.limits;
         let (what, limit, variable) = if now - vigil.answered >= stalled {
             ("it is stopped, dead or cut off: it has not answered", stalled, TIMEOUT)

@@ -33,6 +33,11 @@ pub(super) trait Wire: Send + Sync {
         wait: Wait<'_>,
     ) -> Result<(), (usize, String)>;
 
+    /// Whether it knows that a peer is gone, where no launcher may act on that.
+    fn has_lost(&self, _peer: usize) -> bool {
+        false
+    }
+
     fn post_note(&self, peer: usize, note: Vec<u8>);
 
     /// A note that has arrived, with its sender.

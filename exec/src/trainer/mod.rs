@@ -176,11 +176,23 @@ impl Trainer {
 
     /// The whole tensor as f32. A gradient comes without the loss scale, and unclipped.
     pub fn gather(&self, name: &str, held: Held) -> Result<Tensor, Error> {
-        self.team.agree("tensor to gather", |tensor| tensor.shown((name, held)))?;
+        self.gather_for(name, held, false)
+    }
+
+    /// As [`gather`](Self::gather), but in a job only rank 0 gets the tensor, and the others an empty one.
+    #[doc(hidden)]
+    pub fn gather_on_first(&self, name: &str, held: Held) -> Result<Tensor, Error> {
+        self.gather_for(name, held, true)
+    }
+
+    fn gather_for(&self, name: &str, held: Held, only_first: bool) -> Result<Tensor, Error> {
+        self.team.agree("tensor to gather", |tensor| tensor.shown((name, held, only_first)))?;
         let (Kept { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
-        let (mut whole, all) = (Tensor::zeros(ty.dtype(), &ty.shape(&[]))?, Layout::replicated().shard(ty, mesh, 0));
+        let shape = if only_first && self.team.held().start > 0 { [0].into_iter().collect() } else { ty.shape(&[]) };
+        let (mut whole, all) = (Tensor::zeros(ty.dtype(), &shape)?, Layout::replicated().shard(ty, mesh, 0));
         if let Some(job) = self.team.job {
-            let mut assembly = Assembly::new(job, ty, layout, mesh);
+            let assembly = Assembly::new(job, ty, layout, mesh);
+            let mut assembly = if only_first { assembly.for_first() } else { assembly };
             self.team.with_shard(job.rank(), *buffer, |shard| assembly.run(&[], shard, whole.bytes_mut()))?;
         } else {
             for rank in (0..mesh.ranks()).filter(|&rank| is_first_holder(layout, mesh, rank)) {

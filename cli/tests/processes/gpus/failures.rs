@@ -58,21 +58,27 @@ pub(super) const FAULTS: [(&str, &str); 6] = [
     ("fail=cublasGemmStridedBatchedEx@2:1:13", "CUBLAS_STATUS_EXECUTION_FAILED"),
     ("fail=ncclCommInitRank@2:1:2", "ncclCommInitRank failed: unhandled system error"),
     ("fail=exchange@2:3:6", "a network error"),
-    ("stall=kernel@2:40", "is stalled: it has come to no collective for 2 s"),
+    ("stall=kernel@2:40", "is stalled: it has made no progress for 2 s"),
 ];
 
 #[test]
 fn a_rank_that_fails_or_stalls_ends_the_run_with_its_number_and_the_cause() {
     for (fault, cause) in FAULTS {
-        let ran = generate(&Folder::with_gpus(&format!("gpus=3 {fault}")), "SHARDWRIGHT_TIMEOUT=2");
+        let ran = generate(&Folder::with_gpus(&format!("gpus=3 {fault}")), "SHARDWRIGHT_GPU_TIMEOUT=2");
         ran.check(1, "error: rank 2 failed: ");
         ran.check(1, cause);
     }
 }
 
 #[test]
+fn a_driver_that_never_returns_does_not_hide_the_cause() {
+    let ran = generate(&Folder::with_gpus("gpus=3 stall=cuLaunchKernel@2:40"), "SHARDWRIGHT_GPU_TIMEOUT=1");
+    ran.check(1, "error: rank 2 failed: GPU 2 (Emulated GPU) is stalled");
+}
+
+#[test]
 fn a_collective_that_never_ends_times_out() {
-    let ran = generate(&Folder::with_gpus("gpus=3 stall=exchange@2:3"), "SHARDWRIGHT_TIMEOUT=1");
+    let ran = generate(&Folder::with_gpus("gpus=3 stall=exchange@2:3"), "SHARDWRIGHT_GPU_TIMEOUT=1");
     ran.check(1, "failed: NCCL timed out: the all-reduce of");
     ran.check(1, "between ranks 0, 1 and 2 has not ended after 1 s");
 }
@@ -112,5 +118,5 @@ fn a_session_outlives_bad_input_but_not_a_failed_gpu() {
     assert_eq!(find([7, 0, 5, 2]).unwrap(), [7.0, 0.0, 5.0, 2.0]);
     let error = (0..200).find_map(|_| find([7, 0, 5, 2]).err()).unwrap();
     assert!(error.contains("CUDA_ERROR_LAUNCH_FAILED"), "{error}");
-    assert!(find([7, 0, 5, 2]).unwrap_err().contains("load the ranks anew"));
+    assert!(find([7, 0, 5, 2]).unwrap_err().contains("was called off"));
 }

@@ -32,6 +32,10 @@ fn launch_generates_and_trains_with_no_mpi() {
     let cpu = folder.json(&format!("SELF {TRAIN} --ranks 1 --steps 3"));
     let job = format!("{LAUNCH} 4 -- SELF {TRAIN} --device cuda --dtype f32 --mesh dp=2,tp=2 --recipe fsdp+tp");
     folder.json(&format!("{job} --steps 1 --save saved --export exported"));
+    folder.json(&format!("SELF {TRAIN} --ranks 1 --steps 1 --resume saved --export again"));
+    let [ours, theirs] =
+        ["exported", "again"].map(|name| std::fs::read(folder.path(name).join("model.safetensors")).unwrap());
+    assert!(ours == theirs);
     check_steps(&folder.json(&format!("{job} --steps 3 --resume saved")), &cpu, 1);
 }
 
@@ -86,6 +90,16 @@ fn ranks_that_each_see_one_gpu_meet_through_the_environment() {
 }
 
 #[test]
+fn a_rank_that_is_killed_in_a_run_is_named_with_no_launcher_and_no_timeout() {
+    let folder = Folder::with_gpus("gpus=3 stall=exchange@2:3");
+    // Only rank 2 gets the signal, while the others wait for it in NCCL.
+    std::fs::write(folder.path("start"), "[ $SLURM_PROCID = 2 ] && exec timeout -s KILL 8 \"$@\"\nexec \"$@\"")
+        .unwrap();
+    let ran = as_srun(&folder, &[0, 1, 2], "SHARDWRIGHT_TIMEOUT=0 sh start");
+    ran[0].check(1, "rank 2");
+}
+
+#[test]
 fn a_job_needs_a_gpu_for_each_process_and_cannot_have_cpu_ranks() {
     let folder = Folder::with_gpus("gpus=2");
     folder.run(&format!("{LAUNCH} 3 -- SELF {GENERATE} {ON_GPUS}")).check(1, "ranks 0 and 2 have the same GPU");
@@ -97,7 +111,7 @@ fn a_rank_that_fails_or_stalls_ends_the_job_with_its_number_and_the_cause() {
     let timeout = ("stall=exchange@2:3", "failed: NCCL timed out");
     for (fault, cause) in FAULTS.into_iter().chain([timeout]) {
         let folder = Folder::with_gpus(&format!("gpus=3 {fault}"));
-        let ran = folder.run(&format!("SHARDWRIGHT_TIMEOUT=2 {LAUNCH} 3 -- SELF {NARROW} {ON_GPUS}"));
+        let ran = folder.run(&format!("SHARDWRIGHT_GPU_TIMEOUT=2 {LAUNCH} 3 -- SELF {NARROW} {ON_GPUS}"));
         ran.check(1, cause);
         assert!(fault == timeout.0 || ran.stderr.contains("error: rank 2 failed: "), "{}", ran.stderr);
         assert_eq!(ran.stderr.matches("error: rank").count(), 1, "{}", ran.stderr);

@@ -81,6 +81,9 @@ pub(crate) unsafe extern "C" fn cuLaunchKernel(
         // SAFETY: the caller's argument has the size of the kernel's.
         unsafe { argument.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(first, kernel.argument_bytes) };
         let is_backwards = machine.settings.is_backwards.unwrap_or(machine.draw(machine.end_of(stream).count) & 1 == 1);
+        let (most, spared) = &machine.settings.blocks;
+        let is_spared = spared.iter().any(|name| name.as_bytes() == kernel.name.to_bytes());
+        let blocks = if is_spared { blocks } else { [gx.min(*most), gy, gz] };
         let job = move |machine: &mut Machine| {
             machine.memory.open(Some(gpu));
             // SAFETY: the machine is locked while its work runs, and the launch has been checked.

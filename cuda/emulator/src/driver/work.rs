@@ -97,7 +97,7 @@ extern "C" fn cuEventCreate(out: Out<Handle>, flags: c_uint) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventDestroy_v2(event: Handle) -> Code {
-    call("cuEventDestroy_v2", |machine| machine.event(event).map(drop).map(|()| drop(machine.events.remove(&event))))
+    call("cuEventDestroy_v2", |machine| machine.event(event).map(drop).map(|()| _ = machine.events.remove(&event)))
 }
 
 #[unsafe(no_mangle)]

@@ -144,6 +144,10 @@ impl Wire for Sockets {
             .try_for_each(|&peer| until(peer, |link| link.outgoing.is_empty() || link.lost.is_some()).map(drop))
     }
 
+    fn has_lost(&self, peer: usize) -> bool {
+        self.links.get(peer).into_iter().flatten().any(|link| lock(link).lost.is_some())
+    }
+
     fn post_note(&self, peer: usize, note: Vec<u8>) {
         self.links.get(peer).into_iter().flatten().for_each(|link| lock(link).post(NOTE, &note));
     }

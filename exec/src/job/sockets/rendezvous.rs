@@ -12,6 +12,8 @@ use crate::job::{Fingerprint, TIMEOUT, named};
 /// The variable by which `shardwright launch` marks its ranks.
 pub(in crate::job) const JOB: &str = "SHARDWRIGHT_JOB";
 const PORT: &str = "SHARDWRIGHT_PORT";
+/// From PyTorch's port to ours. The ports of jobs that share a host are often neighbours, or round numbers.
+const OFFSET: u16 = 137;
 const PAUSE: Duration = Duration::from_millis(10);
 /// How long one attempt to connect may take, and a caller to say who it is.
 const ATTEMPT: Duration = Duration::from_secs(5);
@@ -40,13 +42,15 @@ impl Place {
             |name: &str| env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
         let host = variable("MASTER_ADDR")?.trim_matches(['[', ']']).to_owned();
         // PyTorch's own store has MASTER_PORT.
-        let (name, offset) = if variable(PORT).is_some() { (PORT, 0) } else { ("MASTER_PORT", 1) };
+        let (name, offset) = if variable(PORT).is_some() { (PORT, 0) } else { ("MASTER_PORT", OFFSET) };
         let text = variable(name)?;
         let port = text.parse::<u16>().ok().filter(|&port| port > 0).and_then(|port| port.checked_add(offset));
         let is_local = host == "localhost"
             || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
             || variable("LOCAL_WORLD_SIZE").is_some_and(|local| Some(local) == variable("WORLD_SIZE"));
-        let wrong = || Error::new(format!("{name} is `{text}`")).with_help("give a port from 1 to 65534");
+        let wrong = || {
+            Error::new(format!("{name} is `{text}`")).with_help(format!("give a port from 1 to {}", u16::MAX - offset))
+        };
         Some(port.map(|port| Self { host, port, is_local }).ok_or_else(wrong))
     }
 
