@@ -1,5 +1,7 @@
 //! `shardwright run`, and the real inputs that other commands may plan for.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -81,6 +83,14 @@ impl Run {
         if self.input.canonicalize().is_ok_and(|input| input == existing) {
             return refuse("it is the input");
         }
-        if is_weights || model == Some(existing) { refuse("it is a part of the model") } else { Ok(()) }
+        if is_weights || model.as_ref() == Some(&existing) {
+            return refuse("it is a part of the model");
+        }
+        // An ONNX file's external data may have any name. Only an earlier output is safe to replace.
+        let mut start = Vec::new();
+        let read =
+            existing.is_file().then(|| File::open(&existing).and_then(|file| file.take(10).read_to_end(&mut start)));
+        let is_output = matches!(start[..], [] | [_, _, _, _, 0, 0, 0, 0, b'{', b'"' | b'}']);
+        if read.is_some() && !is_output { refuse("it exists, and is no safetensors file") } else { Ok(()) }
     }
 }

@@ -2,10 +2,13 @@
 //!
 //! In 16 bits, as under PyTorch's autocast, it is the products and lookups on weights that turn narrow, and all that
 //! follows from them. What depends only on the inputs, such as a mask or the angles of rotary positions, stays f32 and
-//! is rounded where it meets the rest. In f32, only stored weights and the graph's own casts keep 16 bits.
+//! is rounded where it meets the rest. So does a square, as in a norm that is spelt out, since f16 overflows from 256
+//! squared. In f32, only stored weights and the graph's own casts keep 16 bits.
+
+use std::collections::BTreeMap;
 
 use half::{bf16, f16};
-use shardwright_ir::{self as ir, DType, Graph, Op, Tensor, ValueId};
+use shardwright_ir::{self as ir, Binary, DType, Graph, Op, Tensor, Unary, ValueId};
 
 use crate::error::Result;
 use crate::rewrite::Copier;
@@ -14,6 +17,7 @@ pub(crate) fn retyped(graph: &Graph, dtype: DType) -> Result<Graph> {
     let follows = followers(graph);
     let turns = |value: ValueId, tensor: ValueId| follows[value.index()] && graph.ty(tensor).dtype() == DType::F32;
     let mut copy = Copier::new(graph, graph.outputs().iter().map(|output| output.value))?;
+    let mut masks = BTreeMap::new();
     for value in copy.needed() {
         let node = graph.node(value);
         let wanted = |index: usize, operand: ValueId| match graph.ty(operand).dtype() {
@@ -33,7 +37,13 @@ pub(crate) fn retyped(graph: &Graph, dtype: DType) -> Result<Graph> {
             _ => {
                 let mut operands = Vec::new();
                 for (index, &operand) in node.operands().iter().enumerate() {
-                    operands.push(converted(&mut copy, operand, value, wanted(index, operand))?);
+                    let may_mask = dtype != DType::F32 && turns(value, operand) && !follows[operand.index()];
+                    if !(may_mask && takes_mask(graph, value, operand)) {
+                        operands.push(converted(&mut copy, operand, value, wanted(index, operand))?);
+                        continue;
+                    }
+                    let mask = masks.get(&operand).copied().map_or_else(|| mask(&mut copy, operand, dtype), Ok)?;
+                    operands.push(*masks.entry(operand).or_insert(mask));
                 }
                 copy.repeat(node, &operands)?
             }
@@ -67,12 +77,48 @@ fn followers(graph: &Graph) -> Vec<bool> {
     let mut follows = vec![false; graph.values().len()];
     for value in graph.values() {
         let mut floats = graph.node(value).operands().iter().filter(|&&operand| graph.ty(operand).dtype().is_float());
-        follows[value.index()] = floats.any(|operand| follows[operand.index()] || is_matrix(operand));
+        let is_square = match (graph.node(value).op(), graph.node(value).operands()) {
+            (Op::Binary(Binary::Mul), [a, b]) => a == b,
+            (op, _) => *op == Op::Binary(Binary::Pow),
+        };
+        follows[value.index()] = !is_square && floats.any(|operand| follows[operand.index()] || is_matrix(operand));
     }
     for weight in graph.parameters() {
         follows[weight.index()] = graph.users(weight).all(|(user, _)| follows[user.index()]);
     }
     follows
+}
+
+/// Whether an operand that a run computes is added to the others or stands in for them, as a mask of attention does.
+fn takes_mask(graph: &Graph, user: ValueId, operand: ValueId) -> bool {
+    let joins =
+        matches!(graph.node(user).op(), Op::Where | Op::Binary(Binary::Add | Binary::Sub | Binary::Min | Binary::Max));
+    let is_addend =
+        matches!(graph.node(user).op(), Op::MatMul { .. }) && graph.node(user).operands().get(2) == Some(&operand);
+    (joins || is_addend) && !matches!(graph.node(operand).op(), Op::Constant(_) | Op::Parameter)
+}
+
+/// A value in the narrow type, [`saturated`] as the graph runs.
+fn mask(copy: &mut Copier<'_>, value: ValueId, dtype: DType) -> Result<ValueId, ir::Error> {
+    let (x, b) = (copy.of(value), copy.beside(value));
+    let mut with = |function, x, number: f32| {
+        let number = b.constant(Tensor::from_f32(&[], &[number])?)?;
+        b.binary(function, x, number)
+    };
+    let above = with(Binary::Max, x, -most(dtype))?;
+    let within = with(Binary::Min, above, most(dtype))?;
+    let (size, infinity) = (b.unary(Unary::Abs, x)?, b.constant(Tensor::from_f32(&[], &[f32::INFINITY])?)?);
+    let is_infinite = b.binary(Binary::Equal, size, infinity)?;
+    let kept = b.choose(is_infinite, x, within)?;
+    b.cast(kept, dtype)
+}
+
+fn most(dtype: DType) -> f32 {
+    match dtype {
+        DType::F16 => f16::MAX.to_f32(),
+        DType::Bf16 => bf16::MAX.to_f32(),
+        _ => f32::MAX,
+    }
 }
 
 fn converted(copy: &mut Copier<'_>, value: ValueId, user: ValueId, dtype: DType) -> Result<ValueId, ir::Error> {
@@ -87,11 +133,7 @@ fn converted(copy: &mut Copier<'_>, value: ValueId, user: ValueId, dtype: DType)
 
 /// A finite element stays finite: a mask of the lowest f32 would otherwise turn a softmax of a masked row into NaN.
 fn saturated(tensor: &Tensor, dtype: DType) -> Result<Tensor, ir::Error> {
-    let most = match dtype {
-        DType::F16 => f16::MAX.to_f32(),
-        DType::Bf16 => bf16::MAX.to_f32(),
-        _ => f32::MAX,
-    };
+    let most = most(dtype);
     let within = |x: f32| if x.is_finite() { x.clamp(-most, most) } else { x };
     Tensor::from_f32(tensor.shape(), &tensor.to_f32().into_iter().map(within).collect::<Vec<_>>())?.cast(dtype)
 }

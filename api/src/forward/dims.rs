@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_ir::DType;
+use shardwright_ir::{DType, Graph, Op, ValueId};
 use shardwright_models::{Checkpoint, Decoder, Dim, ForwardShape, InputSpec, Model};
 
 use super::inputs::{check_names, converted, nearest};
@@ -90,6 +90,7 @@ impl<'a> Dims<'a> {
         loop {
             shape.dims.extend(open.iter().map(|&name| (name.clone(), length)));
             match self.model.forward(&shape, checkpoint) {
+                Ok(decoder) if !open.is_empty() && may_outrun(decoder.graph(), length) => length /= 2,
                 Ok(decoder) => return Ok((shape, decoder)),
                 Err(error) if open.is_empty() || length == 1 => return Err(first_failure.unwrap_or(error).into()),
                 Err(error) => (length, first_failure) = (length / 2, first_failure.or(Some(error))),
@@ -139,4 +140,26 @@ impl<'a> Dims<'a> {
 /// A word as a shell takes it.
 fn quoted(word: String) -> String {
     if word.chars().all(|c| c.is_ascii_alphanumeric() || "_=.-".contains(c)) { word } else { format!("'{word}'") }
+}
+
+/// Whether positions that a run counts up, as RoBERTa's are, could pass the end of a table at this length.
+fn may_outrun(graph: &Graph, length: usize) -> bool {
+    /// A smaller table is not one of positions. Counting starts after those that padding takes.
+    const LEAST_ROWS: usize = 16;
+    const FIRST_POSITION: usize = 2;
+    let mut is_counted = vec![false; graph.values().len()];
+    graph.values().any(|value| {
+        let (node, counted) = (graph.node(value), |operand: &ValueId| is_counted[operand.index()]);
+        let table = || graph.ty(node.operands()[0]).shape(&[]);
+        let rows = match *node.op() {
+            Op::Gather { dim, .. } if counted(&node.operands()[1]) => table()[dim],
+            Op::GatherNd { .. } if counted(&node.operands()[1]) => table().into_iter().max().unwrap_or(0),
+            ref op => {
+                let counts = matches!(op, Op::CumSum { .. }) || node.operands().iter().any(counted);
+                is_counted[value.index()] = counts && matches!(node.ty().dtype(), DType::I32 | DType::I64);
+                return false;
+            }
+        };
+        (LEAST_ROWS..length + FIRST_POSITION).contains(&rows)
+    })
 }

@@ -31,6 +31,10 @@ pub struct PlanFile(v1::File);
 impl PlanFile {
     /// Reads a plan file.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        if crate::Partition::is_at(path) {
+            let cause = format!("{} is a partition, and not a plan file", path.display());
+            return Err(Error::bad(cause).help("make one with `shardwright plan MODEL -o FILE`"));
+        }
         Self::from_json(&read_text(path, MAX_BYTES)?).map_err(|error| error.within(path.display()))
     }
 

@@ -44,6 +44,8 @@ fn flags_and_files_that_do_not_suit_are_refused() {
     run("parts -o out --dtype f16 --max-new-tokens 2", "conflicts with --max-new-tokens, --dtype");
     run("parts -o in.safetensors", "it is the input");
     run("parts -o parts/rank-0.safetensors", "a part of the model");
+    run("parts -o llama3/config.json", "it exists, and is no safetensors file");
+    folder.fails("explain parts", 2, "is a partition, and not a plan file");
     run("parts -o nowhere/out", "its folder does not exist");
     run("llama3 -o out --batch 2", "1 by the input `input_ids`, but 2 by --batch");
     run("llama3 -o out --train", "a plan that trains cannot run");

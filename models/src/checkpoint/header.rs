@@ -38,6 +38,9 @@ pub(super) fn open(path: &Path, naming: Naming<'_>) -> Result<(File, Vec<(String
     let mut start = Vec::new();
     (&file).take(32).read_to_end(&mut start).map_err(unreadable)?;
     json::refuse_pointer(path, &start)?;
+    let is_foreign = start.starts_with(b"PK\x03\x04") && start.get(8) != Some(&b'{') || start.starts_with(b"\x93NUMPY");
+    ensure!(!is_foreign, "{shown} is a file of NumPy's or PyTorch's, and not a safetensors file";
+        "load it in Python, and write it with safetensors.numpy.save_file or safetensors.torch.save_file");
     let Some((size, rest)) = start.split_first_chunk().filter(|(_, rest)| !rest.is_empty()) else {
         return Err(Error::bad(format!("{shown} is truncated: it has only {length} bytes")).help(AGAIN));
     };

@@ -130,6 +130,7 @@ fn unary(function: Unary, x: &Tensor, ty: &TensorType) -> Result<Option<Tensor>>
     let apply: fn(f32) -> f32 = match function {
         Unary::Neg => |x| -x,
         Unary::Abs => f32::abs,
+        Unary::Relu => |x| Binary::Max.of_floats(x, 0.0),
         Unary::Exp => f32::exp,
         Unary::Log => f32::ln,
         Unary::Sqrt => f32::sqrt,

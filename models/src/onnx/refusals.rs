@@ -31,7 +31,7 @@ impl Refusals {
             format!("\n  {}, at `{}`{more}", printable(feature), printable(first))
         };
         let help = if self.is_old {
-            "export the model at opset 11 or later, or upgrade it with onnx.version_converter"
+            "export the model at the opset named or a later one, or upgrade it with onnx.version_converter"
         } else {
             "export the model without these, in f32, f16 or bf16; docs/onnx.md lists what is supported, and \
              onnx.inliner expands functions into it"

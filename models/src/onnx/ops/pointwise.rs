@@ -97,12 +97,18 @@ fn is_inf(c: &Call<'_>) -> Result<ValueId> {
 /// The exponent may have another type than the base, which is the result's.
 fn pow(c: &Call<'_>) -> Result<ValueId> {
     let [base, exponent] = [c.x()?, c.input(1)?].map(|value| (value, c.dtype(value)));
-    let common = match (base.1, exponent.1) {
-        (a, b) if a == b => a,
-        (a, b) if a.is_float() || b.is_float() => DType::F32,
-        _ => DType::I64,
-    };
-    c.cast(c.binary(Pow, c.cast(base.0, common)?, c.cast(exponent.0, common)?)?, base.1)
+    let power = |common| c.cast(c.binary(Pow, c.cast(base.0, common)?, c.cast(exponent.0, common)?)?, base.1);
+    match (base.1, exponent.1) {
+        (a, b) if a == b => power(a),
+        (a, _) if a.is_float() => power(DType::F32),
+        // f32 would round a whole power of an integer.
+        (_, b) if b.is_float() => {
+            let is_whole = c.binary(Equal, c.unary(Unary::Floor, exponent.0)?, exponent.0)?;
+            let (exact, rounded) = (power(DType::I64)?, power(DType::F32)?);
+            c.op(|b| b.choose(is_whole, exact, rounded))
+        }
+        _ => power(DType::I64),
+    }
 }
 
 fn clip(c: &Call<'_>) -> Result<ValueId> {

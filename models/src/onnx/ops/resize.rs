@@ -34,24 +34,29 @@ fn resize(c: &Call<'_>) -> Result<ValueId> {
     let one_list = scales.len().min(sizes.len()) == 0 && scales.len().max(sizes.len()) == dims.len();
     ensure!(one_list, "it needs either a scale or a size for each of {} dims", dims.len());
     ensure!(scales.iter().all(|&scale| scale > 0.0) && !shape.contains(&0), "its scales and dims must be above zero");
-    for (at, dim) in dims.into_iter().enumerate() {
-        let from = shape[dim] as f64;
-        let (to, scale) = match scales.get(at) {
-            Some(&scale) => ((from as f32 * scale) as usize, f64::from(scale)),
-            None => (sizes[at], sizes[at] as f64 / from),
-        };
+    let length =
+        |at: usize| scales.get(at).map_or_else(|| sizes[at], |scale| (shape[dims[at]] as f32 * scale) as usize);
+    // As in onnxruntime and PyTorch, scales that change no dim change nothing.
+    if (0..dims.len()).all(|at| length(at) == shape[dims[at]]) {
+        return Ok(x);
+    }
+    for (at, &dim) in dims.iter().enumerate() {
+        let (from, to) = (shape[dim] as f64, length(at));
+        let scale = scales.get(at).map_or(to as f64 / from, |&scale| f64::from(scale));
+        // A scale is only as exact as f32, so 8 / 1.6 must come to 5.
+        let over = |x: f64| if scales.is_empty() { x / scale } else { f64::from((x / scale) as f32) };
         if scale != 1.0 {
-            x = resized(c, x, dim, to, |index| source(c.text(COORDINATES), index, from, to as f64, scale))?;
+            x = resized(c, x, dim, to, |index| source(c.text(COORDINATES), index, [from, to as f64, scale], over))?;
         }
     }
     Ok(x)
 }
 
-/// Where in the input an index of the output lies.
-fn source(mode: &str, index: f64, from: f64, to: f64, scale: f64) -> f64 {
-    let centred = (index + 0.5) / scale - 0.5;
+/// Where in the input an index of the output lies. `over` divides by the scale.
+fn source(mode: &str, index: f64, [from, to, scale]: [f64; 3], over: impl Fn(f64) -> f64) -> f64 {
+    let centred = over(index + 0.5) - 0.5;
     match mode {
-        "asymmetric" => index / scale,
+        "asymmetric" => over(index),
         "align_corners" | "pytorch_half_pixel" if to <= 1.0 => 0.0,
         "align_corners" => index * (from - 1.0) / (to - 1.0),
         "half_pixel_symmetric" => centred + from / 2.0 * (1.0 - to / (scale * from)),
@@ -72,6 +77,7 @@ fn resized(c: &Call<'_>, x: ValueId, dim: usize, to: usize, source: impl Fn(f64)
             _ => |place| (place - 0.5).ceil(),
         });
     }
+    ensure!(c.dtype(x).is_float(), "only the mode `nearest` takes integers");
     let term = |round, share: fn(f64) -> f64| {
         let shares = c.float_list(to, |index| share(place(index as f64).fract()) as f32)?;
         c.binary(Mul, taken(round)?, c.along(shares, dim, shape.len())?)

@@ -100,7 +100,7 @@ fn flatten(c: &Call<'_>) -> Result<ValueId> {
 
 fn squeeze(c: &Call<'_>) -> Result<ValueId> {
     let shape = c.shape(c.x()?);
-    let dropped = match c.listed("axes", 1)? {
+    let dropped = match c.listed("axes", 1)?.filter(|axes| !axes.is_empty()) {
         Some(axes) => dims(&axes, shape.len())?,
         None => (0..shape.len()).filter(|&dim| shape[dim] == 1).collect(),
     };
