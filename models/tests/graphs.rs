@@ -55,9 +55,10 @@ fn each_family_has_its_structure() {
 }
 
 #[test]
-fn a_weight_is_never_held_wider_than_stored_or_computed() {
+fn a_weight_is_held_in_the_compute_type_unless_it_is_stored_narrower() {
     use DType::{Bf16, F16, F32};
-    for (name, compute, held) in [("qwen2", F32, F32), ("qwen2", F16, F16), ("llama2", Bf16, F16), ("qwen3", F32, Bf16)]
+    for (name, compute, held) in
+        [("qwen2", F32, F32), ("qwen2", F16, F16), ("llama2", Bf16, Bf16), ("qwen3", F32, Bf16)]
     {
         for spec in [fixture(name), fixture(name).join("config.json")] {
             let graph = graph(&open(spec).unwrap(), compute);

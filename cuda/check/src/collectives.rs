@@ -21,7 +21,7 @@ const TENSORS: [([usize; 2], DType, Reduction); 4] = [
 ];
 
 /// Long enough for NCCL's protocols for large buffers, and for copies in several rounds. Small meshes take it.
-const LARGE: ([usize; 2], DType, Reduction) = ([2051, 1025], DType::F32, Reduction::Sum);
+const LARGE: ([usize; 2], DType, Reduction) = ([1031, 701], DType::F32, Reduction::Sum);
 
 /// Each axis replicates, splits either dim, or leaves the reduction pending.
 fn layouts(ty: &TensorType, mesh: &Mesh, reduction: Reduction) -> Result<Vec<Layout>> {

@@ -108,13 +108,13 @@ fn a_job_needs_a_gpu_for_each_process_and_cannot_have_cpu_ranks() {
 
 #[test]
 fn a_rank_that_fails_or_stalls_ends_the_job_with_its_number_and_the_cause() {
-    let timeout = ("stall=exchange@2:3", "failed: NCCL timed out");
+    let timeout = ("stall=exchange@2:3", "NCCL timed out: the all-reduce");
     for (fault, cause) in FAULTS.into_iter().chain([timeout]) {
         let folder = Folder::with_gpus(&format!("gpus=3 {fault}"));
         let ran = folder.run(&format!("SHARDWRIGHT_GPU_TIMEOUT=2 {LAUNCH} 3 -- SELF {NARROW} {ON_GPUS}"));
         ran.check(1, cause);
         assert!(fault == timeout.0 || ran.stderr.contains("error: rank 2 failed: "), "{}", ran.stderr);
-        assert_eq!(ran.stderr.matches("error: rank").count(), 1, "{}", ran.stderr);
+        assert_eq!(ran.stderr.matches("error: ").count(), 1, "{}", ran.stderr);
     }
 }
 
