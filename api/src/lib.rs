@@ -18,6 +18,7 @@
 //! [`plan_graph`] does the same for a graph of your own, made with [`ir::Builder`]; [`Planned::session`] runs it.
 
 mod calibrate;
+mod device;
 mod error;
 mod explain;
 mod export;
@@ -48,6 +49,7 @@ mod verify;
 mod workload;
 
 pub use calibrate::calibrate;
+pub use device::Device;
 pub use error::{Error, ErrorKind};
 pub use explain::{
     Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
@@ -63,7 +65,7 @@ pub use launch::{Backend, Launch, launch, relay};
 #[doc(hidden)]
 pub use machine::cluster as this_machine;
 pub use options::{Options, SearchProgress};
-pub use partition::{Device, LoadedRank, Partition, Partitioned, load_partition, partition};
+pub use partition::{LoadedRank, Partition, Partitioned, load_partition, partition};
 pub use plan_file::PlanFile;
 pub use planned::Planned;
 pub use planning::{plan, plan_graph};

@@ -2,6 +2,7 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod ci;
+mod gpu;
 mod install;
 mod onnx;
 mod package;
@@ -20,6 +21,7 @@ usage: cargo xtask TASK [ARGUMENTS]
   test               run the tests; they need no network and no files outside the checkout
   ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
   onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
+  gpu-check          build the program that compares GPUs with the CPU, and run it if there is one
   python             build the wheel, and test it with PyTorch, transformers and JAX; arguments go to pytest
   install            install with cargo and with pip, from a git URL and from here, and try each
   run-example NAME   build an example optimised, and run it
@@ -46,6 +48,7 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
             onnx::prepare(&mut tests, arguments.len() > 1)?;
             run(&mut tests)?;
         }
+        ["gpu-check", rest @ ..] => return gpu::check(rest),
         ["python", rest @ ..] => package::test(rest)?,
         ["install"] => install::check()?,
         ["run-example", rest @ ..] => return example(rest),

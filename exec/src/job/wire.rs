@@ -20,6 +20,9 @@ pub(super) trait Wire: Send + Sync {
     /// A name that ranks share only if they share a host.
     fn host(&self) -> &str;
 
+    /// Whether it is made for the collectives of CPU ranks.
+    fn carries_tensors(&self) -> bool;
+
     /// Returns once all parts have been sent and received; or with the peer at fault and the cause.
     ///
     /// No part is empty, 2 GiB long or for this rank, and those to be received do not overlap.
@@ -29,6 +32,11 @@ pub(super) trait Wire: Send + Sync {
         receive: (&mut [u8], &mut dyn Iterator<Item = Part>),
         wait: Wait<'_>,
     ) -> Result<(), (usize, String)>;
+
+    /// Whether it knows that a peer is gone, where no launcher may act on that.
+    fn has_lost(&self, _peer: usize) -> bool {
+        false
+    }
 
     fn post_note(&self, peer: usize, note: Vec<u8>);
 
