@@ -18,7 +18,7 @@ pub(crate) fn run_all() -> Result<()> {
     run(&mut cargo("test --locked --package xtask --features tools --bins"))?;
 
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
-    let mut slow = cargo("test --locked --workspace --tests -- --ignored");
+    let mut slow = cargo("test --locked --workspace --tests -- --ignored --skip readme_commands");
     crate::onnx::prepare(&mut slow, false)?;
     slow.env("SHARDWRIGHT_PYTHON", &python);
     match &shared {
@@ -26,7 +26,8 @@ pub(crate) fn run_all() -> Result<()> {
         None => run(slow.args(["--skip", "real_configs"]))?,
     }
     // With the packages of `cargo xtask test`, so that only the crates that have the feature are built again.
-    let mut jobs = cargo("test --locked --workspace --features mpi --test processes -- --include-ignored");
+    let mut jobs =
+        cargo("test --locked --workspace --features mpi --test processes --test readme -- --include-ignored");
     run(jobs.args([
         "--test-threads",
         "3",
