@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{against_highs, cargo, python, root, run, shared, tool};
+use crate::shell::{against_highs, cargo, python, root, run, shared, target};
 
 pub(crate) fn run_all() -> Result<()> {
     std::env::set_current_dir(root())?;
@@ -15,7 +15,6 @@ pub(crate) fn run_all() -> Result<()> {
     for words in ["ruff check .", "ruff format --check .", "mypy"] {
         run(Command::new(&python).arg("-m").args(words.split(' ')))?;
     }
-    run(&mut cargo("test --locked --package xtask --features tools --bins"))?;
 
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
     let mut slow = cargo("test --locked --workspace --tests -- --ignored --skip readme_commands");
@@ -28,24 +27,25 @@ pub(crate) fn run_all() -> Result<()> {
     // With the packages of `cargo xtask test`, so that only the crates that have the feature are built again.
     let mut jobs =
         cargo("test --locked --workspace --features mpi --test processes --test readme -- --include-ignored");
-    run(jobs.args([
-        "--test-threads",
-        "3",
-        "--skip",
-        "torchrun",
-        "--skip",
-        "gpus::commands",
-        "--skip",
-        "gpus::failures",
-    ]))?;
+    // The emulator's other tests have run, and the feature changes nothing for them.
+    run(jobs.args("--test-threads 3 --skip gpus::".split(' ')))?;
+    run(&mut cargo("test --locked --workspace --features mpi --test processes -- gpus::jobs::mpirun"))?;
     crate::gpu::compile()?;
     crate::install::check()?;
     crate::package::test(&[])?;
-    crate::examples()?.iter().try_for_each(|name| run(&mut crate::example_command(name)))?;
+
+    // One selection of packages for all that is optimised, since each other would build the libraries anew.
+    let optimised = |task: &str| cargo(&format!("{task} --locked --release --workspace --features xtask/bench"));
+    let built = |name: &str| Command::new(target().join("release").join(name));
+    run(optimised("build").args(["--bins", "--examples"]))?;
+    run(optimised("test").args(["--bin", "fit", "--bin", "solve"]))?;
+    crate::gpu::measure()?;
+    crate::examples()?.iter().try_for_each(|name| run(&mut built(&format!("examples/{name}"))))?;
     if let Some(shared) = shared {
-        run(tool("fit").arg("--check").arg(shared.join("measured")))?;
-        run(tool("fit").args(["--check", "--training"]).arg(shared.join("measured")))?;
-        run(against_highs(&shared, &shared.join("problems"))?.args(["--budgets", "10", "--highs-seconds", "10"]))?;
+        run(built("fit").arg("--check").arg(shared.join("measured")))?;
+        run(built("fit").args(["--check", "--training"]).arg(shared.join("measured")))?;
+        let mut highs = against_highs(built("solve"), &shared, &shared.join("problems"))?;
+        run(highs.args(["--budgets", "10", "--highs-seconds", "10"]))?;
     }
     Ok(())
 }

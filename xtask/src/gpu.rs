@@ -15,10 +15,7 @@ const WHEELS: &[&str] =
 /// Builds the program, and runs it if this machine has NVIDIA's driver.
 pub(crate) fn check(arguments: &[&str]) -> Result<ExitCode> {
     run(&mut cargo("build --locked --release --package shardwright-gpu-check"))?;
-    let program = target().join("release/gpu-check");
-    let bytes = program.metadata()?.len();
-    ensure!(bytes < MOST_BYTES, "{} has {bytes} bytes, and must stay under {MOST_BYTES}", program.display());
-    println!("built {}, of {:.0} MiB", program.display(), bytes as f64 / f64::from(1 << 20));
+    let program = measure()?;
     if arguments.is_empty() && !["/dev/nvidiactl", "/dev/dxg"].iter().any(|device| Path::new(device).exists()) {
         println!(
             "this machine has no NVIDIA GPU, so nothing was checked; copy the program to one that has, and run it"
@@ -26,6 +23,15 @@ pub(crate) fn check(arguments: &[&str]) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     crate::forward(Command::new(program), arguments)
+}
+
+/// The optimised program, unless it has grown too large.
+pub(crate) fn measure() -> Result<PathBuf> {
+    let program = target().join("release/gpu-check");
+    let bytes = program.metadata()?.len();
+    ensure!(bytes < MOST_BYTES, "{} has {bytes} bytes, and must stay under {MOST_BYTES}", program.display());
+    println!("built {}, of {:.0} MiB", program.display(), bytes as f64 / f64::from(1 << 20));
+    Ok(program)
 }
 
 /// Compiles every kernel with the real NVRTC of CUDA 13 and of 12. `cargo xtask test` has built the program.

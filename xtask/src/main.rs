@@ -74,9 +74,10 @@ fn examples() -> Result<Vec<String>> {
 fn example(arguments: &[&str]) -> Result<ExitCode> {
     let names = examples()?;
     match arguments {
-        [name, rest @ ..] if names.iter().any(|known| known == name) => {
-            forward(example_command(name), rest.strip_prefix(&["--"]).unwrap_or(rest))
-        }
+        [name, rest @ ..] if names.iter().any(|known| known == name) => forward(
+            cargo(&format!("run --locked --release --package shardwright --example {name} --")),
+            rest.strip_prefix(&["--"]).unwrap_or(rest),
+        ),
         _ => bail!("name an example: {}", names.join(", ")),
     }
 }
@@ -85,8 +86,4 @@ fn example(arguments: &[&str]) -> Result<ExitCode> {
 fn forward(mut command: std::process::Command, arguments: &[&str]) -> Result<ExitCode> {
     let status = command.args(arguments).status()?;
     Ok(ExitCode::from(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1)))
-}
-
-fn example_command(name: &str) -> std::process::Command {
-    cargo(&format!("run --locked --release --package shardwright --example {name} --"))
 }

@@ -57,11 +57,10 @@ pub(crate) fn python(packages: &[&str]) -> Result<PathBuf> {
     Ok(python)
 }
 
-/// `solve --check`, which compares the solver with HiGHS on the problem files in a folder.
-pub(crate) fn against_highs(shared: &Path, problems: &Path) -> Result<Command> {
+/// Makes `solve` compare the solver with HiGHS on the problem files in a folder.
+pub(crate) fn against_highs(mut command: Command, shared: &Path, problems: &Path) -> Result<Command> {
     let mut files = std::fs::read_dir(problems)?.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
     files.sort();
-    let mut command = tool("solve");
     command.arg("--check").args(files).arg("--python").arg(python(&["highspy", "numpy"])?);
     command.arg("--highs").arg(shared.join("peers/solve_highs.py"));
     Ok(command)

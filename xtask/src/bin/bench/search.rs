@@ -43,10 +43,10 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
     println!("\nThe solver beside HiGHS, on the reference problems");
-    run(&mut against_highs(&shared, &shared.join("problems"))?)?;
+    run(&mut against_highs(crate::shell::tool("solve"), &shared, &shared.join("problems"))?)?;
     println!("\nThe solver beside HiGHS, on our own problems");
     write_problems(&folder)?;
-    run(against_highs(&shared, &folder.join("problems"))?.args(["--budgets", "5"]))
+    run(against_highs(crate::shell::tool("solve"), &shared, &folder.join("problems"))?.args(["--budgets", "5"]))
 }
 
 /// Training steps: the two with targets, and then some whose budget makes the search weigh micro-batches too.
