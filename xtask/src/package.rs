@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::shell::{python, root, run, target};
 
-const PACKAGES: &[&str] = &["jax", "pytest", "torch", "transformers"];
+const PACKAGES: &[&str] = &["accelerate", "jax", "pytest", "torch", "transformers"];
 
 /// `arguments` go to pytest.
 pub(crate) fn test(arguments: &[&str]) -> Result<()> {
