@@ -5,10 +5,11 @@ use std::time::Instant;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
+use shardwright_exec::together;
 use shardwright_ir::Weights;
 use shardwright_models::{Model, TextStream, Tokenizer};
 
-use crate::job::{self, common_plan};
+use crate::job::common_plan;
 use crate::planning::plan_stored;
 use crate::workload::Workload;
 use crate::{Error, ErrorKind, Generator, Options, Planned, Report};
@@ -153,7 +154,7 @@ pub(crate) fn continue_prompts(
     mut on_text: impl FnMut(usize, &str),
 ) -> Result<Generated, Error> {
     let mut generator = Generator::new(planned, weights)?;
-    job::agree("prompt or sampling", (prompts, ends, steps, temperature, seed))?;
+    together::agree("prompt or sampling", (prompts, ends, steps, temperature, seed))?;
     let mut streams: Vec<Option<TextStream>> = prompts.iter().map(|prompt| Some(tokenizer.stream(prompt))).collect();
     let mut sequences = vec![Sequence::default(); prompts.len()];
     let mut random: Vec<ChaCha8Rng> = (0..prompts.len() as u64).map(|row| sampler(seed, row)).collect();

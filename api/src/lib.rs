@@ -18,19 +18,15 @@
 //! [`plan_graph`] does the same for a graph of your own, made with [`ir::Builder`]; [`Planned::session`] runs it.
 
 mod calibrate;
+mod clusters;
 mod device;
-mod error;
 mod explain;
 mod export;
-mod files;
-mod folder;
 mod forward;
 mod generate;
 mod generator;
 mod hints;
 mod job;
-#[cfg(unix)]
-mod launch;
 mod machine;
 mod options;
 mod partition;
@@ -49,19 +45,16 @@ mod verify;
 mod workload;
 
 pub use calibrate::calibrate;
+pub use clusters::{open_cluster, save_cluster};
 pub use device::Device;
-pub use error::{Error, ErrorKind};
 pub use explain::{
     Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
     Obstacle, Why,
 };
 pub use export::Framework;
-pub use files::{open_cluster, save_cluster};
 pub use generate::{Generated, Generation, Sequence, generate};
 pub use generator::Generator;
 pub use hints::{Hints, Style};
-#[cfg(unix)]
-pub use launch::{Backend, Launch, launch, relay};
 #[doc(hidden)]
 pub use machine::cluster as this_machine;
 pub use options::{Options, SearchProgress};
@@ -72,9 +65,12 @@ pub use planning::{plan, plan_graph};
 pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report, TargetReport, TrainingReport};
 pub use run::{Ran, Runner, run};
 pub use seeded::SeededWeights;
+pub use shardwright_base::{Error, ErrorKind};
 pub use shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes};
 pub use shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOutcome, Trainer, eager};
 pub use shardwright_ir as ir;
+#[cfg(unix)]
+pub use shardwright_launch::{Backend, Launch, launch, relay};
 pub use shardwright_models::{Dim, InputSpec, Model, Progress, Recipe};
 pub use shardwright_passes::{Pass, Program};
 pub use target::Target;

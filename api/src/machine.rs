@@ -1,14 +1,11 @@
 //! The cores, GPUs and memory of this machine.
 
+pub(crate) use shardwright_base::parallel::cores;
 use shardwright_comm::Cluster;
 use shardwright_exec::{Gpus, Job};
 pub(crate) use shardwright_exec::{host_memory as memory, local_gpus as gpus};
 
 use crate::{Device, Error};
-
-pub(crate) fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
 
 /// So many ranks on this machine, which share its memory equally.
 pub fn cluster(ranks: usize) -> Result<Cluster, Error> {

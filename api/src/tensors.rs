@@ -10,11 +10,11 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 use sha2::{Digest, Sha256};
+use shardwright_base::files::replace;
 use shardwright_ir::{DType, Tensor, Weights};
 use shardwright_models::Checkpoint;
 
 use crate::Error;
-use crate::files::replace;
 
 /// Tensors by name: the inputs or the outputs of a run.
 pub type Tensors = BTreeMap<String, Tensor>;

@@ -22,7 +22,7 @@ fn every_line_is_run_by_some_check() {
     for line in lines().filter(|line| !line.starts_with("shardwright ")) {
         assert!(ELSEWHERE.iter().any(|start| line.starts_with(start)), "nothing runs `{line}`");
         if let Some(rest) = line.strip_prefix(ELSEWHERE[0]) {
-            let example = format!("../api/examples/{}.rs", rest.split(' ').next().unwrap());
+            let example = format!("../examples/src/bin/{}.rs", rest.split(' ').next().unwrap());
             assert!(Path::new(env!("CARGO_MANIFEST_DIR")).join(example).exists(), "`{line}` names no example");
         }
     }

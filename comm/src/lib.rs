@@ -22,9 +22,9 @@
 mod cluster;
 mod cost;
 mod route;
-mod units;
 
 pub use cluster::{Cluster, CpuMeasurements};
 pub use cost::{Kernel, Span};
 pub use route::{Hop, Pricer, Router};
-pub use units::{format_bytes, format_seconds, parse_bytes};
+#[doc(inline)]
+pub use shardwright_base::units::{format_bytes, format_seconds, parse_bytes};

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use shardwright_cpu::Cpu;
 use shardwright_ir::{Collective, DType, Reduction};
 
-use crate::cpu::Cpu;
 use crate::error::Halt;
 
 /// One rank's side of a collective, on flat buffers. Parts may be uneven or empty, as in MPI's `v` collectives.

@@ -30,6 +30,15 @@ impl Error {
     }
 }
 
+impl From<Error> for shardwright_base::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::BadInput(cause) => cause.into(),
+            other => Self::failed(other.to_string()),
+        }
+    }
+}
+
 /// Why a rank stopped before the end of the program.
 #[derive(Debug)]
 pub(crate) enum Halt {

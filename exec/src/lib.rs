@@ -32,17 +32,19 @@ mod assembly;
 mod communicator;
 mod convert;
 mod copy;
-mod cpu;
 pub mod eager;
 mod error;
 mod gpu;
 mod job;
 mod load;
+mod panics;
 mod processes;
 mod rank;
 mod session;
 mod team;
 mod threads;
+#[doc(hidden)]
+pub mod together;
 mod trainer;
 mod wait;
 
@@ -51,6 +53,6 @@ pub use error::Error;
 pub use gpu::{Gpus, local_gpus};
 pub use job::Job;
 #[doc(hidden)]
-pub use job::{HOW_TO_GET_MPI, host_memory};
+pub use job::{HAS_MPI, HOW_TO_GET_MPI, host_memory};
 pub use session::Session;
 pub use trainer::{Counters, Held, Hyperparameters, StepOutcome, Trainer};

@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 
+use shardwright_cpu::Cpu;
 use shardwright_ir::{Collective, DType, Reduction};
 
 use crate::communicator::{Communicator, Exchange, chunk, fold};
-use crate::cpu::Cpu;
 use crate::error::Halt;
 use crate::job::{Job, window};
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
 use shardwright_ir::{self as ir, RunTimeSize, Tensor, TensorType, Weights};
@@ -17,6 +17,7 @@ use shardwright_passes::{Program, Source};
 use crate::communicator::Communicator;
 use crate::error::Halt;
 use crate::job::{Fingerprint, Job};
+use crate::panics::{lock, panicked};
 use crate::processes::Processes;
 use crate::rank::{Frame, Host, Rank, Turn};
 use crate::threads::{Board, Threads};
@@ -279,14 +280,4 @@ fn check(program: &Program, weights: &dyn Weights) -> Result<(), ir::Error> {
 
 fn no_thread(rank: usize, error: std::io::Error) -> Error {
     Error::Rank { rank, cause: ir::Error::new(format!("its thread did not start: {error}")) }
-}
-
-/// A rank that panicked holds only bytes, which the next run overwrites, so poison means nothing here.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(crate) fn panicked(panic: &(dyn std::any::Any + Send)) -> ir::Error {
-    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    ir::Error::new(format!("it panicked: {}", message.unwrap_or("no message")))
 }

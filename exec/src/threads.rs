@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
+use shardwright_cpu::Cpu;
 use shardwright_ir::{Collective, DType, Error, Reduction};
 
 use crate::communicator::{Communicator, Exchange, chunk, fold};
-use crate::cpu::Cpu;
 use crate::error::Halt;
 use crate::wait::Patience;
 

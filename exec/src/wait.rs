@@ -18,8 +18,7 @@ pub(crate) struct Patience {
 impl Patience {
     /// When ranks outnumber cores, the rank that is waited for may need this very core, so nothing spins.
     pub(crate) fn new(ranks: usize) -> Self {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        Self { spins: if ranks <= cores { SPINS } else { 0 } }
+        Self { spins: if ranks <= shardwright_base::parallel::cores() { SPINS } else { 0 } }
     }
 
     /// Waits for work in progress on another rank.

@@ -33,6 +33,8 @@ mod op;
 mod pattern;
 mod pin;
 mod plan;
+#[doc(hidden)]
+pub mod rewrite;
 mod tensor;
 mod training;
 mod ty;

@@ -1,9 +1,10 @@
 //! What the configs of all families share: limits, common fields, and the requests that a graph would leave out.
 
 use serde_json::Value;
+use shardwright_base::ensure;
 use shardwright_ir::{DType, Unary};
 
-use crate::error::{Error, Result, ensure, nearest};
+use crate::error::{Error, Result, nearest};
 use crate::json::{Fields, brief, number};
 
 // Within these limits a graph stays under the limit on nodes, and a model's bytes fit in 64 bits with room to spare.

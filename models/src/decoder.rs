@@ -1,8 +1,9 @@
 //! The graphs of a language model, and the limits on their sizes.
 
+use shardwright_base::ensure;
 use shardwright_ir::{DType, Graph, Mesh, Pin};
 
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::recipe::Roles;
 use crate::{Error, Recipe};
 

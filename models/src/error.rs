@@ -1,8 +1,8 @@
 //! The error of this crate, and the wording that its messages share.
 
 use std::fmt::Display;
-use std::io;
-use std::path::Path;
+
+use shardwright_base::ErrorKind;
 
 /// Why a model could not be used. It prints its cause, then a `help:` line if it has one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,14 +23,6 @@ impl Error {
         Self::BadInput(shardwright_ir::Error::new(cause))
     }
 
-    pub(crate) fn failed(cause: impl Into<String>) -> Self {
-        Self::Failed(shardwright_ir::Error::new(cause))
-    }
-
-    pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Self {
-        Self::bad(format!("cannot read {}: {error}", path.display()))
-    }
-
     pub(crate) fn help(self, help: impl Into<String>) -> Self {
         self.map(|error| error.with_help(help))
     }
@@ -47,16 +39,23 @@ impl Error {
     }
 }
 
-/// Returns [`Error::BadInput`] with a formatted cause, and a way out after a `;`, unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $cause:literal $(, $argument:expr)* $(; $help:literal)?) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::Error::bad(format!($cause $(, $argument)*))$(.help(format!($help)))?);
+impl From<shardwright_base::Error> for Error {
+    fn from(error: shardwright_base::Error) -> Self {
+        match error.kind() {
+            ErrorKind::BadInput => Self::BadInput(error.into_cause()),
+            _ => Self::Failed(error.into_cause()),
         }
-    };
+    }
 }
-pub(crate) use ensure;
+
+impl From<Error> for shardwright_base::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::BadInput(cause) => cause.into(),
+            Error::Failed(cause) => Self::failed(cause.to_string()),
+        }
+    }
+}
 
 /// The candidate that `typed` most resembles, if it is at most `edits` edits away, case aside.
 pub(crate) fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>, edits: usize) -> Option<S> {

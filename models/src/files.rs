@@ -1,12 +1,13 @@
 //! Where a model's files come from.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use shardwright_base::files::list;
+use shardwright_hub::Repo;
+
 use crate::error::{Error, Result};
-use crate::hub::Repo;
 use crate::json::Fields;
 
 /// The files of one model, by their names inside it.
@@ -33,7 +34,7 @@ impl Files {
     pub(crate) fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(_) | Self::Listed(..) => Ok(self.local(name)),
-            Self::Hub(repo) => repo.fetch(name),
+            Self::Hub(repo) => Ok(repo.fetch(name)?),
         }
     }
 
@@ -52,7 +53,7 @@ impl Files {
             Self::Folder(folder) | Self::Listed(folder, _) => {
                 Error::bad(format!("{} has no {name}", folder.display())).help(help)
             }
-            Self::Hub(repo) => repo.missing(name, help),
+            Self::Hub(repo) => repo.missing(name, help).into(),
         }
     }
 
@@ -66,17 +67,4 @@ impl Files {
             Self::Listed(..) => false,
         }
     }
-}
-
-/// The names in a folder, sorted. An unreadable folder has none.
-pub(crate) fn list(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    names.sort();
-    names
-}
-
-/// Whether a name, joined to a folder, stays inside that folder on every platform.
-pub(crate) fn stays_inside(name: &str) -> bool {
-    !name.contains(['\\', ':', '\0']) && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }

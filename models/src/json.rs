@@ -1,54 +1,16 @@
-//! The one place that reads a model's text files, and the fields of its JSON.
+//! The fields of a model's JSON files.
 //!
 //! Spellings with one meaning are accepted (a byte order mark, `"4096"`, `4096.0`). Ambiguous ones are errors.
 
-use std::fs::{self, File};
-use std::io::Read;
 use std::path::Path;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result, ensure};
+use shardwright_base::ensure;
+use shardwright_base::files::read_model_text;
 
-/// Several times the largest real tokenizer.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
-
-/// Opens a regular file, and gives its length. Opening a pipe could wait for ever.
-pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
-    let unreadable = |error| Error::unreadable(path, &error);
-    let metadata = fs::metadata(path).map_err(unreadable)?;
-    ensure!(metadata.is_file(), "{} is not a regular file", path.display());
-    Ok((File::open(path).map_err(unreadable)?, metadata.len()))
-}
-
-/// Refuses the stub that a clone without Git LFS leaves in place of a large file.
-pub(crate) fn refuse_pointer(path: &Path, start: &[u8]) -> Result<()> {
-    ensure!(
-        !start.starts_with(b"version https://git-lfs"),
-        "{} is a Git LFS pointer, not the file itself", path.display();
-        "run `git lfs pull` in its folder"
-    );
-    Ok(())
-}
-
-/// Reads UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let (mut file, length) = open(path)?;
-    ensure!(length <= MAX_TEXT_BYTES, "{} has {length} bytes, over the limit of 256 MiB for text", path.display());
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes).map_err(|error| Error::unreadable(path, &error))?;
-    refuse_pointer(path, &bytes)?;
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    };
-    text.ok_or_else(|| Error::bad(format!("{} is not UTF-8 text", path.display())).help("save it as UTF-8"))
-}
+use crate::error::{Error, Result};
 
 /// A JSON object. Its typed getters treat `null` as absent, and name the field when it has the wrong type.
 #[derive(Clone, Debug, Default)]
@@ -56,7 +18,7 @@ pub(crate) struct Fields(Map<String, Value>);
 
 impl Fields {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        Self::parse(read_text(path)?.as_bytes()).map_err(|error| error.within(path.display()))
+        Self::parse(read_model_text(path)?.as_bytes()).map_err(|error| error.within(path.display()))
     }
 
     pub(crate) fn parse(text: &[u8]) -> Result<Self> {

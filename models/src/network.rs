@@ -1,7 +1,9 @@
 //! Which family a config belongs to.
 
+use shardwright_base::ensure;
+
 use crate::config::{is_off, refuse_features, refuse_slips};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::gpt2::{self, Gpt2};
 use crate::json::{Fields, brief};
 use crate::llama::{self, Family, Llama};

@@ -5,12 +5,13 @@ use std::fmt::Debug;
 use std::path::Path;
 use std::sync::Arc;
 
+use shardwright_base::ensure;
 use shardwright_ir::{DType, Graph, Tensor};
+use shardwright_onnx::{Input, Length, Onnx};
 
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::files::Files;
 use crate::json::Fields;
-use crate::onnx::Onnx;
 use crate::recipe::Roles;
 use crate::resnet::ResNet;
 use crate::retype::retyped;
@@ -84,11 +85,21 @@ impl Plain for ResNet {
 
 impl Plain for Onnx {
     fn inputs(&self) -> Vec<InputSpec> {
-        Self::inputs(self)
+        let dim = |length: &Length| match length {
+            Length::Fixed(length) => Dim::Fixed(*length),
+            Length::Named(name) => Dim::Named { name: name.clone(), default: None },
+        };
+        let spec = |input: &Input| InputSpec {
+            name: input.name.clone(),
+            dtype: input.dtype,
+            dims: input.dims.iter().map(dim).collect(),
+            is_static: input.is_static,
+        };
+        Self::inputs(self).iter().map(spec).collect()
     }
 
     fn graph(&self, shape: &ForwardShape, _: Option<&Checkpoint>) -> Result<Graph> {
-        Self::graph(self, &shape.dims, &shape.values)
+        Ok(Self::graph(self, &shape.dims, &shape.values)?)
     }
 
     fn checkpoint(&self, _: Result<&Files>) -> Result<Checkpoint> {

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
+use shardwright_base::ensure;
 use shardwright_ir::{Axis, Demand, Graph, Mesh, Op, Pin, Placement, ValueId};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 
 /// A plan that people write by hand, over mesh axes named `dp` and `tp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

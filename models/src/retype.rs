@@ -8,10 +8,10 @@
 use std::collections::BTreeMap;
 
 use half::{bf16, f16};
+use shardwright_ir::rewrite::Copier;
 use shardwright_ir::{self as ir, Binary, DType, Graph, Op, Tensor, Unary, ValueId};
 
 use crate::error::Result;
-use crate::rewrite::Copier;
 
 pub(crate) fn retyped(graph: &Graph, dtype: DType) -> Result<Graph> {
     let follows = followers(graph);
@@ -55,7 +55,7 @@ pub(crate) fn retyped(graph: &Graph, dtype: DType) -> Result<Graph> {
         let value = converted(&mut copy, output.value, output.value, graph.ty(output.value).dtype())?;
         outputs.push((output.name.clone(), value, output.batched));
     }
-    copy.finish(&outputs)
+    Ok(copy.finish(&outputs)?)
 }
 
 /// Whether an operand is a weight that its op can read in any type, with no loss.

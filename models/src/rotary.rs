@@ -5,7 +5,9 @@
 
 use std::f64::consts::TAU;
 
-use crate::error::{Error, Result, ensure, nearest};
+use shardwright_base::ensure;
+
+use crate::error::{Error, Result, nearest};
 use crate::json::{Fields, number};
 
 pub(crate) const MAX_POSITIONS: usize = 1 << 30;

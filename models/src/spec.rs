@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result, ensure, nearest};
-use crate::files::{list, stays_inside};
+use shardwright_base::ensure;
+use shardwright_base::files::{list, stays_inside};
+
+use crate::error::{Error, Result, nearest};
 use crate::presets::{self, Preset};
 
 /// A model as it was named. What is on disk comes first, then presets, then the Hub.
@@ -33,7 +35,7 @@ impl<'a> Spec<'a> {
         if path.is_dir() {
             return Ok(Self::Folder(path));
         }
-        if path.try_exists().map_err(|error| Error::unreadable(&path, &error))? {
+        if path.try_exists().map_err(|error| shardwright_base::Error::unreadable(&path, &error))? {
             if has_extension(text, &["onnx"]) {
                 return Ok(Self::Onnx(path));
             }

@@ -3,9 +3,10 @@
 //! Traces are stored in plan files, so these types change only with the version.
 
 use serde::Deserialize;
+use shardwright_base::ensure;
 use shardwright_ir::{Builder, DType, Foreign, Graph, ValueId};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::files::Files;
 use crate::json::Fields;
 use crate::plain::Plain;

@@ -8,6 +8,7 @@
 
 use std::time::Instant;
 
+use shardwright_base::deadline;
 use shardwright_ir::Error;
 
 use crate::space::{Aim, Pinned, TIE_BREAK};
@@ -113,7 +114,7 @@ impl Fit for Fitter<'_, '_> {
             bands.sort_by(|a, b| b.bound.total_cmp(&a.bound));
             let Some(band) = bands.last().copied() else { break };
             let close = limit.is_some_and(|limit| band.bound * (1.0 + CLOSE) >= limit);
-            timed_out = solved > 0 && !close && self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            timed_out = solved > 0 && !close && deadline::has_passed(self.deadline);
             if close || timed_out {
                 break;
             }
@@ -242,7 +243,9 @@ impl Fitter<'_, '_> {
     }
 
     fn solve(&self, aim: Aim, cap: Option<u64>, budgets: Budgets, cutoff: Option<f64>) -> Result<Solved, Error> {
-        let settings = SolveSettings { deadline: self.deadline, cutoff, ..SolveSettings::default() };
+        let mut settings = SolveSettings::default();
+        settings.deadline = self.deadline;
+        settings.cutoff = cutoff;
         let solution = match solve(&self.pinned.problem(aim, cap)?, budgets, &settings)? {
             Ok(solution) => solution,
             Err(bound) => return Ok(Err(bound)),
@@ -271,6 +274,7 @@ pub(crate) fn solve(
         Err(Unsolved::Invalid(error)) => Err(Error::new(format!("a cost is out of range: {error}"))),
         Err(Unsolved::Cutoff { lower_bound } | Unsolved::NotFound { lower_bound }) => Ok(Err(lower_bound)),
         Err(Unsolved::Forbidden | Unsolved::OverBudget { .. }) => Ok(Err(f64::INFINITY)),
+        Err(other) => Err(Error::new(other.to_string())),
     }
 }
 

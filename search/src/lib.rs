@@ -27,11 +27,9 @@
 
 mod budget;
 mod meshes;
-mod parallel;
 mod race;
 mod restriction;
 mod search;
-mod solver;
 mod space;
 mod step_budget;
 
@@ -40,4 +38,5 @@ pub use race::{Heat, Race};
 #[doc(hidden)]
 pub use restriction::{Passage, Restriction};
 pub use search::{Candidate, Found, Limits, Search, SearchError, ZeroPin};
-pub use solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};
+#[doc(inline)]
+pub use shardwright_solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
+use shardwright_base::{deadline, parallel};
 use shardwright_comm::{Cluster, Pricer};
 use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan, Recompute, Training};
 use shardwright_passes::{Flow, Memory, Program};
@@ -12,7 +13,7 @@ use crate::budget::{Budgets, Fit, Fitter, Outcome};
 use crate::race::{Heat, Lap, Race};
 use crate::space::{PinnedStep, Space};
 use crate::step_budget::{CLOSE, StepFitter};
-use crate::{Problem, Restriction, parallel};
+use crate::{Problem, Restriction};
 
 /// The most axes of more than one position that a mesh may have in a search.
 const MAX_AXES: usize = 4;
@@ -108,6 +109,15 @@ pub enum SearchError {
     /// No plan that fits was found. [`Search::smallest`] says what one would need.
     #[error("no plan fits the memory budget")]
     NoFit,
+}
+
+impl From<SearchError> for shardwright_base::Error {
+    fn from(error: SearchError) -> Self {
+        match error {
+            SearchError::BadInput(cause) => cause.into(),
+            SearchError::NoFit => Self::new(shardwright_base::ErrorKind::NoFit, error.to_string()),
+        }
+    }
 }
 
 /// What a space depends on: the mesh but for its names, the pins that add options, and the ties. A
@@ -208,7 +218,7 @@ impl<'a> Search<'a> {
                 // Another way to tie a mesh's axes has given its bound, and has a plan or may have one.
                 let is_spare =
                     |other: &usize| jobs[*other].place == jobs[job].place && floors[jobs[job].place].is_finite();
-                if first.iter().any(is_spare) && is_late(limits) {
+                if first.iter().any(is_spare) && deadline::has_passed(limits.deadline) {
                     return Ok((Lap { outcome: Outcome::TooLarge, untied: None, late: true }, closer));
                 }
                 let lap = self.attempt(&jobs[job], limits, race.cutoff(), |fit, budgets, cutoff| {
@@ -222,7 +232,7 @@ impl<'a> Search<'a> {
                 limits.progress.inspect(|progress| progress(done, jobs.len()));
                 lap.map(|lap| (lap, closer))
             };
-            for (&job, lap) in wave.iter().zip(parallel::map(wave, threads(limits), glance)) {
+            for (&job, lap) in wave.iter().zip(parallel::map(wave, limits.threads, glance)) {
                 let Ok((mut lap, closer)) = lap.map_err(|conflict| conflicts.push(conflict)) else { continue };
                 floors[jobs[job].place] = floors[jobs[job].place].min(lap.outcome.bound());
                 if let Outcome::Bound(bound) = lap.outcome {
@@ -252,7 +262,7 @@ impl<'a> Search<'a> {
         let fit = |&(_, job): &(f64, usize)| {
             self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff))
         };
-        for (&(_, job), lap) in wave.iter().zip(parallel::map(wave, threads(limits), fit)) {
+        for (&(_, job), lap) in wave.iter().zip(parallel::map(wave, limits.threads, fit)) {
             race.record(heat.lanes + job, lap?);
         }
         heat.fitted += wave.len();
@@ -275,7 +285,7 @@ impl<'a> Search<'a> {
                 Ok(found.map(|found| found.program.memory()))
             })
         };
-        let found = parallel::map(&self.jobs(candidates)?, threads(limits), smallest);
+        let found = parallel::map(&self.jobs(candidates)?, limits.threads, smallest);
         let found = found.into_iter().filter_map(|found| found.ok().flatten());
         found.min_by_key(|memory| (memory.parameters.max(weights), memory.peak)).ok_or(SearchError::NoFit)
     }
@@ -295,7 +305,7 @@ impl<'a> Search<'a> {
     ) -> Result<Lap, Error> {
         self.with_space(job, |space| {
             let bound = space.compute_bound();
-            let late = is_late(limits);
+            let late = deadline::has_passed(limits.deadline);
             if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
                 return Ok(Lap { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
             }
@@ -399,12 +409,4 @@ fn fitter<'s>(
         }
         None => Box::new(Fitter { pinned, deadline }),
     })
-}
-
-fn is_late(limits: &Limits<'_>) -> bool {
-    limits.deadline.is_some_and(|deadline| Instant::now() >= deadline)
-}
-
-fn threads(limits: &Limits<'_>) -> usize {
-    limits.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
 }

@@ -6,6 +6,7 @@
 
 use std::time::Instant;
 
+use shardwright_base::deadline;
 use shardwright_ir::Error;
 
 use crate::budget::{Budgets, Fit, Outcome, faster, solve};
@@ -57,7 +58,11 @@ impl StepFitter<'_, '_> {
         if least[0] > budgets[0] || least[1] > budgets[1] {
             return Ok(Err(f64::INFINITY));
         }
-        let settings = SolveSettings { deadline: self.deadline, cutoff, tolerance: TOLERANCE, widest: Some(widest) };
+        let mut settings = SolveSettings::default();
+        settings.deadline = self.deadline;
+        settings.cutoff = cutoff;
+        settings.tolerance = TOLERANCE;
+        settings.widest = Some(widest);
         let solution = match solve(&self.pinned.problem(counting, price)?, budgets, &settings)? {
             Ok(solution) => solution,
             Err(bound) => return Ok(Err(bound)),
@@ -123,7 +128,7 @@ impl StepFitter<'_, '_> {
     }
 
     fn is_late(&self) -> bool {
-        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        deadline::has_passed(self.deadline)
     }
 
     fn smallest_attempt(&self, weights: u64) -> Result<Option<(Vec<usize>, Found)>, Error> {

@@ -40,7 +40,7 @@ pub(crate) fn run_all() -> Result<()> {
     run(optimised("build").args(["--bins", "--examples"]))?;
     run(optimised("test").args(["--bin", "fit", "--bin", "solve"]))?;
     crate::gpu::measure()?;
-    crate::examples()?.iter().try_for_each(|name| run(&mut built(&format!("examples/{name}"))))?;
+    crate::examples()?.iter().try_for_each(|name| run(&mut built(name)))?;
     if let Some(shared) = shared {
         run(built("fit").arg("--check").arg(shared.join("measured")))?;
         run(built("fit").args(["--check", "--training"]).arg(shared.join("measured")))?;

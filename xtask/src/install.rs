@@ -80,7 +80,7 @@ fn check_in(outside: &Path) -> Result<()> {
     ensure!(texts.iter().all(|text| *text == texts[0]), "the installed commands generate different tokens: {texts:?}");
 
     let own = fresh(outside.join("own/src"))?;
-    fs::copy(root().join("api/examples/mlp.rs"), own.join("main.rs"))?;
+    fs::copy(root().join("examples/src/bin/mlp.rs"), own.join("main.rs"))?;
     // With clap and the lock file, it needs the very crates that the command was just built from.
     let manifest = format!(
         "[package]\nname = \"own\"\nedition = \"2024\"\n\n[dependencies]\nshardwright = {{ git = {url:?} }}\n\

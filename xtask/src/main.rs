@@ -64,7 +64,7 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
 }
 
 fn examples() -> Result<Vec<String>> {
-    let files = std::fs::read_dir(root().join("api/examples"))?.collect::<Result<Vec<_>, _>>()?;
+    let files = std::fs::read_dir(root().join("examples/src/bin"))?.collect::<Result<Vec<_>, _>>()?;
     let mut names: Vec<String> =
         files.iter().filter_map(|file| Some(file.path().file_stem()?.to_str()?.into())).collect();
     names.sort();
@@ -75,7 +75,7 @@ fn example(arguments: &[&str]) -> Result<ExitCode> {
     let names = examples()?;
     match arguments {
         [name, rest @ ..] if names.iter().any(|known| known == name) => forward(
-            cargo(&format!("run --locked --release --package shardwright --example {name} --")),
+            cargo(&format!("run --locked --release --package shardwright-examples --bin {name} --")),
             rest.strip_prefix(&["--"]).unwrap_or(rest),
         ),
         _ => bail!("name an example: {}", names.join(", ")),

@@ -1,9 +1,9 @@
 //! Searching again on a plan's own mesh, and the curve of step time against memory that comes of it.
 
+use shardwright_base::parallel;
 use shardwright_ir::Pin;
 use shardwright_search::{Candidate, Found, Limits, Search, SearchError};
 
-use super::parallel;
 use crate::{Error, Planned};
 
 /// How many budgets are tried, from the smallest plan's up to the fastest plan's.
@@ -70,7 +70,7 @@ impl Planned {
             // These lie too far apart for one's plan to settle the next, so they run at once.
             let mut budgets = Vec::from_iter((0..BUDGETS_IN_TRAINING).map(|step| budget(step, BUDGETS_IN_TRAINING)));
             budgets.retain(|&budget| budget < reached);
-            for point in parallel::map(&budgets, |&budget| within(budget)) {
+            for point in parallel::map(&budgets, None, |&budget| within(budget)) {
                 points.extend(point?);
             }
         } else {

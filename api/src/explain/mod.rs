@@ -8,7 +8,6 @@ mod ledger;
 mod matching;
 mod names;
 mod page;
-mod parallel;
 mod reopen;
 mod text;
 mod ways;

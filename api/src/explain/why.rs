@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
+use shardwright_base::parallel;
 use shardwright_ir::{Axis, Layout, Pattern, Plan, ValueId};
 use shardwright_search::{Candidate, Search, SearchError};
 
 use super::matching::matching;
 use super::names::storage_text;
-use super::parallel;
 use super::ways::Way;
 use crate::{Error, Planned};
 
@@ -109,7 +109,7 @@ impl Planned {
                 // A training search stops near its bound, so asking for the plan's own row would not give the plan.
                 combinations.retain(|ways| values.iter().any(|&value| self.ways(value) != *ways));
             }
-            for alternative in parallel::map(&combinations, |ways| self.alternative(&search, &values, ways)) {
+            for alternative in parallel::map(&combinations, None, |ways| self.alternative(&search, &values, ways)) {
                 alternatives.extend(alternative?);
             }
             // Pins cannot spell every plan: its layers may differ, or its splits cut through heads.

@@ -9,7 +9,8 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::files::write_whole;
+use shardwright_base::files::write_whole;
+
 use crate::torch::Applied;
 use crate::{Error, Planned};
 

@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use toml::{Spanned, Table, Value};
 
+use shardwright_base::files::read_text;
+
 use super::{Hint, all_at_once, shortened};
 use crate::Error;
-use crate::files::read_text;
 
 const MAX_BYTES: u64 = 1 << 20;
 const VERSION: i64 = 1;

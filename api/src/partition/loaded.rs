@@ -1,8 +1,9 @@
 //! Opening a partition, and running it: as threads, or as one rank of a job.
 
 use std::path::{Path, PathBuf};
-use std::thread;
 
+use shardwright_base::folder::names;
+use shardwright_base::parallel;
 use shardwright_exec::Job;
 use shardwright_ir::{Shard, Tensor, Weights};
 use shardwright_models::Model;
@@ -11,12 +12,11 @@ use super::manifest::{self, FORMAT, Manifest, PROGRAM, damaged, rank_file, rank_
 use super::program::Programs;
 use super::shards::Shards;
 use super::store::is_staging;
-use crate::folder::names;
 use crate::forward::conform;
 use crate::generate::{Prompts, continue_prompts};
 use crate::run::run_once;
 use crate::tensors::read_whole;
-use crate::{Device, Error, Generated, Generation, Generator, Options, Planned, Ran, Runner, Tensors, machine};
+use crate::{Device, Error, Generated, Generation, Generator, Options, Planned, Ran, Runner, Tensors};
 
 /// A folder that [`partition`](crate::partition) wrote, with its manifest and its program checked. It needs no model.
 ///
@@ -157,19 +157,9 @@ impl Partition {
 
     /// Checksums are the slow part of loading, so each core takes some of the files.
     fn shards(&self, ranks: &[usize]) -> Result<Shards, Error> {
-        let verify = |ranks: &[usize]| -> Result<Vec<_>, Error> {
-            ranks.iter().map(|&rank| Ok((rank, self.manifest.verified(&self.folder, &rank_file(rank))?))).collect()
-        };
-        let paths = thread::scope(|scope| {
-            let start = |ranks| (ranks, thread::Builder::new().spawn_scoped(scope, move || verify(ranks)));
-            let threads: Vec<_> = ranks.chunks(ranks.len().div_ceil(machine::cores())).map(start).collect();
-            // A thread that cannot start leaves its work to this one.
-            let outcomes = threads.into_iter().map(|(ranks, thread)| {
-                thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| verify(ranks))
-            });
-            outcomes.collect::<Result<Vec<_>, _>>()
-        })?;
-        Shards::open(&self.programs.run, &paths.concat())
+        let verify = |&rank: &usize| Ok((rank, self.manifest.verified(&self.folder, &rank_file(rank))?));
+        let paths = parallel::map(ranks, None, verify).into_iter().collect::<Result<Vec<_>, Error>>()?;
+        Shards::open(&self.programs.run, &paths)
     }
 }
 

@@ -11,11 +11,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
+use shardwright_base::folder::{Folder, names, sync};
 use shardwright_ir::Mesh;
 
 use super::manifest::{self, Entry, Manifest, STAGING, is_file_name, read_bytes};
 use crate::Error;
-use crate::folder::{Folder, names, sync};
 
 /// In the subfolder: the earlier partition's files that the new one lacks, a name a line.
 const OBSOLETE: &str = "obsolete";

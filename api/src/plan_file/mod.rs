@@ -6,13 +6,13 @@ mod v1;
 use std::path::Path;
 
 use serde::Deserialize;
+use shardwright_base::files::{read_text, write_whole};
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_ir::{Graph, Optimizer, Phase, Pin, Training};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
 
 pub(crate) use self::v1::File as Stored;
-use crate::files::{read_text, write_whole};
 use crate::hints::{Bound, Hint};
 use crate::planned::{Subject, Verdict};
 use crate::planning::base_pins;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Instant;
 
+use shardwright_base::deadline;
 use shardwright_ir::Mesh;
 use shardwright_models::Recipe;
 use shardwright_search::{Candidate, Found, Heat, Limits, Race, Search};
@@ -64,7 +65,7 @@ impl<'a> Rounds<'a> {
             let open = heats.iter_mut().filter_map(|(index, heat)| Some((heat.bound(&race)?, *index, heat)));
             let likeliest = open.min_by(|a, b| a.0.total_cmp(&b.0));
             // Out of time, any plan comes before a better one.
-            let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            let is_late = deadline::has_passed(self.deadline);
             let hurries = is_late && (likeliest.is_some() || best.is_finite());
             let could_gain =
                 next < self.counts.len() && floor < likeliest.as_ref().map_or(best, |likeliest| likeliest.0);
@@ -118,7 +119,7 @@ impl<'a> Rounds<'a> {
     fn rivals(&self, searched: &Found) -> Vec<Found> {
         let is_exposed =
             !searched.program.is_for_cpu() && searched.program.training().is_some_and(|step| step.exposure > EXPOSED);
-        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let is_late = deadline::has_passed(self.deadline);
         // A plan that fills its budget has had to give up what those stages keep, and they would be slow to rule out.
         let has_room = |limits: &Limits<'_>| {
             limits.memory.is_none_or(|memory| searched.program.memory().peak < memory - memory / 20)

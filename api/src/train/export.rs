@@ -5,13 +5,13 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
-use shardwright_exec::Job;
+use shardwright_base::folder::{Folder, names, sync};
+use shardwright_exec::{Job, together};
 use shardwright_ir::{Graph, Tensor};
 use shardwright_models::Model;
 
 use super::tensors::{HEADER_START, TensorFile};
-use crate::folder::{Folder, names, sync};
-use crate::{Error, job};
+use crate::Error;
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -26,7 +26,7 @@ pub(super) struct Exporter {
 impl Exporter {
     pub(super) fn claim(path: &Path, model: &Model) -> Result<Self, Error> {
         let mut target = None;
-        job::once("folder to export to", || Target::claim(path, model).map(|claimed| target = Some(claimed)))?;
+        together::once("folder to export to", || Target::claim(path, model).map(|claimed| target = Some(claimed)))?;
         Ok(Self { path: path.to_owned(), target })
     }
 
@@ -42,7 +42,7 @@ impl Exporter {
         if Job::current()?.is_some() {
             weights.try_for_each(|weight| weight.map(drop))?;
         }
-        job::once("export", || written)
+        together::once("export", || written)
     }
 }
 

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use serde::Serialize;
+use shardwright_exec::together;
 use shardwright_ir::{DType, Tensor, Weights};
 use shardwright_models::Model;
 
@@ -20,8 +21,9 @@ use self::data::Data;
 use self::export::Exporter;
 use self::ranks::Ranks;
 pub use self::settings::TrainSettings;
+use crate::job;
 use crate::planning::plan_stored;
-use crate::{Error, ErrorKind, Options, Report, SeededWeights, format_bytes, job};
+use crate::{Error, ErrorKind, Options, Report, SeededWeights, format_bytes};
 
 /// One step of training.
 #[derive(Clone, Debug, Serialize)]
@@ -101,13 +103,13 @@ pub fn train(
     options.check_runs_here()?;
     // Hosts may have the same files under other paths. The rest is compared as it is used.
     let wanted = [&settings.save, &settings.resume, &settings.export].map(Option::is_some);
-    job::agree("use of --steps, --save, --resume and --export", (settings.steps, settings.save_every, wanted))?;
+    together::agree("use of --steps, --save, --resume and --export", (settings.steps, settings.save_every, wanted))?;
     let stored = settings.resume.as_deref().map(Stored::open).transpose()?;
     let mut run = starting_point(model, settings, stored.as_ref())?;
     let data = settings.data.as_deref().map(|path| read(path, model, &mut on_event)).transpose()?;
     let mut notes = Vec::from_iter(data.as_ref().and_then(Data::note));
     let digest = data.as_ref().map_or_else(|| run.data_digest.clone(), Data::digest);
-    job::agree("training data", &digest)?;
+    together::agree("training data", &digest)?;
     let same_data = digest == run.data_digest;
     if !same_data {
         (run.data_digest, run.data_cursor) = (digest, 0);

@@ -1,9 +1,9 @@
 //! Clusters whose ranks are threads of one process, with a core each.
 
+use shardwright_base::units::Quantity;
 use shardwright_ir::Error;
 
 use super::{Cluster, Cpu, Device, Link, Processor, check_count};
-use crate::units::Quantity;
 
 /// What a calibration measures on one machine. Rates are per second, and for one core unless named total.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,11 +1,11 @@
 //! The cluster file. It is read in layers: a preset, then each section's `kind`, then the keys that are spelt out.
 
+use shardwright_base::units::{Quantity, exact_bytes};
 use shardwright_ir::Error;
 
 use super::keys::{Part, line};
 use super::section::{Section, scalar};
 use super::{Cluster, Device, Link, Network, Processor, presets, suggest};
-use crate::units::{Quantity, exact_bytes};
 
 const VERSION: u64 = 1;
 const TOP_KEYS: &[&str] = &["version", "preset", "devices", "nodes", "devices_per_node", "device", "link", "network"];

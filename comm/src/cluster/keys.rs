@@ -1,10 +1,10 @@
 //! The numeric keys of a cluster file. One list for each part serves both reading and writing, so they cannot drift.
 
+use shardwright_base::units::Quantity::{self, Bandwidth, Efficiency, Flops, OptionalEfficiency, Ramp, Seconds};
 use shardwright_ir::Error;
 
 use super::section::Section;
 use super::{Cpu, Gpu, Link, Network};
-use crate::units::Quantity::{self, Bandwidth, Efficiency, Flops, OptionalEfficiency, Ramp, Seconds};
 
 /// A part of a cluster that is described by one section of its file.
 pub(super) trait Part: Clone {

@@ -1,10 +1,10 @@
 //! Typed access to one table of a cluster file, with errors that name the key.
 
+use shardwright_base::units::{Quantity, parse_capacity};
 use shardwright_ir::Error;
 use toml::{Table, Value};
 
 use super::{bad_count, check_count, suggest};
-use crate::units::{Quantity, parse_capacity};
 
 pub(super) struct Section<'a> {
     /// Empty at the top of the file.

@@ -8,7 +8,7 @@ use shardwright_ir::{Error, Graph, Layout, NodePlan, Output, Phase, Plan, Route,
 use shardwright_passes::node_seconds;
 
 use super::World;
-use crate::team::lock;
+use crate::panics::lock;
 
 /// One strategy of an op, priced from where its operands are.
 #[derive(Clone, Debug)]

@@ -3,15 +3,15 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shardwright_comm::Hop;
+use shardwright_cpu::{Call, Cpu, Extent, Scratch, View};
 use shardwright_ir::{DType, Layout, Mesh, Move, Op, Step, Tensor, TensorType};
 use shardwright_passes::is_widened;
 
 use super::DistributedTensor;
 use crate::Error;
 use crate::convert::{Local, Remote};
-use crate::copy::Extent;
-use crate::cpu::{Call, Cpu, Scratch, View};
-use crate::team::{lock, on_every_rank};
+use crate::panics::lock;
+use crate::team::on_every_rank;
 use crate::threads::{Board, Threads};
 
 /// One rank's side of a collective.

@@ -14,8 +14,8 @@ use super::verdict::Verdict;
 use super::{Lanes, PROGRESS_EVERY, Peers};
 use crate::error::Halt;
 use crate::load::Slice;
+use crate::panics::panicked;
 use crate::rank::{Device, Frame, Slot};
-use crate::team::panicked;
 use crate::wait::Patience;
 
 /// The most of a weight that is in the host's memory at a time.
@@ -124,7 +124,7 @@ impl Card {
             earlier: &frame.earlier,
             seed: turn.seed,
             key: &key,
-            rule: turn.rule.for_gpu(),
+            rule: gpu_rule(turn.rule),
         });
         let (mut received, mut issued) = (0, 0);
         for Task { work, lane, .. } in self.tasks.all.iter_mut().filter(|task| frame.includes(task.when)) {
@@ -251,4 +251,9 @@ impl Drop for Joined {
             std::mem::forget((peers, card));
         }
     }
+}
+
+fn gpu_rule(rule: shardwright_cpu::Rule) -> shardwright_cuda::kernels::Rule {
+    let shardwright_cpu::Rule { learning_rate, betas, epsilon, weight_decay, clip, loss_scale, corrections } = rule;
+    shardwright_cuda::kernels::Rule { learning_rate, betas, epsilon, weight_decay, clip, loss_scale, corrections }
 }

@@ -12,7 +12,7 @@ use shardwright_ir::{DType, Error, Reduction};
 
 use super::{Peers, Trade};
 use crate::error::Halt;
-use crate::team::lock;
+use crate::panics::lock;
 use crate::threads::Board;
 
 /// The room of both streams for terms that come from another GPU. Longer ones come in rounds.

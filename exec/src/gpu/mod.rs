@@ -28,8 +28,9 @@ use self::verdict::Verdict;
 use crate::convert::Remote;
 use crate::error::Halt;
 use crate::job::{Job, Limits};
+use crate::panics::lock;
 use crate::rank::{Frame, Rank};
-use crate::team::{lock, on_every_rank};
+use crate::team::on_every_rank;
 use crate::threads::Board;
 use crate::{Error, load};
 

@@ -13,7 +13,7 @@ use shardwright_ir::Error;
 
 use crate::error::Halt;
 use crate::job::{Job, die, seconds};
-use crate::team::lock;
+use crate::panics::lock;
 use crate::threads::Board;
 
 pub(super) const TIMEOUT: &str = "SHARDWRIGHT_GPU_TIMEOUT";

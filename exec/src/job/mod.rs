@@ -30,8 +30,12 @@ pub(crate) use self::watchdog::{Limits, TIMEOUT, die, seconds};
 pub(crate) use self::wire::Part;
 use self::wire::Wire;
 use crate::Error;
-use crate::team::{lock, panicked};
+use crate::panics::{lock, panicked};
 use crate::wait::Patience;
+
+/// Whether this build has the feature `mpi`.
+#[doc(hidden)]
+pub const HAS_MPI: bool = cfg!(feature = "mpi");
 
 /// The way out of a build without MPI.
 #[doc(hidden)]

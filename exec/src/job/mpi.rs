@@ -18,7 +18,7 @@ use mpi::traits::Communicator;
 use shardwright_ir::Error;
 
 use super::wire::{Part, Wait, Wire};
-use crate::team::lock;
+use crate::panics::lock;
 
 const DATA: c_int = 0;
 const NOTE: c_int = 1;

@@ -17,7 +17,7 @@ use shardwright_ir::Error;
 
 use super::system;
 use super::wire::Wire;
-use crate::team::lock;
+use crate::panics::lock;
 
 pub(crate) const TIMEOUT: &str = "SHARDWRIGHT_TIMEOUT";
 const BUSY_TIMEOUT: &str = "SHARDWRIGHT_BUSY_TIMEOUT";

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use memmap2::MmapMut;
+use shardwright_cpu::{Backward, Call, Cpu, Draw, MAX_GRADIENTS, Scratch, Update, floats};
 use shardwright_ir::{Error, Move, Op, Optimizer, TensorType, ValueId};
 use shardwright_passes::{Action, Instruction, Program, When};
 
@@ -10,7 +11,6 @@ use super::carve::Rest;
 use super::{Device, Frame, Slot, is_first_holder};
 use crate::communicator::Communicator;
 use crate::convert::{Local, Remote};
-use crate::cpu::{Backward, Call, Cpu, Draw, MAX_GRADIENTS, Scratch, Update, floats};
 use crate::error::Halt;
 use crate::load::Slice;
 

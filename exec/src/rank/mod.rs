@@ -5,12 +5,12 @@ mod host;
 
 use std::ops::Range;
 
+use shardwright_cpu::{Extent, Key, Rule, View};
 use shardwright_ir::{DType, Error, Layout, Mesh, Shape, Tensor};
 use shardwright_passes::{Buffer, Program, Source, When};
 
 pub(crate) use self::host::Host;
-use crate::copy::{Extent, Transfer};
-use crate::cpu::{Key, Rule, View};
+use crate::copy::Transfer;
 use crate::error::Halt;
 
 /// This rank's shard of a buffer.
@@ -102,7 +102,7 @@ pub(crate) trait Device: Send {
 
     /// Chooses the instruction set, if it is a CPU.
     #[cfg(test)]
-    fn choose(&mut self, _cpu: crate::cpu::Cpu) {}
+    fn choose(&mut self, _cpu: shardwright_cpu::Cpu) {}
 }
 
 pub(crate) struct Rank {

@@ -6,13 +6,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use shardwright_cpu::{Key, floats};
 use shardwright_ir::{self as ir, DType, Layout, Mesh, Tensor, TensorType, Weights};
 use shardwright_passes::{Program, Source, TrainingStep};
 
 pub use self::settings::{Counters, Held, Hyperparameters, StepOutcome};
 use crate::assembly::Assembly;
 use crate::copy::Transfer;
-use crate::cpu::{Key, Rule, floats};
 use crate::rank::{Turn, is_first_holder};
 use crate::team::Team;
 use crate::{Error, load};
@@ -126,7 +126,7 @@ impl Trainer {
         settings::not_negative("the count", count)?;
         let (scale, share) =
             (self.counters.scale(self.step.scales_loss), if count > 0.0 { 1.0 / f64::from(count) } else { 0.0 });
-        let rule = Rule::new(settings, scale, self.counters.updates.saturating_add(1));
+        let rule = settings.rule(scale, self.counters.updates.saturating_add(1));
         let (seed, key) =
             ((f64::from(scale) * share) as f32, Key::default().with(settings.seed).with(self.counters.steps));
         let mut sum = 0.0;

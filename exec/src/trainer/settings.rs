@@ -1,5 +1,6 @@
 //! What a training step takes and gives, beside its data.
 
+use shardwright_cpu::Rule;
 use shardwright_ir::{Error, Optimizer};
 
 /// The loss scale that f16 training starts with, and the steps without overflow after which it doubles. Both are those
@@ -30,6 +31,14 @@ impl Hyperparameters {
     pub fn new(optimizer: Optimizer) -> Self {
         let weight_decay = if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 };
         Self { learning_rate: 1e-3, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay, clip: None, seed: 0 }
+    }
+
+    /// The numbers for the update with this number, from 1.
+    pub(super) fn rule(&self, loss_scale: f32, update: u64) -> Rule {
+        let Self { learning_rate, betas, epsilon, weight_decay, clip, .. } = *self;
+        let [mean, square] = betas.map(|beta| 1.0 / (1.0 - f64::from(beta).powf(update as f64)));
+        let corrections = [mean as f32, square.sqrt() as f32];
+        Rule { learning_rate, betas, epsilon, weight_decay, clip, loss_scale, corrections }
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shardwright_comm::Cluster;
+use shardwright_cpu::Cpu;
 use shardwright_ir::{
     Binary, Builder, DType, Error, GradientPlan, Graph, Layout, Mask, NodePlan, Optimizer, Plan, Reduction, Route,
     Tensor, Training, Unary,
@@ -12,7 +13,6 @@ use shardwright_ir::{
 use shardwright_passes::{Flow, Program};
 
 use super::{Held, Hyperparameters, Trainer};
-use crate::cpu::Cpu;
 
 const TOKENS: usize = 41;
 const WIDTH: usize = 36;

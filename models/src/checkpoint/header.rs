@@ -5,11 +5,13 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use serde::Deserialize;
+use shardwright_base::ensure;
+use shardwright_base::files;
 use shardwright_ir::DType;
 
 use super::Naming;
-use crate::error::{Error, Result, ensure};
-use crate::json::{self, Fields};
+use crate::error::{Error, Result};
+use crate::json::Fields;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -33,11 +35,11 @@ struct Stored {
 
 /// Opens a file, and lists its tensors in their stored order, under the names that `naming` gives.
 pub(super) fn open(path: &Path, naming: Naming<'_>) -> Result<(File, Vec<(String, Entry)>)> {
-    let (mut file, length) = json::open(path)?;
-    let (shown, unreadable) = (path.display(), |error| Error::unreadable(path, &error));
+    let (mut file, length) = files::open_regular(path)?;
+    let (shown, unreadable) = (path.display(), |error| shardwright_base::Error::unreadable(path, &error));
     let mut start = Vec::new();
     (&file).take(32).read_to_end(&mut start).map_err(unreadable)?;
-    json::refuse_pointer(path, &start)?;
+    files::refuse_lfs_pointer(path, &start)?;
     let is_foreign = start.starts_with(b"PK\x03\x04") && start.get(8) != Some(&b'{') || start.starts_with(b"\x93NUMPY");
     ensure!(!is_foreign, "{shown} is a file of NumPy's or PyTorch's, and not a safetensors file";
         "load it in Python, and write it with safetensors.numpy.save_file or safetensors.torch.save_file");

@@ -3,15 +3,18 @@
 mod header;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::{fmt, io};
 
+use shardwright_base::ensure;
+use shardwright_base::files::read_at;
+use shardwright_base::files::stays_inside;
 use shardwright_ir::{DType, Graph, Tensor, Weights};
 
 use self::header::Entry;
-use crate::error::{Error, Result, ensure};
-use crate::files::{Files, stays_inside};
+use crate::error::{Error, Result};
+use crate::files::Files;
 use crate::json::Fields;
 
 const SINGLE: &str = "model.safetensors";
@@ -195,20 +198,4 @@ fn summary(kind: &str, names: &[String]) -> String {
     let lines: String = names.iter().take(SHOWN).map(|name| format!("\n    {name}")).collect();
     let rest = if names.len() > SHOWN { format!("\n    and {} more", names.len() - SHOWN) } else { String::new() };
     format!("\n  {} {kind}:{lines}{rest}", names.len())
-}
-
-#[cfg(unix)]
-pub(crate) fn read_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-#[cfg(windows)]
-pub(crate) fn read_at(file: &File, mut out: &mut [u8], mut offset: u64) -> io::Result<()> {
-    while !out.is_empty() {
-        match std::os::windows::fs::FileExt::seek_read(file, out, offset)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => (out, offset) = (&mut out[count..], offset + count as u64),
-        }
-    }
-    Ok(())
 }

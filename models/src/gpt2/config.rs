@@ -1,10 +1,12 @@
 //! Reads a GPT-2 `config.json`, with transformers' defaults.
 
+use shardwright_base::ensure;
+
 use super::Gpt2;
 use crate::config::{
     MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_slips, size, stored_type,
 };
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::json::Fields;
 use crate::rotary::MAX_POSITIONS;
 

@@ -1,12 +1,13 @@
 //! Reads a `config.json`, with the defaults that transformers gives each family.
 
+use shardwright_base::ensure;
 use shardwright_ir::Mask;
 
 use super::{Family, Llama};
 use crate::config::{
     MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_slips, size, stored_type,
 };
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::json::Fields;
 use crate::rotary::{MAX_POSITIONS, Rotary};
 

@@ -1,8 +1,10 @@
 //! Reads timm's `config.json`, which names an architecture and may change its arguments.
 
+use shardwright_base::ensure;
+
 use super::{ResNet, Stem};
 use crate::config::size;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::json::{Fields, brief};
 
 // Several times the largest in timm.

@@ -4,9 +4,10 @@ mod config;
 
 use std::collections::BTreeMap;
 
+use shardwright_base::ensure;
 use shardwright_ir::{Binary, Builder, DType, Graph, Pooling, Unary, ValueId, Window};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::{Checkpoint, Dim, InputSpec};
 
 /// What comes before the first pooling.

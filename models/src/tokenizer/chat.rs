@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use minijinja::{Environment, ErrorKind, context};
 use serde_json::Value;
 
+use shardwright_base::files::read_model_text;
+
 use crate::error::{Error, Result};
 use crate::files::Files;
-use crate::json::{Fields, read_text};
+use crate::json::Fields;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 const SPECIAL_TOKENS: [&str; 7] =
@@ -48,7 +50,7 @@ fn template(files: &Files, config: &Fields) -> Result<String> {
     // The file wins, as in transformers, but a model that already has a template is not worth a wait for the Hub.
     let file = if inline.is_some() { files.local(TEMPLATE_FILE) } else { files.optional(TEMPLATE_FILE)? };
     match (file, inline) {
-        (Some(path), _) => read_text(&path),
+        (Some(path), _) => Ok(read_model_text(&path)?),
         (None, Some(template)) => Ok(template.to_owned()),
         (None, None) => Err(files.missing("chat template", "give a plain prompt, or use the model's Instruct version")),
     }

@@ -10,9 +10,10 @@ use std::sync::Arc;
 use serde::de::IgnoredAny;
 
 pub use self::stream::TextStream;
+use shardwright_base::files::read_model_text;
+
 use crate::error::{Error, Result};
 use crate::files::Files;
-use crate::json::read_text;
 
 /// A model's tokenizer. Clones share it.
 #[derive(Clone)]
@@ -27,7 +28,7 @@ impl Tokenizer {
     pub(crate) fn open(files: &Files, vocabulary: usize) -> Result<Self> {
         let help = "transformers writes one: `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`";
         let path = files.required("tokenizer.json", help)?;
-        let text = read_text(&path)?;
+        let text = read_model_text(&path)?;
         let invalid = |error: &dyn fmt::Display| {
             Error::bad(format!("{} is not a valid tokenizer: {error}", path.display()))
                 .help("delete it, and download or copy it again")

@@ -12,13 +12,13 @@ mod time;
 
 use std::path::Path;
 
+use shardwright_base::files::write_whole;
 use shardwright_comm::{format_bytes, format_seconds};
 
 use self::svg::escape;
 use super::Explanation;
 use super::ledger::Ledger;
 use super::text::share;
-use crate::files::write_whole;
 use crate::{Error, Planned};
 
 /// Should a name ever escape its escaping, the browser still runs and fetches nothing.

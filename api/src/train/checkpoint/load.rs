@@ -7,12 +7,12 @@ use std::sync::{Mutex, PoisonError};
 
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-use shardwright_exec::Job;
+use shardwright_exec::{Job, together};
 use shardwright_ir::{self as ir, DType, Graph, Optimizer, Weights};
 
 use super::manifest::{self, Manifest, Piece, RESTORE, RankFile, Run, Sharded};
 use super::{key, rank_file, shards_folder};
-use crate::{Error, job};
+use crate::Error;
 
 /// Fields of a config that say how it was saved or is to be used, and not what the model computes.
 const INCIDENTAL: [&str; 8] = [
@@ -45,9 +45,9 @@ impl Stored {
         let job = Job::current()?;
         let is_own = |file| job.is_none_or(|job| job.local_ranks()[file % job.local_ranks().len()] == job.rank());
         let opened = Self::open_checking(path, is_own);
-        job::gather("checkpoint", opened.as_ref().map(drop).map_err(Clone::clone))?;
+        together::gather("checkpoint", opened.as_ref().map(drop).map_err(Clone::clone))?;
         let stored = opened?;
-        job::agree("checkpoint", &stored.manifest.files).map(|()| stored)
+        together::agree("checkpoint", &stored.manifest.files).map(|()| stored)
     }
 
     fn open_checking(path: &Path, is_own: impl Fn(usize) -> bool) -> Result<Self, Error> {

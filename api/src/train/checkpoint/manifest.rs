@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use shardwright_base::files::read_text;
+
 use crate::Error;
-use crate::files::read_text;
 
 pub(super) const NAME: &str = "checkpoint.json";
 const FORMAT: &str = "shardwright-checkpoint";

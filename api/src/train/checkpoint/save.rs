@@ -6,14 +6,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use shardwright_exec::Job;
+use shardwright_base::folder::{Folder, names, sync};
+use shardwright_exec::{Job, together};
 use shardwright_ir::Shard;
 
 use super::manifest::{self, Manifest, Piece, RankFile, Run, Sharded};
 use super::{SHARDS, rank_file, shards_folder};
-use crate::folder::{Folder, names, sync};
 use crate::train::tensors::TensorFile;
-use crate::{Error, ErrorKind, job};
+use crate::{Error, ErrorKind};
 
 /// What is saved: f32 tensors, of which each rank holds a shard.
 pub(in crate::train) trait Source {
@@ -45,7 +45,7 @@ impl Saver {
     pub(in crate::train) fn claim(path: &Path) -> Result<Self, Error> {
         const HELP: &str = "give --save a new or empty folder";
         let mut saver = Self { path: path.to_owned(), claim: None, generation: None };
-        saver.generation = job::once("folder to save to", || {
+        saver.generation = together::once("folder to save to", || {
             let folder = saver.claim.insert(Folder::claim(path, "--save")?);
             let names = names(path).map_err(|error| folder.failure(&error))?;
             if names.iter().any(|name| name == manifest::NAME) {
@@ -70,7 +70,7 @@ impl Saver {
                 Error::bad(format!("cannot write to rank 0's {}: {error}", self.path.display()))
                     .help("give --save a folder that all hosts share")
             });
-        job::gather("folder to save to", written).map(drop)
+        together::gather("folder to save to", written).map(drop)
     }
 
     pub(in crate::train) fn path(&self) -> &Path {
@@ -91,7 +91,7 @@ impl Saver {
 
     /// Makes the folder of the first generation from this one on that has none.
     fn begin(&self, mut generation: u64) -> Result<u64, Error> {
-        job::once("start of a save", || {
+        together::once("start of a save", || {
             while shards_folder(&self.path, generation).symlink_metadata().is_ok() {
                 generation = generation.wrapping_add(1);
             }
@@ -131,14 +131,14 @@ impl Saver {
         let held = Job::current()?.map_or(0..source.ranks(), |job| job.rank()..job.rank() + 1);
         let written = held.map(write_rank).collect::<io::Result<Vec<_>>>().map_err(|error| self.failure(&error));
         let mut files = Vec::new();
-        for ((file, offsets), pieces) in job::gather("saved shards", written)?.into_iter().flatten().zip(pieces) {
+        for ((file, offsets), pieces) in together::gather("saved shards", written)?.into_iter().flatten().zip(pieces) {
             files.push(file);
             for ((tensor, piece), offset) in pieces.into_iter().zip(offsets) {
                 tensors.entry(keys[tensor].clone()).and_modify(|tensor| tensor.shards.push(Piece { offset, ..piece }));
             }
         }
         let manifest = Manifest { run, generation, files, tensors };
-        job::once("end of a save", || self.commit(&shards, &manifest).map_err(|error| self.failure(&error)))?;
+        together::once("end of a save", || self.commit(&shards, &manifest).map_err(|error| self.failure(&error)))?;
         Ok(generation)
     }
 

@@ -88,7 +88,7 @@ fn a_save_that_fails_part_way_leaves_the_last_one_and_nothing_else() {
     let error = Spread::new(vec![3.0, f32::NAN], &[2], "(a)", "a=2").save(folder.path()).unwrap_err();
     assert!(error.to_string().contains("`weight/w` is no longer finite"), "{error}");
     assert_eq!(load(&Stored::open(folder.path()).unwrap(), 0, 2).unwrap(), [1.0, 2.0]);
-    assert_eq!(crate::folder::names(folder.path()).unwrap(), ["checkpoint.json", "shards-1"]);
+    assert_eq!(shardwright_base::folder::names(folder.path()).unwrap(), ["checkpoint.json", "shards-1"]);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use shardwright_ir::Error;
 
 pub(super) use self::rendezvous::{JOB, Place};
 use super::wire::{Part, Wait, Wire};
-use crate::team::lock;
+use crate::panics::lock;
 
 const DATA: usize = 0;
 const NOTE: usize = 1;

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::json;
 use shardwright::ir::{Mesh, Op, Phase, Recompute};
 use shardwright::{Cluster, Model, Options, Program, Progress, Recipe, Style, TrainOptions, ZeroStage};
+use shardwright_base::parallel;
 
 /// A row of `training_runs.csv`. A blank is unknown.
 #[derive(Clone, Deserialize)]
@@ -187,15 +187,5 @@ pub(crate) fn load(folder: &Path, constants: &str) -> Result<Vec<Planned>> {
 
 /// `work` of each item, in order.
 pub(crate) fn on_all_cores<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
-    let (cores, work) = (thread::available_parallelism().map_or(1, usize::from), &work);
-    let mut shares = thread::scope(|scope| {
-        let start =
-            |core| scope.spawn(move || items.iter().skip(core).step_by(cores).map(work).collect::<Result<Vec<R>>>());
-        let threads: Vec<_> = (0..cores).map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| Ok(thread.join().map_err(|_| anyhow!("a thread panicked"))??.into_iter()))
-            .collect::<Result<Vec<_>>>()
-    })?;
-    Ok((0..items.len()).filter_map(|index| shares[index % cores].next()).collect())
+    parallel::map(items, None, work).into_iter().collect()
 }

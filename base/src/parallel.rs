@@ -1,0 +1,50 @@
+//! Independent jobs on several threads.
+
+use rayon::ThreadPoolBuilder;
+use rayon::iter::{IndexedParallelIterator, IntoParallelRefIterator, ParallelIterator};
+
+/// The cores that this process may use.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// `work` of each job, in the jobs' order, on at most so many threads. The default is one a core.
+///
+/// The threads end with the call. Those of rayon's global pool would be missing from a child that Python forks, which
+/// would then wait for them for ever. If no thread can start, the caller does all the work.
+pub fn map<J: Sync, R: Send>(jobs: &[J], threads: Option<usize>, work: impl Fn(&J) -> R + Sync) -> Vec<R> {
+    let threads = threads.unwrap_or_else(cores).min(jobs.len());
+    let on_this_thread = || jobs.iter().map(&work).collect();
+    if threads <= 1 {
+        return on_this_thread();
+    }
+    // Jobs differ widely in length, so each can be stolen alone.
+    let on_the_pool = || jobs.par_iter().with_max_len(1).map(&work).collect();
+    let builder = ThreadPoolBuilder::new().num_threads(threads);
+    let results = builder.build_scoped(|thread| thread.run(), |pool| pool.install(on_the_pool));
+    results.unwrap_or_else(|_| on_this_thread())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::thread;
+
+    use super::map;
+
+    #[test]
+    fn results_keep_the_order_of_the_jobs_on_any_number_of_threads() {
+        let jobs: Vec<usize> = (0..100).collect();
+        let squares: Vec<usize> = jobs.iter().map(|job| job * job).collect();
+        for threads in [None, Some(0), Some(1), Some(3), Some(1000)] {
+            assert_eq!(map(&jobs, threads, |job| job * job), squares);
+        }
+    }
+
+    #[test]
+    fn no_more_threads_work_than_are_allowed() {
+        let workers = |threads| HashSet::<_>::from_iter(map(&[(); 64], Some(threads), |()| thread::current().id()));
+        assert_eq!(workers(1), HashSet::from([thread::current().id()]));
+        assert!(workers(2).len() <= 2);
+    }
+}

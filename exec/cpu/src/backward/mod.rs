@@ -1,0 +1,102 @@
+//! The backward of every op, on one rank's shards.
+//!
+//! A kernel writes every element of its gradients. Where ranks read the same operand for different work, each gets
+//! its own term, and the program adds those up.
+
+mod attention;
+mod matmul;
+mod movement;
+mod pointwise;
+mod rowwise;
+
+use shardwright_ir::{Error, Op, Reduction, TensorType};
+
+use super::lanes::Lanes;
+use super::{Draw, Scratch, View, dropout, loss, no_kernel};
+
+/// The most gradients that one kernel gives.
+pub const MAX_GRADIENTS: usize = 3;
+
+/// An op's backward and its tensors. The gradients' bytes are passed apart, since they are written.
+pub struct Backward<'a> {
+    /// The op.
+    pub op: &'a Op,
+    /// The types of the operands, and then of the result.
+    pub types: &'a [TensorType],
+    /// The result's gradient.
+    pub incoming: View<'a>,
+    /// The tensor at a position of `types`, if it was saved.
+    pub saved: &'a dyn Fn(usize) -> Option<View<'a>>,
+    /// The operand that each gradient belongs to.
+    pub wanted: &'a [usize],
+    /// The shard of the first gradient.
+    pub first: View<'a>,
+    /// What its dropout masks were drawn from.
+    pub draw: Option<Draw<'a>>,
+}
+
+impl<'a> Backward<'a> {
+    fn tensor(&self, position: usize) -> Result<View<'a>, Error> {
+        (self.saved)(position).ok_or_else(|| Error::new(format!("its tensor {position} was not saved")))
+    }
+
+    fn result(&self) -> Result<View<'a>, Error> {
+        self.tensor(self.types.len() - 1)
+    }
+
+    /// The gradients by their operand's position, set to zero. Those that are not wanted are empty.
+    fn by_operand<'b>(&self, outs: [&'b mut [f32]; MAX_GRADIENTS]) -> [&'b mut [f32]; MAX_GRADIENTS] {
+        let mut placed: [&mut [f32]; MAX_GRADIENTS] = Default::default();
+        for (&operand, out) in self.wanted.iter().zip(outs) {
+            out.fill(0.0);
+            placed[operand] = out;
+        }
+        placed
+    }
+}
+
+pub(super) fn run<L: Lanes>(
+    lanes: L,
+    call: &Backward<'_>,
+    outs: [&mut [f32]; MAX_GRADIENTS],
+    scratch: &mut Scratch,
+) -> Result<(), Error> {
+    let (incoming, operand) = (&call.incoming, call.wanted[0]);
+    // A rank that holds none of the result adds nothing to any gradient.
+    if incoming.bytes.is_empty() || outs.iter().all(|out| out.is_empty()) {
+        outs.into_iter().for_each(|out| out.fill(0.0));
+        return Ok(());
+    }
+    match *call.op {
+        Op::Norm { centred, epsilon, .. } => {
+            return rowwise::norm(lanes, call, centred, epsilon.get(), call.by_operand(outs));
+        }
+        Op::Attention { .. } => return attention::run(lanes, call, call.by_operand(outs), scratch),
+        _ => {}
+    }
+    let [out, ..] = outs;
+    match *call.op {
+        Op::Unary(function) => pointwise::unary(lanes, call, function, out)?,
+        Op::Binary(function) => pointwise::binary(lanes, call, function, out)?,
+        Op::MatMul { beta, .. } if operand == 2 => pointwise::scaled(lanes, call, beta.get(), out),
+        Op::MatMul { transposed, alpha, .. } => matmul::run(lanes, call, transposed, alpha.get(), out, scratch)?,
+        Op::Reduce { reduction: Reduction::Sum, mean, ref dims, .. } => rowwise::sum(call, mean, dims, out),
+        Op::Reduce { ref dims, .. } => rowwise::extreme(call, dims, out)?,
+        Op::Softmax { dim, .. } => rowwise::softmax(lanes, call, dim, out)?,
+        Op::Transpose { ref order, .. } => movement::transpose(incoming, order, out),
+        Op::Slice { dim, start, .. } => movement::slice(call, dim, start, out),
+        Op::Concat { dim, .. } => movement::concat(call, dim, out),
+        Op::Embedding | Op::Select => movement::scatter(call, out)?,
+        Op::Rotary { ref frequencies, scale, .. } => {
+            let (positions, back) = (call.tensor(1)?.elements(), [-scale.get(), scale.get()]);
+            super::rowwise::rotary(lanes, incoming, positions, frequencies, back, out);
+        }
+        Op::Dropout { rate, .. } => dropout::run(lanes, incoming, call.draw, rate.get(), out),
+        Op::CrossEntropy => {
+            let rows = loss::Rows::new([call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.tensor(3)?]);
+            rows.gradient(lanes, incoming.elements(), out)?;
+        }
+        ref other => return Err(no_kernel(other)),
+    }
+    Ok(())
+}

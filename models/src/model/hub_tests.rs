@@ -1,0 +1,59 @@
+//! Which files a model asks the Hub for, against the mock.
+
+use std::ffi::OsString;
+use std::fs;
+use std::sync::Arc;
+
+use shardwright_hub::{Repo, Settings};
+use shardwright_mock_hub::{COMMIT, Mock};
+use tempfile::TempDir;
+
+use crate::files::Files;
+use crate::{Model, Progress};
+
+fn open(hub: &Mock, cache: &TempDir) -> Model {
+    let variable = |name: &str| match name {
+        "HF_ENDPOINT" => Some(OsString::from(hub.endpoint())),
+        "HF_HUB_CACHE" => Some(cache.path().into()),
+        _ => None,
+    };
+    let settings = Settings::new(variable, Some(cache.path())).unwrap();
+    let repo = Repo::new(settings, "org/tiny", "main", Progress::default());
+    Model::from_files("org/tiny", Files::Hub(Arc::new(repo))).unwrap()
+}
+
+#[test]
+fn opening_a_model_fetches_only_its_config() {
+    let (hub, cache) = (Mock::serving("llama3"), TempDir::new().unwrap());
+    open(&hub, &cache);
+    let snapshot = cache.path().join("models--org--tiny/snapshots").join(COMMIT);
+    assert_eq!(shardwright_base::files::list(&snapshot), ["config.json"]);
+}
+
+#[test]
+fn a_cached_model_makes_no_request() {
+    for fixture in ["llama3", "mistral"] {
+        let (hub, cache) = (Mock::serving(fixture), TempDir::new().unwrap());
+        let everything = || {
+            let model = open(&hub, &cache);
+            model.checkpoint().unwrap();
+            (model.end_tokens().unwrap(), model.tokenizer().and_then(|tokenizer| tokenizer.encode_chat("Hi")))
+        };
+        let first = everything();
+        assert_eq!(first.1.is_ok(), fixture == "llama3");
+        assert!(!hub.requests().is_empty());
+        assert_eq!(everything(), first);
+        assert_eq!(hub.requests().len(), 0, "{fixture}");
+    }
+}
+
+#[test]
+fn pythons_listing_of_a_commit_says_which_files_it_lacks() {
+    let (hub, cache) = (Mock::serving("qwen3"), TempDir::new().unwrap());
+    let model = open(&hub, &cache);
+    let trees = cache.path().join("models--org--tiny/trees");
+    fs::create_dir(&trees).unwrap();
+    fs::write(trees.join(format!("{COMMIT}.json")), r#"{"files": {"config.json": {}}}"#).unwrap();
+    hub.requests();
+    assert!(model.end_tokens().unwrap().is_empty() && hub.requests().is_empty());
+}
