@@ -1,10 +1,11 @@
-//! What the workflows do differently as one rank of a job. Each function also serves a process that is alone.
+//! Whether the ranks that a workflow needs can run here, in a job or in a process that is alone.
 
-use shardwright_comm::Cluster;
-use shardwright_exec::{Job, together};
-use shardwright_models::{Checkpoint, Model};
+use shardwright_comm::{Cluster, format_bytes};
+use shardwright_exec::{Job, Session};
+use shardwright_ir::Weights;
+use shardwright_passes::Program;
 
-use crate::{Error, Options, PlanFile, Planned, machine};
+use crate::{Error, ErrorKind, machine};
 
 /// Fails in a job, for work that is made of threads.
 pub(crate) fn check_alone(work: &str) -> Result<(), Error> {
@@ -26,18 +27,19 @@ pub(crate) fn check_ranks(cluster: &Cluster) -> Result<(), Error> {
         .help(format!("plan for {started} ranks, or launch with -n {planned}")))
 }
 
-/// The plan that `search` finds, which must be the same on every rank.
-///
-/// A search always is, unless a time limit cuts it short. Then only the first rank searches.
-pub(crate) fn common_plan(
-    model: &Model,
-    options: &Options,
-    checkpoint: Option<&Checkpoint>,
-    search: impl FnOnce() -> Result<Planned, Error>,
-) -> Result<Planned, Error> {
-    if options.time_limit.is_none() || Job::current()?.is_none() {
-        return search();
+pub(crate) fn start(program: &Program, weights: &dyn Weights) -> Result<Session, Error> {
+    check_room(program)?;
+    Ok(Session::new(program, weights)?)
+}
+
+/// Refuses ranks that would not fit this machine together, which would otherwise be killed with no word of why.
+pub(crate) fn check_room(program: &Program) -> Result<(), Error> {
+    let here = Job::current()?.map_or(program.mesh().ranks(), |job| job.local_ranks().len());
+    let (ranks, each, available) = (here, program.memory().peak, machine::memory());
+    if program.is_for_cpu() && each.saturating_mul(ranks as u64) > available {
+        let (each, available) = (format_bytes(each), format_bytes(available));
+        let cause = format!("{ranks} x {each} of ranks do not fit this machine's {available}");
+        return Err(Error::new(ErrorKind::NoFit, cause).help("use a smaller model, or a lower --memory"));
     }
-    let text = together::once("search with a time limit", || Ok(search()?.to_file().to_json()))?;
-    PlanFile::from_json(&text)?.for_model(model, checkpoint)
+    Ok(())
 }

@@ -20,64 +20,55 @@
 mod calibrate;
 mod clusters;
 mod device;
-mod explain;
-mod export;
-mod forward;
 mod generate;
-mod generator;
-mod hints;
+mod inputs;
 mod job;
 mod machine;
 mod options;
 mod partition;
+mod plan;
 mod plan_file;
 mod planned;
-mod planning;
-mod report;
 mod run;
 mod seeded;
-mod target;
-mod tensors;
-mod torch;
 mod train;
-mod train_options;
 mod verify;
-mod workload;
 
 pub use calibrate::calibrate;
 pub use clusters::{open_cluster, save_cluster};
 pub use device::Device;
-pub use explain::{
-    Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
-    Obstacle, Why,
-};
-pub use export::Framework;
-pub use generate::{Generated, Generation, Sequence, generate};
-pub use generator::Generator;
-pub use hints::{Hints, Style};
+pub use generate::{Generated, Generation, Generator, Sequence, generate};
 #[doc(hidden)]
 pub use machine::cluster as this_machine;
-pub use options::{Options, SearchProgress};
+pub use options::Options;
 pub use partition::{LoadedRank, Partition, Partitioned, load_partition, partition};
+pub use plan::{plan, plan_graph};
 pub use plan_file::PlanFile;
 pub use planned::Planned;
-pub use planning::{plan, plan_graph};
-pub use report::{AxisReport, HintReport, PhaseReport, RecipeReport, Report, TargetReport, TrainingReport};
 pub use run::{Ran, Runner, run};
 pub use seeded::SeededWeights;
-pub use shardwright_base::{Error, ErrorKind};
-pub use shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes};
-pub use shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOutcome, Trainer, eager};
 pub use shardwright_ir as ir;
 #[cfg(unix)]
+#[doc(inline)]
 pub use shardwright_launch::{Backend, Launch, launch, relay};
-pub use shardwright_models::{Dim, InputSpec, Model, Progress, Recipe};
-pub use shardwright_passes::{Pass, Program};
-pub use target::Target;
-pub use tensors::{Tensors, load_tensors, save_tensors};
 pub use train::{TrainEvent, TrainSettings, TrainStep, Trained, train};
-pub use train_options::{TrainOptions, ZeroStage};
 pub use verify::{Verified, verify};
+#[doc(inline)]
+pub use {
+    shardwright_base::{Error, ErrorKind},
+    shardwright_comm::{Cluster, format_bytes, format_seconds, parse_bytes},
+    shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOutcome, Trainer, eager},
+    shardwright_models::{Dim, InputSpec, Model, Progress, Recipe},
+    shardwright_passes::{Pass, Program},
+    shardwright_planner::{HintReport, Hints, RecipeReport, SearchProgress, Style, inputs::Tensors},
+    shardwright_report::{
+        Alternative, AxisReport, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime,
+        ModuleCost, Obstacle, PhaseReport, Report, TargetReport, TrainingReport, Why,
+    },
+    shardwright_search::{TrainOptions, ZeroStage},
+    shardwright_store::{load_tensors, save_tensors},
+    shardwright_targets::{Framework, Target},
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

@@ -1,7 +1,6 @@
 //! What to plan for.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -9,29 +8,9 @@ use std::time::Duration;
 use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
+use shardwright_planner::{Effort, Request, Sizes};
 
-use crate::{Device, Error, Hints, PlanFile, Target, Tensors, TrainOptions, ZeroStage, machine};
-
-/// Told how many of how many meshes a search has tried. The default tells no one.
-#[derive(Clone, Default)]
-pub struct SearchProgress(Option<Arc<dyn Fn(usize, usize) + Send + Sync>>);
-
-impl SearchProgress {
-    /// Reports to a function, from any thread.
-    pub fn new(report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        Self(Some(Arc::new(report)))
-    }
-
-    pub(crate) fn report(&self, done: usize, total: usize) {
-        self.0.iter().for_each(|report| report(done, total));
-    }
-}
-
-impl fmt::Debug for SearchProgress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SearchProgress").finish_non_exhaustive()
-    }
-}
+use crate::{Device, Error, Hints, PlanFile, SearchProgress, Target, Tensors, TrainOptions, machine};
 
 /// The planning flags of the command line. Start from the default, and set what you need.
 #[derive(Clone, Debug, Default)]
@@ -66,6 +45,23 @@ pub struct Options {
     /// A hand-written plan to follow. The search fills in what it leaves open.
     pub recipe: Option<Recipe>,
     /// Styles and marks that the plan must meet. Where they overlap the recipe, they win.
+    ///
+    /// ```
+    /// use shardwright::{Cluster, Model, Options, Progress, Style};
+    ///
+    /// let mut options = Options::default();
+    /// (options.cluster, options.mesh) = (Some(Cluster::preset("h100:4")?), Some("dp=2,tp=2".parse()?));
+    /// options
+    ///     .hints
+    ///     .parallelize_module("model.layers.*.mlp.up_proj", Style::colwise())
+    ///     .parallelize_module("model.layers.*.mlp.down_proj", Style::rowwise())
+    ///     .mark_sharding("lm_head.weight", "(('tp', 'dp'), None)");
+    ///
+    /// let report = shardwright::plan(&Model::open("llama-3.1-8b", Progress::default())?, &options)?.report()?;
+    /// assert_eq!(report.placements["model.layers.7.mlp.down_proj.weight"][1], "S1");
+    /// assert_eq!(report.layouts["lm_head.weight"], "((tp, dp), None)");
+    /// # Ok::<(), shardwright::Error>(())
+    /// ```
     pub hints: Hints,
     /// After this long, settle for the best plan so far.
     pub time_limit: Option<Duration>,
@@ -82,12 +78,40 @@ pub struct Options {
 }
 
 impl Options {
-    pub(crate) fn zero(&self) -> Option<&ZeroStage> {
-        self.train.as_ref().and_then(|train| train.zero.as_ref())
+    /// What the planner is asked for, with "this machine" resolved.
+    pub(crate) fn request(&self) -> Result<Request, Error> {
+        let cluster = self.devices()?;
+        let usual_dtype = if cluster.is_cpu() { DType::F32 } else { DType::Bf16 };
+        Ok(Request {
+            cluster,
+            mesh: self.mesh.clone(),
+            sizes: self.sizes(),
+            dtype: self.dtype.unwrap_or(usual_dtype),
+            memory: self.memory,
+            param_memory: self.param_memory,
+            train: self.train.clone(),
+            recipe: self.recipe,
+            hints: self.hints.clone(),
+            target: self.target,
+            effort: self.effort(),
+        })
+    }
+
+    pub(crate) fn sizes(&self) -> Sizes {
+        Sizes { batch: self.batch, seq: self.seq, max_new_tokens: self.max_new_tokens, dims: self.dims.clone() }
+    }
+
+    pub(crate) fn effort(&self) -> Effort {
+        Effort {
+            time_limit: self.time_limit,
+            threads: self.threads,
+            progress: self.progress.clone(),
+            interrupt: self.interrupt.clone(),
+        }
     }
 
     /// The devices that the plan will use.
-    pub(crate) fn devices(&self) -> Result<Cluster, Error> {
+    fn devices(&self) -> Result<Cluster, Error> {
         let by_mesh = self.mesh.as_ref().map(Mesh::ranks);
         if let (Some(ranks), Some(mesh)) = (self.ranks, &self.mesh)
             && ranks != mesh.ranks()
@@ -113,7 +137,7 @@ impl Options {
     }
 
     /// Fails if a saved plan comes with options that it has already settled.
-    pub(crate) fn check_beside(&self, file: &PlanFile) -> Result<(), Error> {
+    pub(crate) fn check_beside(&self, file: &shardwright_store::PlanFile) -> Result<(), Error> {
         let stored = file.optimizer()?;
         if self.train.is_some() && stored.is_none() {
             return Err(Error::bad("the plan is for inference, and cannot train").help("plan again with --train"));
@@ -154,22 +178,17 @@ impl Options {
     }
 
     /// Fails unless this machine has the device, and the plan will be for that.
-    pub(crate) fn check_runs_here(&self) -> Result<Cluster, Error> {
-        let cluster = self.plan.as_ref().map_or_else(|| self.devices(), |file| file.cluster())?;
+    pub(crate) fn check_runs_here(&self) -> Result<(), Error> {
+        let cluster = self.plan.as_ref().map_or_else(|| self.devices(), |file| file.0.cluster())?;
         self.device.unwrap_or_default().check_runs("the plan", &cluster)?;
-        crate::job::check_ranks(&cluster).map(|()| cluster)
+        crate::job::check_ranks(&cluster)
     }
 
     /// Fails if the plan will train.
     pub(crate) fn check_infers(&self, verb: &str) -> Result<(), Error> {
-        if self.train.is_some() || self.plan.as_ref().map(PlanFile::optimizer).transpose()?.flatten().is_some() {
+        if self.train.is_some() || self.plan.as_ref().map(|file| file.0.optimizer()).transpose()?.flatten().is_some() {
             return Err(Error::bad(format!("a plan that trains cannot {verb}")).help("plan without --train"));
         }
         Ok(())
-    }
-
-    /// The compute type on these devices.
-    pub(crate) fn dtype_on(&self, cluster: &Cluster) -> DType {
-        self.dtype.unwrap_or(if cluster.is_cpu() { DType::F32 } else { DType::Bf16 })
     }
 }

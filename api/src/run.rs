@@ -7,10 +7,13 @@ use shardwright_exec::Session;
 use shardwright_ir::{Tensor, Weights};
 use shardwright_models::Model;
 use shardwright_passes::Program;
+use shardwright_planner::inputs::token_ids;
+use shardwright_planner::{self as planner, Dims};
+use shardwright_report::report;
 
-use crate::forward::{Dims, conform, is_language, token_ids};
-use crate::planned::start;
-use crate::planning::plan_forward;
+use crate::inputs::{conform, is_language};
+use crate::job::start;
+use crate::plan::{common_plan, plan_forward};
 use crate::{Error, Options, Planned, Report, Tensors};
 
 /// The result of [`run`]. Without its outputs, it serialises as the `--json` of `shardwright run`.
@@ -48,36 +51,36 @@ pub fn run(model: &Model, options: &Options, inputs: &Tensors) -> Result<Ran, Er
         return Err(Error::bad(cause).help("give a Hub name or a model's folder; `plan` and `verify` need no weights"));
     }
     // These fail before any weight is fetched.
-    Dims::bind(model, options, Some(inputs))?;
+    Dims::bind(model, &options.sizes(), Some(inputs))?;
     model.is_language_model().then(|| token_ids(inputs, model.vocabulary())).transpose()?;
     let checkpoint = model.checkpoint()?;
     let search = || plan_forward(model, options, Some(inputs), Some(&checkpoint));
-    run_once(&crate::job::common_plan(model, options, Some(&checkpoint), search)?, &checkpoint, inputs)
+    run_once(&common_plan(model, options, Some(&checkpoint), search)?, &checkpoint, inputs)
 }
 
-pub(crate) fn run_once(planned: &Planned, weights: &dyn Weights, inputs: &Tensors) -> Result<Ran, Error> {
-    let mut runner = Runner::new(planned, weights)?;
+pub(crate) fn run_once(planned: &planner::Planned, weights: &dyn Weights, inputs: &Tensors) -> Result<Ran, Error> {
+    let mut runner = Runner::running(planned, &planned.program, weights)?;
     let start = Instant::now();
     let outputs = runner.run(inputs)?;
-    Ok(Ran { outputs, seconds: start.elapsed().as_secs_f64(), plan: planned.report()? })
+    Ok(Ran { outputs, seconds: start.elapsed().as_secs_f64(), plan: report(planned)? })
 }
 
 /// A planned forward pass with its ranks running, for any number of inputs in turn.
 #[derive(Debug)]
 pub struct Runner {
     session: Session,
-    planned: Planned,
+    planned: planner::Planned,
 }
 
 impl Runner {
     /// Starts the ranks of a plan for a plain network or for a graph of your own, with
     /// [`Model::checkpoint`](crate::Model::checkpoint) or other weights.
     pub fn new(planned: &Planned, weights: &dyn Weights) -> Result<Self, Error> {
-        Self::running(planned, &planned.program, weights)
+        Self::running(&planned.0, planned.program(), weights)
     }
 
-    pub(crate) fn running(planned: &Planned, program: &Program, weights: &dyn Weights) -> Result<Self, Error> {
-        if planned.subject.workload.is_some() {
+    pub(crate) fn running(planned: &planner::Planned, program: &Program, weights: &dyn Weights) -> Result<Self, Error> {
+        if planned.task.workload.generates_or_trains() {
             return Err(Error::bad("the plan generates or trains, and is not for one forward pass")
                 .help("use a `Generator` or a `Trainer`, or call `run`"));
         }

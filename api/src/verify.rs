@@ -6,14 +6,15 @@ use shardwright_exec::{Held, Hyperparameters, Trainer};
 use shardwright_ir::{DType, Graph, Mesh, Tensor, Training, Weights};
 use shardwright_models::Model;
 use shardwright_passes::Program;
+use shardwright_planner::inputs::token_ids;
+use shardwright_planner::{GenerationSizes, Planned, TrainingSizes, Workload};
+use shardwright_report::report;
 use shardwright_search::{Candidate, Limits};
 
-use crate::forward::{seeded_inputs, token_ids};
-use crate::planned::check_room;
-use crate::planning::plan_stored;
-use crate::seeded::mix;
-use crate::workload::Workload;
-use crate::{Device, Error, Generator, Options, Planned, Report, Runner, SeededWeights, Tensors};
+use crate::job::check_room;
+use crate::plan::plan_stored;
+use crate::seeded::{mix, seeded_inputs};
+use crate::{Device, Error, Generator, Options, Report, Runner, SeededWeights, Tensors};
 
 /// Every decode step runs the same instructions, so a few stand for all.
 const DECODE_STEPS: usize = 4;
@@ -59,23 +60,26 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
 
     let threads = Cluster::cpu(planned.program.mesh().ranks(), u64::MAX)?;
     let sharded =
-        Program::new(&planned.graph, &planned.plan, if is_on_gpus { &planned.subject.cluster } else { &threads })?;
+        Program::new(&planned.graph, &planned.plan, if is_on_gpus { &planned.task.cluster } else { &threads })?;
     let alone = [Candidate::new(Mesh::new([("tp", 1)])?)];
-    let whole = planned.subject.search(&planned.graph, &threads)?.best(&alone, &Limits::default())?.program;
+    let whole = planned.task.search(&planned.graph, &threads)?.best(&alone, &Limits::default())?.program;
     let given = options.inputs.as_ref();
-    let run = |program| match (planned.subject.workload, planned.plan.training) {
-        (Some(_), Some(_)) if given.is_some() => {
+    let run = |program| match (&planned.task.workload, planned.plan.training) {
+        (Workload::Train(_), _) if given.is_some() => {
             Err(Error::bad("--input conflicts with --train").help("a training step is checked on seeded tokens"))
         }
-        (Some(workload), Some(training)) => gradients(program, weights, workload, training, model.vocabulary()),
-        (Some(workload), None) => logits(&planned, program, weights, workload, model.vocabulary(), given),
-        (None, _) => outputs(&planned, program, weights, given),
+        (&Workload::Train(workload), Some(training)) => {
+            gradients(program, weights, workload, training, model.vocabulary())
+        }
+        (&Workload::Generate(workload), _) => logits(&planned, program, weights, workload, model.vocabulary(), given),
+        _ => outputs(&planned, program, weights, given),
     };
     // One after the other, so that the machine need not hold both.
     let (ours, theirs) = (run(&sharded)?, run(&whole)?);
 
+    let is_language = planned.task.workload.generates_or_trains();
     // A network may well give infinities, as masked scores are.
-    let distance = |a: f32, b: f32| if a == b && planned.subject.workload.is_none() { 0.0 } else { (a - b).abs() };
+    let distance = |a: f32, b: f32| if a == b && !is_language { 0.0 } else { (a - b).abs() };
     let error = |(&a, &b): (&f32, &f32)| Some(distance(a, b)).filter(|error| error.is_finite()).unwrap_or(f32::MAX);
     let max_abs_error = ours.iter().zip(&theirs).map(error).fold(0.0, f32::max);
     // A loss would dwarf its gradients.
@@ -85,7 +89,7 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
         .filter(|logit| logit.is_finite())
         .fold(0.0, |largest, logit| logit.abs().max(largest));
     let tolerance = tolerance.unwrap_or(
-        match planned.subject.workload.map_or_else(|| coarsest(&planned.graph), |workload| workload.dtype) {
+        match planned.task.workload.dtype().filter(|_| is_language).unwrap_or_else(|| coarsest(&planned.graph)) {
             DType::Bf16 => largest / 10.0,
             // A rounding that tips a ReLU over changes a gradient by a whole term, however fine the type.
             DType::F16 if planned.plan.training.is_some() => largest / 10.0,
@@ -94,7 +98,7 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
         },
     );
     let (matches, seeded_weights) = (max_abs_error <= tolerance && max_abs_error < f32::MAX, checkpoint.is_none());
-    Ok(Verified { matches, max_abs_error, tolerance, seeded_weights, plan: planned.report()? })
+    Ok(Verified { matches, max_abs_error, tolerance, seeded_weights, plan: report(&planned)? })
 }
 
 /// The least precise floating-point type that a graph computes in.
@@ -120,7 +124,7 @@ fn outputs(
 fn gradients(
     program: &Program,
     weights: &dyn Weights,
-    Workload { batch, seq, .. }: Workload,
+    TrainingSizes { batch, seq, .. }: TrainingSizes,
     Training { optimizer, accumulation, .. }: Training,
     vocabulary: usize,
 ) -> Result<Vec<f32>, Error> {
@@ -159,7 +163,7 @@ fn logits(
     planned: &Planned,
     program: &Program,
     weights: &dyn Weights,
-    Workload { batch, seq, new_tokens, .. }: Workload,
+    GenerationSizes { batch, seq, new_tokens, .. }: GenerationSizes,
     vocabulary: usize,
     given: Option<&Tensors>,
 ) -> Result<Vec<f32>, Error> {

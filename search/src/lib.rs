@@ -26,17 +26,26 @@
 //! ```
 
 mod budget;
+mod incumbents;
 mod meshes;
-mod race;
+mod outer;
+mod request;
 mod restriction;
 mod search;
 mod space;
 mod step_budget;
+mod training;
 
 pub use meshes::meshes;
-pub use race::{Heat, Race};
-#[doc(hidden)]
-pub use restriction::{Passage, Restriction};
-pub use search::{Candidate, Found, Limits, Search, SearchError, ZeroPin};
+pub use request::{Candidate, Found, Limits, SearchError, ZeroPin};
+pub use search::Search;
 #[doc(inline)]
 pub use shardwright_solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};
+// What the planner and the targets build on. These are no promise to other crates.
+#[doc(hidden)]
+pub use {
+    meshes::{MeshChoice, MeshFamily},
+    outer::{Chosen, PricedRecipe, Rounds, Scope, choose},
+    restriction::{Passage, Restriction},
+    training::{TrainOptions, ZeroStage},
+};

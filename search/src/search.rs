@@ -1,4 +1,4 @@
-//! The search over meshes, and what it takes and returns.
+//! The search over the meshes of one graph.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -6,14 +6,14 @@ use std::time::Instant;
 
 use shardwright_base::{deadline, parallel};
 use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Plan, Recompute, Training};
-use shardwright_passes::{Flow, Memory, Program};
+use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Recompute, Training};
+use shardwright_passes::{Flow, Memory};
 
 use crate::budget::{Budgets, Fit, Fitter, Outcome};
-use crate::race::{Heat, Lap, Race};
+use crate::incumbents::{Incumbents, JobResult, OpenJobs};
 use crate::space::{PinnedStep, Space};
 use crate::step_budget::{CLOSE, StepFitter};
-use crate::{Problem, Restriction};
+use crate::{Candidate, Found, Limits, Problem, Restriction, SearchError};
 
 /// The most axes of more than one position that a mesh may have in a search.
 const MAX_AXES: usize = 4;
@@ -26,99 +26,6 @@ const FREE_AXES_IN_TRAINING: usize = 2;
 /// So many meshes are solved at once when the best so far is what they must beat. The number is fixed, so that the
 /// result does not depend on the threads.
 const WAVE: usize = 2;
-
-/// A mesh to try, and the pins that hold on it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Candidate {
-    /// The mesh.
-    pub mesh: Mesh,
-    /// Constraints that the plan must meet.
-    pub pins: Vec<Pin>,
-    /// In training, the ZeRO stage of every weight. Without it each takes its own.
-    pub zero: Option<ZeroPin>,
-    /// No way to tie its axes meets the pins, so it is worth the larger tables.
-    untied: bool,
-}
-
-/// Holds every weight to one ZeRO stage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ZeroPin {
-    /// From 0 to 3.
-    pub stage: u8,
-    /// The axis that must carry it, though others may too. With none, every axis that a weight is read whole along must.
-    pub axis: Option<Axis>,
-}
-
-impl ZeroPin {
-    /// A stage along an axis.
-    pub fn new(stage: u8, axis: Option<Axis>) -> Self {
-        Self { stage, axis }
-    }
-}
-
-impl Candidate {
-    /// A mesh with no pins.
-    pub fn new(mesh: Mesh) -> Self {
-        Self { mesh, pins: Vec::new(), zero: None, untied: false }
-    }
-}
-
-/// What a search may use.
-#[derive(Clone, Copy, Default)]
-#[non_exhaustive]
-pub struct Limits<'a> {
-    /// Bytes for everything on one rank. The default is the device's memory.
-    pub memory: Option<u64>,
-    /// Bytes for the weights on one rank.
-    pub param_memory: Option<u64>,
-    /// From then on, return as soon as there is a plan that fits.
-    pub deadline: Option<Instant>,
-    /// The default is one a core. The plan does not depend on it.
-    pub threads: Option<usize>,
-    /// Told how many of how many meshes are done.
-    pub progress: Option<&'a (dyn Fn(usize, usize) + Sync)>,
-}
-
-/// A plan that fits.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Found {
-    /// The plan.
-    pub plan: Plan,
-    /// Its program.
-    pub program: Program,
-    /// The sum over the program's instructions, in every phase, with background work at a discount.
-    pub objective: f64,
-    /// The predicted seconds of a step. Where nothing runs in the background, it equals the objective.
-    pub step_seconds: f64,
-    /// No plan on any of the candidates that fits the budgets has a lower objective.
-    pub lower_bound: f64,
-    /// Whether the deadline cut the search short.
-    pub timed_out: bool,
-}
-
-/// Why a search has no plan.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum SearchError {
-    /// A mesh or a pin cannot be used.
-    #[error(transparent)]
-    BadInput(#[from] Error),
-    /// No plan that fits was found. [`Search::smallest`] says what one would need.
-    #[error("no plan fits the memory budget")]
-    NoFit,
-}
-
-impl From<SearchError> for shardwright_base::Error {
-    fn from(error: SearchError) -> Self {
-        match error {
-            SearchError::BadInput(cause) => cause.into(),
-            SearchError::NoFit => Self::new(shardwright_base::ErrorKind::NoFit, error.to_string()),
-        }
-    }
-}
 
 /// What a space depends on: the mesh but for its names, the pins that add options, and the ties. A
 /// restriction may go by the names too.
@@ -196,32 +103,36 @@ impl<'a> Search<'a> {
     /// Every mesh gets one solve, which settles it unless its fastest plan overshoots the budget. Those that are left
     /// are then fitted in the order of their bounds, for as long as a bound can win.
     pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
-        let mut race = Race::default();
-        let mut heat = self.scout(&mut race, candidates.to_vec(), limits)?;
-        while heat.bound(&race).is_some() {
-            self.advance(&mut race, &mut heat, limits)?;
+        let mut incumbents = Incumbents::default();
+        let mut open_jobs = self.relax(&mut incumbents, candidates.to_vec(), limits)?;
+        while open_jobs.bound(&incumbents).is_some() {
+            self.fit_next(&mut incumbents, &mut open_jobs, limits)?;
         }
-        race.winner().ok_or(SearchError::NoFit)
+        incumbents.into_best().ok_or(SearchError::NoFit)
     }
 
-    /// Gives each candidate its one solve, in a race that may have other searches' plans for the same work.
-    #[doc(hidden)]
-    pub fn scout(&self, race: &mut Race, candidates: Vec<Candidate>, limits: &Limits<'_>) -> Result<Heat, Error> {
+    /// Gives each candidate its one solve, against incumbents that other searches may have found for the same work.
+    pub(crate) fn relax(
+        &self,
+        incumbents: &mut Incumbents,
+        candidates: Vec<Candidate>,
+        limits: &Limits<'_>,
+    ) -> Result<OpenJobs, Error> {
         let jobs = self.jobs(&candidates)?;
-        let (lanes, mut floors) = (race.open(jobs.len()), vec![f64::INFINITY; candidates.len()]);
+        let (first_job, mut floors) = (incumbents.open(jobs.len()), vec![f64::INFINITY; candidates.len()]);
         let (mut conflicts, mut open, done) = (Vec::new(), Vec::new(), AtomicUsize::new(0));
         let places: Vec<usize> = (0..jobs.len()).collect();
         let (first, rest) = places.split_at(jobs.len().min(WAVE));
         for wave in [first, rest] {
-            let glance = |&job: &usize| {
+            let relax = |&job: &usize| {
                 let mut closer = 0.0;
                 // Another way to tie a mesh's axes has given its bound, and has a plan or may have one.
                 let is_spare =
                     |other: &usize| jobs[*other].place == jobs[job].place && floors[jobs[job].place].is_finite();
                 if first.iter().any(is_spare) && deadline::has_passed(limits.deadline) {
-                    return Ok((Lap { outcome: Outcome::TooLarge, untied: None, late: true }, closer));
+                    return Ok((JobResult { outcome: Outcome::TooLarge, untied: None, late: true }, closer));
                 }
-                let lap = self.attempt(&jobs[job], limits, race.cutoff(), |fit, budgets, cutoff| {
+                let result = self.attempt(&jobs[job], limits, incumbents.cutoff(), |fit, budgets, cutoff| {
                     let outcome = fit.glance(budgets, cutoff)?;
                     if matches!(outcome, Outcome::Bound(bound) if cutoff.is_none_or(|cutoff| bound < cutoff)) {
                         closer = fit.bound(budgets, cutoff)?;
@@ -230,44 +141,57 @@ impl<'a> Search<'a> {
                 });
                 let done = done.fetch_add(1, Ordering::Relaxed) + 1;
                 limits.progress.inspect(|progress| progress(done, jobs.len()));
-                lap.map(|lap| (lap, closer))
+                result.map(|result| (result, closer))
             };
-            for (&job, lap) in wave.iter().zip(parallel::map(wave, limits.threads, glance)) {
-                let Ok((mut lap, closer)) = lap.map_err(|conflict| conflicts.push(conflict)) else { continue };
-                floors[jobs[job].place] = floors[jobs[job].place].min(lap.outcome.bound());
-                if let Outcome::Bound(bound) = lap.outcome {
-                    lap.outcome = Outcome::of_bound(bound.max(closer));
+            for (&job, result) in wave.iter().zip(parallel::map(wave, limits.threads, relax)) {
+                let Ok((mut result, closer)) = result.map_err(|conflict| conflicts.push(conflict)) else { continue };
+                floors[jobs[job].place] = floors[jobs[job].place].min(result.outcome.bound());
+                if let Outcome::Bound(bound) = result.outcome {
+                    result.outcome = Outcome::of_bound(bound.max(closer));
                     open.push((bound.max(closer), job));
                 }
-                race.record(lanes + job, lap);
+                incumbents.record(first_job + job, result);
             }
         }
         if conflicts.len() == jobs.len() {
             let untied: Vec<Candidate> =
                 candidates.iter().map(|one| Candidate { untied: true, ..one.clone() }).collect();
             let is_other = self.jobs(&untied)?.len() != jobs.len();
-            return if is_other { self.scout(race, untied, limits) } else { Err(conflicts.swap_remove(0)) };
+            return if is_other { self.relax(incumbents, untied, limits) } else { Err(conflicts.swap_remove(0)) };
         }
         open.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Ok(Heat { candidates, floors, open, fitted: 0, lanes, margin: if self.step.is_some() { CLOSE } else { 0.0 } })
+        Ok(OpenJobs {
+            candidates,
+            floors,
+            open,
+            fitted: 0,
+            first_job,
+            margin: if self.step.is_some() { CLOSE } else { 0.0 },
+        })
     }
 
-    /// Fits the likeliest of a heat's jobs into the budgets. The very first goes alone, since it usually rules the others
+    /// Fits the likeliest of the open jobs into the budgets. The very first goes alone, since it usually rules the others
     /// out.
-    #[doc(hidden)]
-    pub fn advance(&self, race: &mut Race, heat: &mut Heat, limits: &Limits<'_>) -> Result<(), Error> {
-        let (jobs, left) = (self.jobs(&heat.candidates)?, heat.contenders(race));
-        limits.progress.inspect(|progress| progress(jobs.len() + heat.fitted, jobs.len() + heat.fitted + left.len()));
-        let wave = &left[..left.len().min(if heat.fitted == 0 { 1 } else { WAVE })];
+    pub(crate) fn fit_next(
+        &self,
+        incumbents: &mut Incumbents,
+        open_jobs: &mut OpenJobs,
+        limits: &Limits<'_>,
+    ) -> Result<(), Error> {
+        let (jobs, left) = (self.jobs(&open_jobs.candidates)?, open_jobs.unpruned(incumbents));
+        limits
+            .progress
+            .inspect(|progress| progress(jobs.len() + open_jobs.fitted, jobs.len() + open_jobs.fitted + left.len()));
+        let wave = &left[..left.len().min(if open_jobs.fitted == 0 { 1 } else { WAVE })];
         let fit = |&(_, job): &(f64, usize)| {
-            self.attempt(&jobs[job], limits, race.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff))
+            self.attempt(&jobs[job], limits, incumbents.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff))
         };
-        for (&(_, job), lap) in wave.iter().zip(parallel::map(wave, limits.threads, fit)) {
-            race.record(heat.lanes + job, lap?);
+        for (&(_, job), result) in wave.iter().zip(parallel::map(wave, limits.threads, fit)) {
+            incumbents.record(open_jobs.first_job + job, result?);
         }
-        heat.fitted += wave.len();
-        if heat.bound(race).is_none() {
-            limits.progress.inspect(|progress| progress(jobs.len() + heat.fitted, jobs.len() + heat.fitted));
+        open_jobs.fitted += wave.len();
+        if open_jobs.bound(incumbents).is_none() {
+            limits.progress.inspect(|progress| progress(jobs.len() + open_jobs.fitted, jobs.len() + open_jobs.fitted));
         }
         Ok(())
     }
@@ -302,15 +226,15 @@ impl<'a> Search<'a> {
         limits: &Limits<'_>,
         cutoff: Option<f64>,
         fit: impl FnOnce(&dyn Fit, Budgets, Option<f64>) -> Result<Outcome, Error>,
-    ) -> Result<Lap, Error> {
+    ) -> Result<JobResult, Error> {
         self.with_space(job, |space| {
             let bound = space.compute_bound();
             let late = deadline::has_passed(limits.deadline);
             if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
-                return Ok(Lap { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
+                return Ok(JobResult { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
             }
             let outcome = fit(&*fitter(space, job.candidate, limits.deadline)?, self.budgets(limits), cutoff)?;
-            Ok(Lap { outcome, untied: job.ties.is_some().then_some(bound), late: false })
+            Ok(JobResult { outcome, untied: job.ties.is_some().then_some(bound), late: false })
         })
     }
 

@@ -6,7 +6,7 @@ use shardwright_comm::Cluster;
 use shardwright_ir::{self as ir, Builder, DType, Mask, Unary, ValueId};
 
 use super::Probe;
-use crate::{Error, ErrorKind, machine};
+use crate::{Error, machine};
 
 /// A probe grows until a link takes so long, or it has this side.
 const LONG_ENOUGH: f64 = 2e-3;
@@ -29,8 +29,7 @@ pub(super) fn measure(ranks: Option<usize>) -> Result<Cluster, Error> {
                 return Ok((long - short) / links as f64);
             }
         }
-        Err(Error::new(ErrorKind::Failed, "the GPUs' timings are too uneven to measure")
-            .help("try again when they are idle"))
+        Err(Error::failed("the GPUs' timings are too uneven to measure").help("try again when they are idle"))
     };
     // The work and the seconds of the largest probe. Small ones are repeated more.
     let grown = |probe: &dyn Fn(usize, usize) -> Result<(usize, f64), Error>| {

@@ -14,7 +14,7 @@ use shardwright_ir::{
 };
 use shardwright_passes::Program;
 
-use crate::planned::start;
+use crate::job::start;
 use crate::{Device, Error, SeededWeights};
 
 /// How long each probe is repeated for.

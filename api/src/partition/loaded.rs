@@ -1,21 +1,15 @@
 //! Opening a partition, and running it: as threads, or as one rank of a job.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use shardwright_base::folder::names;
-use shardwright_base::parallel;
 use shardwright_exec::Job;
 use shardwright_ir::{Shard, Tensor, Weights};
 use shardwright_models::Model;
+use shardwright_store::partition::{self as store, Programs, Reader, Shards};
 
-use super::manifest::{self, FORMAT, Manifest, PROGRAM, damaged, rank_file, rank_of, read_bytes};
-use super::program::Programs;
-use super::shards::Shards;
-use super::store::is_staging;
-use crate::forward::conform;
 use crate::generate::{Prompts, continue_prompts};
+use crate::inputs::conform;
 use crate::run::run_once;
-use crate::tensors::read_whole;
 use crate::{Device, Error, Generated, Generation, Generator, Options, Planned, Ran, Runner, Tensors};
 
 /// A folder that [`partition`](crate::partition) wrote, with its manifest and its program checked. It needs no model.
@@ -23,45 +17,32 @@ use crate::{Device, Error, Generated, Generation, Generator, Options, Planned, R
 /// A lone process runs all its ranks as threads. In a [`Job`], each process reads only its own rank's weights.
 #[derive(Clone, Debug)]
 pub struct Partition {
-    folder: PathBuf,
-    manifest: Manifest,
-    programs: Programs,
+    reader: Reader,
+    run: Planned,
+    /// Set for a language model.
+    generate: Option<Planned>,
 }
 
 impl Partition {
     /// Whether a path is a partition rather than a model, even a damaged one.
     pub fn is_at(path: &Path) -> bool {
-        let names = names(path).unwrap_or_default();
-        let start = read_bytes(&path.join(manifest::NAME), 16 << 20).unwrap_or_default();
-        let has = |wanted: &str| names.iter().any(|name| name == wanted);
-        String::from_utf8_lossy(&start).contains(FORMAT)
-            || has(PROGRAM) && names.iter().any(|name| rank_of(name).is_some())
-            || !names.is_empty() && names.iter().all(|name| is_staging(path, name))
+        store::is_at(path)
     }
 
     /// Checks every file but the ranks' weights, which are checked when they are loaded.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let manifest = Manifest::read(folder)?;
-        for name in manifest.files.keys().filter(|&name| name != PROGRAM && rank_of(name).is_none()) {
-            manifest.verified(folder, name)?;
-        }
-        let path = manifest.path(folder, PROGRAM);
-        let programs = Programs::read(&path, &manifest.contents(folder, PROGRAM)?)?;
-        let mesh = programs.run.program.mesh();
-        if mesh.to_string() != manifest.mesh || mesh.ranks() != manifest.ranks {
-            return Err(damaged(&path, format!("its mesh is {mesh}, which is not that of {}", manifest::NAME)));
-        }
-        Ok(Self { folder: folder.to_owned(), manifest, programs })
+        let (reader, Programs { run, generate }) = Reader::open(folder)?;
+        Ok(Self { reader, run: Planned(run), generate: generate.map(Planned) })
     }
 
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
-        self.manifest.ranks
+        self.reader.ranks()
     }
 
     /// The plan of one forward pass, with its graph and its program.
     pub fn planned(&self) -> &Planned {
-        &self.programs.run
+        &self.run
     }
 
     /// Checks and opens the files of the ranks that this process runs. For a lone process that is all of them, which
@@ -86,7 +67,7 @@ impl Partition {
     /// As [`run`](crate::run). The partition has settled all the planning options, which `ranks` and `device` may repeat.
     pub fn run(&self, options: &Options, inputs: &Tensors) -> Result<Ran, Error> {
         self.check_beside(options, &[])?;
-        let planned = self.planned();
+        let planned = &self.run.0;
         // This fails before any weight is read.
         conform(planned, inputs)?;
         run_once(planned, &self.weights()?, inputs)
@@ -99,30 +80,30 @@ impl Partition {
         generation: &Generation,
         on_text: impl FnMut(usize, &str),
     ) -> Result<Generated, Error> {
-        let planned = self.generating()?;
+        let planned = &self.generating()?.0;
         self.check_beside(options, &["--max-new-tokens"])?;
         generation.check()?;
-        let paths = self.manifest.files.keys().map(|name| (name.clone(), self.manifest.path(&self.folder, name)));
-        let prompts = Prompts::new(&Model::from_companions(&self.folder, paths.collect())?, generation)?;
-        let workload = planned.subject.workload.ok_or_else(|| Error::bad("the plan is not for a language model"))?;
+        let prompts = Prompts::new(&Model::from_companions(self.reader.folder(), self.reader.paths())?, generation)?;
+        let workload =
+            planned.task.workload.generation().ok_or_else(|| Error::bad("the plan is not for a language model"))?;
         let steps = prompts.steps(workload, options.max_new_tokens, "partition")?;
         continue_prompts(planned, &self.weights()?, &prompts, steps, generation, on_text)
     }
 
     fn generating(&self) -> Result<&Planned, Error> {
-        self.programs.generate.as_ref().ok_or_else(|| {
-            let (shown, model) = (self.folder.display(), &self.programs.run.subject.name);
+        self.generate.as_ref().ok_or_else(|| {
+            let (shown, model) = (self.reader.folder().display(), &self.run.0.task.name);
             Error::bad(format!("{shown} is a partition of {model}, which has only a forward pass")).help("use `run`")
         })
     }
 
     fn check_device(&self, device: Device) -> Result<(), Error> {
-        device.check_runs(self.folder.display(), &self.planned().subject.cluster)
+        device.check_runs(self.reader.folder().display(), &self.run.0.task.cluster)
     }
 
     fn check_beside(&self, options: &Options, allowed: &[&str]) -> Result<(), Error> {
         self.check_device(options.device.unwrap_or_default())?;
-        let (shown, ranks) = (self.folder.display(), self.ranks());
+        let (shown, ranks) = (self.reader.folder().display(), self.ranks());
         if let Some(asked) = options.ranks.filter(|&asked| asked != ranks) {
             let cause = format!("{shown} is a partition for {ranks} ranks, which conflicts with --ranks {asked}");
             return Err(Error::bad(cause).help(format!("drop --ranks, or partition again with --ranks {asked}")));
@@ -142,12 +123,12 @@ impl Partition {
     /// The job that this process is part of, once all its ranks are known to have this partition.
     fn job(&self) -> Result<Option<&'static Job>, Error> {
         let Some(job) = Job::current()? else { return Ok(None) };
-        let sums = job.all_gather("load a partition", self.manifest.sha256.as_bytes())?;
+        let sums = job.all_gather("load a partition", self.reader.sha256().as_bytes())?;
         if let Some(rank) = sums.iter().position(|sum| *sum != sums[0]) {
             let cause = format!("ranks 0 and {rank} were given different partitions");
             return Err(Error::bad(cause).help("give every host a copy of the same folder"));
         }
-        let (shown, ranks) = (self.folder.display(), self.ranks());
+        let (shown, ranks) = (self.reader.folder().display(), self.ranks());
         if job.ranks() != ranks {
             let cause = format!("{shown} is a partition for {ranks} ranks, but the job has {}", job.ranks());
             return Err(Error::bad(cause).help(format!("start {ranks} processes, or partition again with --ranks")));
@@ -155,11 +136,8 @@ impl Partition {
         Ok(Some(job))
     }
 
-    /// Checksums are the slow part of loading, so each core takes some of the files.
     fn shards(&self, ranks: &[usize]) -> Result<Shards, Error> {
-        let verify = |&rank: &usize| Ok((rank, self.manifest.verified(&self.folder, &rank_file(rank))?));
-        let paths = parallel::map(ranks, None, verify).into_iter().collect::<Result<Vec<_>, Error>>()?;
-        Shards::open(&self.programs.run, &paths)
+        self.reader.shards(&self.run.0, ranks)
     }
 }
 
@@ -213,18 +191,17 @@ impl LoadedRank {
 
     /// The names of the weights, sorted.
     pub fn weight_names(&self) -> Vec<&str> {
-        self.shards.files[0].names()
+        self.shards.names()
     }
 
     /// The bytes of its shards of all the weights.
     pub fn weight_bytes(&self) -> u64 {
-        self.shards.weights.values().map(|(dtype, _, parts)| (parts[0].shard.elements() * dtype.bytes()) as u64).sum()
+        self.shards.first_rank_bytes()
     }
 
     /// The indices that it holds of a weight, and those elements.
     pub fn shard(&self, name: &str) -> Result<(&Shard, Tensor), Error> {
-        let elements = read_whole(&self.shards.files[0], name)?;
-        Ok((&self.shards.weights[name].2[0].shard, elements))
+        self.shards.first_rank_shard(name)
     }
 
     /// Starts this rank for forward passes. Every rank of the job must make the same call.

@@ -1,10 +1,6 @@
-//! Partitions: a planned model on disk, as a manifest, a program and one file of weights for each rank.
+//! The `partition` workflow: a model in, and a folder out from which each rank loads only its own weights.
 
 mod loaded;
-mod manifest;
-mod program;
-mod shards;
-mod store;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,12 +8,12 @@ use std::path::Path;
 use serde::Serialize;
 use shardwright_ir::Weights;
 use shardwright_models::{Checkpoint, Model};
+use shardwright_planner::{self as planner, plan_beside};
+use shardwright_report::report;
+use shardwright_store::partition::{Programs, Writer};
 
 pub use self::loaded::{LoadedRank, Partition, load_partition};
-use self::manifest::{Entry, MAX_RANKS, PROGRAM, rank_file};
-use self::program::Programs;
-use self::store::Store;
-use crate::planning::{plan_beside, plan_stored};
+use crate::plan::plan_stored;
 use crate::{Error, ErrorKind, Options, Planned, Report};
 
 /// The result of [`partition`]. It serialises as the `--json` of `shardwright partition`.
@@ -57,38 +53,38 @@ pub fn partition(model: &Model, options: &Options, folder: &Path) -> Result<Part
         let cause = format!("{} has no weights to partition", model.name());
         return Err(Error::bad(cause).help("give a Hub name or a model's folder; `plan` and `verify` need no weights"));
     }
-    let store = Store::claim(folder)?;
+    let writer = Writer::claim(folder)?;
     let checkpoint = model.checkpoint()?;
     let planned = plan_stored(model, options, Some(&checkpoint))?;
-    let Some(workload) = planned.subject.workload else {
-        return write(store, &Programs { run: planned, generate: None }, &checkpoint, &[]);
+    let Some(workload) = planned.task.workload.generation() else {
+        return write(writer, &Programs { run: planned, generate: None }, &checkpoint, &[]);
     };
     let (run, tokens) = longest_run(&planned, model, workload.seq, options, &checkpoint)?;
-    let written = write(store, &Programs { run, generate: Some(planned) }, &checkpoint, &model.companion_files()?)?;
+    let written = write(writer, &Programs { run, generate: Some(planned) }, &checkpoint, &model.companion_files()?)?;
     Ok(Partitioned { run_tokens: Some(tokens), ..written })
 }
 
 impl Planned {
     /// Writes a plan for a plain network, or for a graph of your own, as [`partition`] does.
     pub fn partition(&self, weights: &dyn Weights, folder: &Path) -> Result<Partitioned, Error> {
-        if self.subject.workload.is_some() || self.plan.training.is_some() {
+        if self.0.task.workload.generates_or_trains() || self.plan().training.is_some() {
             return Err(Error::bad("the plan generates or trains, and is not for one forward pass")
                 .help("give a language model to `shardwright::partition`, with its plan as `options.plan`"));
         }
-        write(Store::claim(folder)?, &Programs { run: self.clone(), generate: None }, weights, &[])
+        write(Writer::claim(folder)?, &Programs { run: self.0.clone(), generate: None }, weights, &[])
     }
 }
 
 /// The logits of all positions may not fit a budget that generating does, so the tokens are halved until they do.
 fn longest_run(
-    generating: &Planned,
+    generating: &planner::Planned,
     model: &Model,
     mut tokens: usize,
     options: &Options,
     checkpoint: &Checkpoint,
-) -> Result<(Planned, usize), Error> {
+) -> Result<(planner::Planned, usize), Error> {
     loop {
-        match plan_beside(generating, model, tokens, options, Some(checkpoint)) {
+        match plan_beside(generating, model, tokens, options.target, &options.effort(), Some(checkpoint)) {
             Err(error) if error.kind() == ErrorKind::NoFit && tokens > 1 => tokens /= 2,
             outcome => return Ok((outcome?, tokens)),
         }
@@ -96,31 +92,11 @@ fn longest_run(
 }
 
 fn write(
-    store: Store,
+    writer: Writer,
     programs: &Programs,
     weights: &dyn Weights,
     companions: &[(String, Vec<u8>)],
 ) -> Result<Partitioned, Error> {
-    let (planned, mesh) = (programs.generate.as_ref().unwrap_or(&programs.run), programs.run.program.mesh());
-    if mesh.ranks() > MAX_RANKS {
-        let cause = format!("the plan has {} ranks, and a partition at most {MAX_RANKS}", mesh.ranks());
-        return Err(Error::bad(cause).help("plan for fewer"));
-    }
-    let (plan, program) = (planned.report()?, programs.to_bytes()?);
-    let small =
-        || [(PROGRAM, &program)].into_iter().chain(companions.iter().map(|(name, bytes)| (name.as_str(), bytes)));
-    let names: Vec<String> = small().map(|file| file.0.to_owned()).chain((0..mesh.ranks()).map(rank_file)).collect();
-    let files = store.replace(&planned.subject.name, mesh, &names, |staging| {
-        let mut files = shards::write(planned, weights, staging)?;
-        for (name, bytes) in small() {
-            store::write_file(&staging.join(name), bytes)?;
-            files.insert(name.to_owned(), Entry::of(bytes));
-        }
-        Ok(files)
-    })?;
-    Ok(Partitioned {
-        files: files.into_iter().map(|(name, entry)| (name, entry.bytes)).collect(),
-        run_tokens: None,
-        plan,
-    })
+    let plan = report(programs.main())?;
+    Ok(Partitioned { files: writer.write(programs, weights, companions)?, run_tokens: None, plan })
 }

@@ -1,29 +1,26 @@
 //! The `train` workflow: data in; losses, checkpoints and a trained model out.
 
-mod checkpoint;
-mod data;
-mod export;
 mod ranks;
 mod settings;
 mod sizes;
-mod tensors;
 
 use std::path::Path;
 use std::time::Instant;
 
 use serde::Serialize;
+use shardwright_data::Data;
 use shardwright_exec::together;
-use shardwright_ir::{DType, Tensor, Weights};
+use shardwright_ir::DType;
 use shardwright_models::Model;
+use shardwright_report::report;
+use shardwright_store::checkpoint::{Run, Saver, Stored};
+use shardwright_store::model_folder::{self, Exporter};
+use shardwright_store::read_whole;
 
-use self::checkpoint::{Run, Saver, Stored};
-use self::data::Data;
-use self::export::Exporter;
 use self::ranks::Ranks;
 pub use self::settings::TrainSettings;
-use crate::job;
-use crate::planning::plan_stored;
-use crate::{Error, ErrorKind, Options, Report, SeededWeights, format_bytes};
+use crate::plan::{common_plan, plan_stored};
+use crate::{Error, Options, Report, SeededWeights, format_bytes};
 
 /// One step of training.
 #[derive(Clone, Debug, Serialize)]
@@ -121,8 +118,8 @@ pub fn train(
 
     let checkpoint = model.has_files().then(|| model.checkpoint()).transpose()?;
     let search = || plan_stored(model, &options, checkpoint.as_ref());
-    let planned = job::common_plan(model, &options, checkpoint.as_ref(), search)?;
-    let sizes = planned.subject.workload.zip(planned.plan.training);
+    let planned = common_plan(model, &options, checkpoint.as_ref(), search)?;
+    let sizes = planned.task.workload.training().zip(planned.plan.training);
     let (workload, training) = sizes.ok_or_else(|| Error::bad("the plan is not for training a language model"))?;
     data.iter().try_for_each(|data| sizes::check_planned(data, workload))?;
     if let Some(stored) = &stored {
@@ -133,12 +130,12 @@ pub fn train(
     if let Some(before) = stored.as_ref().map(|stored| stored.run().batch).filter(|&before| before != workload.batch) {
         notes.push(format!("the batch is now {}, and was {before} in the checkpoint's run", workload.batch));
     }
-    run.adopt(training.optimizer, &hyperparameters, workload);
+    ranks::record_settings(&mut run, training.optimizer, &hyperparameters, workload);
     let seeded_weights = checkpoint.is_none() && stored.is_none();
     if seeded_weights {
         notes.push(format!("{} has no weights, so it trains from seeded ones", model.name()));
     }
-    let mut trained = Trained { steps: Vec::new(), seeded_weights, plan: planned.report()? };
+    let mut trained = Trained { steps: Vec::new(), seeded_weights, plan: report(&planned)? };
     notes.iter().for_each(|note| on_event(TrainEvent::Note(note)));
     on_event(TrainEvent::Planned(&trained.plan));
 
@@ -175,7 +172,7 @@ pub fn train(
     if let Some(exporter) = exporter {
         match (&ranks, &stored) {
             (Some(ranks), _) => exporter.export(&planned.graph, |name| ranks.weight(name))?,
-            (None, Some(stored)) => exporter.export(&planned.graph, |name| whole(&stored.part(None), name))?,
+            (None, Some(stored)) => exporter.export(&planned.graph, |name| read_whole(&stored.part(None), name))?,
             (None, None) => unreachable!("only a resumed run does without ranks"),
         }
         on_event(TrainEvent::Exported(exporter.path()));
@@ -187,7 +184,7 @@ pub fn train(
 fn starting_point(model: &Model, settings: &TrainSettings, stored: Option<&Stored>) -> Result<Run, Error> {
     let mut run = stored.map(Stored::run).cloned().unwrap_or_default();
     if stored.is_some() || settings.save.is_some() {
-        (run.model, run.config) = (model.name().to_owned(), export::config(&model.companion_files()?));
+        (run.model, run.config) = (model.name().to_owned(), model_folder::config(&model.companion_files()?));
     }
     if let Some(stored) = stored {
         stored.check_config(model.name(), &run.config)?;
@@ -213,13 +210,6 @@ fn read(path: &Path, model: &Model, on_event: &mut impl FnMut(TrainEvent<'_>)) -
     Data::read(path, model)
 }
 
-fn whole(weights: &dyn Weights, name: &str) -> Result<Tensor, Error> {
-    let (dtype, shape) = weights.describe(name)?;
-    let mut tensor = Tensor::zeros(dtype, &shape)?;
-    weights.read(name, 0, tensor.bytes_mut())?;
-    Ok(tensor)
-}
-
 impl TrainStep {
     fn check(&self) -> Result<(), Error> {
         let Self { step, loss, grad_norm, skipped, .. } = *self;
@@ -228,6 +218,6 @@ impl TrainStep {
         }
         let cause =
             format!("training diverged at step {step}: the loss is {loss}, and the gradients' norm {grad_norm}");
-        Err(Error::new(ErrorKind::Failed, cause).help("lower --lr, or add --clip 1; nothing of this step was saved"))
+        Err(Error::failed(cause).help("lower --lr, or add --clip 1; nothing of this step was saved"))
     }
 }

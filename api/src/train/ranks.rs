@@ -1,13 +1,13 @@
 //! The ranks of a training run: between the trainer on one side, and the data and checkpoints on the other.
 
+use shardwright_data::{Data, MicroBatch};
 use shardwright_exec::{Counters, Held, Hyperparameters, StepOutcome, Trainer};
 use shardwright_ir::{Mesh, Optimizer, Shard, Tensor, Training, Weights};
+use shardwright_planner::{Planned, TrainingSizes};
+use shardwright_store::checkpoint::{Run, Source, Stored, key};
 
-use super::checkpoint::{Run, Source, Stored, key};
-use super::data::{Data, MicroBatch};
-use crate::planned::check_room;
-use crate::workload::Workload;
-use crate::{Error, Planned};
+use crate::Error;
+use crate::job::check_room;
 
 pub(super) struct Ranks<'a> {
     trainer: Trainer,
@@ -19,7 +19,8 @@ pub(super) struct Ranks<'a> {
 
 impl<'a> Ranks<'a> {
     pub(super) fn start(planned: &'a Planned, training: Training, weights: &dyn Weights) -> Result<Self, Error> {
-        Ok(Self::new(planned, training, planned.trainer(weights)?))
+        check_room(&planned.program)?;
+        Ok(Self::new(planned, training, Trainer::new(&planned.program, weights)?))
     }
 
     pub(super) fn resume(planned: &'a Planned, training: Training, stored: &Stored) -> Result<Self, Error> {
@@ -42,7 +43,7 @@ impl<'a> Ranks<'a> {
     pub(super) fn step(
         &mut self,
         data: &Data,
-        Workload { batch, seq, .. }: Workload,
+        TrainingSizes { batch, seq, .. }: TrainingSizes,
         run: &mut Run,
         hyperparameters: &Hyperparameters,
     ) -> Result<(StepOutcome, usize), Error> {
@@ -88,12 +89,16 @@ impl Source for Ranks<'_> {
     }
 }
 
-impl Run {
-    /// Records the choices that the steps from now on are made with.
-    pub(super) fn adopt(&mut self, optimizer: Optimizer, chosen: &Hyperparameters, workload: Workload) {
-        (self.optimizer, self.dtype) = (optimizer.to_string(), workload.dtype.to_string());
-        (self.learning_rate, self.betas, self.epsilon) = (chosen.learning_rate, chosen.betas, chosen.epsilon);
-        (self.weight_decay, self.clip, self.seed) = (chosen.weight_decay, chosen.clip, chosen.seed);
-        (self.batch, self.seq) = (workload.batch, workload.seq);
-    }
+/// Records the choices that the steps from now on are made with.
+pub(super) fn record_settings(run: &mut Run, optimizer: Optimizer, chosen: &Hyperparameters, sizes: TrainingSizes) {
+    run.optimizer = optimizer.to_string();
+    run.learning_rate = chosen.learning_rate;
+    run.betas = chosen.betas;
+    run.epsilon = chosen.epsilon;
+    run.weight_decay = chosen.weight_decay;
+    run.clip = chosen.clip;
+    run.seed = chosen.seed;
+    run.batch = sizes.batch;
+    run.seq = sizes.seq;
+    run.dtype = sizes.dtype.to_string();
 }

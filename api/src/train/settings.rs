@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use shardwright_exec::Hyperparameters;
 use shardwright_ir::Optimizer;
+use shardwright_store::checkpoint::Run;
 
-use super::checkpoint::Run;
 use crate::Error;
 
 /// The settings of [`train`](crate::train). Make them with [`new`](Self::new), and set what you need.

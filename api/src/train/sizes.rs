@@ -1,12 +1,12 @@
 //! What to plan for: the options, with what they leave open taken from the checkpoint and the data.
 
+use shardwright_data::Data;
 use shardwright_ir::Optimizer;
 use shardwright_models::Model;
+use shardwright_planner::TrainingSizes;
+use shardwright_store::checkpoint::Stored;
 
 use super::TrainSettings;
-use super::checkpoint::Stored;
-use super::data::Data;
-use crate::workload::Workload;
 use crate::{Error, ErrorKind, Options, format_bytes, machine};
 
 /// The most positions that a sequence of text gets unless asked.
@@ -27,8 +27,8 @@ pub(super) fn options(
     let mut sized = options.clone();
     let (train, run) = (sized.train.get_or_insert_default(), stored.map(Stored::run));
     if let Some(file) = &options.plan {
-        sized.check_beside(file)?;
-        if let Some((asked, planned)) = settings.optimizer.zip(file.optimizer()?).filter(|(a, b)| a != b) {
+        sized.check_beside(&file.0)?;
+        if let Some((asked, planned)) = settings.optimizer.zip(file.0.optimizer()?).filter(|(a, b)| a != b) {
             let cause = format!("the plan is for {planned}, which conflicts with --optimizer {asked}");
             return Err(Error::bad(cause).help("drop it, or plan anew without --plan"));
         }
@@ -50,7 +50,7 @@ pub(super) fn options(
 }
 
 /// Fails unless the plan takes the data's lines, and a step's inputs fit this machine: no rank's budget counts them.
-pub(super) fn check_planned(data: &Data, Workload { batch, seq, .. }: Workload) -> Result<(), Error> {
+pub(super) fn check_planned(data: &Data, TrainingSizes { batch, seq, .. }: TrainingSizes) -> Result<(), Error> {
     data.check_fits(seq, "the plan takes", "plan with a larger --seq, or without one")?;
     // An id, a position and a label for each token.
     let bytes = (batch as u64).saturating_mul(data.seq(seq) as u64).saturating_mul(3 * size_of::<i32>() as u64);

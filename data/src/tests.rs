@@ -1,0 +1,124 @@
+use std::fs;
+
+use shardwright_models::Progress;
+
+use super::*;
+
+/// A number that looks random, from a counter.
+fn scrambled(counter: u64) -> usize {
+    Sha256::digest(counter.to_le_bytes())[0].into()
+}
+
+fn model() -> Model {
+    Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../models/tests/fixtures/llama3"), Progress::default()).unwrap()
+}
+
+fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Data, String> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(name), bytes).unwrap();
+    let prefix = folder.path().join("").display().to_string();
+    Data::read(&folder.path().join(name), &model()).map_err(|error| error.to_string().replace(&prefix, ""))
+}
+
+/// The ids and the labels of the next micro-batch.
+fn next(data: &Data, cursor: &mut usize, rows: usize, seq: usize) -> [Vec<i32>; 2] {
+    let [ids, _, labels] = data.micro_batch(cursor, rows, seq).unwrap().tensors;
+    [ids, labels].map(|tensor| bytemuck::cast_slice(tensor.bytes()).to_vec())
+}
+
+#[test]
+fn lines_are_shifted_padded_and_served_in_a_ring() {
+    let lines = r#"{"input_ids": [1, 2, 3, 4]}
+        {"input_ids": [5, 6, 7], "labels": [5, -100, 9], "source": "any"}
+        {"input_ids": [0, 8, 9, 0], "attention_mask": [0, 1, 1, 0], "text": "not this"}"#;
+    let (data, cursor) = (read("a.jsonl", lines).unwrap(), &mut 0);
+    assert_eq!(data.seq(2), 3);
+    assert_eq!(next(&data, cursor, 2, 8), [[1, 2, 3, 5, 6, 0], [2, 3, 4, -1, 9, -1]]);
+    assert_eq!(next(&data, cursor, 2, 8), [[8, 0, 0, 1, 2, 3], [9, -1, -1, 2, 3, 4]]);
+    assert_eq!(data.micro_batch(cursor, 2, 8).unwrap().targets, 2);
+}
+
+#[test]
+fn every_token_of_a_text_but_the_first_is_a_target_once() {
+    let text = "The ranks agree.\n\nNothing is dropped: ∑ 日本 🙂\n";
+    let (ids, data) = (model().tokenizer().unwrap().encode(text).unwrap(), read("a.txt", text).unwrap());
+    let ids: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
+    for seq in [1, 5, ids.len() - 2, ids.len() - 1, 1000] {
+        let (cursor, count) = (&mut 0, (ids.len() - 1).div_ceil(seq));
+        let served: Vec<_> = (0..=count).map(|_| next(&data, cursor, 1, seq)).collect();
+        let all = |part: usize| served[..count].iter().flat_map(|row| row[part].clone()).collect::<Vec<_>>();
+        assert_eq!([all(0), all(1)], [&ids[..ids.len() - 1], &ids[1..]], "with {seq} positions");
+        assert_eq!(served[count], served[0]);
+    }
+}
+
+#[test]
+fn a_long_text_gets_the_tokens_that_it_would_get_whole() {
+    let words = ["the ", "there", "\n", "  ", "of", "é", "日本", " and", "ing", "\n\n"];
+    let text: String = (0..80_000).map(|at| words[scrambled(at) % words.len()]).collect();
+    for text in [text.replace('\n', ""), text] {
+        let whole = model().tokenizer().unwrap().encode(&text).unwrap();
+        assert!(text.len() > 3 * PIECE_BYTES && read("a.txt", &text).unwrap().ids == whole);
+        assert!(read("a.jsonl", serde_json::json!({ "text": text }).to_string()).unwrap().ids == whole);
+    }
+}
+
+#[test]
+fn how_a_file_was_saved_makes_no_difference() {
+    let records = "{\"text\": \"é 🙂 one\"}\n{\"input_ids\": [1, 2, 3]}\n";
+    for (name, text) in [("a.jsonl", records), ("a.txt", "é 🙂 one\n\ntwo\n")] {
+        let wide = |bytes: fn(u16) -> [u8; 2]| format!("\u{feff}{text}").encode_utf16().flat_map(bytes).collect();
+        let saved = [format!("\u{feff}{text}"), text.replace('\n', "\r\n"), text.replace('\n', "\r")];
+        for bytes in saved.map(String::into_bytes).into_iter().chain([u16::to_le_bytes, u16::to_be_bytes].map(wide)) {
+            assert_eq!(read(name, &bytes).unwrap().digest(), read(name, text).unwrap().digest(), "{bytes:?}");
+        }
+    }
+    let expected = read("a.jsonl", records).unwrap().digest();
+    let spaced = format!("\n \n{}", records.replace('\n', " \n\t\n"));
+    for (name, text) in [("a.jsonl", records.trim_end()), ("a", &spaced), ("a.txt", &records.replace('3', "3.0"))] {
+        assert_eq!(read(name, text).unwrap().digest(), expected, "{text}");
+    }
+    assert_ne!(read("a.jsonl", records.replace('3', "4")).unwrap().digest(), expected);
+}
+
+#[test]
+fn a_text_with_no_target_is_passed_over_with_a_note() {
+    let data = read("a.jsonl", "{\"text\": \"one\"}\n{\"text\": \"\"}\n{\"text\": \"\"}").unwrap();
+    assert_eq!(data.ends.len(), 1);
+    assert!(
+        data.note()
+            .unwrap()
+            .ends_with("line 2: the text has no token to predict, and is passed over (2 such lines in all)")
+    );
+}
+
+#[test]
+fn bad_data_is_refused_with_its_line() {
+    let third: [&[u8]; 15] = [
+        br#"{"input_ids": [1, 2"#,
+        br#"{"input_ids": [1, 307]}"#,
+        br#"{"input_ids": [1, -100]}"#,
+        br#"{"input_ids": [1, 2.5]}"#,
+        br#"{"input_ids": [[1, 2]]}"#,
+        br#"{"input_ids": "1 2"}"#,
+        br#"{"input_ids": [1]}"#,
+        br#"{"input_ids": [1, 2], "labels": [2]}"#,
+        br#"{"input_ids": [1, 2], "labels": [1, -1]}"#,
+        br#"{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}"#,
+        br#"{"messages": []}"#,
+        br#"{"text": 7}"#,
+        br#"["text"]"#,
+        b"{\"text\": \"caf\xe9\"}",
+        b"\0",
+    ];
+    let lines = third.map(|line| read("a.jsonl", [b"{\"input_ids\": [1, 2]}\r\n\r\n", line].concat()));
+    let files = [
+        read("empty.txt", ""),
+        read("blank.jsonl", "\n \n"),
+        read("latin.txt", b"one\ntwo\ncaf\xe9\n"),
+        read("masked.jsonl", r#"{"input_ids": [1, 2], "labels": [1, -100]}"#),
+        read("long.jsonl", format!(r#"{{"text": "{}"}}"#, " ".repeat(MAX_RECORD_BYTES))),
+    ];
+    let errors: Vec<String> = lines.into_iter().chain(files).map(|outcome| outcome.err().unwrap()).collect();
+    insta::assert_snapshot!(errors.join("\n"));
+}

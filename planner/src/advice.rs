@@ -1,0 +1,169 @@
+//! Why a search found no plan, and what would give one.
+
+use shardwright_base::{Error, ErrorKind};
+use shardwright_comm::{Cluster, format_bytes};
+use shardwright_ir::Recompute;
+use shardwright_passes::Memory;
+use shardwright_search::Search;
+use shardwright_targets::{Target, torch};
+
+use crate::hints::{BoundHints, Resolved, culprits};
+use crate::round::{Planner, Round};
+use crate::{Request, Task};
+
+/// When nothing fits, clusters of up to so many times the devices are tried for the advice.
+const LARGEST_GROWTH: usize = 1024;
+
+/// Why no round has a plan, told of the round with the smallest one. That has the most micro-batches, or else only one,
+/// which needs no f32 sums of gradients.
+pub(crate) fn no_plan(request: &Request, counts: &[usize], round: impl Fn(usize) -> Result<Round, Error>) -> Error {
+    let advice = || {
+        let mut ends = vec![counts[0], counts[counts.len() - 1]];
+        ends.dedup();
+        let mut rounds = ends.into_iter().map(&round).collect::<Result<Vec<_>, _>>()?;
+        let peak = |round: &Round| {
+            let hints = BoundHints::new(&request.hints, round.graph()).ok()?;
+            Planner { round, hints: &hints, request }
+                .smallest_on(&round.task.cluster, usize::MAX)
+                .map(|least| least.peak)
+        };
+        rounds.sort_by_cached_key(|round| peak(round).unwrap_or(u64::MAX));
+        let hints = BoundHints::new(&request.hints, rounds[0].graph())?;
+        Ok(Planner { round: &rounds[0], hints: &hints, request }.failure(None))
+    };
+    advice().unwrap_or_else(|error: Error| error)
+}
+
+impl Planner<'_> {
+    fn fits(&self, used: &Memory) -> bool {
+        let Task { memory, param_memory, .. } = self.round.task;
+        used.peak <= memory && param_memory.is_none_or(|budget| used.parameters <= budget)
+    }
+
+    /// The smallest plan on the first so many meshes of a cluster.
+    fn smallest_on(&self, cluster: &Cluster, meshes: usize) -> Option<Memory> {
+        let mut candidates = self.candidates(&self.resolved(cluster).ok()?, |_| true).ok()?;
+        candidates.truncate(meshes);
+        self.search(cluster).ok()?.smallest(&candidates, &self.limits()).ok()
+    }
+
+    /// Why a search failed, naming the hints without which it would not have. `conflict` is what the search itself said.
+    pub(crate) fn failure(&self, conflict: Option<Error>) -> Error {
+        let cluster = &self.round.task.cluster;
+        let explained =
+            self.search(cluster).and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster)?)));
+        explained.unwrap_or_else(|error| error)
+    }
+
+    fn blame(&self, conflict: Option<Error>, search: &Search<'_>, resolved: &[Resolved<'_>]) -> Error {
+        let smallest = |keep: &dyn Fn(usize) -> bool| -> Result<Memory, Error> {
+            Ok(search.smallest(&self.candidates(resolved, keep)?, &self.limits())?)
+        };
+        let count = self.request.hints.list().len();
+        if let Ok(least) = smallest(&|_| true) {
+            let blamed = culprits(count, |keep| smallest(keep).is_ok_and(|least| self.fits(&least)));
+            let lines = blamed.iter().map(|culprit| format!("\n  {}", self.hints.blame(culprit, "does not fit")));
+            return self.no_fit(&least, &lines.collect::<String>());
+        }
+        let blamed = culprits(count, |keep| smallest(keep).is_ok());
+        if blamed.is_empty() {
+            return conflict.unwrap_or(Error::bad("no plan meets all the pins together").help("drop some of them"));
+        }
+        let lines: String =
+            blamed.iter().map(|one| format!("\n  {}", self.hints.blame(one, "cannot be met"))).collect();
+        let recipe = self.request.recipe.map(|recipe| format!(" beside the recipe {recipe}")).unwrap_or_default();
+        if self.request.target == Target::Torch {
+            return Error::bad(format!("no plan for PyTorch meets the hints{recipe}{lines}")).help(torch::LIMITS);
+        }
+        if let Some(zero) = self.request.zero() {
+            return Error::bad(format!("no plan meets the hints{recipe} with --zero {zero}{lines}"))
+                .help("drop or change what is named, or drop --zero: ops read every weight whole along its axis");
+        }
+        Error::bad(format!("no plan meets the hints{recipe}{lines}")).help(
+            "drop or change what is named: an op needs some dims whole, such as a norm's last and a cache's tokens, \
+             and reads its operands only in layouts that agree",
+        )
+    }
+
+    /// `blamed` has a line for each hint that is in the way.
+    fn no_fit(&self, smallest: &Memory, blamed: &str) -> Error {
+        let Task { cluster, memory, param_memory, .. } = &self.round.task;
+        let plan = self.request.recipe.map_or("plan".to_owned(), |recipe| format!("{recipe} plan"));
+        let (cause, flag, needed) = match param_memory.filter(|&budget| smallest.parameters > budget) {
+            Some(budget) => {
+                let (budget, needed) = (format_bytes(budget), format_bytes(smallest.parameters));
+                let cause =
+                    format!("{budget} of weights per rank on {cluster}\n  the smallest needs {needed} of weights");
+                (cause, "--param-memory", smallest.parameters)
+            }
+            None => {
+                let (budget, needed) = (format_bytes(*memory), memory_breakdown(smallest));
+                (format!("{budget} per rank on {cluster}\n  the smallest needs {needed}"), "--memory", smallest.peak)
+            }
+        };
+        // Rounded up, so that the advice works when it is typed back.
+        let size =
+            |bytes: u64| if bytes < 1 << 24 { bytes.to_string() } else { format!("{}MiB", bytes.div_ceil(1 << 20)) };
+        let both = flag != "--memory" && smallest.peak > *memory;
+        let also = if both { format!(" --memory {}", size(smallest.peak)) } else { String::new() };
+        let possible = if both { smallest.peak } else { needed } <= cluster.memory();
+        let raise = possible.then(|| format!("{flag} {}{also} would fit", size(needed)));
+        let grow = self.ranks_that_fit(smallest).map(|ranks| format!("{ranks} ranks would fit"));
+        let help = match (raise, grow) {
+            (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
+            (raise, grow) => raise.or(grow).unwrap_or_else(|| {
+                format!(
+                    "use more or larger devices{}",
+                    if flag == "--memory" { ", or a smaller batch or length" } else { "" }
+                )
+            }),
+        };
+        let help =
+            self.looser(flag == "--memory").map_or(help.clone(), |looser| format!("{looser}; otherwise, {help}"));
+        let help = if blamed.is_empty() { help } else { format!("drop or narrow what is named; otherwise, {help}") };
+        Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}{blamed}")).help(help)
+    }
+
+    /// The training flags that hold the plan above what the search could reach. Only ZeRO 3 shrinks the weights.
+    fn looser(&self, counts_everything: bool) -> Option<String> {
+        let train = self.round.task.train.as_ref()?;
+        let zero = train.zero.as_ref().is_some_and(|zero| zero.stage() < 3).then_some("--zero 3");
+        let recompute = train.recompute.is_some_and(|mode| mode != Recompute::Full).then_some("--recompute auto");
+        let can_cut =
+            self.round.task.workload.training().zip(train.accumulate).is_some_and(|(whole, count)| count < whole.batch);
+        let others = [recompute, can_cut.then_some("a larger --accumulate")].into_iter().filter(|_| counts_everything);
+        let flags: Vec<&str> = [zero].into_iter().chain(others).flatten().collect();
+        (!flags.is_empty()).then(|| format!("try {}", flags.join(", or ")))
+    }
+
+    /// The least doubling of the cluster on which a plan fits.
+    fn ranks_that_fit(&self, smallest: &Memory) -> Option<usize> {
+        let Task { cluster, memory, param_memory, .. } = &self.round.task;
+        // More ranks on one machine share the same memory.
+        if self.request.mesh.is_some() || (cluster.is_cpu() && self.request.memory.is_none() && smallest.peak > *memory)
+        {
+            return None;
+        }
+        let excess = ((smallest.peak - smallest.arena) / memory.max(&1))
+            .max(param_memory.map_or(0, |budget| smallest.parameters / budget.max(1)));
+        let first = usize::try_from(excess).ok()?.max(2).checked_next_power_of_two()?;
+        let growths = [first, first.saturating_mul(2), first.saturating_mul(4)];
+        growths.into_iter().filter(|&growth| growth <= LARGEST_GROWTH).find_map(|growth| {
+            let larger = cluster.with_devices(cluster.devices() * growth).ok()?;
+            self.fits(&self.smallest_on(&larger, 2)?).then_some(larger.devices())
+        })
+    }
+}
+
+/// A peak, and what it is made of.
+pub fn memory_breakdown(memory: &Memory) -> String {
+    let parts = [
+        ("weights", memory.parameters),
+        ("gradients", memory.gradients),
+        ("optimizer", memory.optimizer),
+        ("KV cache", memory.cache),
+        ("activations", memory.arena),
+    ];
+    let parts = parts.iter().filter(|part| part.1 > 0).map(|(name, bytes)| format!("{name} {}", format_bytes(*bytes)));
+    format!("{}: {}", format_bytes(memory.peak), parts.collect::<Vec<_>>().join(", "))
+}

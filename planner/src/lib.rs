@@ -1,0 +1,34 @@
+//! From a request to a plan. It builds the graphs, turns recipes and hints into pins, hands those to the search, and says
+//! what to do if there is no plan. It is given a cluster, and never looks at the machine that it runs on.
+//!
+//! `language`, `forward` and `graph` are the ways in. Each makes `round`s, which `rounds` has searched.
+//!
+//! This crate is internal. Its items are promised only as `shardwright` exports them.
+
+mod advice;
+mod dims;
+pub mod fold;
+mod forward;
+mod graph;
+mod hints;
+pub mod inputs;
+mod language;
+mod pins;
+mod planned;
+mod request;
+mod round;
+mod rounds;
+mod targeted;
+mod task;
+mod workload;
+
+pub use advice::memory_breakdown;
+pub use dims::Dims;
+pub use forward::{check_forward, plan_beside, plan_forward};
+pub use graph::plan_graph;
+pub use hints::{Hint, HintReport, Hints, Style};
+pub use language::plan_language;
+pub use planned::{Planned, RecipeReport, SearchResult};
+pub use request::{Effort, Request, SearchProgress, Sizes};
+pub use task::Task;
+pub use workload::{GenerationSizes, TrainingSizes, Workload};

@@ -1,0 +1,133 @@
+//! Hands a request's rounds to the search's outer loop, and makes a [`Planned`] of what that chooses.
+
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use shardwright_base::Error;
+use shardwright_models::Recipe;
+use shardwright_search::{Candidate, Chosen, Found, PricedRecipe, Rounds, Scope, Search};
+
+use crate::advice;
+use crate::hints::BoundHints;
+use crate::planned::{Planned, RecipeReport, SearchResult};
+use crate::request::Request;
+use crate::round::{Planner, Round};
+
+type Lazy<T> = OnceLock<Result<T, Error>>;
+
+/// A round for each number of micro-batches, and its search. Each is made once it is needed.
+struct LazyRounds<'a> {
+    request: &'a Request,
+    counts: &'a [usize],
+    make: &'a (dyn Fn(usize) -> Result<Round, Error> + Sync),
+    rounds: &'a [Lazy<Round>],
+    searches: Vec<Lazy<(BoundHints<'a>, Search<'a>)>>,
+}
+
+impl<'a> LazyRounds<'a> {
+    fn get(&self, index: usize) -> Result<(Planner<'_>, &Search<'a>), Error> {
+        let made = self.rounds[index].get_or_init(|| (self.make)(self.counts[index]));
+        let round = made.as_ref().map_err(Clone::clone)?;
+        let start = || {
+            let hints = BoundHints::new(&self.request.hints, round.graph())?;
+            let search = round.task.search(round.graph(), &round.task.cluster)?;
+            Ok((hints, search.interruptible(self.request.effort.interrupt.clone())))
+        };
+        let (hints, search) = self.searches[index].get_or_init(start).as_ref().map_err(Clone::clone)?;
+        Ok((Planner { round, hints, request: self.request }, search))
+    }
+
+    fn choose(&self) -> Result<Option<Chosen>, Error> {
+        let effort = &self.request.effort;
+        let deadline = effort.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        let progress = |done, total| effort.progress.report(done, total);
+        let mut limits = self.get(0)?.0.limits();
+        limits.deadline = deadline;
+        limits.progress = Some(&progress);
+        shardwright_search::choose(self, &limits)
+    }
+}
+
+impl<'a> Rounds<'a> for LazyRounds<'a> {
+    fn count(&self) -> usize {
+        self.counts.len()
+    }
+
+    fn recipes(&self) -> usize {
+        Recipe::ALL.len()
+    }
+
+    fn is_unconstrained(&self) -> bool {
+        self.request.hints.is_empty() && self.request.recipe.is_none() && self.request.zero().is_none()
+    }
+
+    fn search(&self, round: usize) -> Result<&Search<'a>, Error> {
+        Ok(self.get(round)?.1)
+    }
+
+    fn candidates(&self, round: usize, scope: Scope) -> Result<Vec<Candidate>, Error> {
+        let (planner, _) = self.get(round)?;
+        match scope {
+            Scope::Requested => planner.candidates(&planner.resolved(&planner.round.task.cluster)?, |_| true),
+            Scope::ZeroStage(stage) => planner.of_zero_stage(stage),
+            Scope::Recipe(recipe) => planner.of_recipe(Recipe::ALL[recipe]),
+        }
+    }
+
+    fn explain(&self, conflict: Error) -> Error {
+        self.get(0).map_or_else(|error| error, |(planner, _)| planner.failure(Some(conflict)))
+    }
+}
+
+/// Plans with whichever of `counts` of micro-batches is fastest. `make` builds the round of one count.
+pub(crate) fn plan(
+    request: &Request,
+    counts: &[usize],
+    make: impl Fn(usize) -> Result<Round, Error> + Sync,
+) -> Result<Planned, Error> {
+    let mut rounds: Vec<Lazy<Round>> = counts.iter().map(|_| OnceLock::new()).collect();
+    let searches = counts.iter().map(|_| OnceLock::new()).collect();
+    let chosen = LazyRounds { request, counts, make: &make, rounds: &rounds, searches }.choose();
+    if request.effort.is_interrupted() {
+        return Err(Error::failed("the search was interrupted"));
+    }
+    let Some(Chosen { best, recipes }) = chosen? else { return Err(advice::no_plan(request, counts, make)) };
+    let recipes = recipes.into_iter().map(|priced| recipe_report(&priced, &best)).collect();
+
+    let count = best.plan.training.map_or(1, |training| training.accumulation);
+    let made = counts.iter().position(|&other| other == count).and_then(|index| rounds[index].take());
+    let round = made.unwrap_or_else(|| make(count))?;
+    let hints = BoundHints::new(&request.hints, round.graph())?;
+    let planner = Planner { round: &round, hints: &hints, request };
+    let resolved = planner.resolve(best.program.mesh())?;
+    resolved.check(&best.plan)?;
+    let pins = planner.candidate(&resolved, |_| true)?.pins;
+    let result = SearchResult {
+        objective: best.objective,
+        step_seconds: best.step_seconds,
+        lower_bound: best.lower_bound,
+        timed_out: best.timed_out,
+        native_step_seconds: None,
+        recipe: request.recipe.map(|recipe| recipe.to_string()),
+        recipes,
+        hints: hints.as_applied(),
+        outcomes: resolved.outcomes(),
+    };
+    let (graph, task) = round.into_parts();
+    Ok(Planned { graph, task, pins, plan: best.plan, program: best.program, result })
+}
+
+fn recipe_report(PricedRecipe { recipe, found, fits }: &PricedRecipe, best: &Found) -> RecipeReport {
+    // Where the plan is a recipe's, the two sums differ only by the order of their terms.
+    let is_close = |own: f64, best: f64| (own - best).abs() <= 1e-9 * best;
+    let has_same_step = is_close(found.step_seconds, best.step_seconds);
+    let has_same_objective = has_same_step && is_close(found.objective, best.objective);
+    RecipeReport {
+        name: Recipe::ALL[*recipe].to_string(),
+        mesh: found.program.mesh().to_string(),
+        fits: *fits,
+        objective: if has_same_objective { best.objective } else { found.objective },
+        step_seconds: if has_same_step { best.step_seconds } else { found.step_seconds },
+        peak_bytes: found.program.memory().peak,
+    }
+}

@@ -1,0 +1,14 @@
+//! What a plan does and costs, for people: the `summary`, the answers of `explain`, and the `page` that draws both.
+//!
+//! This crate is internal. Its items are promised only as `shardwright` exports them.
+
+mod explain;
+mod page;
+mod summary;
+
+pub use explain::{
+    Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
+    Obstacle, Why, against, explain, why,
+};
+pub use page::html;
+pub use summary::{AxisReport, PhaseReport, Report, TargetReport, TrainingReport, report};

@@ -1,0 +1,192 @@
+//! What a plan does and costs, as data.
+
+mod text;
+mod training;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use shardwright_base::Error;
+use shardwright_ir::{Collective, Role, ValueId};
+use shardwright_passes::Instruction;
+use shardwright_planner::{HintReport, Planned, RecipeReport};
+use shardwright_targets::Target;
+use shardwright_targets::torch::{Applied, Calls};
+
+pub(crate) use self::text::columns;
+pub use self::training::TrainingReport;
+
+/// A plan in figures. It prints as one screen of text, and serialises as the `--json` of `shardwright plan`.
+///
+/// Times are predictions. Bytes are those of the fullest rank.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The model's name.
+    pub model: String,
+    /// The devices.
+    pub cluster: String,
+    /// The number of weights' elements, with tied ones counted once.
+    pub parameters: u64,
+    /// The mesh's axes, major first.
+    pub mesh: Vec<AxisReport>,
+    /// The seconds of one step: all its phases, with the collectives that overlap compute simulated.
+    pub step_seconds: f64,
+    /// The sum that the search minimised, in seconds. Nothing overlaps in inference, so it equals `step_seconds`.
+    pub objective: f64,
+    /// No plan on the meshes tried that fits the budgets and meets the pins has a lower objective.
+    pub lower_bound: f64,
+    /// Whether the time limit cut the search short.
+    pub timed_out: bool,
+    /// Set if the search kept to what another engine can carry out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<TargetReport>,
+    /// The phases of a step.
+    pub phases: Vec<PhaseReport>,
+    /// All that a rank allocates.
+    pub peak_bytes: u64,
+    /// Its weights.
+    pub parameter_bytes: u64,
+    /// Its weights, gradients and optimizer state. In inference these are the weights alone.
+    pub state_bytes: u64,
+    /// In training, the rest of the step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub training: Option<TrainingReport>,
+    /// Its KV cache.
+    pub cache_bytes: u64,
+    /// Its arena of activations and other transients.
+    pub activation_bytes: u64,
+    /// How many collectives of each kind one run of the graph makes: the prefill, one decode step, or one
+    /// micro-batch with all that happens once a step. Under [`Target::Torch`] they are the calls that PyTorch makes.
+    pub collectives: BTreeMap<&'static str, usize>,
+    /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`.
+    pub placements: BTreeMap<String, Vec<String>>,
+    /// For each weight, its layout in full, with the order of nested splits and their factors.
+    pub layouts: BTreeMap<String, String>,
+    /// The usual hand-written plans, priced the same way.
+    pub recipes: Vec<RecipeReport>,
+    /// The hints, in the order that they were applied.
+    pub hints: Vec<HintReport>,
+    /// The ops that have no way to split, and so run whole on every rank. A built-in language model lists none.
+    pub unsplittable: Vec<String>,
+    #[serde(skip)]
+    text: String,
+}
+
+/// What a target's limits cost.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TargetReport {
+    /// Its name, as `--target` takes it.
+    pub name: String,
+    /// The step of the plan that the same search finds without them.
+    pub native_step_seconds: Option<f64>,
+}
+
+/// One axis of the mesh.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AxisReport {
+    /// Its name.
+    pub name: String,
+    /// Its size.
+    pub size: usize,
+}
+
+/// One phase of a step.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct PhaseReport {
+    /// Its name: `prefill` or `decode` for a language model, and `micro-batch` in training.
+    pub name: String,
+    /// How many times the graph runs.
+    pub repeats: usize,
+    /// The seconds of one run. In training, an even share of the step.
+    pub seconds: f64,
+    /// The part of them that is spent in collectives, or in waiting for those in the background.
+    pub collective_seconds: f64,
+}
+
+/// The plan in figures.
+pub fn report(planned: &Planned) -> Result<Report, Error> {
+    let Planned { graph, task, plan, program, result, .. } = planned;
+    let (mesh, memory) = (program.mesh(), program.memory());
+    let mut phases = Vec::new();
+    for phase in &task.phases {
+        let seconds = program.seconds(&task.cluster, &phase.sizes)?;
+        let (name, repeats) = (phase.name.clone(), phase.repeats);
+        let sum = |keep: &dyn Fn(&Instruction) -> bool| {
+            let kept = seconds.iter().zip(program.instructions()).filter(|pair| keep(pair.1));
+            kept.fold(0.0, |sum, (seconds, one)| {
+                sum + seconds * (one.when.times(repeats.max(1)) as f64 / repeats.max(1) as f64)
+            })
+        };
+        let (seconds, collective_seconds) = if plan.training.is_some() {
+            let is_hidden = |one: &Instruction| one.background && !task.cluster.is_cpu();
+            let (share, compute) =
+                (result.step_seconds / repeats as f64, sum(&|one| one.collective().is_none() && !is_hidden(one)));
+            (share, if share - compute > share * 1e-9 { share - compute } else { 0.0 })
+        } else {
+            (sum(&|_| true), sum(&|one| one.collective().is_some()))
+        };
+        phases.push(PhaseReport { name, repeats, seconds, collective_seconds });
+    }
+    let (mut placements, mut layouts) = (BTreeMap::new(), BTreeMap::new());
+    for value in graph.parameters() {
+        let (node, layout) = (graph.node(value), plan.stages[0].nodes[value.index()].stored());
+        placements.insert(node.path().into(), layout.placements(mesh).iter().map(ToString::to_string).collect());
+        layouts.insert(node.path().into(), layout.text(node.ty(), mesh));
+    }
+    let calls =
+        (task.target == Target::Torch).then(|| Applied::new(planned.view()).map(|one| Calls::new(&one))).transpose()?;
+    let count = |kind| calls.as_ref().map_or_else(|| program.count(kind), |calls| calls.count(kind));
+    let target = TargetReport { name: task.target.to_string(), native_step_seconds: result.native_step_seconds };
+    let mut report = Report {
+        model: task.name.clone(),
+        cluster: task.cluster.to_string(),
+        parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
+        mesh: mesh.axes().map(|axis| AxisReport { name: mesh.name(axis), size: axis.size() }).collect(),
+        step_seconds: result.step_seconds,
+        objective: result.objective,
+        lower_bound: result.lower_bound,
+        timed_out: result.timed_out,
+        target: (task.target != Target::Native).then_some(target),
+        phases,
+        peak_bytes: memory.peak,
+        parameter_bytes: memory.parameters,
+        state_bytes: memory.parameters + memory.gradients + memory.optimizer,
+        training: TrainingReport::new(planned),
+        cache_bytes: memory.cache,
+        activation_bytes: memory.arena,
+        collectives: Collective::ALL.iter().map(|&kind| (kind.key(), count(kind))).collect(),
+        placements,
+        layouts,
+        recipes: result.recipes.clone(),
+        hints: result.outcomes.clone(),
+        unsplittable: unsplittable(planned),
+        text: String::new(),
+    };
+    report.text = text::screen(planned, &report, calls.as_ref());
+    Ok(report)
+}
+
+fn unsplittable(planned: &Planned) -> Vec<String> {
+    let graph = &planned.graph;
+    let is_stuck = |value: &ValueId| {
+        let (op, signature) = (graph.node(*value).op(), graph.signature(*value));
+        let mut long = signature.factors().iter().filter(|factor| factor.size.bound() > 1).peekable();
+        !op.reuses_operand() && long.peek().is_some() && long.all(|factor| factor.role == Role::Whole)
+    };
+    let name = |value| match graph.node(value) {
+        node if node.path().is_empty() => node.op().to_string(),
+        node => format!("{} ({})", node.path(), node.op()),
+    };
+    let is_listed = !planned.task.workload.generates_or_trains() && planned.program.mesh().ranks() > 1;
+    graph.values().filter(|value| is_listed && is_stuck(value)).map(name).collect()
+}
+
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}

@@ -1,0 +1,99 @@
+//! What a search takes, and what it returns.
+
+use std::time::Instant;
+
+use shardwright_ir::{Axis, Error, Mesh, Pin, Plan};
+use shardwright_passes::Program;
+
+/// A mesh to try, and the pins that hold on it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The mesh.
+    pub mesh: Mesh,
+    /// Constraints that the plan must meet.
+    pub pins: Vec<Pin>,
+    /// In training, the ZeRO stage of every weight. Without it each takes its own.
+    pub zero: Option<ZeroPin>,
+    /// No way to tie its axes meets the pins, so it is worth the larger tables.
+    pub(crate) untied: bool,
+}
+
+/// Holds every weight to one ZeRO stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ZeroPin {
+    /// From 0 to 3.
+    pub stage: u8,
+    /// The axis that must carry it, though others may too. With none, every axis that a weight is read whole along must.
+    pub axis: Option<Axis>,
+}
+
+impl ZeroPin {
+    /// A stage along an axis.
+    pub fn new(stage: u8, axis: Option<Axis>) -> Self {
+        Self { stage, axis }
+    }
+}
+
+impl Candidate {
+    /// A mesh with no pins.
+    pub fn new(mesh: Mesh) -> Self {
+        Self { mesh, pins: Vec::new(), zero: None, untied: false }
+    }
+}
+
+/// What a search may use.
+#[derive(Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct Limits<'a> {
+    /// Bytes for everything on one rank. The default is the device's memory.
+    pub memory: Option<u64>,
+    /// Bytes for the weights on one rank.
+    pub param_memory: Option<u64>,
+    /// From then on, return as soon as there is a plan that fits.
+    pub deadline: Option<Instant>,
+    /// The default is one a core. The plan does not depend on it.
+    pub threads: Option<usize>,
+    /// Told how many of how many meshes are done.
+    pub progress: Option<&'a (dyn Fn(usize, usize) + Sync)>,
+}
+
+/// A plan that fits.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Found {
+    /// The plan.
+    pub plan: Plan,
+    /// Its program.
+    pub program: Program,
+    /// The sum over the program's instructions, in every phase, with background work at a discount.
+    pub objective: f64,
+    /// The predicted seconds of a step. Where nothing runs in the background, it equals the objective.
+    pub step_seconds: f64,
+    /// No plan on any of the candidates that fits the budgets has a lower objective.
+    pub lower_bound: f64,
+    /// Whether the deadline cut the search short.
+    pub timed_out: bool,
+}
+
+/// Why a search has no plan.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SearchError {
+    /// A mesh or a pin cannot be used.
+    #[error(transparent)]
+    BadInput(#[from] Error),
+    /// No plan that fits was found. [`Search::smallest`](crate::Search::smallest) says what one would need.
+    #[error("no plan fits the memory budget")]
+    NoFit,
+}
+
+impl From<SearchError> for shardwright_base::Error {
+    fn from(error: SearchError) -> Self {
+        match error {
+            SearchError::BadInput(cause) => cause.into(),
+            SearchError::NoFit => Self::new(shardwright_base::ErrorKind::NoFit, error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! From a plan to its file.
+
+use shardwright_ir::Phase;
+use shardwright_planner::{GenerationSizes, Hint, Planned, RecipeReport, SearchResult, TrainingSizes, Workload};
+use shardwright_targets::Target;
+
+use super::{FORMAT, PlanFile, VERSION, nodes, v1};
+use crate::tensors::Encoded;
+
+impl PlanFile {
+    /// A plan as a file, with repeated layers folded.
+    pub fn new(planned: &Planned) -> Self {
+        let Planned { graph, task, plan, result, .. } = planned;
+        let phase = |p: &Phase| v1::Phase { name: p.name.clone(), sizes: p.sizes.clone(), repeats: p.repeats };
+        let recipe = |report: &RecipeReport| {
+            let RecipeReport { name, mesh, fits, objective, step_seconds, peak_bytes, .. } = report.clone();
+            v1::Recipe { name, mesh, fits, objective, step_seconds, peak_bytes }
+        };
+        let SearchResult { objective, lower_bound, timed_out, native_step_seconds, .. } = *result;
+        let target = (task.target != Target::Native).then(|| task.target.to_string());
+        let recipes = result.recipes.iter().map(recipe).collect();
+        let hint = |Hint { pattern, is_mark, text, .. }: &Hint| match (pattern.clone(), text.clone()) {
+            (pattern, mark) if *is_mark => v1::Hint::Mark { pattern, mark },
+            (pattern, style) => v1::Hint::Style { pattern, style },
+        };
+        let hints = result.hints.list().iter().map(hint).collect();
+        Self(v1::File {
+            format: FORMAT.to_owned(),
+            version: VERSION,
+            model: task.name.clone(),
+            description: task.description.as_deref().map(str::to_owned),
+            workload: language_workload(&task.workload),
+            forward: task.workload.forward().map(|shape| v1::Forward {
+                dims: shape.dims.clone(),
+                dtype: shape.dtype.to_string(),
+                static_inputs: shape.values.iter().map(|(name, tensor)| (name.clone(), Encoded::new(tensor))).collect(),
+            }),
+            training: plan.training.zip(task.train.as_ref()).map(|(training, asked)| v1::Training {
+                optimizer: training.optimizer.to_string(),
+                accumulation: training.accumulation,
+                zero: asked.zero.as_ref().map(ToString::to_string),
+                recompute: asked.recompute.map(|mode| mode.to_string()),
+            }),
+            phases: task.phases.iter().map(phase).collect(),
+            cluster: task.cluster.to_toml().lines().map(str::to_owned).collect(),
+            memory: task.memory,
+            param_memory: task.param_memory,
+            search: v1::Search {
+                objective,
+                lower_bound,
+                timed_out,
+                target,
+                native_step_seconds,
+                recipe: result.recipe.clone(),
+                hints,
+                recipes,
+            },
+            stages: plan.stages.iter().map(|stage| nodes::write(stage, graph)).collect(),
+        })
+    }
+}
+
+fn language_workload(workload: &Workload) -> Option<v1::Workload> {
+    match *workload {
+        Workload::Generate(GenerationSizes { batch, seq, new_tokens, dtype }) => {
+            Some(v1::Workload { batch, seq, max_new_tokens: new_tokens, dtype: dtype.to_string() })
+        }
+        Workload::Train(TrainingSizes { batch, seq, dtype, .. }) => {
+            Some(v1::Workload { batch, seq, max_new_tokens: 0, dtype: dtype.to_string() })
+        }
+        Workload::Forward(_) | Workload::Graph => None,
+    }
+}

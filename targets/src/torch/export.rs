@@ -1,0 +1,346 @@
+//! A plan as a module of stock PyTorch calls. `shardwright.parallelize` runs this very code.
+
+use shardwright_ir::DType;
+
+use super::{Applied, Lies, Site, Split, Styled};
+use crate::python::{MATCHES, Patterns, literal, literals, purpose, tuple};
+
+const HEAD: &str = r#""""A Shardwright plan as stock PyTorch calls.
+
+Start a process for each rank, as with torchrun, and give every rank the same weights and the same random state:
+
+    mesh = make_mesh()
+    model = parallelize(model, mesh)
+    for (inputs,) in micro_batches(model, mesh, batch):
+        ...
+"""
+"#;
+
+/// Each is imported if the code names it.
+const IMPORTS: [&[(&str, &[&str])]; 2] = [
+    &[("fnmatch", &["fnmatchcase"]), ("functools", &["partial"])],
+    &[
+        ("torch.distributed.device_mesh", &["init_device_mesh"]),
+        ("torch.distributed.fsdp", &["FSDPModule", "MixedPrecisionPolicy", "fully_shard"]),
+        ("torch.distributed.tensor", &["Replicate", "Shard"]),
+        (
+            "torch.distributed.tensor.parallel",
+            &[
+                "ColwiseParallel",
+                "PrepareModuleInput",
+                "PrepareModuleOutput",
+                "RowwiseParallel",
+                "SequenceParallel",
+                "parallelize_module",
+            ],
+        ),
+        ("torch.utils._pytree", &["tree_map_only"]),
+        ("torch.utils.checkpoint", &["checkpoint"]),
+    ],
+];
+
+/// At stage 0, an axis of size 1 to shard along, which leaves `fully_shard` only its all-reduce.
+const WHOLE: &str = "_whole";
+
+/// The longest line of patterns.
+const WIDTH: usize = 116;
+
+const SELECT: &str = "def _select(named, *patterns):
+    return [item for name, item in named if any(_matches(name, pattern) for pattern in patterns)]
+";
+
+const RESHARD: &str = r#"def _reshard(model, *_):
+    """With no backward pass to come, gathered weights would stay where the optimizer looks for shards."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and not torch.is_grad_enabled():
+            module.reshard()
+"#;
+
+struct Writer<'a> {
+    applied: &'a Applied<'a>,
+    patterns: Patterns<'a>,
+    /// The mesh's axes, and those of them that split the batch.
+    axes: Vec<(String, usize)>,
+    data: Vec<(String, usize)>,
+    lines: Vec<String>,
+}
+
+pub(crate) fn module(applied: &Applied<'_>) -> String {
+    let mut writer = Writer::new(applied);
+    writer.mesh();
+    writer.parallelize();
+    writer.micro_batches();
+    let body = writer.lines.join("\n") + "\n";
+    let helpers = [("_reshard)", RESHARD), ("_select(", SELECT), ("_select(", MATCHES)];
+    let helpers =
+        helpers.into_iter().filter(|(used, _)| body.contains(used)).map(|(_, helper)| format!("\n\n{helper}"));
+    let code = body.clone() + &helpers.collect::<String>();
+    let import = |&(module, names): &(&str, &[&str])| {
+        let is_used = |name: &&str| {
+            [format!("{name}("), format!("({name},"), format!(", {name})")].iter().any(|used| code.contains(used))
+        };
+        let used: Vec<&str> = names.iter().copied().filter(is_used).collect();
+        match used.len() {
+            0 => String::new(),
+            1..=3 => format!("from {module} import {}\n", used.join(", ")),
+            _ => format!("from {module} import (\n    {},\n)\n", used.join(",\n    ")),
+        }
+    };
+    let [own, torch] = IMPORTS.map(|group| group.iter().map(import).collect::<String>());
+    let own = if own.is_empty() { own } else { own + "\n" };
+    format!("{HEAD}\n{own}import torch\n{torch}\n{}\n\n{code}", purpose(&applied.planned))
+}
+
+fn placement(lies: Lies) -> String {
+    match lies {
+        Lies::Whole => "Replicate()".to_owned(),
+        Lies::Cut(dim) => format!("Shard({dim})"),
+    }
+}
+
+/// A module's style, and one more for its output. Only what differs from PyTorch's defaults is spelt out.
+fn styles(style: Styled, trains: bool) -> [Option<String>; 2] {
+    let Styled { site, split, input, output, takes_dtensor, gives_dtensor } = style;
+    let given =
+        |name: &str, lies: Lies, default: Lies| (lies != default).then(|| format!("{name}={}", placement(lies)));
+    let local = || gives_dtensor.then(|| "use_local_output=False".to_owned());
+    let call = |name: &str, options: &[Option<String>]| {
+        Some(format!("{name}({})", options.iter().flatten().cloned().collect::<Vec<_>>().join(", ")))
+    };
+    let around = |name, usual_input, usual_output| {
+        call(
+            name,
+            &[given("input_layouts", input, usual_input), given("output_layouts", output, usual_output), local()],
+        )
+    };
+    let afterwards = |from: Lies, is_dtensor: bool| {
+        let layouts = format!("output_layouts={}, desired_output_layouts={}", placement(from), placement(output));
+        call("PrepareModuleOutput", &[Some(layouts), local()]).filter(|_| (from, is_dtensor) != (output, gives_dtensor))
+    };
+    match split {
+        Split::Columns => [around("ColwiseParallel", Lies::Whole, Lies::Cut(-1)), None],
+        Split::Rows => [around("RowwiseParallel", Lies::Cut(-1), Lies::Whole), None],
+        // The style is there for the weight's gradient, which is a sum over the ranks.
+        Split::Along(dim) => {
+            let options = [
+                (dim != 1).then(|| format!("sequence_dim={dim}")),
+                (!takes_dtensor).then(|| "use_local_output=True".to_owned()),
+            ];
+            [call("SequenceParallel", &options).filter(|_| trains), afterwards(input, takes_dtensor)]
+        }
+        Split::None => {
+            let layouts =
+                format!("input_layouts={}, desired_input_layouts=Replicate(), use_local_output=True", placement(input));
+            let gathers = site == Site::Linear && input != Lies::Whole;
+            [call("PrepareModuleInput", &[Some(layouts)]).filter(|_| gathers), afterwards(Lies::Whole, false)]
+        }
+    }
+}
+
+fn dtype(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bf16 => "torch.bfloat16",
+        DType::F16 => "torch.float16",
+        _ => "torch.float32",
+    }
+}
+
+impl<'a> Writer<'a> {
+    fn new(applied: &'a Applied<'a>) -> Self {
+        let mesh = applied.planned.program.mesh();
+        let mut axes: Vec<(String, usize)> = mesh.axes().map(|axis| (mesh.name(axis), axis.size())).collect();
+        let mut data: Vec<(String, usize)> = applied.axes.data.iter().map(|axis| axes[axis.index()].clone()).collect();
+        let is_replicated = applied.units.stage == 0;
+        if is_replicated {
+            // No axis of a plan starts with an underscore.
+            axes.insert(applied.axes.shard().map_or(0, |axis| axis.index() + 1), (WHOLE.to_owned(), 1));
+        }
+        // `fully_shard` replicates along one axis, so two become one.
+        if let (true, &[major, minor]) = (is_replicated, &applied.axes.data[..]) {
+            axes[minor.index()].1 *= major.size();
+            data = vec![axes[minor.index()].clone()];
+            axes.remove(major.index());
+        }
+        Self { applied, patterns: Patterns::new(applied.planned.graph), axes, data, lines: Vec::new() }
+    }
+
+    fn line(&mut self, depth: usize, text: impl AsRef<str>) {
+        self.lines.push(format!("{}{}", "    ".repeat(depth), text.as_ref()));
+    }
+
+    fn paragraph(&mut self, comment: &str) {
+        self.line(0, "");
+        self.line(1, format!("# {comment}"));
+    }
+
+    fn accumulation(&self) -> Option<usize> {
+        self.applied.planned.plan.training.map(|training| training.accumulation)
+    }
+
+    /// Writes a line around the selection of these paths, with a line for each pattern if there are many.
+    fn select(&mut self, [before, named, after]: [&str; 3], paths: impl IntoIterator<Item = &'a str>) {
+        let patterns = self.patterns.of(paths);
+        let line = format!("{before}_select(model.named_{named}(), {}){after}", literals(&patterns));
+        if line.len() <= WIDTH {
+            return self.line(1, line);
+        }
+        self.line(1, format!("{before}_select("));
+        self.line(2, format!("model.named_{named}(),"));
+        patterns.iter().for_each(|pattern| self.line(2, literal(pattern) + ","));
+        self.line(1, format!("){after}"));
+    }
+
+    fn each_module(&mut self, variable: &str, paths: impl IntoIterator<Item = &'a str>) {
+        self.select([&format!("for {variable} in "), "modules", ":"], paths);
+    }
+
+    fn mesh(&mut self) {
+        let device = if self.applied.planned.cluster.is_cpu() { "cpu" } else { "cuda" };
+        let sizes = tuple(self.axes.iter().map(|axis| axis.1.to_string()));
+        let names = tuple(self.axes.iter().map(|axis| literal(&axis.0)));
+        self.line(0, format!("def make_mesh(device_type=\"{device}\"):"));
+        self.line(1, format!("return init_device_mesh(device_type, {sizes}, mesh_dim_names={names})\n\n"));
+    }
+
+    fn parallelize(&mut self) {
+        let trains = self.accumulation().is_some();
+        let compute = self.applied.planned.dtype.unwrap_or(DType::F32);
+        self.line(0, "def parallelize(model, mesh):");
+        self.line(1, "for weight in model.parameters():");
+        self.line(2, format!("weight.data = weight.data.to({})", dtype(if trains { DType::F32 } else { compute })));
+        if !trains {
+            self.line(1, "model.requires_grad_(False)  # Nothing would reduce a gradient.");
+        }
+        self.tensor_parallel(trains);
+        self.copies();
+        self.checkpoints();
+        self.fully_shard(compute);
+        if !trains {
+            self.line(0, "");
+            self.line(1, "if not any(weight.is_meta for weight in model.parameters()):");
+            self.line(2, "model.to(mesh.device_type)");
+        }
+        self.line(1, "return model\n\n");
+    }
+
+    fn tensor_parallel(&mut self, trains: bool) {
+        let all: Vec<_> = self.applied.styles().map(|(path, style)| (path, styles(style, trains))).collect();
+        for (index, (name, comment)) in
+            [("styles", "Tensor parallelism."), ("outputs", "Convert an output once for all its users.")]
+                .into_iter()
+                .enumerate()
+        {
+            let entries =
+                self.patterns.fold(all.iter().filter_map(|(path, styles)| Some((*path, styles[index].as_ref()?))));
+            if entries.is_empty() {
+                continue;
+            }
+            self.paragraph(comment);
+            self.line(1, format!("{name} = {{"));
+            entries.iter().for_each(|(pattern, style)| self.line(2, format!("{}: {style},", literal(pattern))));
+            self.line(1, "}");
+            self.line(1, format!("parallelize_module(model, mesh[\"tp\"], {name}, src_data_rank=None)"));
+        }
+        let ties = self.applied.ties();
+        if !ties.is_empty() {
+            self.paragraph("A style gives each module a weight of its own, so tie them again.");
+        }
+        for (module, attribute, name) in ties {
+            self.line(
+                1,
+                format!(
+                    "model.get_submodule({}).{attribute} = model.get_parameter({})",
+                    literal(module),
+                    literal(name)
+                ),
+            );
+        }
+    }
+
+    fn copies(&mut self) {
+        let overwritten = self.applied.overwritten();
+        if !overwritten.is_empty() {
+            self.paragraph("The model changes these outputs in place, so they cannot be views.");
+            self.each_module("module", overwritten);
+            self.line(
+                2,
+                "module.register_forward_hook(lambda _, __, out: tree_map_only(torch.Tensor, torch.clone, out))",
+            );
+        }
+    }
+
+    fn checkpoints(&mut self) {
+        if self.applied.recomputed.is_empty() {
+            return;
+        }
+        self.paragraph("Compute these layers again in the backward pass, which a KV cache would not survive.");
+        self.each_module("layer", self.applied.recomputed.iter().copied());
+        self.line(2, "layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)");
+        self.line(1, "if hasattr(getattr(model, \"config\", None), \"use_cache\"):");
+        self.line(2, "model.config.use_cache = False");
+    }
+
+    fn fully_shard(&mut self, compute: DType) {
+        let (units, accumulation) = (&self.applied.units, self.accumulation());
+        if units.list.is_empty() {
+            return;
+        }
+        self.paragraph(&match (accumulation, units.stage) {
+            (None, _) => "Store weights in shards, and gather them for each use.".to_owned(),
+            (_, 0) => "Weights stay whole along the data axes; gradients are reduced once a step.".to_owned(),
+            (_, stage) => format!("ZeRO stage {stage}."),
+        });
+        let axes = self.data.iter().map(|axis| axis.0.as_str()).chain((units.stage == 0).then_some(WHOLE));
+        let mut options = format!("mesh=mesh[{}]", literals(axes));
+        if accumulation.is_some() && compute != DType::F32 {
+            let sums = accumulation > Some(1) && units.stage < 2;
+            let reduce = if sums { ", reduce_dtype=torch.float32" } else { "" };
+            self.line(1, format!("policy = MixedPrecisionPolicy(param_dtype={}{reduce})", dtype(compute)));
+            options += ", mp_policy=policy";
+        }
+        let ignored = if units.whole.is_empty() { "" } else { ", ignored_params=whole" };
+        if !ignored.is_empty() {
+            self.select(["whole = set(", "parameters", ")"], units.whole.iter().copied());
+        }
+        self.line(1, format!("shard = partial(fully_shard, {options}{ignored})"));
+        let options = |reshards: bool| format!("reshard_after_forward={}", if reshards { "True" } else { "False" });
+        for reshards in [true, false] {
+            let group = units.list.iter().filter(|unit| unit.reshards == reshards && !unit.path.is_empty());
+            let paths: Vec<&str> = group.map(|unit| unit.path).collect();
+            if !paths.is_empty() {
+                self.each_module("module", paths);
+                self.line(2, format!("shard(module, {})", options(reshards)));
+            }
+        }
+        self.line(1, format!("shard(model, {})", options(accumulation.is_none())));
+        if accumulation.is_some() {
+            self.line(1, "model.register_forward_hook(_reshard)");
+        }
+    }
+
+    fn micro_batches(&mut self) {
+        let (Applied { axes, sites, units, .. }, count) = (self.applied, self.accumulation().unwrap_or(1));
+        let data = if sites.splits_batch(axes) { &self.data[..] } else { &[] };
+        let rank = |axis: &(String, usize)| format!("mesh.get_local_rank({})", literal(&axis.0));
+        let (replicas, replica) = match data {
+            [] => (1, "0".to_owned()),
+            [only] => (only.1, rank(only)),
+            [major, minor, ..] => (major.1 * minor.1, format!("{} * {} + {}", rank(major), minor.1, rank(minor))),
+        };
+        self.line(0, "def micro_batches(model, mesh, *batch):");
+        self.line(1, "\"\"\"This rank's share of a whole step's tensors, one micro-batch at a time.\"\"\"");
+        self.line(1, format!("count, replicas = {count}, {replicas}"));
+        self.line(1, format!("replica = {replica}"));
+        self.line(1, "if any(len(tensor) % (count * replicas) for tensor in batch):");
+        self.line(2, "raise ValueError(f\"the plan needs a batch that is a multiple of {count * replicas}\")");
+        self.line(1, "for index in range(count):");
+        if count > 1 && units.stage < 2 {
+            self.line(2, "model.set_requires_gradient_sync(index == count - 1)");
+        }
+        if count > 1 && matches!(units.stage, 1 | 2) {
+            self.line(2, "model.set_reshard_after_backward(index == count - 1)");
+        }
+        self.line(2, "parts = (tensor.chunk(count * replicas)[index * replicas + replica] for tensor in batch)");
+        self.line(2, "yield tuple(part.to(mesh.device_type) for part in parts)");
+    }
+}
