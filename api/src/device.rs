@@ -8,7 +8,8 @@ use shardwright_comm::Cluster;
 use crate::Error;
 
 /// Where a rank keeps its weights and computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Device {
     /// A core of this machine.
@@ -34,26 +35,13 @@ impl Device {
     }
 }
 
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cpu => "cpu",
-            Self::Cuda => "cuda",
-        })
-    }
-}
-
 impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda),
-            other if other.starts_with("cuda:") => {
-                Err(Error::bad("use `cuda`, and choose GPUs with CUDA_VISIBLE_DEVICES"))
-            }
-            _ => Err(Error::bad("the devices are `cpu` and `cuda`")),
+        if text.trim().to_ascii_lowercase().starts_with("cuda:") {
+            return Err(Error::bad("use `cuda`, and choose GPUs with CUDA_VISIBLE_DEVICES"));
         }
+        shardwright_ir::names::find(text).ok_or_else(|| Error::bad("the devices are `cpu` and `cuda`"))
     }
 }

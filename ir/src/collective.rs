@@ -1,9 +1,10 @@
 //! The kinds of communication between ranks.
 
-use std::fmt;
-
 /// An exchange within a group of ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display, strum::EnumMessage, strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Collective {
     /// Every rank gets the reduction of all ranks' buffers.
@@ -20,7 +21,7 @@ pub enum Collective {
 
 impl Collective {
     /// Every kind, in the order that reports list them.
-    pub const ALL: &[Self] = &[Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::AllToAll, Self::Permute];
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// The name in JSON, such as `all_reduce`.
     pub const fn key(self) -> &'static str {
@@ -34,21 +35,11 @@ impl Collective {
     }
 }
 
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.key().replace('_', "-"))
-    }
-}
-
 impl std::str::FromStr for Collective {
     type Err = crate::Error;
 
     /// Reads `all-reduce`, `all_reduce` or `AllReduce`.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let letters = |name: &str| name.trim().replace(['-', '_'], "").to_ascii_lowercase();
-        Self::ALL.iter().copied().find(|kind| letters(kind.key()) == letters(text)).ok_or_else(|| {
-            crate::Error::new(format!("unknown collective `{text}`"))
-                .with_help("use all-reduce, all-gather, reduce-scatter, all-to-all or permute")
-        })
+        crate::names::parse("collective", text)
     }
 }

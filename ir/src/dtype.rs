@@ -1,25 +1,33 @@
 //! Element types.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::Error;
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display, strum::EnumMessage, strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE single precision.
+    #[strum(to_string = "f32", serialize = "fp32", serialize = "float32", serialize = "float")]
     F32,
     /// bfloat16: the upper half of an `f32`.
+    #[strum(to_string = "bf16", serialize = "bfloat16")]
     Bf16,
     /// IEEE half precision.
+    #[strum(to_string = "f16", serialize = "fp16", serialize = "float16", serialize = "half")]
     F16,
     /// A signed 32-bit integer, for token ids and positions.
+    #[strum(to_string = "i32", serialize = "int32")]
     I32,
     /// A signed 64-bit integer.
+    #[strum(to_string = "i64", serialize = "int64", serialize = "long")]
     I64,
     /// An unsigned byte.
+    #[strum(to_string = "u8", serialize = "uint8")]
     U8,
     /// A byte that is 0 for false and 1 for true.
     Bool,
@@ -42,34 +50,12 @@ impl DType {
     }
 }
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F32 => "f32",
-            Self::Bf16 => "bf16",
-            Self::F16 => "f16",
-            Self::I32 => "i32",
-            Self::I64 => "i64",
-            Self::U8 => "u8",
-            Self::Bool => "bool",
-        })
-    }
-}
-
 impl FromStr for DType {
     type Err = Error;
 
     /// Reads our names and PyTorch's: `bf16`, `bfloat16` or `torch.bfloat16`.
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_ascii_lowercase().trim_start_matches("torch.") {
-            "f32" | "fp32" | "float32" | "float" => Ok(Self::F32),
-            "bf16" | "bfloat16" => Ok(Self::Bf16),
-            "f16" | "fp16" | "float16" | "half" => Ok(Self::F16),
-            "i32" | "int32" => Ok(Self::I32),
-            "i64" | "int64" | "long" => Ok(Self::I64),
-            "u8" | "uint8" => Ok(Self::U8),
-            "bool" => Ok(Self::Bool),
-            _ => Err(Error::new(format!("unknown element type `{text}`")).with_help("use f32, bf16 or f16")),
-        }
+        let dtype = crate::names::find(text.trim().to_ascii_lowercase().trim_start_matches("torch."));
+        dtype.ok_or_else(|| Error::new(format!("unknown element type `{text}`")).with_help("use f32, bf16 or f16"))
     }
 }

@@ -198,6 +198,22 @@ impl Graph {
     }
 }
 
+#[doc(hidden)]
+impl Graph {
+    /// The value whose bytes a value shares if nothing converts it: itself, or what it reshapes or updates in place.
+    pub fn storage(&self, mut value: ValueId) -> ValueId {
+        while self.node(value).op().reuses_operand() {
+            value = self.node(value).operands()[0];
+        }
+        value
+    }
+
+    /// Whether a value is weights or state, which persist from run to run outside the arena and outside any cache.
+    pub fn is_persistent(&self, value: ValueId) -> bool {
+        matches!(self.node(self.storage(value)).op(), Op::Parameter | Op::State)
+    }
+}
+
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for size in &self.sizes {

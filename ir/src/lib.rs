@@ -29,6 +29,8 @@ mod graph;
 mod layout;
 mod mesh;
 mod module;
+#[doc(hidden)]
+pub mod names;
 mod op;
 mod pattern;
 mod pin;
@@ -47,9 +49,9 @@ pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
 pub use module::{Module, layer_of};
-#[doc(hidden)]
-pub use op::Foreign;
 pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unary, Window};
+#[doc(hidden)]
+pub use op::{Foreign, LocalTensor, Work};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};

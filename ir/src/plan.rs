@@ -3,14 +3,14 @@
 //! A plan holds its routes, so that the steps that were priced are the steps that run, whatever a later route finder
 //! would choose. Nothing here is trusted: lowering a plan checks it against its graph.
 
-use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::{Axis, Collective, Error, GradientPlan, Layout, Mesh, Recompute, Training};
 
 /// What one step of a route does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Move {
     /// Each rank keeps a part of what it has.
@@ -18,17 +18,8 @@ pub enum Move {
     /// A finished value becomes a pending one: for a sum, the group's first rank keeps it and the others hold zeros.
     Defer,
     /// The ranks of each group communicate.
+    #[strum(transparent)]
     Collective(Collective),
-}
-
-impl fmt::Display for Move {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Slice => f.pad("slice"),
-            Self::Defer => f.pad("defer"),
-            Self::Collective(kind) => kind.fmt(f),
-        }
-    }
 }
 
 impl FromStr for Move {

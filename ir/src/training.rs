@@ -1,12 +1,12 @@
 //! What a plan says about a training step, beside its forward pass.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::{Error, Route};
 
 /// The rule that updates the weights, as PyTorch defines it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Optimizer {
     /// Adam with decoupled weight decay.
@@ -26,26 +26,30 @@ impl Optimizer {
     }
 }
 
-impl fmt::Display for Optimizer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::AdamW => "adamw",
-            Self::Sgd => "sgd",
-        })
-    }
-}
-
 impl FromStr for Optimizer {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let found = [Self::AdamW, Self::Sgd].into_iter().find(|one| one.to_string().eq_ignore_ascii_case(text.trim()));
-        found.ok_or_else(|| Error::new(format!("unknown optimizer `{text}`")).with_help("use adamw or sgd"))
+        crate::names::parse("optimizer", text)
     }
 }
 
 /// What a layer computes again in the backward pass, rather than keep. A layer is a numbered module: `layers.3`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    strum::Display,
+    strum::EnumMessage,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Recompute {
     /// Nothing.
@@ -59,25 +63,14 @@ pub enum Recompute {
 
 impl Recompute {
     /// Every mode, from the fastest to the smallest.
-    pub const ALL: &[Self] = &[Self::None, Self::Selective, Self::Full];
-}
-
-impl fmt::Display for Recompute {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::None => "none",
-            Self::Selective => "selective",
-            Self::Full => "full",
-        })
-    }
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
 impl FromStr for Recompute {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let found = Self::ALL.iter().copied().find(|one| one.to_string().eq_ignore_ascii_case(text.trim()));
-        found.ok_or_else(|| Error::new(format!("unknown recompute `{text}`")).with_help("use none, selective or full"))
+        crate::names::parse("recompute", text)
     }
 }
 

@@ -1,6 +1,5 @@
 //! The usual hand-written plans, as pins. They follow from the role of each value, so they know no model family.
 
-use std::fmt;
 use std::str::FromStr;
 
 use shardwright_base::ensure;
@@ -9,7 +8,8 @@ use shardwright_ir::{Axis, Demand, Graph, Mesh, Op, Pin, Placement, ValueId};
 use crate::error::{Error, Result};
 
 /// A plan that people write by hand, over mesh axes named `dp` and `tp`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Recipe {
     /// Data parallelism: the batch is split along `dp`, and every rank holds all the weights.
@@ -19,12 +19,13 @@ pub enum Recipe {
     /// Megatron's tensor parallelism along `tp`: column-parallel projections, then row-parallel ones.
     Tp,
     /// [`Fsdp`](Self::Fsdp) along `dp` and [`Tp`](Self::Tp) along `tp`.
+    #[strum(to_string = "fsdp+tp")]
     FsdpTp,
 }
 
 impl Recipe {
     /// Every recipe.
-    pub const ALL: &'static [Self] = &[Self::Ddp, Self::Fsdp, Self::Tp, Self::FsdpTp];
+    pub const ALL: &'static [Self] = <Self as strum::VariantArray>::VARIANTS;
 
     fn axis(self, mesh: &Mesh, name: &str) -> Result<Axis> {
         mesh.axis(name).map_err(|_| {
@@ -36,25 +37,11 @@ impl Recipe {
     }
 }
 
-impl fmt::Display for Recipe {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Ddp => "ddp",
-            Self::Fsdp => "fsdp",
-            Self::Tp => "tp",
-            Self::FsdpTp => "fsdp+tp",
-        })
-    }
-}
-
 impl FromStr for Recipe {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let found = Self::ALL.iter().find(|recipe| recipe.to_string().eq_ignore_ascii_case(text.trim()));
-        found
-            .copied()
-            .ok_or_else(|| Error::bad(format!("unknown recipe `{text}`")).help("use ddp, fsdp, tp or fsdp+tp"))
+        Ok(shardwright_ir::names::parse("recipe", text)?)
     }
 }
 

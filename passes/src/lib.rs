@@ -35,8 +35,6 @@ mod program;
 mod text;
 mod time;
 mod train;
-mod widen;
-mod windows;
 
 pub use arena::Memory;
 pub use check::check;
@@ -46,7 +44,6 @@ pub use train::{Pass, Pipeline};
 #[doc(hidden)]
 pub use {
     arena::padded,
-    time::{is_lasting, node_seconds, storage},
+    time::node_seconds,
     train::{Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
-    widen::is_widened,
 };

@@ -5,8 +5,6 @@ use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Error, Graph, Layout, Op, Plan, Route, Stage, ValueId};
 use smallvec::SmallVec;
 
-use crate::time::is_lasting;
-use crate::widen::is_widened;
 use crate::{Action, Pass, Pipeline, Program, Source, arena, check};
 
 impl Program {
@@ -78,18 +76,18 @@ impl<'a> Lowering<'a> {
             _ => {
                 let mut inputs = tensors.clone();
                 for (index, (input, &operand)) in inputs.iter_mut().zip(node.operands()).enumerate() {
-                    if for_cpu && is_widened(op, Some(index), graph.ty(operand)) {
+                    if for_cpu && op.is_widened_on_cpu(Some(index), graph.ty(operand).dtype()) {
                         *input = program.cast(operand, *input, DType::F32);
                     }
                 }
-                let widened = for_cpu && is_widened(op, None, ty);
+                let widened = for_cpu && op.is_widened_on_cpu(None, ty.dtype());
                 let output =
                     program.buffer(&ty.with_dtype(if widened { DType::F32 } else { ty.dtype() }), layout, None);
                 program.emit(value, Action::Compute(op.clone()), &inputs, output);
                 if widened { program.cast(value, output, ty.dtype()) } else { output }
             }
         };
-        program.buffers[produced].cold = is_lasting(graph, value);
+        program.buffers[produced].cold = graph.is_persistent(value);
         tensors.push(produced);
         self.nodes[value.index()] =
             Lowered { tensors, held: Some(program.convert(value, produced, &plan.result.steps, None)) };

@@ -114,7 +114,8 @@ pub enum Action {
 }
 
 /// The part of a step that an instruction belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Part {
     /// The graph itself.

@@ -4,17 +4,6 @@ use std::fmt;
 
 use crate::{Action, Instruction, Part, Program, Source, When};
 
-impl fmt::Display for Part {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Forward => "forward",
-            Self::Recompute => "recompute",
-            Self::Backward => "backward",
-            Self::Update => "update",
-        })
-    }
-}
-
 impl Program {
     fn declared(&self, index: usize) -> String {
         let buffer = &self.buffers[index];

@@ -4,15 +4,18 @@ use std::fmt;
 use std::str::FromStr;
 
 use shardwright_base::Error;
+use shardwright_ir::names;
 
 use crate::torch::Applied;
 use crate::{PlanView, jax, torch, transformers};
 
 /// What a plan is exported to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Framework {
     /// A Python module whose `parallelize` makes stock PyTorch calls.
+    #[strum(to_string = "torch", serialize = "pytorch")]
     Torch,
     /// A transformers `tp_plan`, as JSON.
     Transformers,
@@ -20,26 +23,12 @@ pub enum Framework {
     Jax,
 }
 
-impl fmt::Display for Framework {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Torch => "torch",
-            Self::Transformers => "transformers",
-            Self::Jax => "jax",
-        })
-    }
-}
-
 impl FromStr for Framework {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_lowercase().as_str() {
-            "torch" | "pytorch" => Ok(Self::Torch),
-            "transformers" => Ok(Self::Transformers),
-            "jax" => Ok(Self::Jax),
-            _ => Err(Error::bad(format!("cannot export to `{text}`")).help("use torch, transformers or jax")),
-        }
+        names::find(text)
+            .ok_or_else(|| Error::bad(format!("cannot export to `{text}`")).help(names::use_one_of::<Self>()))
     }
 }
 

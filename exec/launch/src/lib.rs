@@ -39,7 +39,8 @@ const MAX_LOCAL_RANKS: usize = 512;
 const GRACE: Duration = Duration::from_secs(5);
 
 /// How the ranks of a job reach each other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Backend {
     /// Through Open MPI, on any hosts. The collectives of GPU ranks still go through NCCL.
@@ -53,11 +54,7 @@ impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "mpi" => Ok(Self::Mpi),
-            "nccl" => Ok(Self::Nccl),
-            _ => Err(Error::bad("the back ends are `mpi` and `nccl`")),
-        }
+        shardwright_ir::names::find(text).ok_or_else(|| Error::bad("the back ends are `mpi` and `nccl`"))
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use shardwright_comm::Hop;
 use shardwright_cpu::{Call, Cpu, Extent, Scratch, View};
 use shardwright_ir::{DType, Layout, Mesh, Move, Op, Step, Tensor, TensorType};
-use shardwright_passes::is_widened;
 
 use super::DistributedTensor;
 use crate::Error;
@@ -66,7 +65,8 @@ pub(super) fn compute(
         }
         let mut inputs = Vec::new();
         for (index, DistributedTensor { ty, layout, shards, .. }) in operands.iter().enumerate() {
-            let widened = is_widened(op, Some(index), ty).then(|| shards[rank].cast(DType::F32)).transpose()?;
+            let widened =
+                op.is_widened_on_cpu(Some(index), ty.dtype()).then(|| shards[rank].cast(DType::F32)).transpose()?;
             inputs.push((widened, Extent::new(ty, &layout.shard(ty, mesh, rank))));
         }
         let operand = |index: usize| {
@@ -74,7 +74,7 @@ pub(super) fn compute(
             let local = widened.as_ref().unwrap_or(&operands[index].shards[rank]);
             View { bytes: local.bytes(), dtype: local.dtype(), shape: local.shape(), extent, sizes: &[] }
         };
-        let dtype = if is_widened(op, None, ty) { DType::F32 } else { ty.dtype() };
+        let dtype = if op.is_widened_on_cpu(None, ty.dtype()) { DType::F32 } else { ty.dtype() };
         let (mut output, extent) = (Tensor::zeros(dtype, &shard.shape())?, Extent::new(ty, &shard));
         let shape = shard.shape();
         let result = View { bytes: &[], dtype, shape: &shape, extent: &extent, sizes: &[] };

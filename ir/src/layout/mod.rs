@@ -18,7 +18,10 @@ use crate::error::ensure;
 use crate::{Axis, Error, Shape, TensorType};
 
 /// How terms combine into a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display, strum::EnumMessage, strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Reduction {
     /// Their sum.

@@ -136,24 +136,11 @@ fn one_split(text: &str, dim: usize, ty: &TensorType, mesh: &Mesh) -> Result<Spl
     }
 }
 
-impl fmt::Display for Reduction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sum => "sum",
-            Self::Max => "max",
-            Self::Min => "min",
-        })
-    }
-}
-
 impl FromStr for Reduction {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        [Self::Sum, Self::Max, Self::Min]
-            .into_iter()
-            .find(|reduction| reduction.to_string() == text)
-            .ok_or_else(|| Error::new(format!("unknown reduction `{text}`")).with_help("use sum, max or min"))
+        crate::names::parse("reduction", text)
     }
 }
 

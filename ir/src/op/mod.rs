@@ -1,12 +1,14 @@
-//! Ops. Each has a type rule, a signature, a gradient and, in a back end, kernels; nothing else needs to know it.
+//! Ops. Each has a type rule (`infer`), a `signature`, `facts` and `work`, all in exhaustive matches. Beyond this folder
+//! it needs only its kernels, and its stored form in a partition.
 
+mod facts;
 mod foreign;
-mod gradient;
 mod infer;
 mod literal;
 mod pointwise;
 mod signature;
 mod window;
+mod work;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,6 +18,7 @@ pub use self::literal::Literal;
 pub use self::pointwise::{Binary, Unary};
 pub use self::signature::{Factor, Role, Signature};
 pub use self::window::{Pooling, Window};
+pub use self::work::{LocalTensor, Work};
 use crate::{DType, Reduction};
 
 /// A number in an op's attributes. It compares by its bits, so that ops can be keys.
@@ -158,23 +161,6 @@ pub enum Op {
     },
     #[doc(hidden)]
     Foreign(Arc<Foreign>),
-}
-
-impl Op {
-    /// Whether the value comes from outside the graph: an input, a parameter or state.
-    pub fn is_source(&self) -> bool {
-        matches!(self, Self::Input | Self::Parameter | Self::State)
-    }
-
-    /// Whether the result is the first operand's own buffer, seen anew or updated in place.
-    pub fn reuses_operand(&self) -> bool {
-        matches!(self, Self::Reshape | Self::CacheWrite) || matches!(self, Self::Foreign(op) if op.is_view)
-    }
-
-    /// Whether the op writes into its first operand, which must therefore reach it unconverted.
-    pub fn updates_in_place(&self) -> bool {
-        matches!(self, Self::CacheWrite)
-    }
 }
 
 impl fmt::Display for Op {

@@ -6,8 +6,6 @@ use std::ops::Range;
 use shardwright_ir::{DType, Error, Graph, Op, Recompute, TensorType, ValueId, layer_of};
 use smallvec::SmallVec;
 
-use crate::{is_lasting, storage};
-
 /// For each value, whether the loss depends on a weight through it. Fails if the graph cannot be trained.
 pub(crate) fn trained_values(graph: &Graph) -> Result<Vec<bool>, Error> {
     if let Some(state) = graph.values().find(|&value| *graph.node(value).op() == Op::State) {
@@ -130,7 +128,7 @@ impl<'a> Flow<'a> {
             let at_hand = |&operand: &ValueId| {
                 needed[operand.index()]
                     || allowed[operand.index()][0]
-                    || graph.node(storage(graph, operand)).op().is_source()
+                    || graph.node(graph.storage(operand)).op().is_source()
             };
             allowed.push([inside && !node.op().is_heavy() && node.operands().iter().all(at_hand), inside]);
         }
@@ -220,7 +218,7 @@ impl<'a> Flow<'a> {
 
     /// Whether a value's bytes are in the arena, and were computed.
     pub fn is_activation(&self, value: ValueId) -> bool {
-        !is_lasting(self.graph, value) && *self.graph.node(storage(self.graph, value)).op() != Op::Input
+        !self.graph.is_persistent(value) && *self.graph.node(self.graph.storage(value)).op() != Op::Input
     }
 
     /// The number of blocks.

@@ -7,7 +7,6 @@ mod price;
 mod schedule;
 mod weight;
 
-use std::fmt;
 use std::str::FromStr;
 
 use shardwright_comm::Cluster;
@@ -23,7 +22,10 @@ use crate::lower::Lowering;
 use crate::{Instruction, Part};
 
 /// The passes that make a training step, in the order that they must run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumMessage, strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Pass {
     /// Each rank's forward and backward pass on one micro-batch, with plain all-reduces and a plain update.
@@ -40,30 +42,14 @@ pub enum Pass {
 
 impl Pass {
     /// Every pass, in order.
-    pub const ALL: &[Self] = &[Self::Partition, Self::Amp, Self::Recompute, Self::Zero, Self::GradientMerge];
-}
-
-impl fmt::Display for Pass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Partition => "partition",
-            Self::Amp => "amp",
-            Self::Recompute => "recompute",
-            Self::Zero => "zero",
-            Self::GradientMerge => "gradient-merge",
-        })
-    }
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
 impl FromStr for Pass {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let name = text.trim().replace(['_', ' '], "-");
-        Self::ALL.iter().copied().find(|pass| pass.to_string().eq_ignore_ascii_case(&name)).ok_or_else(|| {
-            Error::new(format!("unknown pass `{text}`"))
-                .with_help("use partition, amp, recompute, zero or gradient-merge")
-        })
+        shardwright_ir::names::parse("pass", text)
     }
 }
 

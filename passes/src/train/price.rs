@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::Flow;
 use super::weight::{Weight, finish};
 use crate::time::unsplit_seconds;
-use crate::{Action, Program, Source, is_lasting, padded};
+use crate::{Action, Program, Source, padded};
 
 /// The share of its time that background work costs even with ample compute to hide behind: the first gather and the
 /// last reduction have none, and a slow one makes its block wait.
@@ -79,7 +79,7 @@ impl<'a> StepPricer<'a> {
         let (graph, program) = (self.flow.graph(), &mut self.scratch);
         let tensor = |(&tensor, layout): (&ValueId, &&Layout)| {
             let buffer = program.buffer(graph.ty(tensor), layout, None);
-            program.buffers[buffer].cold = is_lasting(graph, tensor);
+            program.buffers[buffer].cold = graph.is_persistent(tensor);
             buffer
         };
         let tensors: SmallVec<[usize; 5]> =

@@ -22,11 +22,13 @@ pub struct Style {
     pub(super) output: Option<Along>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum Kind {
     Colwise,
     Rowwise,
     /// With the sequence dim.
+    #[strum(to_string = "sequence_parallel")]
     Sequence(usize),
     Replicate,
     PrepareInput,
@@ -190,19 +192,6 @@ impl fmt::Display for Style {
             write!(f, "({})", options.join(", "))?;
         }
         self.axis.iter().try_for_each(|axis| write!(f, "@{axis}"))
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Colwise => "colwise",
-            Self::Rowwise => "rowwise",
-            Self::Sequence(_) => "sequence_parallel",
-            Self::Replicate => "replicate",
-            Self::PrepareInput => "prepare_input",
-            Self::PrepareOutput => "prepare_output",
-        })
     }
 }
 

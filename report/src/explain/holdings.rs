@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
 use shardwright_ir::{Op, ValueId};
-use shardwright_passes::{Action, Buffer, Part, Source, is_lasting, padded};
+use shardwright_passes::{Action, Buffer, Part, Source, padded};
 use shardwright_planner::Planned;
 
 /// What an instruction writes.
@@ -91,7 +91,7 @@ pub(crate) fn contents(Planned { graph, program, .. }: &Planned) -> Vec<Content>
                 let read = memory.range(..=program.buffers()[one.inputs[0]].offset).next_back();
                 read.map_or(Content::Activation, |read| *read.1)
             }
-            Action::Compute(_) if !is_lasting(graph, one.value) => Content::Activation,
+            Action::Compute(_) if !graph.is_persistent(one.value) => Content::Activation,
             Action::Compute(_) | Action::Update { .. } => Content::Weight,
             _ => Content::Gradient,
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 use shardwright_comm::{Hop, Pricer};
 use shardwright_ir::{Demand, Graph, Layout, Mesh, Op, Pin, ValueId};
-use shardwright_passes::{node_seconds, padded, storage};
+use shardwright_passes::{node_seconds, padded};
 use shardwright_rules::{Rules, Strategy};
 use smallvec::SmallVec;
 
@@ -210,7 +210,7 @@ impl<'a> Builder<'a> {
             lasting: self.is_lasting(tensor),
             sliced: self.is_sliced(tensor),
             may_be_pending: may_be_pending[tensor.index()],
-            shared: tensors[..index].iter().any(|&other| storage(graph, other) == storage(graph, tensor)),
+            shared: tensors[..index].iter().any(|&other| graph.storage(other) == graph.storage(tensor)),
         };
         let usages: SmallVec<[Usage; 5]> = tensors.iter().enumerate().map(usage).collect();
         self.menu(value, MenuKey::Op(node.op(), usages.clone()), |builder| {
@@ -358,6 +358,6 @@ impl<'a> Builder<'a> {
     }
 
     fn is_lasting(&self, value: ValueId) -> bool {
-        shardwright_passes::is_lasting(self.space.graph, value)
+        self.space.graph.is_persistent(value)
     }
 }

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use shardwright_ir::{Op, ValueId};
-use shardwright_passes::{is_lasting, storage};
 
 use super::Space;
 use crate::{Choice, Problem, ProblemError};
@@ -56,10 +55,10 @@ impl Crowds {
                 continue;
             };
             alive.retain(|&(.., last)| last > value);
-            let mut counted: Vec<ValueId> = graph.node(value).operands().iter().map(|&v| storage(graph, v)).collect();
+            let mut counted: Vec<ValueId> = graph.node(value).operands().iter().map(|&v| graph.storage(v)).collect();
             let apart = alive.iter().filter(|&&(other, ..)| {
-                counted.push(storage(graph, other));
-                !counted[..counted.len() - 1].contains(&storage(graph, other))
+                counted.push(graph.storage(other));
+                !counted[..counted.len() - 1].contains(&graph.storage(other))
             });
             let (values, members): (Vec<_>, Vec<_>) =
                 apart.take(MEMBERS).map(|&(other, holder, _)| (other, holder)).unzip();
@@ -73,7 +72,7 @@ impl Crowds {
                 });
                 found.crowds.push(Crowd { op, members, kind });
             }
-            let in_arena = !is_lasting(graph, value) && *graph.node(storage(graph, value)).op() != Op::Input;
+            let in_arena = !graph.is_persistent(value) && *graph.node(graph.storage(value)).op() != Op::Input;
             if let Some(last) = graph.users(value).map(|user| user.0).max().filter(|_| in_arena) {
                 alive.insert(alive.partition_point(|other| bytes(other.0) >= bytes(value)), (value, holder, last));
             }

@@ -8,7 +8,7 @@
 use hashbrown::HashMap;
 use shardwright_comm::Hop;
 use shardwright_ir::{Error, Op, ValueId};
-use shardwright_passes::{is_lasting, padded, storage};
+use shardwright_passes::padded;
 
 use super::crowds::Crowds;
 use super::{Link, Space};
@@ -44,11 +44,11 @@ impl Space<'_> {
             u64::try_from(sum).unwrap_or(u64::MAX)
         };
         let alive: Vec<u64> = changes.iter().map(total).collect();
-        let least = |value: ValueId| lives[storage(graph, value).index()].least;
+        let least = |value: ValueId| lives[graph.storage(value).index()].least;
         let mut bystanders = vec![0; self.variables.len()];
         for value in graph.values().filter(|&value| !graph.node(value).op().is_source()) {
             let mut own: Vec<_> =
-                graph.node(value).operands().iter().chain([&value]).map(|&v| storage(graph, v)).collect();
+                graph.node(value).operands().iter().chain([&value]).map(|&v| graph.storage(v)).collect();
             own.sort_unstable();
             own.dedup();
             let others = own.into_iter().fold(alive[value.index()], |bytes, owner| bytes.saturating_sub(least(owner)));
@@ -82,7 +82,7 @@ impl Space<'_> {
         let graph = self.graph;
         let values: Vec<ValueId> = graph.values().collect();
         let mut menus = vec![None; self.variables.len()];
-        for value in graph.values().filter(|&value| !is_lasting(graph, value)) {
+        for value in graph.values().filter(|&value| !graph.is_persistent(value)) {
             let (Some(holder), Some(last)) = (self.holders[value.index()], graph.users(value).map(|user| user.0).max())
             else {
                 continue;
@@ -101,8 +101,8 @@ impl Space<'_> {
         let graph = self.graph;
         let mut lives: Vec<Life> = graph.values().map(|value| Life { last: value.index(), least: 0 }).collect();
         let mut smallest = HashMap::new();
-        for value in graph.values().filter(|&value| !is_lasting(graph, value)) {
-            let owner = storage(graph, value);
+        for value in graph.values().filter(|&value| !graph.is_persistent(value)) {
+            let owner = graph.storage(value);
             let (Some(holder), false) = (self.holders[value.index()], *graph.node(owner).op() == Op::Input) else {
                 continue;
             };

@@ -4,7 +4,7 @@
 //! So no plan's peak is below its state plus its claims.
 
 use shardwright_ir::{Recompute, ValueId};
-use shardwright_passes::{Flow, storage};
+use shardwright_passes::Flow;
 
 use crate::space::Space;
 
@@ -21,7 +21,7 @@ pub(super) fn claims(space: &Space<'_>, flow: &Flow<'_>) -> Vec<Ports> {
             let kept = flow.is_activation(value) && !flow.reruns(value, mode);
             if let Some(variable) = variable.filter(|_| kept) {
                 let port = port.unwrap_or(space.menu(variable).ports.len() - 1);
-                if port < 8 && !std::mem::replace(&mut claimed[storage(graph, value).index()], true) {
+                if port < 8 && !std::mem::replace(&mut claimed[graph.storage(value).index()], true) {
                     claims[variable][index] |= 1 << port;
                 }
             }

@@ -2,7 +2,7 @@
 //!
 //! This follows the kernels' choice of method. The constants are fitted to the layers of ResNets and MobileNets.
 
-use shardwright_ir::Window;
+use crate::Window;
 
 /// Moving an element between planes and lanes, and folding one tap of a window there.
 const TRANSPOSE: f64 = 16.0;
@@ -18,12 +18,12 @@ fn product(lengths: &[usize]) -> f64 {
 }
 
 /// A window that slides over each plane alone, between these local shapes.
-pub(crate) fn sliding(window: &Window, x: &[usize], out: &[usize]) -> f64 {
+pub(super) fn sliding(window: &Window, x: &[usize], out: &[usize]) -> f64 {
     TRANSPOSE * (product(x) + product(out)) + TAP * product(out) * product(&window.kernel)
 }
 
 /// A convolution with these local shapes.
-pub(crate) fn convolution(window: &Window, x: &[usize], weight: &[usize], out: &[usize]) -> f64 {
+pub(super) fn convolution(window: &Window, x: &[usize], weight: &[usize], out: &[usize]) -> f64 {
     let groups = x[1].checked_div(weight[1]).unwrap_or(1).max(1);
     let (inputs, outputs) = (weight[1] as f64, (weight[0] / groups) as f64);
     if inputs == 1.0 && outputs < 4.0 && out.len() < 5 {
