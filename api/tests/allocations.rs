@@ -1,16 +1,14 @@
 //! A step allocates nothing, on any rank. The count is of the whole process, so this test is alone in its own.
 #![expect(unsafe_code, reason = "an allocator is the only way to see allocations")]
 
-mod common;
-
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use common::{fixture, on_cpus, open};
 use shardwright::ir::{DType, Optimizer, Recompute, Tensor, TensorType};
 use shardwright::{Generator, Recipe, TrainOptions, ZeroStage, plan};
 use shardwright_exec::Hyperparameters;
+use shardwright_fixtures::{fixture, on_cpus, open};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 

@@ -38,7 +38,7 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let (model, options) = sample.open(&planning)?;
             let compared = if model.is_language_model() { "logits" } else { "outputs" };
             let verified = shardwright::verify(&model, &options, tolerance)?;
-            let verdict = format!(
+            let comparison = format!(
                 "{} one rank: the {} differ by at most {:.1e}, with a tolerance of {:.1e}{}",
                 if verified.matches { "matches" } else { "DIFFERS from" },
                 if verified.plan.training.is_some() { "loss and gradients" } else { compared },
@@ -48,10 +48,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             );
             let mut value = json!(verified);
             if !verified.matches {
-                log(&format!("error: the plan {verdict}"));
-                value["error"] = json!(format!("the plan {verdict}"));
+                log(&format!("error: the plan {comparison}"));
+                value["error"] = json!(format!("the plan {comparison}"));
             }
-            show(value, format!("{}\n\n{verdict}", verified.plan))?;
+            show(value, format!("{}\n\n{comparison}", verified.plan))?;
             return Ok(ExitCode::from(u8::from(!verified.matches)));
         }
         Command::Generate { prompt, ignore_eos, chat, temperature, seed, planning } => {

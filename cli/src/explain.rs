@@ -32,7 +32,7 @@ impl Explain {
     pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
         let load = |path: &Path| PlanFile::open(path)?.load(self.model.as_deref(), progress::downloads());
         let (planned, other) = (load(&self.plan)?, self.against.as_deref().map(load).transpose()?);
-        // `--html plan.json` is an easy slip, and would destroy what it explains.
+        // `--html plan.json` is an easy mistake, and would destroy what it explains.
         let real = |path: &PathBuf| path.canonicalize().ok();
         if let Some(page) = self.html.as_ref().and_then(real)
             && self.against.iter().chain([&self.plan]).filter_map(real).any(|plan| plan == page)

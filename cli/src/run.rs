@@ -65,7 +65,7 @@ impl Run {
         Ok((value, lines.join("\n")))
     }
 
-    /// Refuses a slip that would destroy what the run reads, or that would show only once it is over.
+    /// Refuses a mistake that would destroy what the run reads, or that would show only once it is over.
     fn check_output(&self) -> Result<(), Failure> {
         let refuse = |why: &str| {
             let shown = self.output.display();

@@ -31,7 +31,7 @@ fn every_line_is_run_by_some_check() {
 /// The files that the examples take for granted: a text, and a network with a batch of 32 for it.
 fn furnish(folder: &Path) {
     std::fs::write(folder.join("notes.txt"), README).unwrap();
-    let network = concat!(env!("CARGO_MANIFEST_DIR"), "/../api/tests/fixtures/forward/encoder.onnx");
+    let network = concat!(env!("CARGO_MANIFEST_DIR"), "/../store/tests/fixtures/forward/encoder.onnx");
     std::fs::copy(network, folder.join("model.onnx")).unwrap();
     let mut options = Options::default();
     (options.ranks, options.batch) = (Some(1), Some(32));

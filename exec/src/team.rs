@@ -19,7 +19,7 @@ use crate::error::Halt;
 use crate::job::{Fingerprint, Job};
 use crate::panics::{lock, panicked};
 use crate::processes::Processes;
-use crate::rank::{Frame, Host, Rank, Turn};
+use crate::rank::{Frame, Host, MicroBatch, Rank};
 use crate::threads::{Board, Threads};
 use crate::wait::Patience;
 use crate::{Error, gpu, load};
@@ -103,10 +103,10 @@ impl Team {
     }
 
     /// Runs the program once on the inputs that were just bound. If a rank fails, the others stop.
-    pub(crate) fn run(&self, inputs: &[(&str, &Tensor)], turn: Option<Turn>) -> Result<(), Error> {
+    pub(crate) fn run(&self, inputs: &[(&str, &Tensor)], micro_batch: Option<MicroBatch>) -> Result<(), Error> {
         let shared = &*self.shared;
         let input = |input: usize| inputs[self.places[input]].1;
-        self.or_abort(self.ranks().try_for_each(|mut rank| rank.feed(&self.sizes, input, turn)))?;
+        self.or_abort(self.ranks().try_for_each(|mut rank| rank.feed(&self.sizes, input, micro_batch)))?;
         shared.board.reset();
         shared.running.store(shared.ranks.len(), Release);
         shared.started.fetch_add(1, AcqRel);

@@ -89,10 +89,10 @@ pub(crate) fn refuse_features(config: &Fields) -> Result<()> {
     Ok(())
 }
 
-/// A near miss of a key that the family reads is a slip, which would otherwise select its default in silence.
+/// A near miss of a key that the family reads is a typo, which would otherwise select its default in silence.
 ///
 /// Other unknown keys pass, as they do in transformers: real configs carry many notes from the tools that wrote them.
-pub(crate) fn refuse_slips(config: &Fields, own: &[&str]) -> Result<()> {
+pub(crate) fn refuse_typos(config: &Fields, own: &[&str]) -> Result<()> {
     let keys = [own, &COMMON_KEYS].concat();
     // Real keys that happen to be close to ours, such as `bos_token_id` to `eos_token_id`.
     let is_real = |key: &str| keys.contains(&key) || key.ends_with("_token_id") || key == "use_bias";

@@ -2,7 +2,7 @@
 
 use shardwright_base::ensure;
 
-use crate::config::{is_off, refuse_features, refuse_slips};
+use crate::config::{is_off, refuse_features, refuse_typos};
 use crate::error::{Error, Result};
 use crate::gpt2::{self, Gpt2};
 use crate::json::{Fields, brief};
@@ -88,7 +88,7 @@ fn identify(config: &Fields) -> Result<(Kind, &'static str)> {
     let classes = config.texts("architectures")?.unwrap_or_default();
     let named = config.text("model_type")?.or_else(|| classes.first()?.split("For").next());
     let Some(named) = named else {
-        refuse_slips(config, &[])?;
+        refuse_typos(config, &[])?;
         return Err(Error::bad("it has neither `model_type` nor `architectures`")
             .help("give the config.json that transformers saves with a model"));
     };

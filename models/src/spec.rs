@@ -60,7 +60,7 @@ impl<'a> Spec<'a> {
         else {
             return Err(not_found(text, &path, is_file || text.contains(['/', '\\'])));
         };
-        // `models/lama` is far more often a slip than a download.
+        // `models/lama` is far more often a typo than a download.
         if revision.is_none() && Path::new(owner).is_dir() {
             let similar = similar_path(&path).map(|similar| format!("did you mean {similar}? "));
             let help = format!("{}To use the Hub, write `{typed}@main`", similar.unwrap_or_default());

@@ -2,8 +2,8 @@
 //!
 //! A rank's memory is its weights, then its state, then one arena. Arena buffers are placed in turn, each at the
 //! lowest offset that is free for its whole life. Largest first usually wastes nothing. Where it does, the buffers that
-//! stick out go first in the next try, and other orders are tried too. In training, the many buffers that the
-//! backward pass keeps are simply stacked, with the first to die on top, and the others are placed above them.
+//! stick out go first in the next try, and other orders are tried too. In training, the many buffers that are
+//! saved for the backward pass are simply stacked, with the first to die on top, and the others are placed above them.
 //!
 //! Invariant: two buffers that are alive at once share no byte.
 
@@ -66,23 +66,24 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
     }
 
     let size = |life: &Life| padded(bytes[life.buffer]);
-    let (lives, turn) = (lives(program), program.step.as_ref().map_or(0, |step| step.turn));
+    let (lives, backward_start) = (lives(program), program.step.as_ref().map_or(0, |step| step.backward_start));
     memory.live = most_alive(&lives, size);
-    let (mut kept, brief): (Vec<Life>, Vec<Life>) = lives.iter().partition(|l| l.first < turn && turn <= l.last);
+    let (mut saved, brief): (Vec<Life>, Vec<Life>) =
+        lives.iter().partition(|l| l.first < backward_start && backward_start <= l.last);
     // Inputs go to the bottom: the labels die first, but on top they would raise the stack from the very start.
-    kept.sort_by_key(|life| (program.buffers[life.buffer].source.is_none(), Reverse(life.last)));
-    // The top of the stack at each instruction: it only rises before the turn, and only falls after it.
+    saved.sort_by_key(|life| (program.buffers[life.buffer].source.is_none(), Reverse(life.last)));
+    // The top of the stack at each instruction: it only rises before the backward pass, and only falls in it.
     let mut tops = vec![0; program.instructions.len() + 1];
-    for life in &kept {
+    for life in &saved {
         offsets[life.buffer] = memory.peak + memory.arena;
         memory.arena += size(life);
         (tops[life.first], tops[life.last]) = (memory.arena, memory.arena);
     }
-    (1..turn).for_each(|time| tops[time] = tops[time].max(tops[time - 1]));
-    (turn + 1..tops.len()).rev().for_each(|time| tops[time - 1] = tops[time - 1].max(tops[time]));
+    (1..backward_start).for_each(|time| tops[time] = tops[time].max(tops[time - 1]));
+    (backward_start + 1..tops.len()).rev().for_each(|time| tops[time - 1] = tops[time - 1].max(tops[time]));
     let room = |life: &Life| Room { size: size(life), floor: tops[life.first].max(tops[life.last]) };
     let rooms: Vec<Room> = brief.iter().map(room).collect();
-    let tries = if kept.is_empty() { TRIES } else { TRIES_IN_TRAINING };
+    let tries = if saved.is_empty() { TRIES } else { TRIES_IN_TRAINING };
     for (life, offset) in brief.iter().zip(pack(&brief, &rooms, memory.live, tries)) {
         offsets[life.buffer] = memory.peak + offset;
         memory.arena = memory.arena.max(offset + size(life));
@@ -199,9 +200,10 @@ fn lives(program: &Program) -> Vec<Life> {
     program.outputs.iter().for_each(|&(_, buffer)| touch(buffer, program.instructions.len()));
     // The gradients' norm is read after the step, like an output.
     program.step.iter().for_each(|step| touch(step.squares, program.instructions.len()));
-    let lasting = |buffer: usize| program.buffers[buffer].source.as_ref().is_some_and(Source::lasts);
+    let persistent = |buffer: usize| program.buffers[buffer].source.as_ref().is_some_and(Source::lasts);
     let life = |(buffer, span): (usize, Option<(usize, usize)>)| span.map(|(first, last)| Life { buffer, first, last });
-    let mut lives: Vec<Life> = spans.into_iter().enumerate().filter_map(life).filter(|l| !lasting(l.buffer)).collect();
+    let mut lives: Vec<Life> =
+        spans.into_iter().enumerate().filter_map(life).filter(|l| !persistent(l.buffer)).collect();
     lives.sort_by_key(|life| life.first);
     lives
 }

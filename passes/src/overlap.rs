@@ -89,10 +89,11 @@ impl Program {
         }
     }
 
-    pub(crate) fn charge(&self, pricer: &Pricer<'_>, exposure: f64) -> f64 {
+    pub(crate) fn charge(&self, pricer: &Pricer<'_>, non_overlapped_share: f64) -> f64 {
         let charge = |instruction: &Instruction, phase: &Phase| {
             // After the update there is no compute left to hide behind.
-            let share = if instruction.background && instruction.part != Part::Update { exposure } else { 1.0 };
+            let share =
+                if instruction.background && instruction.part != Part::Update { non_overlapped_share } else { 1.0 };
             share
                 * instruction.when.times(phase.repeats) as f64
                 * self.price(pricer, instruction, &phase.sizes, instruction.dilution)

@@ -205,7 +205,7 @@ pub struct TrainingStep {
     /// The f32 scalar that holds the sum of all gradients' squares, on every rank, after the last micro-batch.
     pub squares: usize,
     /// The first instruction after the forward pass.
-    pub(crate) turn: usize,
+    pub(crate) backward_start: usize,
     /// The share of its time that the objective charges for background work.
     pub exposure: f64,
 }

@@ -76,7 +76,7 @@ def test_a_plan_with_no_model_file_is_saved_whole(command, tmp_path):
 
 
 def test_an_onnx_file_is_planned_natively():
-    plan = shardwright.plan(ROOT / "api/tests/fixtures/onnx/bert.onnx", ranks=2)
+    plan = shardwright.plan(ROOT / "models/onnx/tests/fixtures/bert.onnx", ranks=2)
     assert "target" not in plan.report
     with pytest.raises(shardwright.BadInputError, match="its PyTorch modules are not known"):
         plan.export("torch")

@@ -1,6 +1,5 @@
 //! Plans as code for other frameworks. What a framework cannot express is refused, and never approximated.
 
-use std::fmt;
 use std::str::FromStr;
 
 use shardwright_base::Error;

@@ -1,6 +1,5 @@
 //! What is to carry a plan out.
 
-use std::fmt;
 use std::str::FromStr;
 
 use shardwright_base::Error;

@@ -1,10 +1,13 @@
 //! The command's contract, through the binary: what it prints where, and its exit status.
 
+mod explain;
 mod exports;
+mod hints;
 mod partitions;
 mod plan_files;
 mod refusals;
 mod results;
+mod train;
 
 use std::path::Path;
 use std::process::Command;

@@ -91,7 +91,7 @@ fn bad_count(count: impl fmt::Display) -> Error {
 /// The help for a misspelt name: the known names that it resembles, or else all of them.
 fn suggest(name: &str, known: &[&str]) -> String {
     let name = name.to_lowercase();
-    // Comparing is quadratic, and nothing this long is a slip of the finger.
+    // Comparing is quadratic, and nothing this long is a typo.
     let likeness = |other: &str| if name.len() > 64 { 0.0 } else { strsim::jaro_winkler(&name, other) };
     let best = known.iter().map(|other| likeness(other)).fold(0.0, f64::max);
     let resembles = |other: &str| likeness(other) == best || (best < 1.0 && other.starts_with(&name));

@@ -9,8 +9,8 @@ use shardwright_cuda::{Blas, Event, Gpu, Memory, Stream};
 use shardwright_ir::{Error, Op};
 use shardwright_passes::{Action, Program};
 
+use super::status::SharedStatus;
 use super::tasks::{Origin, Task, Tasks, Work};
-use super::verdict::Verdict;
 use super::{Lanes, PROGRESS_EVERY, Peers};
 use crate::error::Halt;
 use crate::load::Slice;
@@ -36,7 +36,7 @@ pub(super) struct Card {
     tasks: Tasks,
     /// For bytes on their way to or from the GPU. Words, so that it is aligned for any element.
     staging: Vec<u64>,
-    verdict: Arc<Verdict>,
+    status: Arc<SharedStatus>,
     patience: Patience,
 }
 
@@ -48,7 +48,7 @@ impl Card {
         (program, rank, frame): (&Program, usize, &Frame),
         gpu: &'static Gpu,
         slices: impl Iterator<Item = (usize, Slice<'a>)>,
-        verdict: &Arc<Verdict>,
+        status: &Arc<SharedStatus>,
     ) -> Result<Self, Error> {
         let (planned, mut literals) = (program.memory(), Vec::new());
         let mut bytes = Self::BUFFERS + (planned.peak as usize).next_multiple_of(ALIGNMENT);
@@ -70,7 +70,7 @@ impl Card {
             fork: Event::new(gpu)?,
             ends: ends.collect::<Result<_, _>>()?,
             staging: Vec::new(),
-            verdict: verdict.clone(),
+            status: status.clone(),
             patience: Patience::new(program.mesh().ranks()),
             memory,
             streams,
@@ -118,13 +118,13 @@ impl Card {
 
     /// Puts a whole run on the streams, and returns the bytes that it takes from other ranks.
     fn issue(&mut self, frame: &Frame, peers: &mut dyn Peers) -> Result<u64, Halt> {
-        let key = |node: usize| frame.turn.map_or(0, |turn| turn.key.with(node as u64).0);
-        let step = frame.turn.map(|turn| Step {
-            micro_batch: turn.index,
+        let key = |node: usize| frame.micro_batch.map_or(0, |micro_batch| micro_batch.key.with(node as u64).0);
+        let step = frame.micro_batch.map(|micro_batch| Step {
+            micro_batch: micro_batch.index,
             earlier: &frame.earlier,
-            seed: turn.seed,
+            seed: micro_batch.seed,
             key: &key,
-            rule: gpu_rule(turn.rule),
+            rule: gpu_rule(micro_batch.rule),
         });
         let (mut received, mut issued) = (0, 0);
         for Task { work, lane, .. } in self.tasks.all.iter_mut().filter(|task| frame.includes(task.when)) {
@@ -146,7 +146,7 @@ impl Card {
                     }
                 }
                 Work::Exchange(trades) => {
-                    self.verdict.check()?;
+                    self.status.check()?;
                     peers.exchange(*lane, stream, trades)?;
                     received += trades.iter().map(|trade| trade.remote.bytes_taken(self.rank)).sum::<u64>();
                 }
@@ -176,7 +176,7 @@ impl Card {
 
     /// A buffer's address, the main stream, and as many bytes on the host.
     fn staged(&mut self, slot: &Slot) -> Result<(Address, &Stream, &mut [u8]), Error> {
-        self.verdict.check_usable()?;
+        self.status.check_usable()?;
         let address = self.at(Self::BUFFERS + slot.offset);
         self.staging.resize(self.staging.len().max(slot.length.div_ceil(8)), 0);
         Ok((address, &self.streams[0], &mut bytemuck::cast_slice_mut(&mut self.staging)[..slot.length]))
@@ -198,7 +198,7 @@ impl Joined {
 impl Device for Joined {
     fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
         let card = &mut self.parts().1;
-        card.verdict.check_usable()?;
+        card.status.check_usable()?;
         card.resize(frame)
     }
 
@@ -215,29 +215,29 @@ impl Device for Joined {
 
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
         let (peers, card) = self.parts();
-        let (verdict, rank) = (card.verdict.clone(), card.rank);
-        let _watching = verdict.job.map(|job| job.watching());
-        verdict.set_running(true);
+        let (status, rank) = (card.status.clone(), card.rank);
+        let _watching = status.job.map(|job| job.watching());
+        status.set_running(true);
         peers.set_running(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let received = card.issue(frame, &mut **peers)?;
-            card.drain(|| verdict.check().is_err())?;
+            card.drain(|| status.check().is_err())?;
             // An aborted collective ends as if it were done.
-            verdict.check()?;
+            status.check()?;
             Ok((received, card.fault()?))
         }));
         peers.set_running(false);
-        verdict.set_running(false);
+        status.set_running(false);
         match outcome.unwrap_or_else(|panic| Err(panicked(&*panic).into())) {
             Ok((received, None)) => Ok(received),
             Ok((_, Some(bad_input))) => Err(Halt::Failed(bad_input)),
-            Err(Halt::Failed(cause)) => Err(verdict.pass(rank, cause.within(card.gpu))),
+            Err(Halt::Failed(cause)) => Err(status.pass(rank, cause.within(card.gpu))),
             // A peer has met bad input, at the end of a run whose last collective this rank had not yet issued.
-            Err(Halt::Aborted) if verdict.check().is_ok() => card
+            Err(Halt::Aborted) if status.check().is_ok() => card
                 .drain(|| false)
                 .and_then(|_| card.fault())
-                .map_or_else(|cause| Err(verdict.pass(rank, cause)), |_| Err(Halt::Aborted)),
-            Err(halt) => verdict.check().and(Err(halt)),
+                .map_or_else(|cause| Err(status.pass(rank, cause)), |_| Err(Halt::Aborted)),
+            Err(halt) => status.check().and(Err(halt)),
         }
     }
 }
@@ -246,8 +246,8 @@ impl Drop for Joined {
     fn drop(&mut self) {
         let Some((peers, card)) = self.parts.take() else { return };
         // Freeing waits for all of a GPU's work, so after a failure the memory is left to the end of the process.
-        if card.verdict.check().is_err() {
-            card.verdict.close();
+        if card.status.check().is_err() {
+            card.status.close();
             std::mem::forget((peers, card));
         }
     }

@@ -9,8 +9,8 @@ mod copies;
 mod nccl;
 mod order;
 mod placement;
+mod status;
 mod tasks;
-mod verdict;
 mod watch;
 
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use self::card::Card;
 use self::copies::{Copies, Posts};
 use self::nccl::{Groups, Nccl};
 pub use self::placement::{Gpus, local_gpus};
-use self::verdict::Verdict;
+use self::status::SharedStatus;
 use crate::convert::Remote;
 use crate::error::Halt;
 use crate::job::{Job, Limits};
@@ -72,10 +72,10 @@ pub(crate) fn start(
     job: Option<&'static Job>,
     board: &Arc<Board>,
 ) -> Result<Vec<Rank>, Error> {
-    let (limits, verdict, groups) = (Limits::from_environment()?, Verdict::new(job, board)?, Groups::new(program));
+    let (limits, status, groups) = (Limits::from_environment()?, SharedStatus::new(job, board)?, Groups::new(program));
     let load = |rank: usize, gpu| {
         let frame = Frame::new(program, rank);
-        let card = Card::load((program, rank, &frame), gpu, load::slices(program, rank, weights, moments), &verdict)?;
+        let card = Card::load((program, rank, &frame), gpu, load::slices(program, rank, weights, moments), &status)?;
         Ok::<_, ir::Error>((frame, card))
     };
     let finish =
@@ -88,7 +88,7 @@ pub(crate) fn start(
         let ids = job.all_gather("NCCL's ids", own.concat().as_flattened())?;
         let id = |group: usize, leader: usize| ids[leader].as_chunks().0[group];
         let _watching = job.watching();
-        let peers = match Nccl::join(&groups, (job.rank(), gpu), &id, (limits, &verdict), board) {
+        let peers = match Nccl::join(&groups, (job.rank(), gpu), &id, (limits, &status), board) {
             Ok(peers) => peers,
             // The others are waiting for this rank inside NCCL.
             Err(Halt::Failed(cause) | Halt::Lost(_, cause)) => job.abort(1, &cause.to_string()),
@@ -107,7 +107,7 @@ pub(crate) fn start(
             Some(posts) => Box::new(Copies::new(posts, board, rank)?),
             None => {
                 let id = |group: usize, leader: usize| ids[leader][group];
-                Box::new(Nccl::join(&groups, (rank, gpus[rank]), &id, (limits, &verdict), board)?)
+                Box::new(Nccl::join(&groups, (rank, gpus[rank]), &id, (limits, &status), board)?)
             }
         };
         Ok(finish(rank, lock(&loaded[rank]).take().ok_or(Halt::Aborted)?, peers))

@@ -16,7 +16,7 @@ use shardwright_cuda::{Gpu, Stream};
 use shardwright_ir::{Axis, Collective, Error};
 use shardwright_passes::Program;
 
-use super::verdict::Verdict;
+use super::status::SharedStatus;
 use super::watch::{PROGRESS, TICK, Watch, Watched};
 use super::{PROGRESS_EVERY, Peers, Trade};
 use crate::error::Halt;
@@ -76,7 +76,7 @@ impl Nccl {
         groups: &Groups<'_>,
         (rank, gpu): (usize, &'static Gpu),
         id: &dyn Fn(usize, usize) -> Id,
-        (limits, verdict): (Limits, &Arc<Verdict>),
+        (limits, status): (Limits, &Arc<SharedStatus>),
         board: &Arc<Board>,
     ) -> Result<Self, Halt> {
         let join = |group: usize| {
@@ -115,8 +115,8 @@ impl Nccl {
             collectives.collect(),
             [main, second, instructions.len() / PROGRESS_EVERY + 1],
         )?;
-        let threads = verdict.job.is_none().then(|| (board.clone(), (0..board.ranks()).collect()));
-        Ok(Self { rank, of: groups.of.clone(), watch: Watch::start(watched, verdict)?, threads })
+        let threads = status.job.is_none().then(|| (board.clone(), (0..board.ranks()).collect()));
+        Ok(Self { rank, of: groups.of.clone(), watch: Watch::start(watched, status)?, threads })
     }
 }
 

@@ -16,7 +16,7 @@ use shardwright_cuda::nccl::Communicator;
 use shardwright_cuda::{Event, Gpu, Stream};
 use shardwright_ir::Error;
 
-use super::verdict::{TIMEOUT, Verdict};
+use super::status::{SharedStatus, TIMEOUT};
 use crate::job::named;
 use crate::wait::Patience;
 
@@ -77,9 +77,9 @@ impl Watched {
     }
 
     /// Returns the failure of this rank, or nothing once another has failed or the rank is dropped.
-    fn watch(&self, verdict: &Verdict) -> Result<(), Error> {
-        let (limit, mut turn, mut reached, mut still) = (verdict.limit, 0, [0; 3], Duration::ZERO);
-        while verdict.goes_on() {
+    fn watch(&self, status: &SharedStatus) -> Result<(), Error> {
+        let (limit, mut turn, mut reached, mut still) = (status.limit, 0, [0; 3], Duration::ZERO);
+        while status.goes_on() {
             let begun = Instant::now();
             thread::park_timeout(TICK);
             let before = (turn, reached);
@@ -134,15 +134,15 @@ impl Watched {
 /// A rank's watchdog, which closes the rank's communicators as it ends.
 pub(super) struct Watch {
     watched: Arc<Watched>,
-    verdict: Arc<Verdict>,
+    status: Arc<SharedStatus>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Watch {
     /// A rank with no peers is not watched.
-    pub(super) fn start(watched: Watched, verdict: &Arc<Verdict>) -> Result<Self, Error> {
+    pub(super) fn start(watched: Watched, status: &Arc<SharedStatus>) -> Result<Self, Error> {
         let watched = Arc::new(watched);
-        let (own, shared) = (watched.clone(), verdict.clone());
+        let (own, shared) = (watched.clone(), status.clone());
         let watch = move || {
             if let Err(cause) = own.watch(&shared) {
                 shared.job.inspect(|job| job.abort(1, &cause.to_string()));
@@ -154,8 +154,8 @@ impl Watch {
             .then(|| thread::Builder::new().name("NCCL watchdog".into()).spawn(watch));
         let thread =
             thread.transpose().map_err(|error| Error::new(format!("the watchdog's thread did not start: {error}")))?;
-        thread.iter().for_each(|thread| verdict.enrol(thread.thread().clone()));
-        Ok(Self { watched, verdict: verdict.clone(), thread })
+        thread.iter().for_each(|thread| status.enrol(thread.thread().clone()));
+        Ok(Self { watched, status: status.clone(), thread })
     }
 
     pub(super) fn watched(&self) -> &Watched {
@@ -166,7 +166,7 @@ impl Watch {
 impl Drop for Watch {
     /// NCCL may wait for the other processes of the host to close theirs, and those may never.
     fn drop(&mut self) {
-        self.verdict.close();
+        self.status.close();
         let (begun, patience) = (Instant::now(), Patience::new(usize::MAX));
         patience.until(|| self.thread.as_ref().is_none_or(JoinHandle::is_finished) || begun.elapsed() > CLOSING);
     }

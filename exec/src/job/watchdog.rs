@@ -256,8 +256,8 @@ impl Watchdog {
                     vigil.asked = now;
                     self.post(peer, &Note::Question);
                 }
-                let verdict = self.verdict(&vigil, now).map(|cause| Failure { rank: peer, status: 1, cause });
-                lock(&self.failures).extend(verdict);
+                let stall = self.stall(&vigil, now).map(|cause| Failure { rank: peer, status: 1, cause });
+                lock(&self.failures).extend(stall);
             }
             self.conclude(&mut failed, now);
         }
@@ -268,7 +268,7 @@ impl Watchdog {
     }
 
     /// Why the peer has failed, if it has.
-    fn verdict(&self, vigil: &Vigil, now: Duration) -> Option<String> {
+    fn stall(&self, vigil: &Vigil, now: Duration) -> Option<String> {
         // A peer that has only left the job has sent all that is waited for, and so is not waited for this long.
         if now - vigil.connected >= HEARING {
             return Some("its process has ended, or is cut off".to_owned());

@@ -137,11 +137,16 @@ impl Device for Host {
     }
 
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
-        let (Self { memory, tasks, cpu, scratch, peers }, Frame { slots, sizes, turn, earlier }) = (self, frame);
-        let step = || turn.ok_or_else(|| Error::new("only a trainer can run a training step"));
+        let (Self { memory, tasks, cpu, scratch, peers }, Frame { slots, sizes, micro_batch, earlier }) = (self, frame);
+        let step = || micro_batch.ok_or_else(|| Error::new("only a trainer can run a training step"));
         let (bytes, mut received) = (|slot: usize| slots[slot].bytes(), 0);
         for Task { value, work, inputs, outputs, .. } in tasks.iter().filter(|task| frame.includes(task.when)) {
-            let draw = turn.map(|turn| Draw { key: turn.key, node: value.index(), micro_batch: turn.index, earlier });
+            let draw = micro_batch.map(|micro_batch| Draw {
+                key: micro_batch.key,
+                node: value.index(),
+                micro_batch: micro_batch.index,
+                earlier,
+            });
             let output = |index: usize| outputs.get(index).map_or(0..0, |&slot| bytes(slot));
             match *work {
                 Work::Compute(ref op) => {

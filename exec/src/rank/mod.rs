@@ -40,7 +40,7 @@ impl Slot {
 
 /// What a rank must know of the training step, to run one of its micro-batches.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn {
+pub(crate) struct MicroBatch {
     /// The number of micro-batches before this one.
     pub(crate) index: usize,
     pub(crate) is_last: bool,
@@ -62,7 +62,7 @@ struct Port {
 pub(crate) struct Frame {
     pub(crate) slots: Vec<Slot>,
     pub(crate) sizes: Vec<usize>,
-    pub(crate) turn: Option<Turn>,
+    pub(crate) micro_batch: Option<MicroBatch>,
     /// Each run-time size, summed over the step's earlier micro-batches.
     pub(crate) earlier: Vec<usize>,
 }
@@ -78,12 +78,17 @@ impl Frame {
             slot
         };
         let sizes: Vec<usize> = program.sizes().iter().map(|size| size.bound).collect();
-        Self { slots: program.buffers().iter().map(slot).collect(), turn: None, earlier: vec![0; sizes.len()], sizes }
+        Self {
+            slots: program.buffers().iter().map(slot).collect(),
+            micro_batch: None,
+            earlier: vec![0; sizes.len()],
+            sizes,
+        }
     }
 
     /// Whether instructions of this kind run now.
     pub(crate) fn includes(&self, when: When) -> bool {
-        self.turn.is_none_or(|turn| when.includes(turn.index == 0, turn.is_last))
+        self.micro_batch.is_none_or(|micro_batch| when.includes(micro_batch.index == 0, micro_batch.is_last))
     }
 }
 
@@ -144,15 +149,16 @@ impl Rank {
         &mut self,
         sizes: &[usize],
         input: impl Fn(usize) -> &'a Tensor,
-        turn: Option<Turn>,
+        micro_batch: Option<MicroBatch>,
     ) -> Result<(), crate::Error> {
-        let (frame, continues, failed) = (&mut self.frame, turn.is_some_and(|turn| turn.index > 0), blame(self.rank));
+        let (frame, continues, failed) =
+            (&mut self.frame, micro_batch.is_some_and(|micro_batch| micro_batch.index > 0), blame(self.rank));
         frame
             .earlier
             .iter_mut()
             .zip(&frame.sizes)
             .for_each(|(sum, size)| *sum = if continues { *sum + size } else { 0 });
-        frame.turn = turn;
+        frame.micro_batch = micro_batch;
         // Decode steps all have the same sizes, so shapes and pieces are found only when those change.
         if frame.sizes != sizes || !self.is_sized {
             frame.sizes.copy_from_slice(sizes);

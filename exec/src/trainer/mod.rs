@@ -13,12 +13,12 @@ use shardwright_passes::{Program, Source, TrainingStep};
 pub use self::settings::{Counters, Held, Hyperparameters, StepOutcome};
 use crate::assembly::Assembly;
 use crate::copy::Transfer;
-use crate::rank::{Turn, is_first_holder};
+use crate::rank::{MicroBatch, is_first_holder};
 use crate::team::Team;
 use crate::{Error, load};
 
 /// A buffer that holds something of a weight between steps.
-struct Kept {
+struct Persistent {
     held: Held,
     buffer: usize,
     ty: TensorType,
@@ -35,7 +35,7 @@ pub struct Trainer {
     step: TrainingStep,
     /// The buffer of a micro-batch's loss.
     loss: usize,
-    kept: BTreeMap<String, Vec<Kept>>,
+    persistent: BTreeMap<String, Vec<Persistent>>,
     counters: Counters,
     /// The loss scale that the gradients carry.
     last_scale: f32,
@@ -80,16 +80,16 @@ impl Trainer {
         counters: Counters,
     ) -> Result<Self, Error> {
         let (step, buffers) = (step_of(program)?.clone(), program.buffers());
-        let keep = |(held, buffer): (Held, usize)| Kept {
+        let keep = |(held, buffer): (Held, usize)| Persistent {
             held,
             buffer,
             ty: buffers[buffer].ty.clone(),
             layout: buffers[buffer].layout.clone(),
         };
-        let mut kept = BTreeMap::new();
+        let mut persistent = BTreeMap::new();
         for (index, buffer) in buffers.iter().enumerate() {
             if let Some(Source::Parameter(name)) = &buffer.source {
-                kept.insert(name.clone(), vec![keep((Held::Weight, index))]);
+                persistent.insert(name.clone(), vec![keep((Held::Weight, index))]);
             }
         }
         for trained in &step.weights {
@@ -99,11 +99,11 @@ impl Trainer {
             }
             let moments = trained.moments.iter().enumerate().map(|(index, &buffer)| (Held::Moment(index), buffer));
             let all = [(Held::Weight, trained.weight), (Held::Gradient, trained.gradient)].into_iter().chain(moments);
-            kept.insert(trained.name.clone(), all.map(keep).collect());
+            persistent.insert(trained.name.clone(), all.map(keep).collect());
         }
         let (team, mesh, loss) =
             (Team::new(program, weights, moments)?, program.mesh().clone(), program.outputs()[0].1);
-        Ok(Self { team, mesh, step, loss, kept, counters, last_scale: 1.0 })
+        Ok(Self { team, mesh, step, loss, persistent, counters, last_scale: 1.0 })
     }
 
     /// Runs forward and backward on each micro-batch, and updates the weights.
@@ -133,7 +133,7 @@ impl Trainer {
         for (index, inputs) in micro_batches.iter().enumerate() {
             self.team.bind(inputs).map_err(|error| error.within(format!("micro-batch {index}")))?;
             self.last_scale = scale;
-            self.team.run(inputs, Some(Turn { index, is_last: index + 1 == given, seed, key, rule }))?;
+            self.team.run(inputs, Some(MicroBatch { index, is_last: index + 1 == given, seed, key, rule }))?;
             sum += f64::from(self.scalar(self.loss)?);
         }
         let grad_norm = rule.norm(self.scalar(self.step.squares)?);
@@ -165,13 +165,13 @@ impl Trainer {
             let error = ir::Error::new(format!("rank {rank} is another process"));
             return Err(error.with_help("ask for this process's own rank, or gather the tensor").into());
         }
-        let Kept { buffer, ty, layout, .. } = self.find(name, held)?;
+        let Persistent { buffer, ty, layout, .. } = self.find(name, held)?;
         self.team.with_shard(rank, *buffer, |shard| read(ty, layout, shard))
     }
 
     /// The type of a whole tensor, and its layout. Unlike its bytes, they need not be fetched from a GPU.
     pub fn layout(&self, name: &str, held: Held) -> Result<(&TensorType, &Layout), Error> {
-        Ok(self.find(name, held).map(|kept| (&kept.ty, &kept.layout))?)
+        Ok(self.find(name, held).map(|persistent| (&persistent.ty, &persistent.layout))?)
     }
 
     /// The whole tensor as f32. A gradient comes without the loss scale, and unclipped.
@@ -187,7 +187,7 @@ impl Trainer {
 
     fn gather_for(&self, name: &str, held: Held, only_first: bool) -> Result<Tensor, Error> {
         self.team.agree("tensor to gather", |tensor| tensor.shown((name, held, only_first)))?;
-        let (Kept { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
+        let (Persistent { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
         let shape = if only_first && self.team.held().start > 0 { [0].into_iter().collect() } else { ty.shape(&[]) };
         let (mut whole, all) = (Tensor::zeros(ty.dtype(), &shape)?, Layout::replicated().shard(ty, mesh, 0));
         if let Some(job) = self.team.job {
@@ -209,9 +209,10 @@ impl Trainer {
         Ok(whole)
     }
 
-    fn find(&self, name: &str, held: Held) -> Result<&Kept, ir::Error> {
-        let all = self.kept.get(name).ok_or_else(|| ir::Error::new(format!("there is no weight named `{name}`")))?;
-        all.iter().find(|kept| kept.held == held).ok_or_else(|| {
+    fn find(&self, name: &str, held: Held) -> Result<&Persistent, ir::Error> {
+        let all =
+            self.persistent.get(name).ok_or_else(|| ir::Error::new(format!("there is no weight named `{name}`")))?;
+        all.iter().find(|persistent| persistent.held == held).ok_or_else(|| {
             let optimizer = self.step.training.optimizer;
             ir::Error::new(match held {
                 Held::Moment(index) if all.len() > 1 => format!("{optimizer} has no moment {index}"),

@@ -4,7 +4,7 @@ use shardwright_base::ensure;
 
 use super::Gpt2;
 use crate::config::{
-    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_slips, size, stored_type,
+    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_typos, size, stored_type,
 };
 use crate::error::Result;
 use crate::json::Fields;
@@ -32,7 +32,7 @@ const KEYS: [&str; 17] = [
 
 impl Gpt2 {
     pub(crate) fn new(config: &Fields) -> Result<Self> {
-        refuse_slips(config, &KEYS)?;
+        refuse_typos(config, &KEYS)?;
         let hidden = aliased(config, ["n_embd", "hidden_size"], 768, MAX_WIDTH)?;
         let heads = aliased(config, ["n_head", "num_attention_heads"], 12, MAX_WIDTH)?;
         ensure!(hidden.is_multiple_of(heads), "`n_head` ({heads}) must divide `n_embd` ({hidden})");

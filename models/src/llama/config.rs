@@ -5,7 +5,7 @@ use shardwright_ir::Mask;
 
 use super::{Family, Llama};
 use crate::config::{
-    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_slips, size, stored_type,
+    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_typos, size, stored_type,
 };
 use crate::error::{Error, Result};
 use crate::json::Fields;
@@ -35,7 +35,7 @@ const KEYS: [&str; 19] = [
 
 impl Llama {
     pub(crate) fn new(config: &Fields, family: Family) -> Result<Self> {
-        refuse_slips(config, &KEYS)?;
+        refuse_typos(config, &KEYS)?;
         let (vocabulary, inner, kv_heads, positions) = match family {
             Family::Llama => (32000, 11008, None, 2048),
             Family::Mistral => (32000, 14336, Some(8), 131072),

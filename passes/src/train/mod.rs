@@ -76,7 +76,7 @@ pub struct Pipeline<'a> {
     training: Training,
     accumulation: usize,
     scales_loss: bool,
-    exposure: f64,
+    non_overlapped_share: f64,
     done: Pass,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Pipeline<'a> {
         };
         Ok(Self {
             weights: graph.parameters().filter_map(weight).collect(),
-            exposure: price::exposure(&flow, cluster, lowering.stage.mesh.ranks()),
+            non_overlapped_share: price::non_overlapped_share(&flow, cluster, lowering.stage.mesh.ranks()),
             training: Training::new(optimizer, 1),
             scales_loss: false,
             done: Pass::Partition,

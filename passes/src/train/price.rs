@@ -18,7 +18,7 @@ const LEAST_EXPOSURE: f64 = 0.1;
 ///
 /// It is the share of plain FSDP's collectives that one micro-batch's compute could not hide. So it depends on the
 /// model, the micro-batch and the cluster, and on no budget or layout. A CPU has one stream, and hides nothing.
-pub(super) fn exposure(flow: &Flow<'_>, cluster: &Cluster, ranks: usize) -> f64 {
+pub(super) fn non_overlapped_share(flow: &Flow<'_>, cluster: &Cluster, ranks: usize) -> f64 {
     let graph = flow.graph();
     if cluster.is_cpu() || ranks == 1 {
         return 1.0;
@@ -43,7 +43,7 @@ pub(super) fn dilution(flow: &Flow<'_>, cluster: &Cluster, weight: ValueId) -> f
 pub struct WeightCost {
     /// Its gathers, its gradient's reduction and its update, over a step.
     pub seconds: f64,
-    /// Its lasting bytes, padded: the weight, its gradient and the optimizer's state.
+    /// Its persistent bytes, padded: the weight, its gradient and the optimizer's state.
     pub state: u64,
     /// The bytes of the weight alone.
     pub stored: u64,
@@ -57,7 +57,7 @@ pub struct StepPricer<'a> {
     flow: &'a Flow<'a>,
     pricer: &'a Pricer<'a>,
     training: Training,
-    exposure: f64,
+    non_overlapped_share: f64,
     scratch: Program,
 }
 
@@ -65,8 +65,9 @@ impl<'a> StepPricer<'a> {
     /// The pricer's phases must repeat once for each micro-batch.
     pub fn new(flow: &'a Flow<'a>, pricer: &'a Pricer<'a>, training: Training) -> Self {
         let (cluster, mesh) = (pricer.cluster(), pricer.mesh());
-        let (exposure, scratch) = (exposure(flow, cluster, mesh.ranks()), Program::empty(mesh, cluster.is_cpu()));
-        Self { flow, pricer, training, exposure, scratch }
+        let (non_overlapped_share, scratch) =
+            (non_overlapped_share(flow, cluster, mesh.ranks()), Program::empty(mesh, cluster.is_cpu()));
+        Self { flow, pricer, training, non_overlapped_share, scratch }
     }
 
     /// How many times larger than a weight's collective is the call that it goes out in.
@@ -149,7 +150,7 @@ impl<'a> StepPricer<'a> {
 
     /// The charge for all that has been emitted, which is then forgotten.
     fn settle(&mut self) -> f64 {
-        let seconds = self.scratch.charge(self.pricer, self.exposure);
+        let seconds = self.scratch.charge(self.pricer, self.non_overlapped_share);
         self.scratch.instructions.clear();
         self.scratch.buffers.clear();
         seconds

@@ -19,7 +19,7 @@ struct Bucket {
 impl Pipeline<'_> {
     /// The program that the passes so far have made.
     pub fn finish(self) -> Result<Program, Error> {
-        let Self { lowering, flow, mut slots, weights, training, scales_loss, exposure, .. } = self;
+        let Self { lowering, flow, mut slots, weights, training, scales_loss, non_overlapped_share, .. } = self;
         let (mut program, blocks) = (lowering.program, flow.blocks());
         program.instructions.reserve(slots.iter().map(|slot| 2 * slot.work.len()).sum::<usize>() + 8 * weights.len());
         let mut complete = vec![Vec::new(); slots.len()];
@@ -28,10 +28,10 @@ impl Pipeline<'_> {
         }
 
         let mut gradients = vec![0; weights.len()];
-        let (mut buckets, mut reductions, mut turn) = (Vec::<Bucket>::new(), 0..0, 0);
+        let (mut buckets, mut reductions, mut backward_start) = (Vec::<Bucket>::new(), 0..0, 0);
         let mut gathers = program.issue(std::mem::take(&mut slots[0].gathers));
         for index in 0..slots.len() {
-            turn = if index == blocks { program.instructions.len() } else { turn };
+            backward_start = if index == blocks { program.instructions.len() } else { backward_start };
             program.wait(gathers);
             gathers = program
                 .issue(slots.get_mut(index + 1).map(|next| std::mem::take(&mut next.gathers)).unwrap_or_default());
@@ -83,7 +83,14 @@ impl Pipeline<'_> {
         program.mark_update(update);
 
         let weights = trained.into_iter().flatten().collect();
-        program.step = Some(TrainingStep { training, scales_loss, weights, squares, turn, exposure });
+        program.step = Some(TrainingStep {
+            training,
+            scales_loss,
+            weights,
+            squares,
+            backward_start,
+            exposure: non_overlapped_share,
+        });
         program.memory = arena::place(&mut program)?;
         Ok(program)
     }

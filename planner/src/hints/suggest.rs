@@ -7,7 +7,7 @@ use shardwright_ir::{Pattern, layer_of};
 
 use super::{BoundHints, Hint, shortened};
 
-/// A path's last segment says what is wanted, and the rest only where, so a slip in it counts so many times over.
+/// A path's last segment says what is wanted, and the rest only where, so a typo in it counts so many times over.
 const LAST_SEGMENT_WEIGHT: usize = 3;
 
 /// `search` says whether to look for the nearest path.
@@ -44,12 +44,12 @@ fn nearest<'a>(typed: &str, paths: impl Iterator<Item = &'a str>) -> Option<Stri
     let wildcard = wanted.parse::<Pattern>().ok();
     candidates.into_iter().min_by_key(|path| {
         let path = path.to_lowercase();
-        let slips = match last(&path) {
+        let typos = match last(&path) {
             own if wildcard.as_ref().is_some_and(|wildcard| wildcard.matches(&own)) => 0,
-            // A name that is cut short, as `up` is of `up_proj`, is no slip of the fingers.
+            // A name that is cut short, as `up` is of `up_proj`, is no typo.
             own if own.split('_').any(|word| word == wanted) => 0,
             own => strsim::osa_distance(&wanted, &own),
         };
-        LAST_SEGMENT_WEIGHT * slips + strsim::osa_distance(&typed, &path)
+        LAST_SEGMENT_WEIGHT * typos + strsim::osa_distance(&typed, &path)
     })
 }

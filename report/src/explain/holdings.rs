@@ -102,10 +102,10 @@ pub(crate) fn contents(Planned { graph, program, .. }: &Planned) -> Vec<Content>
 }
 
 pub(crate) fn holdings(planned: &Planned, contents: &[Content]) -> Vec<Holding> {
-    lasting(planned).chain(transients(planned, contents)).collect()
+    persistent(planned).chain(transients(planned, contents)).collect()
 }
 
-fn lasting(Planned { graph, plan, program, .. }: &Planned) -> impl Iterator<Item = Holding> {
+fn persistent(Planned { graph, plan, program, .. }: &Planned) -> impl Iterator<Item = Holding> {
     let life = 0..=program.instructions().len();
     let mut all = Vec::new();
     for value in graph.values() {

@@ -95,8 +95,8 @@ fn hints(report: &Report) -> String {
 
 fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
     let mesh = program.mesh();
-    let lasting = graph.values().filter(|&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
-    let rows = lasting.map(|value| {
+    let persistent = graph.values().filter(|&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
+    let rows = persistent.map(|value| {
         let (node, own) = (graph.node(value), &plan.stages[0].nodes[value.index()]);
         let tied = *node.op() == Op::Parameter && graph.users(value).count() > 1;
         let zero = plan.training.map(|_| zero_text(own, mesh));

@@ -19,7 +19,7 @@ use crate::moves::{BEST, Estimate, FREE, Moves};
 use crate::walk::Walk;
 
 /// With two budgets, how many of the labels kept before it a label is compared with.
-const RIVALS: usize = 16;
+const MOST_COMPARED: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Label {
@@ -143,8 +143,9 @@ impl<'a> Beam<'a> {
         let stays_live = self.walk.is_live_after(node, index);
         let slots = self.live.len();
         let state_count = self.labels.last().map_or(0, |label| label.state as usize + 1);
-        let lasting: Vec<usize> = (0..slots).filter(|&slot| self.walk.is_live_after(self.live[slot], index)).collect();
-        let mut remainders = Vec::with_capacity(state_count * lasting.len());
+        let still_live: Vec<usize> =
+            (0..slots).filter(|&slot| self.walk.is_live_after(self.live[slot], index)).collect();
+        let mut remainders = Vec::with_capacity(state_count * still_live.len());
         self.moves.trim();
         self.prospects.clear();
         for state in 0..state_count {
@@ -152,15 +153,15 @@ impl<'a> Beam<'a> {
             for (&node, &option) in self.live.iter().zip(values) {
                 self.options[node as usize] = option;
             }
-            remainders.extend(lasting.iter().map(|&slot| values[slot]));
+            remainders.extend(still_live.iter().map(|&slot| values[slot]));
             let moves = self.moves.of(node, stays_live, &self.options, ceiling, &mut self.work);
             self.prospects.push((moves, state as u32));
         }
         self.work += state_count * (1 + slots / 16);
-        if lasting.len() < slots && state_count > 1 {
+        if still_live.len() < slots && state_count > 1 {
             let mut first = HashMap::with_capacity(state_count);
             for (state, (_, merged)) in self.prospects.iter_mut().enumerate() {
-                *merged = *first.entry(&remainders[state * lasting.len()..][..lasting.len()]).or_insert(*merged);
+                *merged = *first.entry(&remainders[state * still_live.len()..][..still_live.len()]).or_insert(*merged);
             }
         }
     }
@@ -195,13 +196,13 @@ impl<'a> Beam<'a> {
     fn drop_dominated(&mut self) {
         self.candidates.sort_by_key(|candidate| (candidate.state, candidate.memory, candidate.cost));
         // With one budget the costs kept in a state only fall, so the last is the one to beat.
-        let rivals = if self.room.iter().all(|&room| room > 0.0) { RIVALS } else { 1 };
+        let compared = if self.room.iter().all(|&room| room > 0.0) { MOST_COMPARED } else { 1 };
         let mut kept = 0;
         for index in 0..self.candidates.len() {
             let candidate = self.candidates[index];
-            let is_dominated = (self.candidates[..kept].iter().rev().take(rivals))
-                .take_while(|rival| rival.state == candidate.state)
-                .any(|rival| rival.cost <= candidate.cost && rival.memory[1] <= candidate.memory[1]);
+            let is_dominated = (self.candidates[..kept].iter().rev().take(compared))
+                .take_while(|other| other.state == candidate.state)
+                .any(|other| other.cost <= candidate.cost && other.memory[1] <= candidate.memory[1]);
             if !is_dominated {
                 self.candidates[kept] = candidate;
                 kept += 1;
@@ -250,12 +251,13 @@ impl<'a> Beam<'a> {
         let node = self.walk.visits[visit];
         let stays_live = self.walk.is_live_after(node, visit);
         let slots = self.live.len();
-        let lasting: Vec<usize> = (0..slots).filter(|&slot| self.walk.is_live_after(self.live[slot], visit)).collect();
-        let mut states = Vec::with_capacity(self.candidates.len() * (lasting.len() + 1));
+        let still_live: Vec<usize> =
+            (0..slots).filter(|&slot| self.walk.is_live_after(self.live[slot], visit)).collect();
+        let mut states = Vec::with_capacity(self.candidates.len() * (still_live.len() + 1));
         let mut labels = Vec::with_capacity(self.candidates.len());
         for (state, candidates) in self.candidates.chunk_by(|a, b| a.state == b.state).enumerate() {
             let before = &self.states[(candidates[0].state >> 32) as usize * slots..][..slots];
-            states.extend(lasting.iter().map(|&slot| before[slot]));
+            states.extend(still_live.iter().map(|&slot| before[slot]));
             states.extend(stays_live.then_some(candidates[0].state as u32));
             for candidate in candidates {
                 let step = &self.moves.list[candidate.step as usize];

@@ -94,8 +94,8 @@ fn undominated(choices: &[Choice], allowed: &[usize], spokes: &[Spokes]) -> Vec<
     };
     let mut kept: Vec<usize> = Vec::new();
     for &option in allowed {
-        if !kept.iter().any(|&rival| replaces(rival, option)) {
-            kept.retain(|&rival| !replaces(option, rival));
+        if !kept.iter().any(|&other| replaces(other, option)) {
+            kept.retain(|&other| !replaces(option, other));
             kept.push(option);
         }
     }

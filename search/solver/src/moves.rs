@@ -117,7 +117,7 @@ impl<'a> Moves<'a> {
             let key = |step: &Move| (step.rise.bounds[FREE], step.rise.memory);
             self.fresh.sort_by(|a, b| key(a).partial_cmp(&key(b)).expect("rises are finite"));
             for step in &self.fresh {
-                let is_leaner = |rival: &Move| (0..2).any(|kind| step.rise.memory[kind] < rival.rise.memory[kind]);
+                let is_leaner = |other: &Move| (0..2).any(|kind| step.rise.memory[kind] < other.rise.memory[kind]);
                 if self.list[start..].iter().rev().take(64).all(is_leaner) {
                     self.list.push(*step);
                 }

@@ -49,7 +49,7 @@ fn main() -> ExitCode {
     } else {
         compile(&arguments.compile, &mut tally)
     };
-    match outcome.and_then(|()| tally.verdict()) {
+    match outcome.and_then(|()| tally.result()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -23,7 +23,7 @@ impl Tally {
         Ok(())
     }
 
-    pub(crate) fn verdict(&self) -> Result<()> {
+    pub(crate) fn result(&self) -> Result<()> {
         self.verdict_so_far()?;
         if self.passed > 0 {
             println!("all {} checks passed", self.passed);

@@ -9,7 +9,7 @@ use shardwright_rules::Rules;
 
 use crate::dice::for_cases;
 use crate::plans::{Expected, Placed, Planner};
-use crate::sketch::{KINDS, Sample, Sketch};
+use crate::random_graph::{KINDS, RandomGraph, Sample};
 
 /// How many plans were refused, and how many accepted.
 #[derive(Default)]
@@ -33,10 +33,10 @@ impl Tally {
 fn an_op_in_any_layouts_is_refused_or_right() {
     let tally = Tally::default();
     for_cases(250, |dice| {
-        let (mesh, mut sketch) = (dice.mesh(&["a=2", "a=3", "a=4", "a=2,b=2"]), Sketch::new(dice));
-        sketch.terms = Some(mesh.ranks());
-        let value = sketch.op(dice.below(KINDS));
-        let sample = sketch.sample(&[value], mesh.ranks());
+        let (mesh, mut random_graph) = (dice.mesh(&["a=2", "a=3", "a=4", "a=2,b=2"]), RandomGraph::new(dice));
+        random_graph.terms = Some(mesh.ranks());
+        let value = random_graph.op(dice.below(KINDS));
+        let sample = random_graph.sample(&[value], mesh.ranks());
         let (expected, planner) = (Expected::new(&sample), Planner::whimsical(&sample.graph, &mesh, dice));
         let (types, strategies) = (sample.graph.types(value), Rules::new().strategies(&sample.graph, value, &mesh));
         let pick = || dice.pick(&strategies);
@@ -72,12 +72,12 @@ fn axis_lists(mesh: &Mesh) -> Vec<Vec<Axis>> {
 fn any_step_between_two_layouts_is_refused_or_right() {
     let tally = Tally::default();
     for_cases(600, |dice| {
-        let (mesh, mut sketch) =
-            (dice.mesh(&["a=2", "a=4", "a=6", "a=2,b=2", "a=2,b=2", "a=2,b=3"]), Sketch::new(dice));
-        sketch.terms = Some(mesh.ranks());
-        let (reduction, sizes) = (dice.reduction(), sketch.sizes(1..=2));
-        let value = sketch.reduced(reduction, mesh.ranks(), &sizes);
-        let sample = sketch.sample(&[value], mesh.ranks());
+        let (mesh, mut random_graph) =
+            (dice.mesh(&["a=2", "a=4", "a=6", "a=2,b=2", "a=2,b=2", "a=2,b=3"]), RandomGraph::new(dice));
+        random_graph.terms = Some(mesh.ranks());
+        let (reduction, sizes) = (dice.reduction(), random_graph.sizes(1..=2));
+        let value = random_graph.reduced(reduction, mesh.ranks(), &sizes);
+        let sample = random_graph.sample(&[value], mesh.ranks());
         let (expected, planner) = (Expected::new(&sample).exactly(), Planner::whimsical(&sample.graph, &mesh, dice));
         let layout = |reduction| dice.layout(sample.graph.ty(value), &mesh, dice.pick(&[None, Some(reduction)]), false);
         let (from, to) = (layout(reduction), layout(dice.reduction()));
@@ -99,9 +99,9 @@ fn any_step_between_two_layouts_is_refused_or_right() {
 fn a_plan_with_a_part_dropped_or_swapped_is_refused_or_right() {
     let tally = Tally::default();
     for_cases(300, |dice| {
-        let (mesh, mut sketch) = (dice.mesh(&["a=2", "a=3", "a=2,b=2"]), Sketch::new(dice));
-        let values = [0; 3].map(|_| sketch.op(dice.below(KINDS)));
-        let sample = sketch.sample(&values, mesh.ranks());
+        let (mesh, mut random_graph) = (dice.mesh(&["a=2", "a=3", "a=2,b=2"]), RandomGraph::new(dice));
+        let values = [0; 3].map(|_| random_graph.op(dice.below(KINDS)));
+        let sample = random_graph.sample(&values, mesh.ranks());
         let (graph, expected) = (&sample.graph, Expected::new(&sample));
         let planner = Planner::whimsical(graph, &mesh, dice);
         let mut placed = planner.replicated();

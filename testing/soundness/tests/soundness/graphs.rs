@@ -5,7 +5,7 @@ use shardwright_rules::Rules;
 
 use crate::dice::for_cases;
 use crate::plans::{Expected, Placed, Planner};
-use crate::sketch::{KINDS, SPATIAL_KINDS, Sketch};
+use crate::random_graph::{KINDS, RandomGraph, SPATIAL_KINDS};
 
 /// An op, and the two nodes that come with it if it is a cross-entropy.
 fn with_helpers(graph: &Graph, value: ValueId) -> Vec<ValueId> {
@@ -18,11 +18,11 @@ fn every_strategy_is_right(meshes: &[&str], cases: u32) {
         for_cases(cases, |dice| {
             // The seed is the same for every kind, and the meshes and shapes should not be.
             (0..kind).for_each(|_| _ = dice.below(1));
-            let (mesh, mut sketch) = (dice.mesh(meshes), Sketch::new(dice));
-            sketch.terms = Some(mesh.ranks());
-            sketch.dtype = dice.pick(&[DType::F32, DType::F32, DType::F32, DType::Bf16, DType::F16]);
-            let value = sketch.op(kind);
-            let sample = sketch.sample(&[value], mesh.ranks());
+            let (mesh, mut random_graph) = (dice.mesh(meshes), RandomGraph::new(dice));
+            random_graph.terms = Some(mesh.ranks());
+            random_graph.dtype = dice.pick(&[DType::F32, DType::F32, DType::F32, DType::Bf16, DType::F16]);
+            let value = random_graph.op(kind);
+            let sample = random_graph.sample(&[value], mesh.ranks());
             let (expected, planner) = (Expected::new(&sample), Planner::whimsical(&sample.graph, &mesh, dice));
             for value in with_helpers(&sample.graph, value) {
                 for strategy in Rules::new().strategies(&sample.graph, value, &mesh).iter() {
@@ -48,10 +48,10 @@ fn every_strategy_on_two_axes_is_right() {
 fn random_graphs_under_random_plans_are_right() {
     for_cases(250, |dice| {
         let mesh = dice.mesh(&["a=1", "a=2", "a=3", "a=4", "a=2,b=2", "a=3,b=2", "a=2,b=2@0,2,1,3", "a=2,b=2,c=2"]);
-        let mut sketch = Sketch::new(dice);
-        let values: Vec<ValueId> = (0..2 + dice.below(6)).map(|_| sketch.op(dice.below(KINDS))).collect();
+        let mut random_graph = RandomGraph::new(dice);
+        let values: Vec<ValueId> = (0..2 + dice.below(6)).map(|_| random_graph.op(dice.below(KINDS))).collect();
         let outputs: Vec<ValueId> = values.iter().rev().step_by(1 + dice.below(3)).copied().collect();
-        let sample = sketch.sample(&outputs, mesh.ranks());
+        let sample = random_graph.sample(&outputs, mesh.ranks());
         let (graph, mut rules) = (&sample.graph, Rules::new());
         let planner = Planner::whimsical(graph, &mesh, dice);
         let mut placed = planner.replicated();

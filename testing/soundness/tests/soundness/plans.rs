@@ -14,8 +14,8 @@ use shardwright_rules::Strategy;
 
 use crate::dice::Dice;
 use crate::gpus::are_tested;
+use crate::random_graph::Sample;
 use crate::reference::{Array, evaluate};
-use crate::sketch::Sample;
 
 /// The layouts in which a node reads its operands, makes its result, and holds it.
 #[derive(Clone, Debug)]

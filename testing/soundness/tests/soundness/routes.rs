@@ -9,21 +9,21 @@ use shardwright_passes::Program;
 
 use crate::dice::{Dice, for_cases};
 use crate::plans::{Expected, Planner};
-use crate::sketch::Sketch;
+use crate::random_graph::RandomGraph;
 
 /// Makes a value in one random layout, converts it to another and then gathers it. Returns what each rank received.
 fn convert(
     dice: &Dice,
-    mut sketch: Sketch<'_>,
+    mut random_graph: RandomGraph<'_>,
     sizes: &[Size],
     mesh: &Mesh,
     plain: bool,
 ) -> (Program, Vec<u64>, Vec<usize>) {
     let reduction = dice.reduction();
-    sketch.terms = Some(mesh.ranks());
-    sketch.dtype = dice.pick(&[DType::F32, DType::F32, DType::Bf16, DType::F16]);
-    let value = sketch.reduced(reduction, mesh.ranks(), sizes);
-    let sample = sketch.sample(&[value], mesh.ranks());
+    random_graph.terms = Some(mesh.ranks());
+    random_graph.dtype = dice.pick(&[DType::F32, DType::F32, DType::Bf16, DType::F16]);
+    let value = random_graph.reduced(reduction, mesh.ranks(), sizes);
+    let sample = random_graph.sample(&[value], mesh.ranks());
     let (planner, ty) = (Planner::whimsical(&sample.graph, mesh, dice), sample.graph.ty(value));
     let mut placed = planner.replicated();
     placed[value.index()] = planner.terms(value, &dice.layout(ty, mesh, Some(reduction), plain));
@@ -56,9 +56,9 @@ fn any_layout_converts_to_any_other_and_moves_only_what_it_must() {
         let meshes =
             ["a=2", "a=3", "a=4", "a=6", "a=2,b=2", "a=2,b=2", "a=2,b=3", "a=4,b=2", "a=2,b=1,c=2", "a=2,b=2,c=2"];
         let mesh = if dice.one_in(25) { dice.mesh(&["a=2,b=2,c=2,d=2", "a=3,b=3"]) } else { dice.mesh(&meshes) };
-        let mut sketch = Sketch::new(dice);
-        let sizes = sketch.sizes(usize::from(!dice.one_in(10))..=3);
-        let (program, received, sizes) = convert(dice, sketch, &sizes, &mesh, false);
+        let mut random_graph = RandomGraph::new(dice);
+        let sizes = random_graph.sizes(usize::from(!dice.one_in(10))..=3);
+        let (program, received, sizes) = convert(dice, random_graph, &sizes, &mesh, false);
         let mut needed = 0;
         for (kind, hop) in collectives(&program) {
             let shared = |from, to| shared_bytes(&hop, &mesh, &sizes, [from, to]);
@@ -89,7 +89,7 @@ fn with_even_shards_each_rank_receives_the_bytes_that_were_priced() {
     for_cases(300, |dice| {
         let (mesh, size) = dice.pick(&[("a=2,b=2", 8), ("a=2,b=2", 8), ("a=4", 8), ("a=2,b=3", 6), ("a=2,b=2,c=2", 8)]);
         let mesh: Mesh = mesh.parse().unwrap();
-        let (program, received, _) = convert(dice, Sketch::new(dice), &[size.into(); 2], &mesh, true);
+        let (program, received, _) = convert(dice, RandomGraph::new(dice), &[size.into(); 2], &mesh, true);
         let priced = |rank| {
             let share = |(kind, hop): (Collective, Hop<'_>)| match (kind, hop.bytes(&[]), group_size(&hop)) {
                 (Collective::AllReduce, bytes, n) => 2 * bytes * (n - 1) / n,

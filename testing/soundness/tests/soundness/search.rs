@@ -10,7 +10,7 @@ use shardwright_search::{Candidate, Found, Limits, Search, SearchError};
 
 use crate::dice::{Dice, for_cases};
 use crate::plans::{Expected, Placed, Planner, cpus};
-use crate::sketch::{KINDS, Sketch};
+use crate::random_graph::{KINDS, RandomGraph};
 
 /// The search breaks ties by up to a tenth of this.
 const SLACK: f64 = 1.0 + 1e-6;
@@ -54,11 +54,11 @@ fn every_plan(graph: &Graph, mesh: &Mesh, cluster: &Cluster, phases: &[Phase]) -
 
 /// A graph that is large enough for splitting to pay.
 fn large_graph(dice: &Dice, ops: usize) -> Graph {
-    let mut sketch = Sketch::new(dice);
-    sketch.scale = dice.pick(&[8, 64]);
-    let mut values: Vec<ValueId> = (0..ops).map(|_| sketch.op(dice.pick(&[3, 4, dice.below(KINDS)]))).collect();
+    let mut random_graph = RandomGraph::new(dice);
+    random_graph.scale = dice.pick(&[8, 64]);
+    let mut values: Vec<ValueId> = (0..ops).map(|_| random_graph.op(dice.pick(&[3, 4, dice.below(KINDS)]))).collect();
     values.drain(..if dice.one_in(2) { ops - 1 } else { 0 });
-    sketch.graph(&values)
+    random_graph.graph(&values)
 }
 
 fn cluster(dice: &Dice, ranks: usize) -> Cluster {
@@ -176,9 +176,9 @@ fn a_mesh_on_which_no_plan_is_found_still_counts_in_the_bound() {
 #[test]
 fn searched_plans_are_right() {
     for_cases(100, |dice| {
-        let (mesh, mut sketch) = (dice.mesh(&["a=2", "a=3", "a=4", "a=2,b=2"]), Sketch::new(dice));
-        let values = [0; 5].map(|_| sketch.op(dice.below(KINDS)));
-        let sample = sketch.sample(&values[2..], mesh.ranks());
+        let (mesh, mut random_graph) = (dice.mesh(&["a=2", "a=3", "a=4", "a=2,b=2"]), RandomGraph::new(dice));
+        let values = [0; 5].map(|_| random_graph.op(dice.below(KINDS)));
+        let sample = random_graph.sample(&values[2..], mesh.ranks());
         let (cluster, phases) = (cpus(&mesh), [Phase::new("run", vec![], 1)]);
         let (search, candidates) = (Search::new(&sample.graph, &cluster, &phases), [Candidate::new(mesh)]);
         // A graph this small is split only to save memory.

@@ -68,12 +68,12 @@ pub(crate) fn table(scores: &[Score]) -> String {
     for score in scores {
         let Score { class, rows, median, ninetieth, worst } = score;
         let targets: Vec<_> = score.targets().into_iter().flatten().map(|target| format!("{target}%")).collect();
-        let verdict = match (targets.is_empty(), score.is_met()) {
+        let result = match (targets.is_empty(), score.is_met()) {
             (true, _) => "none".into(),
             (false, true) => format!("{}: met", targets.join(", ")),
             (false, false) => format!("{}: MISSED", targets.join(", ")),
         };
-        text += &format!("| {} | {rows} | {median:.1}% | {ninetieth:.1}% | {worst:.0}% | {verdict} |\n", class.name());
+        text += &format!("| {} | {rows} | {median:.1}% | {ninetieth:.1}% | {worst:.0}% | {result} |\n", class.name());
     }
     text
 }

@@ -9,7 +9,7 @@ use shardwright_rules::{Rules, Strategy};
 use super::plans::Regime;
 use super::{gather, lower, try_step};
 use crate::plans::{Placed, Planner};
-use crate::sketch::Tensors;
+use crate::random_graph::Tensors;
 
 #[derive(Default)]
 pub(super) struct Draft {

@@ -9,7 +9,7 @@ use shardwright_passes::check;
 use super::gradients::Confirmed;
 use super::pipeline::layers;
 use super::plans::Regime;
-use super::steps::{random_lesson, random_plan};
+use super::steps::{random_plan, random_training_case};
 use crate::dice::for_cases;
 use crate::plans::Planner;
 
@@ -55,9 +55,9 @@ fn each_kind_of_wrong_gradient_is_refused() {
 fn a_gradient_from_any_layout_is_refused_or_right() {
     let tally = [Cell::new(0), Cell::new(0)];
     for_cases(30, |dice| {
-        let (mesh, lesson) = (dice.mesh(&["a=2", "a=4", "a=2,b=2"]), random_lesson(dice, DType::F32));
-        let (graph, sound) = (&lesson.graph, random_plan(&lesson, &mesh, dice, Regime::default()));
-        let (confirmed, planner) = (Confirmed::new(&lesson), Planner::whimsical(graph, &mesh, dice));
+        let (mesh, training_case) = (dice.mesh(&["a=2", "a=4", "a=2,b=2"]), random_training_case(dice, DType::F32));
+        let (graph, sound) = (&training_case.graph, random_plan(&training_case, &mesh, dice, Regime::default()));
+        let (confirmed, planner) = (Confirmed::new(&training_case), Planner::whimsical(graph, &mesh, dice));
         for _ in 0..20 {
             let (mut plan, value) = (sound.clone(), dice.pick(&graph.values().collect::<Vec<_>>()));
             let Some(GradientPlan { operands, result, zero, .. }) = gradient(&mut plan, value.index()) else {

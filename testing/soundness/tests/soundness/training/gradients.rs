@@ -13,12 +13,12 @@ use super::plans::Regime;
 use super::{assert_close, gather, largest, lower, try_step};
 use crate::dice::for_cases;
 use crate::plans::{Placed, Planner};
+use crate::random_graph::{KINDS, RandomGraph, Tensors, TrainingCase};
 use crate::reference::interpret;
-use crate::sketch::{KINDS, Lesson, Sketch, Tensors};
 
-/// A lesson's first loss and gradients on one rank, which differences have confirmed.
+/// A training case's first loss and gradients on one rank, which differences have confirmed.
 pub(super) struct Confirmed<'a> {
-    lesson: &'a Lesson,
+    training_case: &'a TrainingCase,
     weights: Tensors,
     batch: [Tensors; 1],
     /// The loss and the gradients' norm, and then each weight's gradient.
@@ -26,10 +26,15 @@ pub(super) struct Confirmed<'a> {
 }
 
 impl<'a> Confirmed<'a> {
-    pub(super) fn new(lesson: &'a Lesson) -> Self {
-        let mut own = Self { lesson, weights: lesson.weights(), batch: [lesson.batch(0)], found: Default::default() };
-        own.found = own.run(&lower(&lesson.graph, &Regime::default().on_one_rank(&lesson.graph)));
-        let (([loss, norm], gradients), graph) = (&own.found, &lesson.graph);
+    pub(super) fn new(training_case: &'a TrainingCase) -> Self {
+        let mut own = Self {
+            training_case,
+            weights: training_case.weights(),
+            batch: [training_case.batch(0)],
+            found: Default::default(),
+        };
+        own.found = own.run(&lower(&training_case.graph, &Regime::default().on_one_rank(&training_case.graph)));
+        let (([loss, norm], gradients), graph) = (&own.found, &training_case.graph);
         let all: Vec<f32> = gradients.values().flatten().copied().collect();
         let wanted = [own.loss("", &[], 0.0) as f32, all.iter().map(|x| x * x).sum::<f32>().sqrt()];
         assert_close(&[*loss, *norm], &wanted, 1e-4 * largest(&wanted).max(1.0), || graph.to_string());
@@ -57,7 +62,7 @@ impl<'a> Confirmed<'a> {
             let shift = |at: usize| if name == moved { distance * direction[at] } else { 0.0 };
             elements.enumerate().map(|(at, element)| f64::from(element) + shift(at)).collect()
         };
-        interpret(&self.lesson.graph, &source, &self.lesson.sizes, true)[0].elements[0]
+        interpret(&self.training_case.graph, &source, &self.training_case.sizes, true)[0].elements[0]
     }
 
     fn run(&self, program: &Program) -> ([f32; 2], BTreeMap<String, Vec<f32>>) {
@@ -71,8 +76,8 @@ impl<'a> Confirmed<'a> {
 
     /// Panics unless the plan passes the checker and finds the same.
     pub(super) fn check(&self, plan: &Plan) {
-        let program = lower(&self.lesson.graph, plan);
-        let context = |what: &str| format!("{what} on {} at {:?}\n{program}", program.mesh(), self.lesson.sizes);
+        let program = lower(&self.training_case.graph, plan);
+        let context = |what: &str| format!("{what} on {} at {:?}\n{program}", program.mesh(), self.training_case.sizes);
         let (totals, gradients) = self.run(&program);
         for (name, wanted) in &self.found.1 {
             assert_close(&gradients[name], wanted, 1e-4 * largest(wanted).max(1.0), || context(name));
@@ -86,16 +91,17 @@ fn every_strategy_has_the_right_gradient(meshes: &[&str], cases: u32) {
         for_cases(cases, |dice| {
             // The seed is the same for every kind, and the meshes and shapes should not be.
             (0..kind).for_each(|_| _ = dice.below(1));
-            let (mesh, mut sketch) = (dice.mesh(meshes), Sketch::new(dice));
-            (sketch.terms, sketch.trains) = (Some(mesh.ranks()), true);
-            let value = sketch.op(kind);
-            let lesson = sketch.lesson(&[value]);
-            let (confirmed, planner) = (Confirmed::new(&lesson), Planner::whimsical(&lesson.graph, &mesh, dice));
-            for strategy in Rules::new().strategies(&lesson.graph, value, &mesh).iter() {
+            let (mesh, mut random_graph) = (dice.mesh(meshes), RandomGraph::new(dice));
+            (random_graph.terms, random_graph.trains) = (Some(mesh.ranks()), true);
+            let value = random_graph.op(kind);
+            let training_case = random_graph.training_case(&[value]);
+            let (confirmed, planner) =
+                (Confirmed::new(&training_case), Planner::whimsical(&training_case.graph, &mesh, dice));
+            for strategy in Rules::new().strategies(&training_case.graph, value, &mesh).iter() {
                 let plan = Regime::default().train(&planner, planner.around(value, Placed::by(strategy)));
                 let unfinished = strategy.result().reduction().is_some_and(|kind| kind != Reduction::Sum);
                 if unfinished && plan.stages[0].nodes[value.index()].gradient.is_some() {
-                    assert!(check(&lesson.graph, &plan).unwrap_err().to_string().contains("needs it finished"));
+                    assert!(check(&training_case.graph, &plan).unwrap_err().to_string().contains("needs it finished"));
                 } else {
                     confirmed.check(&plan);
                 }
@@ -129,7 +135,7 @@ fn confirm(shapes: &[&[usize]], positive: bool, op: impl FnOnce(&mut Builder, &[
     let loss = b.reduce(Reduction::Sum, terms, &Vec::from_iter(0..sizes.len()), false).unwrap();
     b.output("loss", loss).unwrap();
     let ranges = weights.into_iter().map(|weight| (weight, if positive { 2..24 } else { -16..16 })).collect();
-    Confirmed::new(&Lesson { graph: b.finish().unwrap(), sizes: Vec::new(), ranges });
+    Confirmed::new(&TrainingCase { graph: b.finish().unwrap(), sizes: Vec::new(), ranges });
 }
 
 /// The random cases need not draw every function, and their rows are shorter than a vector.

@@ -15,7 +15,7 @@ use shardwright_ir::{Graph, Mesh, Plan, Tensor};
 use shardwright_passes::Program;
 
 use crate::plans::devices;
-use crate::sketch::Tensors;
+use crate::random_graph::Tensors;
 
 fn lower(graph: &Graph, plan: &Plan) -> Program {
     let mesh = &plan.stages[0].mesh;

@@ -57,7 +57,7 @@ fn token_losses(tokens: usize) -> Case {
     })
 }
 
-fn tokens(ids: &[i32], labels: &[i32]) -> crate::sketch::Tensors {
+fn tokens(ids: &[i32], labels: &[i32]) -> crate::random_graph::Tensors {
     batch([("ids", integers(ids)), ("labels", integers(labels))])
 }
 

@@ -11,26 +11,29 @@ use super::plans::Regime;
 use super::{assert_close, gather, largest, lower, try_step};
 use crate::dice::{Dice, for_cases};
 use crate::plans::{Placed, Planner};
-use crate::sketch::{KINDS, Lesson, Sketch};
+use crate::random_graph::{KINDS, RandomGraph, TrainingCase};
 
 const MESHES: &[&str] = &["a=2", "a=2", "a=3", "a=4", "a=2,b=2", "a=3,b=2", "a=2,b=2@0,2,1,3"];
 
 /// A few layers of a few ops, with perhaps an op outside them on either side.
-pub(super) fn random_lesson(dice: &Dice, dtype: DType) -> Lesson {
-    let mut sketch = Sketch::new(dice);
-    (sketch.trains, sketch.dtype) = (true, dtype);
-    let ops =
-        |sketch: &mut Sketch<'_>, count| (0..count).map(|_| sketch.op(dice.below(KINDS))).collect::<Vec<ValueId>>();
-    let mut values = ops(&mut sketch, dice.below(2));
+pub(super) fn random_training_case(dice: &Dice, dtype: DType) -> TrainingCase {
+    let mut random_graph = RandomGraph::new(dice);
+    (random_graph.trains, random_graph.dtype) = (true, dtype);
+    let ops = |random_graph: &mut RandomGraph<'_>, count| {
+        (0..count).map(|_| random_graph.op(dice.below(KINDS))).collect::<Vec<ValueId>>()
+    };
+    let mut values = ops(&mut random_graph, dice.below(2));
     for layer in 0..1 + dice.below(3) {
-        values.extend(sketch.module(&format!("layers.{layer}"), |sketch| ops(sketch, 1 + dice.below(4))));
+        values.extend(
+            random_graph.module(&format!("layers.{layer}"), |random_graph| ops(random_graph, 1 + dice.below(4))),
+        );
     }
-    values.extend(ops(&mut sketch, dice.below(2)));
-    sketch.lesson(&values.into_iter().rev().step_by(1 + dice.below(3)).collect::<Vec<_>>())
+    values.extend(ops(&mut random_graph, dice.below(2)));
+    random_graph.training_case(&values.into_iter().rev().step_by(1 + dice.below(3)).collect::<Vec<_>>())
 }
 
-pub(super) fn random_plan(lesson: &Lesson, mesh: &Mesh, dice: &Dice, regime: Regime<'_>) -> Plan {
-    let (graph, mut rules) = (&lesson.graph, Rules::new());
+pub(super) fn random_plan(training_case: &TrainingCase, mesh: &Mesh, dice: &Dice, regime: Regime<'_>) -> Plan {
+    let (graph, mut rules) = (&training_case.graph, Rules::new());
     let planner = Planner::whimsical(graph, mesh, dice);
     let mut placed = planner.replicated();
     for value in graph.values() {
@@ -55,17 +58,17 @@ pub(super) fn random_plan(lesson: &Lesson, mesh: &Mesh, dice: &Dice, regime: Reg
 #[test]
 fn random_graphs_have_the_right_gradients() {
     for_cases(60, |dice| {
-        let (mesh, lesson) = (dice.mesh(MESHES), random_lesson(dice, DType::F32));
-        Confirmed::new(&lesson).check(&random_plan(&lesson, &mesh, dice, Regime::default()));
+        let (mesh, training_case) = (dice.mesh(MESHES), random_training_case(dice, DType::F32));
+        Confirmed::new(&training_case).check(&random_plan(&training_case, &mesh, dice, Regime::default()));
     });
 }
 
 /// For each of three steps: the loss and the norm, then all gradients, and then how far all weights have moved.
-fn history(lesson: &Lesson, program: &Program, settings: &Hyperparameters) -> Vec<Vec<f32>> {
-    let (step, weights) = (program.training().unwrap(), lesson.weights());
+fn history(training_case: &TrainingCase, program: &Program, settings: &Hyperparameters) -> Vec<Vec<f32>> {
+    let (step, weights) = (program.training().unwrap(), training_case.weights());
     let zeros =
         weights.iter().map(|(name, w)| (name.clone(), shardwright_ir::Tensor::zeros(DType::F32, w.shape()).unwrap()));
-    let (zeros, mut counters): (crate::sketch::Tensors, _) = (zeros.collect(), Counters::default());
+    let (zeros, mut counters): (crate::random_graph::Tensors, _) = (zeros.collect(), Counters::default());
     // The usual scale would overflow, and skip all three steps.
     counters.loss_scale = Some(4.0);
     let mut trainer =
@@ -73,7 +76,7 @@ fn history(lesson: &Lesson, program: &Program, settings: &Hyperparameters) -> Ve
     let mut history = Vec::new();
     for number in 0..3 {
         let count = step.training.accumulation;
-        let batches: Vec<_> = (0..count).map(|index| lesson.batch(number * count + index)).collect();
+        let batches: Vec<_> = (0..count).map(|index| training_case.batch(number * count + index)).collect();
         let outcome = try_step(&mut trainer, &batches, count as f32, settings);
         let outcome = outcome.unwrap_or_else(|error| panic!("{error} on {}\n{program}", program.mesh()));
         assert!(!outcome.skipped, "{outcome:?}\n{program}");
@@ -90,19 +93,20 @@ fn history(lesson: &Lesson, program: &Program, settings: &Hyperparameters) -> Ve
 
 fn random_plans_train_as_one_rank_does(dtype: DType, tolerance: f32, cases: u32) {
     for_cases(cases, |dice| {
-        let (mesh, lesson) = (dice.mesh(MESHES), random_lesson(dice, dtype));
+        let (mesh, training_case) = (dice.mesh(MESHES), random_training_case(dice, dtype));
         let (optimizer, accumulation) = (dice.pick(&[Optimizer::AdamW, Optimizer::Sgd]), 1 + dice.below(3));
         let (regime, mut settings) =
             (Regime { optimizer, accumulation, ..Regime::default() }, Hyperparameters::new(optimizer));
         // With a small epsilon, Adam would turn the rounding noise in a gradient of zero into a full step.
         (settings.learning_rate, settings.epsilon, settings.weight_decay) = (1.0 / 128.0, 1.0, 0.1);
         (settings.clip, settings.seed) = (Some(dice.pick(&[0.5, 4.0])), 7);
-        let wanted = history(&lesson, &lower(&lesson.graph, &regime.on_one_rank(&lesson.graph)), &settings);
-        let program = lower(&lesson.graph, &random_plan(&lesson, &mesh, dice, regime));
+        let wanted =
+            history(&training_case, &lower(&training_case.graph, &regime.on_one_rank(&training_case.graph)), &settings);
+        let program = lower(&training_case.graph, &random_plan(&training_case, &mesh, dice, regime));
         assert_background_work_is_undisturbed(&program);
-        for (index, (ours, wanted)) in history(&lesson, &program, &settings).iter().zip(&wanted).enumerate() {
+        for (index, (ours, wanted)) in history(&training_case, &program, &settings).iter().zip(&wanted).enumerate() {
             let what = ["the loss and the norm", "the gradients", "the weights"][index % 3];
-            let context = || format!("{what} of step {} on {mesh} at {:?}\n{program}", index / 3, lesson.sizes);
+            let context = || format!("{what} of step {} on {mesh} at {:?}\n{program}", index / 3, training_case.sizes);
             assert_close(ours, wanted, tolerance * largest(wanted).max(1.0), context);
         }
     });

@@ -8,7 +8,7 @@ use super::pitfalls::weighted_rows;
 use super::plans::Regime;
 use super::{assert_close, lower, try_step};
 use crate::plans::Planner;
-use crate::sketch::Tensors;
+use crate::random_graph::Tensors;
 
 #[test]
 fn the_optimizers_follow_pytorchs_formulas() {

@@ -1,0 +1,9 @@
+//! Configs, graphs, recipes, tokenizers and weights, on tiny models of each family.
+
+mod common;
+mod configs;
+mod graphs;
+mod recipes;
+mod tokenizers;
+mod training;
+mod weights;

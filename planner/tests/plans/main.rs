@@ -1,0 +1,4 @@
+//! Plans of whole models, for inference on clusters and for training.
+
+mod clusters;
+mod training;
