@@ -8,7 +8,7 @@ use shardwright::{Model, Options, Progress, save_tensors};
 
 const README: &str = include_str!("../../README.md");
 
-/// What other tasks run: `ci` every example, and `install` each way to install.
+/// What other tasks run: `ci` every example, and `release-check` each way to install.
 const ELSEWHERE: [&str; 4] =
     ["cargo xtask run-example ", "cargo xtask test", "cargo install --locked ", "pip install "];
 

@@ -1,51 +1,103 @@
 //! The checks beyond `cargo xtask test`. They need the network, Python, Chromium and Open MPI.
+//!
+//! All that runs here comes from the one build of the tests. Only the few crates that have the feature `mpi` are built
+//! a second time, and nothing is built for release.
 
+use std::path::Path;
 use std::process::Command;
+use std::thread;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
-use crate::shell::{against_highs, cargo, python, root, run, shared, target};
+use crate::shell::{cargo, python, root, run, shared, target, workspace};
+use crate::steps::Steps;
+use crate::{gpu, guard, install, onnx, package};
+
+const LINTERS: &[&str] = &["mypy", "ruff"];
+
+/// Builds the tests and the programs. Meanwhile, it fetches the Python packages and exports the ONNX models.
+pub(crate) fn prepare() -> Result<()> {
+    let fetch = || {
+        python(&[LINTERS, onnx::PACKAGES, package::PACKAGES, gpu::CUDA_13].concat())?;
+        onnx::export(false)
+    };
+    thread::scope(|scope| {
+        let fetching = scope.spawn(fetch);
+        run(workspace("build").args(["--bins", "--tests"]))?;
+        fetching.join().map_err(|_| anyhow!("fetching the Python packages panicked"))?
+    })
+}
 
 pub(crate) fn run_all() -> Result<()> {
     std::env::set_current_dir(root())?;
-    run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- --deny warnings"))?;
-    run(cargo("doc --locked --no-deps --workspace --exclude xtask").env("RUSTDOCFLAGS", "--deny warnings"))?;
-    let python = python(&["ruff", "mypy"])?;
-    for words in ["ruff check .", "ruff format --check .", "mypy"] {
-        run(Command::new(&python).arg("-m").args(words.split(' ')))?;
-    }
-
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
-    let mut slow = cargo("test --locked --workspace --tests -- --ignored --skip readme_commands");
-    crate::onnx::prepare(&mut slow, false)?;
-    slow.env("SHARDWRIGHT_PYTHON", &python);
-    match &shared {
-        Some(folder) => run(slow.env("SHARDWRIGHT_SHARED", folder))?,
-        None => run(slow.args(["--skip", "real_configs"]))?,
+    let mut steps = Steps::default();
+    steps.run("what is not yet built or fetched", prepare)?;
+    steps.run("rustfmt and clippy", lint_rust)?;
+    steps.run("rustdoc", document)?;
+    steps.run("ruff and mypy", lint_python)?;
+    steps.run("real models, ONNX and Chromium", || slow_tests(shared.as_deref()))?;
+    steps.run("the examples", || crate::examples()?.iter().try_for_each(|name| run(&mut built(name))))?;
+    steps.run("the kernels under NVRTC 13", gpu::compile_with_cuda_13)?;
+    if let Some(shared) = &shared {
+        steps.run("the fits' scores", || check_fits(shared))?;
+        steps.run("the solver against HiGHS's optima", || check_solver(shared))?;
     }
-    // With the packages of `cargo xtask test`, so that only the crates that have the feature are built again.
-    let mut jobs =
-        cargo("test --locked --workspace --features mpi --test processes --test readme -- --include-ignored");
-    // The emulator's other tests have run, and the feature changes nothing for them.
-    run(jobs.args("--test-threads 3 --skip gpus::".split(' ')))?;
-    run(&mut cargo("test --locked --workspace --features mpi --test processes -- gpus::jobs::mpirun"))?;
-    crate::gpu::compile()?;
-    crate::install::check()?;
-    crate::package::test(&[])?;
+    let wheel = steps.run("the wheel", install::wheel)?;
+    steps.run("the wheel without PyTorch", || install::check_wheel(&wheel))?;
+    steps.run("the released interface", || guard::check(&wheel))?;
+    steps.run("pytest", || package::test(&wheel, &[]))?;
+    // Last, since it replaces the command with one that has MPI.
+    steps.run("jobs under MPI, and the README", jobs)
+}
 
-    // One selection of packages for all that is optimised, since each other would build the libraries anew.
-    let optimised = |task: &str| cargo(&format!("{task} --locked --release --workspace --features xtask/bench"));
-    let built = |name: &str| Command::new(target().join("release").join(name));
-    run(optimised("build").args(["--bins", "--examples"]))?;
-    run(optimised("test").args(["--bin", "fit", "--bin", "solve"]))?;
-    crate::gpu::measure()?;
-    crate::examples()?.iter().try_for_each(|name| run(&mut built(name)))?;
-    if let Some(shared) = shared {
-        run(built("fit").arg("--check").arg(shared.join("measured")))?;
-        run(built("fit").args(["--check", "--training"]).arg(shared.join("measured")))?;
-        let mut highs = against_highs(built("solve"), &shared, &shared.join("problems"))?;
-        run(highs.args(["--budgets", "10", "--highs-seconds", "10"]))?;
+/// A program of the tests' build.
+fn built(name: &str) -> Command {
+    Command::new(target().join("debug").join(name))
+}
+
+fn lint_rust() -> Result<()> {
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo("clippy --locked --workspace --all-features --all-targets -- --deny warnings"))
+}
+
+/// With clippy's features, so that no dependency is checked again.
+fn document() -> Result<()> {
+    run(cargo("doc --locked --workspace --all-features --no-deps --lib").env("RUSTDOCFLAGS", "--deny warnings"))
+}
+
+fn lint_python() -> Result<()> {
+    let python = python(LINTERS)?;
+    let tasks = ["ruff check .", "ruff format --check .", "mypy"];
+    tasks.iter().try_for_each(|words| run(Command::new(&python).arg("-m").args(words.split(' '))))
+}
+
+fn slow_tests(shared: Option<&Path>) -> Result<()> {
+    let mut tests = workspace("test");
+    tests.args(["--tests", "--", "--ignored", "--skip", "readme_commands"]);
+    onnx::point_to_exports(&mut tests, false);
+    tests.env("SHARDWRIGHT_PYTHON", python(&[])?);
+    match shared {
+        Some(folder) => run(tests.env("SHARDWRIGHT_SHARED", folder)),
+        None => run(tests.args(["--skip", "real_configs"])),
     }
-    Ok(())
+}
+
+fn check_fits(shared: &Path) -> Result<()> {
+    run(built("fit").arg("--check").arg(shared.join("measured")))?;
+    run(built("fit").args(["--check", "--training"]).arg(shared.join("measured")))
+}
+
+fn check_solver(shared: &Path) -> Result<()> {
+    run(built("solve").arg("--optima").arg(root().join("xtask/highs-optima.json")).arg(shared.join("problems")))
+}
+
+fn jobs() -> Result<()> {
+    let with_mpi = |words: &str| -> Result<()> {
+        let mut tests = workspace("test");
+        run(tests.args(["--features", "mpi"]).args(words.split(' ')).env("SHARDWRIGHT_PYTHON", python(&[])?))
+    };
+    // The emulator's other tests have run, and the feature changes nothing for them.
+    with_mpi("--test processes --test readme -- --include-ignored --test-threads 3 --skip gpus::")?;
+    with_mpi("--test processes -- gpus::jobs::mpirun")
 }

@@ -8,9 +8,8 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{cargo, python, run, target};
 
 const MOST_BYTES: u64 = 50 << 20;
-/// The first is of CUDA 12, and the others of 13.
-const WHEELS: &[&str] =
-    &["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc==13.*", "nvidia-cublas==13.*", "nvidia-nccl-cu13"];
+pub(crate) const CUDA_13: &[&str] = &["nvidia-cuda-nvrtc==13.*", "nvidia-cublas==13.*", "nvidia-nccl-cu13"];
+const NVRTC_12: &str = "nvidia-cuda-nvrtc-cu12";
 
 /// Builds the program, and runs it if this machine has NVIDIA's driver.
 pub(crate) fn check(arguments: &[&str]) -> Result<ExitCode> {
@@ -34,19 +33,25 @@ pub(crate) fn measure() -> Result<PathBuf> {
     Ok(program)
 }
 
-/// Compiles every kernel with the real NVRTC of CUDA 13 and of 12. `cargo xtask test` has built the program.
-pub(crate) fn compile() -> Result<()> {
-    let python = python(WHEELS)?;
-    let compile = || {
-        let mut command = Command::new(target().join("debug/gpu-check"));
-        command.args(["--compile", "80,90"]);
-        command
-    };
+fn compile_all(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.args(["--compile", "80,90"]);
+    command
+}
+
+/// Compiles every kernel with the real NVRTC of CUDA 13, and the program of the tests' build.
+pub(crate) fn compile_with_cuda_13() -> Result<()> {
+    let python = python(CUDA_13)?;
     // As a user's are found: through the environment's own packages.
     let environment = python.parent().and_then(Path::parent).context("this Python is in no environment")?;
-    run(compile().env("VIRTUAL_ENV", environment))?;
+    run(compile_all(&target().join("debug/gpu-check")).env("VIRTUAL_ENV", environment))
+}
+
+/// The same with that of CUDA 12, which is named outright.
+pub(crate) fn compile_with_cuda_12(program: &Path) -> Result<()> {
+    let python = python(&[CUDA_13, &[NVRTC_12]].concat())?;
     let packages = Command::new(&python).args(["-c", "import site; print(site.getsitepackages()[0])"]).output()?.stdout;
     let packages = PathBuf::from(String::from_utf8(packages)?.trim());
     let folders = ["cuda_nvrtc", "cu13", "nccl"].map(|wheel| packages.join("nvidia").join(wheel).join("lib"));
-    run(compile().env("SHARDWRIGHT_CUDA_LIBRARIES", std::env::join_paths(folders)?))
+    run(compile_all(program).env("SHARDWRIGHT_CUDA_LIBRARIES", std::env::join_paths(folders)?))
 }

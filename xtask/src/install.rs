@@ -1,7 +1,9 @@
 //! Installs Shardwright in each way that a user can, and uses it outside the checkout.
 //!
-//! Nothing here is optimised, and all builds share one folder, since what is checked is the packaging.
+//! What is checked is the packaging. So the wheel reuses the build of the tests, and the other ways share one folder of
+//! unoptimised builds.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -32,7 +34,7 @@ fn fresh(path: PathBuf) -> Result<PathBuf> {
 /// Builds the wheel, and returns it.
 pub(crate) fn wheel() -> Result<PathBuf> {
     let (python, wheels) = (python(&["maturin"])?, fresh(folder().join("wheels"))?);
-    let mut maturin = building(Command::new(&python));
+    let mut maturin = Command::new(&python);
     maturin.args("-m maturin build --quiet --profile dev --interpreter".split(' ')).arg(&python);
     run(maturin.arg("--out").arg(&wheels).current_dir(root()))?;
     let wheel = fs::read_dir(&wheels)?.next().context("maturin built no wheel")??.path();
@@ -40,11 +42,37 @@ pub(crate) fn wheel() -> Result<PathBuf> {
     Ok(wheel)
 }
 
-pub(crate) fn check() -> Result<()> {
+/// Runs a check in a new folder outside the checkout.
+fn outside(check: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let outside = fresh(std::env::temp_dir().join(format!("shardwright-install-{}", std::process::id())))?;
-    let checked = check_in(&outside);
+    let checked = check(&outside);
     fs::remove_dir_all(&outside)?;
     checked
+}
+
+/// Installs the wheel alone.
+pub(crate) fn check_wheel(wheel: &Path) -> Result<()> {
+    outside(|outside| install_with_pip(wheel.as_os_str(), outside).map(drop))
+}
+
+/// Installs in every way.
+pub(crate) fn check() -> Result<()> {
+    outside(check_in)
+}
+
+/// Installs into an environment that has no PyTorch, and returns the tokens that the command generates.
+fn install_with_pip(source: &OsStr, outside: &Path) -> Result<Value> {
+    let environment = fresh(outside.join("venv"))?;
+    run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
+    let in_python = |words: &[&str]| {
+        let mut command = building(Command::new(environment.join("bin/python")));
+        command.args(words).current_dir(outside).env_remove("PYTHONPATH").env("MATURIN_PEP517_ARGS", "--profile dev");
+        command
+    };
+    run(in_python(&["-m", "pip", "install", "--quiet", "--no-cache-dir"]).arg(source))?;
+    let script = "import shardwright; assert shardwright.plan('llama-3.1-8b', cluster='h100:2').mesh == {'tp': 2}";
+    run(&mut in_python(&["-c", script]))?;
+    try_out(&environment, outside)
 }
 
 fn check_in(outside: &Path) -> Result<()> {
@@ -62,21 +90,8 @@ fn check_in(outside: &Path) -> Result<()> {
         texts.push(try_out(&outside.join(name), outside)?);
     }
 
-    let environment = outside.join("venv");
-    run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
-    let in_python = |words: &[&str]| {
-        let mut command = building(Command::new(environment.join("bin/python")));
-        command.args(words).current_dir(outside).env_remove("PYTHONPATH").env("MATURIN_PEP517_ARGS", "--profile dev");
-        command
-    };
-    for from_git in [true, false] {
-        let source = if from_git { format!("git+{url}").into() } else { wheel()? };
-        run(in_python(&["-m", "pip", "install", "--quiet", "--force-reinstall", "--no-cache-dir"]).arg(source))?;
-        texts.push(try_out(&environment, outside)?);
-        // There is no PyTorch in this environment.
-        let script = "import shardwright; assert shardwright.plan('llama-3.1-8b', cluster='h100:2').mesh == {'tp': 2}";
-        run(&mut in_python(&["-c", script]))?;
-    }
+    texts.push(install_with_pip(format!("git+{url}").as_ref(), outside)?);
+    texts.push(install_with_pip(wheel()?.as_os_str(), outside)?);
     ensure!(texts.iter().all(|text| *text == texts[0]), "the installed commands generate different tokens: {texts:?}");
 
     let own = fresh(outside.join("own/src"))?;

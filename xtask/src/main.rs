@@ -3,23 +3,29 @@
 
 mod ci;
 mod gpu;
+mod guard;
 mod install;
 mod onnx;
 mod package;
+mod release;
 mod shell;
+mod steps;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-use crate::shell::{cargo, root, run};
+use crate::shell::{cargo, root, run, workspace};
 
 const USAGE: &str = "\
 usage: cargo xtask TASK [ARGUMENTS]
 
   build              build the optimised `shardwright` command
   test               run the tests; they need no network and no files outside the checkout
-  ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver against HiGHS
+  prepare            build the tests, and fetch what `ci` needs meanwhile
+  ci                 the other checks: lints, docs, real models, examples, fitted constants, the solver, Python, MPI
+  release-check      what only a release needs: the optimised build, NVRTC 12, and every way to install
+  guard              check that the released Rust items, flags, JSON fields and Python names are all still there
   onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
   gpu-check          build the program that compares GPUs with the CPU, and run it if there is one
   python             build the wheel, and test it with PyTorch, transformers and JAX; arguments go to pytest
@@ -41,15 +47,23 @@ fn main() -> ExitCode {
 fn task(arguments: &[&str]) -> Result<ExitCode> {
     match arguments {
         ["build", rest @ ..] => run(cargo("build --locked --release --package shardwright-cli").args(rest))?,
-        ["test", rest @ ..] => run(cargo("test --locked --workspace").args(rest))?,
+        ["test", rest @ ..] => run(workspace("test").args(rest))?,
+        ["prepare"] => ci::prepare()?,
         ["ci"] => ci::run_all()?,
+        ["release-check"] => release::check()?,
+        ["guard"] => {
+            run(workspace("build").args(["--test", "release_*", "--bin", "shardwright"]))?;
+            guard::check(&install::wheel()?)?;
+        }
         ["onnx"] | ["onnx", "--all"] => {
-            let mut tests = cargo("test --locked --workspace --test onnx -- --ignored");
-            onnx::prepare(&mut tests, arguments.len() > 1)?;
+            let all = arguments.len() > 1;
+            onnx::export(all)?;
+            let mut tests = workspace("test");
+            onnx::point_to_exports(tests.args(["--test", "onnx", "--", "--ignored"]), all);
             run(&mut tests)?;
         }
         ["gpu-check", rest @ ..] => return gpu::check(rest),
-        ["python", rest @ ..] => package::test(rest)?,
+        ["python", rest @ ..] => package::test(&install::wheel()?, rest)?,
         ["install"] => install::check()?,
         ["run-example", rest @ ..] => return example(rest),
         ["bench", rest @ ..] => {

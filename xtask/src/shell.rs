@@ -30,6 +30,11 @@ pub(crate) fn cargo(words: &str) -> Command {
     command
 }
 
+/// A cargo task on the whole workspace. Every build of the tests has these packages and features, so all share one.
+pub(crate) fn workspace(task: &str) -> Command {
+    cargo(&format!("{task} --locked --workspace --features xtask/tools"))
+}
+
 /// One of the programs in `src/bin`, optimised.
 pub(crate) fn tool(name: &str) -> Command {
     cargo(&format!("run --locked --release --package xtask --features tools --bin {name} --"))
@@ -53,15 +58,9 @@ pub(crate) fn python(packages: &[&str]) -> Result<PathBuf> {
     if !python.exists() {
         run(Command::new("python3").args(["-m", "venv"]).arg(&folder))?;
     }
-    run(Command::new(&python).args(["-m", "pip", "install", "--quiet"]).args(packages))?;
+    if !packages.is_empty() {
+        // Python compiles the few modules that are used as it meets them.
+        run(Command::new(&python).args(["-m", "pip", "install", "--quiet", "--no-compile"]).args(packages))?;
+    }
     Ok(python)
-}
-
-/// Makes `solve` compare the solver with HiGHS on the problem files in a folder.
-pub(crate) fn against_highs(mut command: Command, shared: &Path, problems: &Path) -> Result<Command> {
-    let mut files = std::fs::read_dir(problems)?.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
-    files.sort();
-    command.arg("--check").args(files).arg("--python").arg(python(&["highspy", "numpy"])?);
-    command.arg("--highs").arg(shared.join("peers/solve_highs.py"));
-    Ok(command)
 }

@@ -1,7 +1,8 @@
 """Write the ONNX standard's own node tests into a folder: `python node_cases.py FOLDER`.
 
 Each case gets a folder with `model.onnx`, and with `input.safetensors` and `output.safetensors` if all its tensors
-have a supported type. `cases.json` lists the ops and the tolerances of each.
+have a supported type. `cases.json` lists the ops and the tolerances of each. The cases of the installed onnx
+are written once.
 """
 
 import json
@@ -62,4 +63,7 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    main(Path(sys.argv[1]))
+    written_by = Path(sys.argv[1]) / "onnx-version"
+    if not written_by.exists() or written_by.read_text() != onnx.__version__:
+        main(written_by.parent)
+        written_by.write_text(onnx.__version__)

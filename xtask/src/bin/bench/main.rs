@@ -4,6 +4,7 @@
 mod networks;
 mod run;
 mod search;
+#[expect(dead_code, reason = "the tasks use the rest")]
 #[path = "../../shell.rs"]
 mod shell;
 mod targets;

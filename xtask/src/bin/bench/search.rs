@@ -11,7 +11,7 @@ use shardwright::{Cluster, Model, Options, Progress, format_bytes};
 use shardwright_models::DecoderShape;
 use shardwright_search::{Candidate, Search};
 
-use crate::shell::{against_highs, run, shared, target};
+use crate::shell::{python, run, shared, target, tool};
 use crate::targets::{Targets, median, status_bytes};
 
 const GIB: f64 = (1u64 << 30) as f64;
@@ -43,10 +43,10 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
     println!("\nThe solver beside HiGHS, on the reference problems");
-    run(&mut against_highs(crate::shell::tool("solve"), &shared, &shared.join("problems"))?)?;
+    run(&mut against_highs(&shared, &shared.join("problems"))?)?;
     println!("\nThe solver beside HiGHS, on our own problems");
     write_problems(&folder)?;
-    run(against_highs(crate::shell::tool("solve"), &shared, &folder.join("problems"))?.args(["--budgets", "5"]))
+    run(against_highs(&shared, &folder.join("problems"))?.args(["--budgets", "5"]))
 }
 
 /// Training steps: the two with targets, and then some whose budget makes the search weigh micro-batches too.
@@ -181,4 +181,14 @@ fn config(folder: &Path, (hidden, mlp, heads, kv_heads, vocabulary, tied): Shape
     let path = folder.join(format!("llama-{hidden}x{layers}.json"));
     fs::write(&path, config.to_string())?;
     Ok(path)
+}
+
+/// Makes `solve` compare the solver with HiGHS on the problem files in a folder.
+fn against_highs(shared: &Path, problems: &Path) -> Result<Command> {
+    let mut command = tool("solve");
+    let mut files = std::fs::read_dir(problems)?.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
+    files.sort();
+    command.arg("--check").args(files).arg("--python").arg(python(&["highspy", "numpy"])?);
+    command.arg("--highs").arg(shared.join("peers/solve_highs.py"));
+    Ok(command)
 }
