@@ -1,11 +1,13 @@
 //! Independent jobs on several threads.
 
+use std::{panic, thread};
+
 use rayon::ThreadPoolBuilder;
 use rayon::iter::{IndexedParallelIterator, IntoParallelRefIterator, ParallelIterator};
 
 /// The cores that this process may use.
 pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// `work` of each job, in the jobs' order, on at most so many threads. The default is one a core.
@@ -20,15 +22,29 @@ pub fn map<J: Sync, R: Send>(jobs: &[J], threads: Option<usize>, work: impl Fn(&
     }
     // Jobs differ widely in length, so each can be stolen alone.
     let on_the_pool = || jobs.par_iter().with_max_len(1).map(&work).collect();
-    let builder = ThreadPoolBuilder::new().num_threads(threads);
-    let results = builder.build_scoped(|thread| thread.run(), |pool| pool.install(on_the_pool));
-    results.unwrap_or_else(|_| on_this_thread())
+    let with_a_pool = || {
+        let builder = ThreadPoolBuilder::new().num_threads(threads);
+        builder.build_scoped(|thread| thread.run(), |pool| pool.install(on_the_pool)).ok()
+    };
+    // While one pool's worker waits for another pool, rayon has it start further jobs of its own. A plain thread only waits.
+    let is_nested = rayon::current_thread_index().is_some();
+    let results = if is_nested { on_a_plain_thread(with_a_pool).flatten() } else { with_a_pool() };
+    results.unwrap_or_else(on_this_thread)
+}
+
+fn on_a_plain_thread<R: Send>(work: impl FnOnce() -> R + Send) -> Option<R> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, work).ok()?;
+        Some(thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
     use std::thread;
+    use std::time::Duration;
 
     use super::map;
 
@@ -46,5 +62,16 @@ mod tests {
         let workers = |threads| HashSet::<_>::from_iter(map(&[(); 64], Some(threads), |()| thread::current().id()));
         assert_eq!(workers(1), HashSet::from([thread::current().id()]));
         assert!(workers(2).len() <= 2);
+    }
+
+    #[test]
+    fn a_job_that_waits_for_jobs_of_its_own_starts_no_further_one() {
+        let (running, most) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        map(&[(); 8], Some(2), |()| {
+            most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
+            map(&[(); 2], Some(2), |()| thread::sleep(Duration::from_millis(5)));
+            running.fetch_sub(1, SeqCst);
+        });
+        assert!(most.into_inner() <= 2);
     }
 }

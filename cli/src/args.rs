@@ -8,7 +8,7 @@ use shardwright::{Pass, parse_bytes};
 
 use crate::explain::Explain;
 use crate::export::Export;
-use crate::job::Launch;
+use crate::launch::Launch;
 use crate::partition::Write;
 use crate::planning::{Planning, positive};
 use crate::run::{Run, Sample};

@@ -73,7 +73,7 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             show(value, text)?;
         }
         Command::Launch(launch) => return launch.run(),
-        Command::Relay { arguments } => return crate::job::relay(&arguments),
+        Command::Relay { arguments } => return crate::launch::relay(&arguments),
         Command::Cost { collective, bytes, cluster } => {
             let cluster = open_cluster(&cluster)?;
             let seconds = cluster.collective_seconds(collective, bytes, cluster.span(0..cluster.devices()));

@@ -10,6 +10,7 @@ mod explain;
 mod export;
 mod hints;
 mod job;
+mod launch;
 mod partition;
 mod planning;
 mod progress;

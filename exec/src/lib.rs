@@ -41,6 +41,7 @@ mod panics;
 mod processes;
 mod rank;
 mod session;
+mod spawn;
 mod team;
 mod threads;
 #[doc(hidden)]

@@ -20,6 +20,7 @@ use crate::job::{Fingerprint, Job};
 use crate::panics::{lock, panicked};
 use crate::processes::Processes;
 use crate::rank::{Frame, Host, MicroBatch, Rank};
+use crate::spawn::{no_thread, on_every_rank};
 use crate::threads::{Board, Threads};
 use crate::wait::Patience;
 use crate::{Error, gpu, load};
@@ -219,40 +220,6 @@ impl Drop for Team {
     }
 }
 
-/// Does `work` for every rank at once, each on a thread of its own. If one fails, those that wait for it give up.
-pub(crate) fn on_every_rank<T: Send>(
-    board: &Board,
-    work: impl Fn(usize) -> Result<T, Halt> + Sync,
-) -> Result<Vec<T>, Error> {
-    let guarded = |rank| {
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| work(rank))).unwrap_or_else(|panic| Err(panicked(&*panic).into()));
-        outcome.inspect_err(|_| board.abort())
-    };
-    let outcomes = thread::scope(|scope| {
-        let start = |rank| {
-            let thread = thread::Builder::new().spawn_scoped(scope, move || guarded(rank));
-            thread.map_err(|error| no_thread(rank, error)).inspect_err(|_| board.abort())
-        };
-        let threads: Vec<_> = (0..board.ranks()).map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| Ok(thread?.join().unwrap_or(Err(Halt::Aborted))))
-            .collect::<Result<Vec<_>, Error>>()
-    })?;
-    let mut results = Vec::new();
-    for (rank, outcome) in outcomes.into_iter().enumerate() {
-        match outcome {
-            Ok(result) => results.push(result),
-            Err(Halt::Failed(cause)) => return Err(Error::Rank { rank, cause }),
-            Err(Halt::Lost(rank, cause)) => return Err(Error::Rank { rank, cause }),
-            // The rank that caused this comes later.
-            Err(Halt::Aborted) => {}
-        }
-    }
-    Ok(results)
-}
-
 /// Fails on all ranks unless the job can run the program, and every rank has the same. Returns its fingerprint.
 fn enlist(job: &Job, program: &Program) -> Result<u64, ir::Error> {
     let ends = (program.is_for_cpu(), program.mesh(), program.sizes(), program.inputs(), program.outputs());
@@ -276,8 +243,4 @@ fn check(program: &Program, weights: &dyn Weights) -> Result<(), ir::Error> {
         Some(Source::Parameter(name)) => load::check(weights, name, &buffer.ty),
         _ => Ok(()),
     })
-}
-
-fn no_thread(rank: usize, error: std::io::Error) -> Error {
-    Error::Rank { rank, cause: ir::Error::new(format!("its thread did not start: {error}")) }
 }

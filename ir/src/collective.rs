@@ -40,6 +40,9 @@ impl std::str::FromStr for Collective {
 
     /// Reads `all-reduce`, `all_reduce` or `AllReduce`.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        crate::names::parse("collective", text)
+        // `all-reduce`, `all_reduce` and `AllReduce` are one name.
+        let letters = |name: &str| name.trim().replace(['-', '_'], "").to_ascii_lowercase();
+        let kind = crate::names::find_by(|name| letters(name) == letters(text));
+        kind.ok_or_else(|| crate::names::unknown::<Self>("collective", text))
     }
 }

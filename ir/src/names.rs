@@ -6,17 +6,24 @@ use strum::{EnumMessage, VariantArray};
 
 use crate::Error;
 
-/// The variant with this name or alias. Case and the marks between words do not count, so `all-reduce`, `all_reduce`
-/// and `AllReduce` are one name.
+/// The variant with this name or alias, in any case.
 pub fn find<T: VariantArray + EnumMessage + Copy>(text: &str) -> Option<T> {
-    let letters = |name: &str| name.trim().replace(['-', '_', ' '], "").to_lowercase();
-    let wanted = letters(text);
-    T::VARIANTS.iter().copied().find(|variant| variant.get_serializations().iter().any(|name| letters(name) == wanted))
+    find_by(|name| name.eq_ignore_ascii_case(text.trim()))
 }
 
-/// As [`find`], with an error that lists the names. `what` is the enum in a word, such as `optimizer`.
+/// The variant that has a name or alias which `matches`.
+pub fn find_by<T: VariantArray + EnumMessage + Copy>(matches: impl Fn(&str) -> bool) -> Option<T> {
+    T::VARIANTS.iter().copied().find(|variant| variant.get_serializations().iter().any(|name| matches(name)))
+}
+
+/// As [`find`], with the error of [`unknown`].
 pub fn parse<T: VariantArray + EnumMessage + Copy + Display>(what: &str, text: &str) -> Result<T, Error> {
-    find(text).ok_or_else(|| Error::new(format!("unknown {what} `{text}`")).with_help(use_one_of::<T>()))
+    find(text).ok_or_else(|| unknown::<T>(what, text))
+}
+
+/// An error that lists the names. `what` is the enum in a word, such as `optimizer`.
+pub fn unknown<T: VariantArray + Display>(what: &str, text: &str) -> Error {
+    Error::new(format!("unknown {what} `{text}`")).with_help(use_one_of::<T>())
 }
 
 /// As in `use none, selective or full`.

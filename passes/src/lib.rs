@@ -28,6 +28,7 @@
 
 mod arena;
 mod check;
+mod compile;
 mod emit;
 mod lower;
 mod overlap;

@@ -41,11 +41,11 @@ pub use request::{Candidate, Found, Limits, SearchError, ZeroPin};
 pub use search::Search;
 #[doc(inline)]
 pub use shardwright_solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};
+pub use training::{TrainOptions, ZeroStage};
 // What the planner and the targets build on. These are no promise to other crates.
 #[doc(hidden)]
 pub use {
     meshes::{MeshChoice, MeshFamily},
     outer::{Chosen, PricedRecipe, Rounds, Scope, choose},
     restriction::{Passage, Restriction},
-    training::{TrainOptions, ZeroStage},
 };

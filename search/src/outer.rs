@@ -3,10 +3,11 @@
 //! A round is one graph: training has one for each number of micro-batches, and inference has just one. The plan that is
 //! returned, and its lower bound, are settled here and nowhere above.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use shardwright_base::{Error, deadline, parallel};
+use shardwright_base::{Error, deadline};
 use shardwright_ir::Mesh;
 
 use crate::incumbents::{Incumbents, OpenJobs};
@@ -74,28 +75,32 @@ pub struct Chosen {
 pub fn choose<'a>(rounds: &dyn Rounds<'a>, limits: &Limits<'_>) -> Result<Option<Chosen>, Error> {
     let requested = OuterLoop { rounds, limits: *limits };
     let silent = OuterLoop { rounds, limits: Limits { progress: None, ..*limits } };
-    let has_no_plan = AtomicBool::new(false);
-    let price_recipes = || {
-        let price = |&recipe: &usize| if has_no_plan.load(Ordering::Relaxed) { None } else { silent.price(recipe) };
-        parallel::map(&Vec::from_iter(0..rounds.recipes()), limits.threads, price)
+    // A helper prices one recipe after another beside the search, which joins in once it is done.
+    let recipes: Vec<OnceLock<Option<PricedRecipe>>> = (0..rounds.recipes()).map(|_| OnceLock::new()).collect();
+    let next_recipe = AtomicUsize::new(0);
+    let price_recipes = || loop {
+        let recipe = next_recipe.fetch_add(1, Ordering::Relaxed);
+        let Some(price) = recipes.get(recipe) else { break };
+        price.get_or_init(|| silent.price(recipe));
     };
-    let (searched, mut alternatives, recipes) = thread::scope(|scope| {
-        let start_helper = || thread::Builder::new().spawn_scoped(scope, price_recipes).ok();
-        let helper = if limits.threads == Some(1) { None } else { start_helper() };
+    let (searched, mut alternatives) = thread::scope(|scope| {
+        if limits.threads != Some(1) {
+            // A thread that cannot start leaves its work to this one.
+            let _ = thread::Builder::new().spawn_scoped(scope, price_recipes);
+        }
         let searched = requested.branch_and_bound(Scope::Requested);
-        has_no_plan.store(!matches!(searched, Ok(Some(_))), Ordering::Relaxed);
-        let alternatives = match &searched {
-            Ok(Some(found)) if rounds.is_unconstrained() => silent.at_fixed_zero_stages(found),
-            _ => Vec::new(),
-        };
-        let recipes = match helper {
-            Some(helper) => helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            None => price_recipes(),
-        };
-        (searched, alternatives, recipes)
+        let mut alternatives = Vec::new();
+        match &searched {
+            Ok(Some(found)) if rounds.is_unconstrained() => alternatives = silent.at_fixed_zero_stages(found),
+            Ok(Some(_)) => {}
+            // Without a plan, nobody reads the recipes' prices.
+            Ok(None) | Err(_) => next_recipe.store(recipes.len(), Ordering::Relaxed),
+        }
+        price_recipes();
+        (searched, alternatives)
     });
     let Some(mut best) = searched? else { return Ok(None) };
-    let recipes: Vec<PricedRecipe> = recipes.into_iter().flatten().collect();
+    let recipes: Vec<PricedRecipe> = recipes.into_iter().filter_map(|price| price.into_inner().flatten()).collect();
 
     // A search that is cut short or bounded may miss a plan that a recipe finds. But recipes are priced without the
     // hints and the ZeRO stage, so that they show what those gain or cost, and may well break them.

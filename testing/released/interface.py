@@ -44,7 +44,8 @@ RUNS = [
     "cost all-reduce --bytes 1MiB --cluster h100:8",
     "calibrate --ranks 1",
 ]
-FAILING_RUN = "plan no-such-preset"
+# These fail, with the exit status beside them.
+FAILING_RUNS = {"plan no-such-preset": 2, f"plan {SMALL} --memory 1KiB": 1, f"verify {SMALL} --memory 1KiB": 1}
 # The objects whose keys are data, such as the names of weights, and not fields.
 MAPS = {"files", "layouts", "outputs", "placements", "recompute", "zero"}
 FLAG = re.compile(r"^ {2,6}(?:(-\w), )?(--[\w-]+)(?: (<[^>]+>(?:\.\.\.)?))?", re.MULTILINE)
@@ -56,6 +57,10 @@ def flags(program: str) -> Iterator[str]:
     def help_of(*words: str) -> str:
         return subprocess.run([program, *words, "-h"], capture_output=True, text=True, check=True).stdout
 
+    for short, long, _ in FLAG.findall(help_of()):
+        yield f"flag shardwright {long}"
+        if short:
+            yield f"flag shardwright {short} is {long}"
     listed = help_of().split("Commands:")[1].split("\n\n")[0]
     for command in re.findall(r"^  (\w+)", listed, re.MULTILINE):
         if command == "help":
@@ -93,10 +98,10 @@ def json_fields(program: str) -> Iterator[str]:
         (folder / "data.jsonl").write_text('{"input_ids": [1, 2, 3]}\n')
         header = json.dumps({"input_ids": {"dtype": "I32", "shape": [1, 2], "data_offsets": [0, 8]}}).encode()
         (folder / "in.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + struct.pack("<2i", 1, 2))
-        for line in [*RUNS, FAILING_RUN]:
+        for line in [*RUNS, *FAILING_RUNS]:
             words = [str(MODEL) if word == "MODEL" else word for word in shlex.split(line)]
             ran = subprocess.run([program, *words, "--json"], cwd=folder, capture_output=True, text=True, check=False)
-            if ran.returncode != (2 if line == FAILING_RUN else 0):
+            if ran.returncode != FAILING_RUNS.get(line, 0):
                 print(f"`shardwright {line}` ended with {ran.returncode}: {ran.stderr}", file=sys.stderr)
                 yield f"needs other arguments than `{line}`"
                 continue
@@ -128,9 +133,11 @@ def python_names() -> Iterator[str]:
         elif inspect.isclass(value):
             yield from (f"python {name} is a {base.__name__}" for base in value.__mro__)
             for member, inner in inspect.getmembers(value):
-                if member.startswith("_"):
+                if member.startswith("__") and member != "__init__" and inspect.isfunction(inner):
+                    yield f"python {name} has {member}"
+                elif member.startswith("_"):
                     continue
-                if isinstance(inner, property):
+                elif isinstance(inner, property):
                     yield f"python {name}.{member} is a property"
                 elif inspect.isfunction(inner) or inspect.ismethod(inner):
                     yield from parameters(f"{name}.{member}", inner)
@@ -140,7 +147,9 @@ def python_names() -> Iterator[str]:
 
 def broken(released: set[str], current: set[str]) -> list[str]:
     """The promises that no longer hold, and whatever a released command or function newly needs."""
-    gone = [f"gone or changed: {line}" for line in released - current if not line.startswith("needs ")]
+    # A field that was null may now have a value.
+    fields = {line.rsplit(": ", 1)[0] for line in current if line.startswith("json ")}
+    gone = [f"gone or changed: {line}" for line in released - current - fields if not line.startswith("needs ")]
     known = {line.split()[1] for line in released} | {"other"}
     new = [line for line in current - released if line.startswith("needs ")]
     needed = [line for line in new if line.split()[1] in known]

@@ -19,6 +19,9 @@ Json = dict[str, Any]
 # The promised packages. A type that several of them export is named by the first.
 PACKAGES = [f"shardwright-{name}" for name in ["ir", "rules", "comm", "passes", "search", "exec", "models"]]
 PACKAGES.append("shardwright")
+# The internal packages. Of their items, only those that a promised package re-exports are checked.
+INTERNAL = [f"shardwright-{name}" for name in ["base", "solver", "hub", "onnx", "targets", "planner", "report"]]
+INTERNAL += [f"shardwright-{name}" for name in ["cpu", "cuda", "launch", "store", "data"]]
 # Traits that the compiler implements, and that stable Rust cannot name.
 UNSTABLE_TRAITS = {"Freeze", "StructuralPartialEq", "TrivialClone", "UnsafeUnpin"}
 PRELUDE = {"Box", "Clone", "Copy", "Default", "DoubleEndedIterator", "Eq", "ExactSizeIterator", "Fn", "FnMut", "FnOnce"}
@@ -262,7 +265,7 @@ class Checks:
                         yield f"const _: {printer.type(constant['type'])} = {path};"
                     else:
                         yield self.function(path, member, printer, impl["generics"])
-            elif impl["trait"]["path"].split("::")[-1] not in UNSTABLE_TRAITS:
+            elif self.is_promised(impl["trait"]):
                 declared = impl["generics"]["params"]
                 lifetimes = "".join(f"{one['name']}, " for one in declared if "lifetime" in one["kind"])
                 # An integer meets every bound that our generic types ask of their parameters.
@@ -271,6 +274,10 @@ class Checks:
         for place, ((own, lifetimes, aliases), bounds) in enumerate(traits.items()):
             check = f"fn has<{lifetimes}X: {' + '.join(bounds)}>() {{}} has::<{own}>();"
             yield f"fn traits{place}<{lifetimes}>() {{ {aliases}{check} }}"
+
+    def is_promised(self, trait: Json) -> bool:
+        crate, *_, name = self.crate.paths[str(trait["id"])]["path"]
+        return crate != "strum" and name not in UNSTABLE_TRAITS
 
     def bound(self, trait: Json, members: list[Json], printer: Printer) -> str:
         """A trait, with the associated types that one implementation gives it."""
@@ -302,25 +309,36 @@ def documented(checkout: Path) -> dict[str, Crate]:
     target = checkout / "target/released"
     # rustdoc's JSON is not stable yet, and this is how a stable toolchain is asked for it.
     flags = {"RUSTC_BOOTSTRAP": "1", "RUSTDOCFLAGS": "-Z unstable-options --output-format json"}
-    packages = [word for package in PACKAGES for word in ("--package", package)]
+    packages = [word for package in PACKAGES + INTERNAL for word in ("--package", package)]
     command = ["cargo", "doc", "--locked", "--no-deps", "--lib", "--target-dir", str(target), *packages]
     subprocess.run(command, cwd=checkout, env=os.environ | flags, check=True)
-    names = [package.replace("-", "_") for package in PACKAGES]
+    names = [package.replace("-", "_") for package in PACKAGES + INTERNAL]
     return {name: Crate(name, json.loads((target / f"doc/{name}.json").read_text())) for name in names}
+
+
+def defined(crate: Crate, crates: dict[str, Crate]) -> Iterator[tuple[str, Crate, Json]]:
+    """The path, the defining crate and the item of all that a crate defines, or re-exports from an internal one."""
+    yield from ((path, crate, item) for path, item in crate.items.items())
+    for path, origin in crate.re_exports.items():
+        if origin[0].replace("_", "-") in INTERNAL:
+            home = crates[origin[0]]
+            yield path, home, next(one for one in home.items.values() if home.paths[str(one["id"])]["path"] == origin)
 
 
 def main(checkout: Path, folder: Path) -> None:
     crates = documented(checkout)
-    public = {(crate.name, item["name"]): path for crate in crates.values() for path, item in crate.items.items()}
-    for crate in crates.values():
+    promised = [crates[package.replace("-", "_")] for package in PACKAGES]
+    public = {(home.name, item["name"]): path for one in promised for path, home, item in defined(one, crates)}
+    for crate in promised:
         lines = [f"//! The released items of `{crate.name}`. `rust_items.py` wrote this file; never edit it.\n"]
-        for path, item in sorted(crate.items.items()):
-            checks = "\n".join(Checks(crate, public).of_item(path, item))
+        for path, home, item in sorted(defined(crate, crates), key=lambda one: one[0]):
+            checks = "\n".join(Checks(home, public).of_item(path, item))
             lines.append(
                 f"mod {path.split('::', 1)[1].replace('::', '_')} {{\nuse crate::{{same, type_of}};\n{checks}\n}}\n"
             )
         for path, origin in sorted(crate.re_exports.items()):
-            lines.extend(re_export_checks(path, origin, crates))
+            if origin[0].replace("_", "-") not in INTERNAL:
+                lines.extend(re_export_checks(path, origin, crates))
         file = folder / f"{crate.name}.rs"
         file.write_text("\n".join(lines))
         subprocess.run(["rustfmt", "--edition", "2024", file], check=True)

@@ -15,6 +15,9 @@ pub(crate) fn check() -> Result<()> {
     let mut steps = Steps::default();
     steps.run("the optimised build", || run(&mut cargo(&format!("build --locked --release {packages}"))))?;
     steps.run("the examples, optimised", || crate::examples()?.iter().try_for_each(example))?;
+    steps.run("the benchmarks' build", || {
+        run(&mut cargo("build --locked --release --package xtask --features bench"))
+    })?;
     let gpu_check = steps.run("the size of gpu-check", gpu::measure)?;
     steps.run("the kernels under NVRTC 12", || gpu::compile_with_cuda_12(&gpu_check))?;
     steps.run("each way to install", install::check)

@@ -1,5 +1,5 @@
 //! ResNets against timm. The real one is downloaded unless it is cached:
-//! `cargo test -p shardwright --test resnet -- --ignored`.
+//! `cargo xtask test --test workflows -- --ignored resnet`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,5 +1,5 @@
-//! SmolLM2-135M against transformers. These download the model unless it is cached, and are slow unless optimised:
-//! `cargo test --release -p shardwright --test smollm2 -- --ignored`.
+//! SmolLM2-135M against transformers. These download the model unless it is cached:
+//! `cargo xtask test --test workflows -- --ignored smollm2`.
 
 use serde_json::Value;
 use shardwright::{Generation, Generator, Planned, Recipe, generate, plan};

@@ -10,7 +10,7 @@ use super::DistributedTensor;
 use crate::Error;
 use crate::convert::{Local, Remote};
 use crate::panics::lock;
-use crate::team::on_every_rank;
+use crate::spawn::on_every_rank;
 use crate::threads::{Board, Threads};
 
 /// One rank's side of a collective.

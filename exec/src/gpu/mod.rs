@@ -30,7 +30,7 @@ use crate::error::Halt;
 use crate::job::{Job, Limits};
 use crate::panics::lock;
 use crate::rank::{Frame, Rank};
-use crate::team::on_every_rank;
+use crate::spawn::on_every_rank;
 use crate::threads::Board;
 use crate::{Error, load};
 

@@ -140,7 +140,7 @@ impl FromStr for Reduction {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        crate::names::parse("reduction", text)
+        crate::names::find_by(|name| name == text).ok_or_else(|| crate::names::unknown::<Self>("reduction", text))
     }
 }
 

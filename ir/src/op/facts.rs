@@ -51,6 +51,8 @@ struct Facts {
     storage: Storage,
     backward: Backward,
     narrow: Narrow,
+    /// The saved tensor that a CPU's backward kernel takes in 16 bits.
+    narrow_in_backward: Option<usize>,
     /// Its work outgrows its tensors.
     is_heavy: bool,
 }
@@ -59,14 +61,24 @@ impl Op {
     #[inline]
     fn facts(&self) -> Facts {
         use Backward::{Covered, FirstOperand, Identity, Joint, Missing, PerOperand};
-        let computes =
-            |backward| Facts { storage: Storage::Fresh, backward, narrow: Narrow::Operands(&[]), is_heavy: false };
+        let computes = |backward| Facts {
+            storage: Storage::Fresh,
+            backward,
+            narrow: Narrow::Operands(&[]),
+            narrow_in_backward: None,
+            is_heavy: false,
+        };
         let moves = |backward| Facts { narrow: Narrow::All, ..computes(backward) };
         match self {
             Self::Input | Self::Parameter | Self::State => Facts { storage: Storage::Source, ..computes(PerOperand) },
             Self::Unary(function) => computes(function.backward()),
             Self::Binary(function) => computes(function.backward()),
-            Self::MatMul { .. } => Facts { narrow: Narrow::Operands(&[1]), is_heavy: true, ..computes(PerOperand) },
+            Self::MatMul { .. } => Facts {
+                narrow: Narrow::Operands(&[1]),
+                narrow_in_backward: Some(1),
+                is_heavy: true,
+                ..computes(PerOperand)
+            },
             Self::Attention { .. } => Facts { narrow: Narrow::Operands(&[1, 2]), is_heavy: true, ..computes(Joint) },
             Self::Conv { .. } => Facts { is_heavy: true, ..computes(Missing) },
             Self::Embedding => Facts { narrow: Narrow::Operands(&[0]), ..computes(PerOperand) },
@@ -160,14 +172,12 @@ impl Op {
     pub fn saved(&self, operand: usize, operands: usize) -> SmallVec<[usize; 5]> {
         let result = operands;
         match self {
-            Self::Unary(Unary::Neg | Unary::Scale(_) | Unary::Offset(_)) => smallvec![],
-            Self::Unary(_) => smallvec![0],
-            Self::Binary(Binary::Add | Binary::Sub) => smallvec![],
-            Self::Binary(Binary::Mul) | Self::MatMul { .. } if operand < 2 => smallvec![1 - operand],
+            Self::Unary(function) => function.saved(),
+            Self::Binary(function) => function.saved(operand),
+            Self::MatMul { .. } if operand < 2 => smallvec![1 - operand],
             // The gradient of its addend.
             Self::MatMul { .. } => smallvec![],
-            Self::Binary(Binary::Div) if operand == 0 => smallvec![1],
-            Self::Binary(_) | Self::Norm { .. } => smallvec![0, 1],
+            Self::Norm { .. } => smallvec![0, 1],
             Self::Reduce { reduction: Reduction::Max | Reduction::Min, .. } => smallvec![0, result],
             Self::Softmax { .. } => smallvec![result],
             Self::Embedding | Self::Select | Self::Rotary { .. } => smallvec![1],
@@ -180,11 +190,20 @@ impl Op {
             // No gradient passes through these.
             Self::Input | Self::Parameter | Self::State | Self::Constant(_) | Self::CacheWrite => smallvec![],
             Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } => smallvec![],
-            // These have no backward.
-            Self::Where | Self::Expand | Self::Gather { .. } | Self::GatherNd { .. } => smallvec![],
-            Self::CumSum { .. } | Self::Product { .. } => smallvec![],
-            Self::Conv { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => smallvec![],
+            Self::Where | Self::Expand | Self::Gather { .. } | Self::GatherNd { .. } => self.saved_without_backward(),
+            Self::CumSum { .. } | Self::Product { .. } => self.saved_without_backward(),
+            Self::Conv { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => self.saved_without_backward(),
         }
+    }
+
+    fn saved_without_backward(&self) -> SmallVec<[usize; 5]> {
+        assert!(!self.has_backward(), "{self:?} has a backward, so it must state what that saves");
+        smallvec![]
+    }
+
+    /// Whether a CPU's backward kernel takes this saved tensor in 16 bits, and not through an f32 copy.
+    pub fn streams_in_backward(&self, tensor: usize) -> bool {
+        self.facts().narrow_in_backward == Some(tensor)
     }
 }
 
@@ -198,6 +217,16 @@ impl Unary {
             Self::Reciprocal | Self::Floor | Self::Round | Self::Sign | Self::IsNan | Self::Not => Backward::Missing,
         }
     }
+
+    fn saved(self) -> SmallVec<[usize; 5]> {
+        match self {
+            Self::Neg | Self::Scale(_) | Self::Offset(_) => smallvec![],
+            Self::Abs | Self::Relu | Self::Sqrt | Self::Silu | Self::GeluTanh | Self::Sigmoid => smallvec![0],
+            Self::Tanh | Self::Exp | Self::Gelu | Self::Erf | Self::Log | Self::Softplus => smallvec![0],
+            Self::Sin | Self::Cos | Self::Reciprocal | Self::Floor | Self::Round | Self::Sign => smallvec![0],
+            Self::IsNan | Self::Not => smallvec![0],
+        }
+    }
 }
 
 impl Binary {
@@ -208,6 +237,16 @@ impl Binary {
             // Their results are booleans, which have no gradient to pass on.
             Self::Equal | Self::Less | Self::LessOrEqual => Backward::PerOperand,
             Self::Pow | Self::Rem | Self::Mod => Backward::Missing,
+        }
+    }
+
+    fn saved(self, operand: usize) -> SmallVec<[usize; 5]> {
+        match self {
+            Self::Add | Self::Sub => smallvec![],
+            Self::Mul => smallvec![1 - operand],
+            Self::Div if operand == 0 => smallvec![1],
+            Self::Div | Self::Max | Self::Min | Self::Pow | Self::Rem | Self::Mod => smallvec![0, 1],
+            Self::Equal | Self::Less | Self::LessOrEqual => smallvec![0, 1],
         }
     }
 }

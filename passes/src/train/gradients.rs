@@ -69,8 +69,8 @@ impl Program {
                 let saved = op.saved(wanted[0], node.operands().len());
                 let mut inputs: SmallVec<[usize; 6]> = [incoming].into_iter().collect();
                 for &tensor in &saved {
-                    let native = matches!(op, Op::MatMul { .. }) && tensor == 1;
-                    inputs.push(if native { tensors[tensor] } else { self.widened(value, tensors[tensor]) });
+                    let is_narrow = op.streams_in_backward(tensor);
+                    inputs.push(if is_narrow { tensors[tensor] } else { self.widened(value, tensors[tensor]) });
                 }
                 let output = |&operand: &usize| {
                     let ty = types[operand].with_dtype(if self.for_cpu { DType::F32 } else { types[operand].dtype() });

@@ -49,7 +49,8 @@ impl FromStr for Pass {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        shardwright_ir::names::parse("pass", text)
+        let name = text.trim().replace(['_', ' '], "-");
+        shardwright_ir::names::find(&name).ok_or_else(|| shardwright_ir::names::unknown::<Self>("pass", text))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{Action, Program, Source, padded};
 
 /// The share of its time that background work costs even with ample compute to hide behind: the first gather and the
 /// last reduction have none, and a slow one makes its block wait.
-const LEAST_EXPOSURE: f64 = 0.1;
+const LEAST_NON_OVERLAPPED: f64 = 0.1;
 
 /// The share of its time that the objective charges for background work.
 ///
@@ -29,8 +29,8 @@ pub(super) fn non_overlapped_share(flow: &Flow<'_>, cluster: &Cluster, ranks: us
     let span = cluster.span(0..ranks);
     let gather = |elements: usize| cluster.collective_seconds(Collective::AllGather, (elements * width) as u64, span);
     // Both sides are a third of a step's. Where they are equal, about a quarter shows, as blocks differ.
-    let hidden = 0.75 * compute / flow.block_weights().filter(|&elements| elements > 0).map(gather).sum::<f64>();
-    (1.0 - hidden).max(LEAST_EXPOSURE)
+    let overlapped = 0.75 * compute / flow.block_weights().filter(|&elements| elements > 0).map(gather).sum::<f64>();
+    (1.0 - overlapped).max(LEAST_NON_OVERLAPPED)
 }
 
 /// A GPU issues a block's collectives as one grouped call. A CPU's have little latency to share.

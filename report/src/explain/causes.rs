@@ -130,7 +130,7 @@ pub(super) fn collectives(ledger: &Ledger<'_>) -> Result<Vec<CollectiveCause>, E
             step_count: items.iter().flat_map(|item| runs(item.0)).fold(0, usize::saturating_add),
             bytes: key.bytes,
             seconds: items.iter().map(|item| ledger.seconds(item.0)).sum(),
-            hidden_seconds: items.iter().map(|item| ledger.hidden[item.0]).sum(),
+            hidden_seconds: items.iter().map(|item| ledger.overlapped[item.0]).sum(),
             producer: match producer {
                 Producer::Value => name,
                 Producer::Gradient(None) => format!("the gradient of {name}"),

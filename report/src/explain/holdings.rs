@@ -25,7 +25,7 @@ pub(crate) enum Kind {
     Cache,
     Gradients,
     Optimizer,
-    Kept,
+    Saved,
     Activations,
     InFlight,
     Copies,
@@ -45,7 +45,7 @@ pub(crate) const KINDS: [&str; 9] = [
     "staging",
 ];
 /// The kinds from here on lie in the arena.
-pub(crate) const FIRST_TRANSIENT: usize = Kind::Kept as usize;
+pub(crate) const FIRST_TRANSIENT: usize = Kind::Saved as usize;
 
 /// The bytes of each [`Kind`].
 pub(crate) type Bytes = [u64; KINDS.len()];
@@ -137,10 +137,14 @@ fn persistent(Planned { graph, plan, program, .. }: &Planned) -> impl Iterator<I
 
 fn transients(Planned { graph, program, .. }: &Planned, contents: &[Content]) -> impl Iterator<Item = Holding> {
     let instructions = program.instructions();
-    let turn = instructions.iter().position(|one| one.part != Part::Forward).unwrap_or(usize::MAX);
+    let backward_start = instructions.iter().position(|one| one.part != Part::Forward).unwrap_or(usize::MAX);
     program.lives().filter_map(move |(index, life)| {
         let buffer = &program.buffers()[index];
-        let activation = if *life.start() < turn && turn <= *life.end() { Kind::Kept } else { Kind::Activations };
+        let activation = if *life.start() < backward_start && backward_start <= *life.end() {
+            Kind::Saved
+        } else {
+            Kind::Activations
+        };
         let (value, kind) = if let Some(Source::Input(name)) = &buffer.source {
             (graph.find(name)?, activation)
         } else {

@@ -17,9 +17,9 @@ pub(crate) const PARTS: [&str; 4] = ["forward", "recompute", "backward", "update
 pub(crate) struct Ledger<'a> {
     pub(crate) planned: &'a Planned,
     /// For each phase with all its repeats, each instruction's share.
-    exposed: Vec<Vec<f64>>,
+    non_overlapped: Vec<Vec<f64>>,
     /// For each instruction, the seconds of a step in which it runs without holding anything up.
-    pub(crate) hidden: Vec<f64>,
+    pub(crate) overlapped: Vec<f64>,
     pub(crate) contents: Vec<Content>,
     /// The bytes in use during each instruction, and then at the end of the run.
     pub(crate) live: Vec<Bytes>,
@@ -31,16 +31,16 @@ pub(crate) struct Ledger<'a> {
 impl<'a> Ledger<'a> {
     pub(crate) fn new(planned: &'a Planned) -> Result<Self, Error> {
         let Planned { task, program, .. } = planned;
-        let (mut exposed, mut hidden) = (Vec::new(), vec![0.0; program.instructions().len()]);
+        let (mut non_overlapped, mut overlapped) = (Vec::new(), vec![0.0; program.instructions().len()]);
         for phase in &task.phases {
             let alone = program.seconds(&task.cluster, &phase.sizes)?;
             let shares = program.exposed_seconds(&task.cluster, phase)?;
             for (index, one) in program.instructions().iter().enumerate() {
                 let whole = one.when.times(phase.repeats) as f64 * alone[index];
                 // Shares are differences of a clock, so what is wholly exposed may seem to leave a little over.
-                hidden[index] += if shares[index] < whole * (1.0 - 1e-6) { whole - shares[index] } else { 0.0 };
+                overlapped[index] += if shares[index] < whole * (1.0 - 1e-6) { whole - shares[index] } else { 0.0 };
             }
-            exposed.push(shares);
+            non_overlapped.push(shares);
         }
 
         let contents = contents(planned);
@@ -54,12 +54,12 @@ impl<'a> Ledger<'a> {
             live[moment] = std::array::from_fn(|k| live[moment][k] + live[moment - 1][k] - freed[moment - 1][k]);
         }
         let fullest = (0..moments).rev().max_by_key(|&moment| live[moment].iter().sum::<u64>()).unwrap_or(0);
-        Ok(Self { planned, exposed, hidden, contents, live, fullest, holdings })
+        Ok(Self { planned, non_overlapped, overlapped, contents, live, fullest, holdings })
     }
 
     /// An instruction's share of the step.
     pub(crate) fn seconds(&self, instruction: usize) -> f64 {
-        self.exposed.iter().map(|phase| phase[instruction]).sum()
+        self.non_overlapped.iter().map(|phase| phase[instruction]).sum()
     }
 
     /// The names of the step's parts. Inference has only the one, so it lists none.
@@ -102,14 +102,14 @@ impl<'a> Ledger<'a> {
                     collective: self.communicates(instruction),
                     seconds: 0.0,
                     hidden_seconds: 0.0,
-                    phase_seconds: vec![0.0; self.exposed.len()],
+                    phase_seconds: vec![0.0; self.non_overlapped.len()],
                     part_seconds: vec![0.0; self.parts().len()],
                 });
             }
             let (kind, seconds) = (&mut kinds[place], self.seconds(index));
             kind.seconds += seconds;
-            kind.hidden_seconds += self.hidden[index];
-            kind.phase_seconds.iter_mut().zip(&self.exposed).for_each(|(sum, phase)| *sum += phase[index]);
+            kind.hidden_seconds += self.overlapped[index];
+            kind.phase_seconds.iter_mut().zip(&self.non_overlapped).for_each(|(sum, phase)| *sum += phase[index]);
             kind.part_seconds.get_mut(part_of(instruction)).into_iter().for_each(|sum| *sum += seconds);
         }
         kinds.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
@@ -133,7 +133,7 @@ impl<'a> Ledger<'a> {
         }
         for (index, instruction) in program.instructions().iter().enumerate() {
             let cost = &mut modules[module[instruction.value.index()]];
-            cost.hidden_seconds += self.hidden[index];
+            cost.hidden_seconds += self.overlapped[index];
             if self.communicates(instruction) {
                 cost.collective_seconds += self.seconds(index);
             } else {

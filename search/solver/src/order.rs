@@ -18,7 +18,7 @@ const FILL_DEGREE: usize = 12;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
     Leaf,
-    /// Its table does not depend on the price of memory, so it is computed once for all passes.
+    /// Its table does not depend on memory's Lagrange multiplier, so it is computed once for all passes.
     FreeLink,
     Link,
     Junction {

@@ -40,7 +40,7 @@ pub(crate) struct Step {
     pub(crate) options: usize,
     pub(crate) shape: SmallVec<[usize; 4]>,
     pub(crate) inputs: SmallVec<[Input; 3]>,
-    /// Bit `k` is set if the result depends on the price of memory kind `k`; see also [`BOUNDED`].
+    /// Bit `k` is set if the result depends on the Lagrange multiplier of memory kind `k`; see also [`BOUNDED`].
     pub(crate) depends: u8,
 }
 

@@ -151,11 +151,21 @@ impl Op {
             Self::Foreign(_) | Self::Binary(_) | Self::Reduce { .. } | Self::Softmax { .. } => streaming,
             Self::Rotary { .. } | Self::Dropout { .. } | Self::Embedding | Self::Select | Self::Cast(_) => streaming,
             Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => streaming,
-            // No program has a backward of these.
+            // No gradient passes through these.
             Self::Input | Self::Parameter | Self::State | Self::Constant(_) | Self::CacheWrite => streaming,
-            Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } | Self::Where | Self::Expand => streaming,
-            Self::Gather { .. } | Self::GatherNd { .. } | Self::CumSum { .. } | Self::Product { .. } => streaming,
-            Self::Conv { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => streaming,
+            Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } => streaming,
+            Self::Where
+            | Self::Expand
+            | Self::Gather { .. }
+            | Self::GatherNd { .. }
+            | Self::CumSum { .. }
+            | Self::Product { .. }
+            | Self::Conv { .. }
+            | Self::Pool { .. }
+            | Self::BatchNorm { .. } => {
+                assert!(!self.has_backward(), "{self:?} has a backward, so it must state that one's work");
+                streaming
+            }
         };
         work
     }

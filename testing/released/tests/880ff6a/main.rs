@@ -2,6 +2,8 @@
 //!
 //! `items` names each public item with its signature, and `examples` are that release's own.
 
+mod spellings;
+
 use std::marker::PhantomData;
 
 #[allow(warnings, clippy::all, reason = "generated code, which is compiled and never run")]

@@ -29,8 +29,11 @@ pub(crate) fn check(path: &Path, folder: &Path) -> Result<bool> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     let optima: Optima = serde_json::from_str(&text).with_context(|| path.display().to_string())?;
     let mut grades = Vec::new();
-    for (name, stored) in &optima {
-        let (problem, _) = read(&folder.join(format!("{name}.json")))?;
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
+        let file = entry?.path();
+        let Some(name) = file.file_name().and_then(|name| name.to_str()?.strip_suffix(".json")) else { continue };
+        let stored = optima.get(name).with_context(|| format!("no optima are stored for {name}; use --record"))?;
+        let (problem, _) = read(&file)?;
         for &Optimum { budget, answer } in stored {
             let (result, _) = timed(&problem, budget);
             let grade = Grade::of(&result, budget, answer);

@@ -48,15 +48,15 @@ fn no_plan_within_a_budget_beats_its_bound() {
             let (held, mut candidate) = (search(mode), anywhere.clone());
             candidate[0].zero = dice.one_in(2).then(|| ZeroPin::new(dice.below(4) as u8, None));
             let smallest = held.smallest(&candidate, &Limits::default()).unwrap().peak;
-            let rival = held.best(&candidate, &within(smallest + smallest / 4 * dice.below(3) as u64)).unwrap();
-            match free.best(&anywhere, &within(rival.program.memory().peak)) {
+            let pinned = held.best(&candidate, &within(smallest + smallest / 4 * dice.below(3) as u64)).unwrap();
+            match free.best(&anywhere, &within(pinned.program.memory().peak)) {
                 Ok(found) => {
                     assert!(
-                        found.lower_bound <= rival.objective.min(found.objective) * (1.0 + 1e-6),
+                        found.lower_bound <= pinned.objective.min(found.objective) * (1.0 + 1e-6),
                         "{}",
                         training_case.graph
                     );
-                    assert!(found.program.memory().peak <= rival.program.memory().peak);
+                    assert!(found.program.memory().peak <= pinned.program.memory().peak);
                 }
                 // On graphs this small the peak is nearly all transients, which the search only guesses at.
                 Err(error) => assert_eq!(error, SearchError::NoFit),
