@@ -1,6 +1,6 @@
 //! The CPU device: a kernel for every op, on one rank's shards.
 //!
-//! Kernels are generic over [`Lanes`], and the widest instruction set that the processor has is chosen at run time.
+//! Kernels are generic over `Lanes`, and the widest instruction set that the processor has is chosen at run time.
 //! Arithmetic is f32. No kernel allocates.
 //!
 //! This crate is internal, and may change in any release.
