@@ -38,17 +38,26 @@ pub(crate) fn run_all() -> Result<()> {
     steps.run("ruff and mypy", lint_python)?;
     steps.run("real models, ONNX and Chromium", || slow_tests(shared.as_deref()))?;
     steps.run("the examples", || crate::examples()?.iter().try_for_each(|name| run(&mut built(name))))?;
-    steps.run("the kernels under NVRTC 13", gpu::compile_with_cuda_13)?;
-    if let Some(shared) = &shared {
+    let wheel = steps.run("the wheel", install::wheel)?;
+    steps.run("the released interface", || guard::check(&wheel))?;
+    // Much of pytest keeps only one core busy.
+    thread::scope(|scope| {
+        let beside = scope.spawn(|| single_threaded_checks(&wheel, shared.as_deref()));
+        steps.run("pytest", || package::test(&wheel, &[]))?;
+        steps.run("what ran beside pytest, and is left", || beside.join().map_err(|_| anyhow!("a check panicked"))?)
+    })?;
+    // Last, since it replaces the command with one that has MPI.
+    steps.run("jobs under MPI, and the README", jobs)
+}
+
+fn single_threaded_checks(wheel: &Path, shared: Option<&Path>) -> Result<()> {
+    let mut steps = Steps::default();
+    if let Some(shared) = shared {
         steps.run("the fits' scores", || check_fits(shared))?;
         steps.run("the solver against HiGHS's optima", || check_solver(shared))?;
     }
-    let wheel = steps.run("the wheel", install::wheel)?;
-    steps.run("the wheel without PyTorch", || install::check_wheel(&wheel))?;
-    steps.run("the released interface", || guard::check(&wheel))?;
-    steps.run("pytest", || package::test(&wheel, &[]))?;
-    // Last, since it replaces the command with one that has MPI.
-    steps.run("jobs under MPI, and the README", jobs)
+    steps.run("the kernels under NVRTC 13", gpu::compile_with_cuda_13)?;
+    steps.run("the wheel without PyTorch", || install::check_wheel(wheel))
 }
 
 /// A program of the tests' build.
