@@ -33,6 +33,7 @@ pub struct Node {
     pub(crate) operands: SmallVec<[ValueId; 4]>,
     pub(crate) ty: TensorType,
     pub(crate) path: Arc<str>,
+    pub(crate) padding_row: Option<usize>,
 }
 
 impl Node {
@@ -54,6 +55,12 @@ impl Node {
     /// The full name of an input, parameter or state; for any other node, the path of its module.
     pub fn path(&self) -> &str {
         &self.path
+    }
+
+    /// For an embedding, the row of the table that gets no gradient through it: PyTorch's `padding_idx`.
+    #[doc(hidden)]
+    pub fn padding_row(&self) -> Option<usize> {
+        self.padding_row
     }
 }
 
@@ -220,7 +227,7 @@ impl fmt::Display for Graph {
             writeln!(f, "size {} <= {}", size.name, size.bound)?;
         }
         for value in self.values() {
-            let Node { op, operands, ty, path } = self.node(value);
+            let Node { op, operands, ty, path, .. } = self.node(value);
             write!(f, "{value}: {ty} = {op}")?;
             match (op.is_source(), path.is_empty()) {
                 (true, _) => writeln!(f, " {path}")?,

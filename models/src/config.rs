@@ -4,6 +4,7 @@ use serde_json::Value;
 use shardwright_base::ensure;
 use shardwright_ir::{DType, Unary};
 
+use crate::checkpoint::{INDEX, SINGLE};
 use crate::error::{Error, Result, nearest};
 use crate::json::{Fields, brief, number};
 
@@ -72,6 +73,12 @@ pub(crate) fn refuse_features(config: &Fields) -> Result<()> {
         config.get("auto_map").is_none_or(is_off),
         "`auto_map` says that the model is defined by its own Python code, which cannot be run here";
         "if transformers runs the model correctly without `trust_remote_code`, remove `auto_map` from the config"
+    );
+    let weights = config.text("transformers_weights")?;
+    ensure!(
+        weights.is_none_or(|name| [SINGLE, INDEX].contains(&name)),
+        "`transformers_weights` names a file of weights other than {SINGLE} and {INDEX}";
+        "give that file one of these names, and remove `transformers_weights` from the config"
     );
     ensure!(config.flag("is_causal")? != Some(false), "`is_causal` is false, but only causal attention is supported");
     for (key, neutral, feature) in REFUSED {

@@ -24,6 +24,7 @@ mod config;
 mod decoder;
 mod error;
 mod files;
+mod generation;
 mod gpt2;
 mod inputs;
 mod json;
@@ -38,6 +39,7 @@ mod resnet;
 mod retype;
 mod rotary;
 mod sequence;
+mod sidecars;
 mod spec;
 mod tokenizer;
 mod trace;
@@ -51,4 +53,6 @@ pub use plain::ForwardShape;
 pub use recipe::Recipe;
 #[doc(inline)]
 pub use shardwright_hub::Progress;
+#[doc(hidden)]
+pub use tokenizer::{ChatTemplate, Conversation};
 pub use tokenizer::{TextStream, Tokenizer};

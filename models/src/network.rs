@@ -10,22 +10,23 @@ use crate::llama::{self, Family, Llama};
 use crate::sequence::Task;
 use crate::{Checkpoint, Decoder};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Llama(Family),
     Gpt2,
 }
 
 /// Each `model_type`, with the class of its causal language model.
-const KINDS: [(Kind, &str, &str); 5] = [
+const KINDS: [(Kind, &str, &str); 6] = [
     (Kind::Llama(Family::Llama), "llama", "LlamaForCausalLM"),
     (Kind::Llama(Family::Mistral), "mistral", "MistralForCausalLM"),
+    (Kind::Llama(Family::Mistral), "ministral", "MinistralForCausalLM"),
     (Kind::Llama(Family::Qwen2), "qwen2", "Qwen2ForCausalLM"),
     (Kind::Llama(Family::Qwen3), "qwen3", "Qwen3ForCausalLM"),
     (Kind::Gpt2, "gpt2", "GPT2LMHeadModel"),
 ];
 const SUPPORTED: &str =
-    "the supported model types are llama, mistral, qwen2, qwen3 and gpt2, as dense causal language models";
+    "the supported model types are llama, mistral, ministral, qwen2, qwen3 and gpt2, as dense causal language models";
 const EXPERT_COUNTS: [&str; 4] = ["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"];
 
 /// A checked config whose graph we can build faithfully.
@@ -53,6 +54,14 @@ impl Network {
     pub(crate) fn max_positions(&self) -> usize {
         let (Self::Llama(Llama { max_positions, .. }) | Self::Gpt2(Gpt2 { max_positions, .. })) = self;
         *max_positions
+    }
+
+    /// What the config asks for and does not get, in transformers either.
+    pub(crate) fn notes(&self) -> &[String] {
+        match self {
+            Self::Llama(llama) => &llama.rotary.notes,
+            Self::Gpt2(_) => &[],
+        }
     }
 
     /// The end token of a config that does not mention one.
@@ -103,10 +112,21 @@ fn identify(config: &Fields) -> Result<(Kind, &'static str)> {
     else {
         return Err(Error::bad(format!("the architecture `{named}` is not supported")).help(SUPPORTED));
     };
+    // transformers changes a Mistral with `layer_types` into a Ministral, and may keep the class. It also loads the weights
+    // of a model that was saved without its head, if that is tied.
+    let is_causal_or_bare = |given: &str| {
+        let mut same_kind = KINDS.iter().filter(|(other, ..)| *other == kind).map(|(.., class)| *class);
+        same_kind.any(|class| same(given, class) || same(given, &bare_class(class)))
+    };
     ensure!(
-        classes.is_empty() || classes.iter().any(|given| same(given, class)),
+        classes.is_empty() || classes.iter().any(|given| is_causal_or_bare(given)),
         "`architectures` is {}, but a {name} model is supported only as {class}", classes.join(", ");
         "{SUPPORTED}"
     );
     Ok((kind, name))
+}
+
+/// The class of a language model without its head.
+fn bare_class(class: &str) -> String {
+    class.replace("ForCausalLM", "Model").replace("LMHeadModel", "Model")
 }

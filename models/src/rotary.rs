@@ -24,6 +24,8 @@ pub(crate) struct Rotary {
     pub(crate) scale: f32,
     /// How many positions they serve.
     pub(crate) max_positions: usize,
+    /// One for each key that has no effect.
+    pub(crate) notes: Vec<String>,
 }
 
 impl Rotary {
@@ -47,14 +49,15 @@ impl Rotary {
 
     fn scaled(rope: &Fields, theta: f64, width: usize, max_positions: usize, original: Option<usize>) -> Result<Self> {
         let kind = rope.text("rope_type")?.or(rope.text("type")?).unwrap_or("default");
-        check_keys(rope, kind)?;
+        let notes = check_keys(rope, kind)?;
         ensure!(theta > 1.0, "`rope_theta` is {theta}, but must be above 1");
         let original = original.or(rope.count(ORIGINAL, 1, MAX_POSITIONS)?).unwrap_or(max_positions) as f64;
         let needed = |key| rope.positive(key)?.ok_or_else(|| Error::bad(format!("{kind} scaling needs `{key}`")));
 
         let power = |i: usize| f64::from(theta as f32).powf(f64::from((2 * i) as f32 / width as f32)) as f32;
         let powers: Vec<f32> = (0..width / 2).map(power).collect();
-        let mut rotary = Self { frequencies: powers.iter().map(|x| x.recip()).collect(), scale: 1.0, max_positions };
+        let mut rotary =
+            Self { frequencies: powers.iter().map(|x| x.recip()).collect(), scale: 1.0, max_positions, notes };
         match kind {
             "linear" => {
                 let factor = needed("factor")? as f32;
@@ -121,7 +124,8 @@ impl Rotary {
     }
 }
 
-fn check_keys(rope: &Fields, kind: &str) -> Result<()> {
+/// A near miss of an absent key is refused as a typo. Any other unknown key gets a note, since transformers only warns of it.
+fn check_keys(rope: &Fields, kind: &str) -> Result<Vec<String>> {
     let own: &[&str] = match kind {
         "default" => &[],
         "linear" | "dynamic" => &["factor"],
@@ -133,14 +137,17 @@ fn check_keys(rope: &Fields, kind: &str) -> Result<()> {
         }
     };
     let known: Vec<&str> = COMMON_KEYS.iter().chain(own).copied().collect();
-    if let Some((key, _)) = rope.iter().find(|(key, value)| !value.is_null() && !known.contains(key)) {
-        let help = nearest(key, &known, 2)
-            .map_or_else(|| format!("its keys are {}", known.join(", ")), |near| format!("did you mean `{near}`?"));
-        return Err(Error::bad(format!("the rotary type `{kind}` has no key `{key}`")).help(help));
+    let mut notes = Vec::new();
+    for (key, _) in rope.iter().filter(|(key, value)| !value.is_null() && !known.contains(key)) {
+        let cause = format!("the rotary type `{kind}` has no key `{key}`");
+        if let Some(meant) = nearest(key, &known, 2).filter(|meant| !rope.has(meant)) {
+            return Err(Error::bad(cause).help(format!("did you mean `{meant}`?")));
+        }
+        notes.push(format!("{cause}, so that has no effect, as in transformers"));
     }
     let part = rope.positive("partial_rotary_factor")?.unwrap_or(1.0);
     ensure!(part == 1.0, "`partial_rotary_factor` is {part}, but only whole heads can be rotated");
-    Ok(())
+    Ok(notes)
 }
 
 #[cfg(test)]

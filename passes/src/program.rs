@@ -85,6 +85,9 @@ pub enum Action {
         saved: SmallVec<[usize; 5]>,
         /// The operand that each output is the gradient of. There are at most three.
         wanted: SmallVec<[usize; 3]>,
+        /// For an embedding, the row of the whole table whose gradient is zero.
+        #[doc(hidden)]
+        padding_row: Option<usize>,
     },
     /// Writes the sum of one or two inputs, element by element, in any floating-point types.
     Sum,

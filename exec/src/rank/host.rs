@@ -28,6 +28,7 @@ enum Work {
         types: Arc<[TensorType]>,
         saved: Vec<usize>,
         wanted: Vec<usize>,
+        padding_row: Option<usize>,
     },
     Sum,
     Accumulate {
@@ -67,9 +68,13 @@ impl Task {
                 _ => Work::Local(Local::new(&input().ty, &input().layout, step, mesh, rank)),
             },
             Action::Seed => Work::Seed,
-            Action::Backward { ref op, ref types, ref saved, ref wanted, .. } => {
-                Work::Backward { op: op.clone(), types: types.clone(), saved: saved.to_vec(), wanted: wanted.to_vec() }
-            }
+            Action::Backward { ref op, ref types, ref saved, ref wanted, padding_row, .. } => Work::Backward {
+                op: op.clone(),
+                types: types.clone(),
+                saved: saved.to_vec(),
+                wanted: wanted.to_vec(),
+                padding_row,
+            },
             Action::Sum => Work::Sum,
             Action::Accumulate { restart, .. } => Work::Accumulate { restart },
             Action::Square { restart, .. } => {
@@ -177,12 +182,12 @@ impl Device for Host {
                     }
                 }
                 Work::Seed => floats(&mut memory[output(0)]).fill(step()?.seed),
-                Work::Backward { ref op, ref types, ref saved, ref wanted } => {
+                Work::Backward { ref op, ref types, ref saved, ref wanted, padding_row } => {
                     let (rest, outs) = Rest::<MAX_GRADIENTS>::around(memory, std::array::from_fn(output));
                     let input = |index: usize| slots[inputs[index]].view(rest.get(bytes(inputs[index])), sizes);
                     let saved = &|tensor| saved.iter().position(|&own| own == tensor).map(|index| input(index + 1));
                     let first = slots[outputs[0]].view(&[], sizes);
-                    let call = Backward { op, types, incoming: input(0), saved, wanted, first, draw };
+                    let call = Backward { op, types, incoming: input(0), saved, wanted, first, draw, padding_row };
                     cpu.backward(&call, outs, scratch)
                         .map_err(|e| e.within(format!("the gradient of {value} ({op})")))?;
                 }

@@ -227,6 +227,20 @@ impl Builder {
         self.apply(Op::Embedding, &[table, ids], Some(TensorType::new(dtype, [0usize; 0])?))
     }
 
+    /// As [`embedding`](Self::embedding), but the table's row `padding_row` gets no gradient through it.
+    #[doc(hidden)]
+    pub fn padded_embedding(
+        &mut self,
+        table: ValueId,
+        ids: ValueId,
+        dtype: DType,
+        padding_row: Option<usize>,
+    ) -> Built {
+        let rows = self.embedding(table, ids, dtype)?;
+        self.graph.nodes[NodeIndex::new(rows.index())].padding_row = padding_row;
+        Ok(rows)
+    }
+
     /// One token of each sequence: `x[b, index[b]]`, from `[batch, tokens, ..]` and `[batch]`.
     pub fn select(&mut self, x: ValueId, index: ValueId) -> Built {
         self.apply(Op::Select, &[x, index], None)
@@ -332,7 +346,7 @@ impl Builder {
         let path = self.qualified(name);
         let ty = ty.map_err(|error| error.within(format!("{op} `{path}`")))?;
         ensure!(self.names.insert(path.clone()), "two tensors are named `{path}`");
-        self.push(Node { op, operands: Default::default(), ty, path })
+        self.push(Node { op, operands: Default::default(), ty, path, padding_row: None })
     }
 
     fn apply(&mut self, op: Op, operands: &[ValueId], asked: Option<TensorType>) -> Built {
@@ -342,7 +356,7 @@ impl Builder {
             let place = if self.path.is_empty() { String::new() } else { format!(" in {}", self.path) };
             error.within(format!("{op} of {}{place}", joined(&types, " and ")))
         })?;
-        self.push(Node { op, operands: operands.into(), ty, path: self.path.clone() })
+        self.push(Node { op, operands: operands.into(), ty, path: self.path.clone(), padding_row: None })
     }
 
     fn push(&mut self, node: Node) -> Built {

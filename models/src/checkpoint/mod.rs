@@ -16,9 +16,10 @@ use self::header::Entry;
 use crate::error::{Error, Result};
 use crate::files::Files;
 use crate::json::Fields;
+use crate::sidecars;
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// Gives the graph's name for a stored tensor, or none if it is to be left out.
 type Naming<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -61,7 +62,7 @@ impl Checkpoint {
         }
         let help =
             format!("weights must be in {SINGLE}, or listed in {INDEX}; transformers' `save_pretrained` does so");
-        let index = files.optional(INDEX)?.ok_or_else(|| files.missing(SINGLE, &help))?;
+        let index = files.optional(INDEX)?.ok_or_else(|| sidecars::missing(files, SINGLE, &help))?;
         for name in shard_names(&index)? {
             checkpoint
                 .add(files.required(&name, &format!("{INDEX} lists it; download or copy the model again"))?, naming)?;

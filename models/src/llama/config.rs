@@ -8,7 +8,7 @@ use crate::config::{
     MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_typos, size, stored_type,
 };
 use crate::error::{Error, Result};
-use crate::json::Fields;
+use crate::json::{Fields, number};
 use crate::rotary::{MAX_POSITIONS, Rotary};
 
 const KEYS: [&str; 19] = [
@@ -52,9 +52,10 @@ impl Llama {
         let head_width = head_width(config, family, hidden, heads)?;
         let rotary = Rotary::new(config, head_width, size("max_position_embeddings", positions, MAX_POSITIONS)?)?;
         let [qkv_bias, output_bias, mlp_bias] = biases(config, family)?;
+        let vocabulary = size("vocab_size", vocabulary, MAX_VOCABULARY)?;
         Ok(Self {
             family,
-            vocabulary: size("vocab_size", vocabulary, MAX_VOCABULARY)?,
+            vocabulary,
             max_positions: rotary.max_positions,
             hidden,
             inner: size("intermediate_size", inner, MAX_WIDTH)?,
@@ -70,6 +71,7 @@ impl Llama {
             output_bias,
             mlp_bias,
             tied: config.flag("tie_word_embeddings")?.unwrap_or(false),
+            padding_row: padding_row(config, vocabulary),
             stored: stored_type(config)?,
         })
     }
@@ -77,6 +79,13 @@ impl Llama {
     pub(crate) fn default_end_token(&self) -> Option<u32> {
         matches!(self.family, Family::Llama | Family::Mistral).then_some(2)
     }
+}
+
+/// transformers makes `pad_token_id` the embedding's `padding_idx`, where a negative one counts from the end.
+fn padding_row(config: &Fields, vocabulary: usize) -> Option<usize> {
+    let id = number(config.get("pad_token_id")?)?;
+    let row = if id < 0.0 { id + vocabulary as f64 } else { id };
+    (0.0..vocabulary as f64).contains(&row).then_some(row as usize)
 }
 
 /// A count for which `null` means "none", while leaving it out means the family's default.

@@ -34,17 +34,23 @@ pub(crate) struct Llama {
     activation: Unary,
     epsilon: f32,
     attention_dropout: f32,
-    rotary: Rotary,
+    pub(crate) rotary: Rotary,
     qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
     tied: bool,
+    padding_row: Option<usize>,
     stored: DType,
 }
 
-/// Old checkpoints store the rotary frequencies, which transformers also computes afresh.
+/// Old checkpoints store the rotary frequencies, which transformers also computes afresh. A model that was saved without
+/// its head has no prefix.
 pub(crate) fn weight_name(stored: &str) -> Option<String> {
-    (!stored.ends_with("rotary_emb.inv_freq")).then(|| stored.to_owned())
+    if stored.ends_with("rotary_emb.inv_freq") {
+        return None;
+    }
+    let lacks_prefix = ["embed_tokens.", "layers.", "norm."].iter().any(|module| stored.starts_with(module));
+    Some(if lacks_prefix { format!("model.{stored}") } else { stored.to_owned() })
 }
 
 impl Llama {
@@ -53,7 +59,9 @@ impl Llama {
             let sequence = Sequence::declare(net, task)?;
             let table = net.token_table("model.embed_tokens.weight", [self.vocabulary, self.hidden], self.tied)?;
             let x = net.module("model", |net| {
-                let mut x = net.b.module("embed_tokens", |b| b.embedding(table.weight, sequence.ids, task.dtype()))?;
+                let mut x = net.b.module("embed_tokens", |b| {
+                    b.padded_embedding(table.weight, sequence.ids, task.dtype(), self.padding_row)
+                })?;
                 for (index, &mask) in self.masks.iter().enumerate() {
                     x = net.module(&format!("layers.{index}"), |net| self.layer(net, x, sequence, mask))?;
                 }

@@ -17,14 +17,19 @@ use crate::plain::{self, Plain};
 use crate::sequence::Task;
 use crate::spec::{Spec, has_extension};
 use crate::trace::Trace;
-use crate::{Checkpoint, Decoder, DecoderShape, Dim, Error, ForwardShape, InputSpec, Progress, Tokenizer};
+use crate::{
+    Checkpoint, Decoder, DecoderShape, Dim, Error, ForwardShape, InputSpec, Progress, Tokenizer, generation, sidecars,
+};
 
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
 /// The files beside the config and the weights that transformers needs to generate text.
-const COMPANIONS: [&str; 7] = [
-    "generation_config.json",
+const COMPANIONS: [&str; 8] = [
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "vocab.json",
     "merges.txt",
@@ -40,6 +45,7 @@ pub struct Model {
     kind: Kind,
     /// Set if it was made from this text, and so cannot be opened by its name.
     description: Option<Arc<str>>,
+    notes: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -55,7 +61,7 @@ impl Model {
     pub fn open(spec: &str, progress: Progress) -> Result<Self, Error> {
         match Spec::parse(spec)? {
             Spec::Preset(preset) => Self::new(preset.name, None, preset.config()?),
-            Spec::Config(path) => Self::read(spec, None, &path),
+            Spec::Config(path) => Self::from_config(spec, &path),
             Spec::Onnx(path) => Self::onnx(spec, &path),
             Spec::Folder(folder) => Self::from_folder(spec, folder),
             Spec::Hub { name, revision, onnx } => {
@@ -84,7 +90,7 @@ impl Model {
             let fields = Fields::parse(text.as_bytes())?;
             let Some(trace) = Trace::described(&fields, text)? else { return Self::new(name, None, fields) };
             let (config, kind) = (Fields::default(), Kind::Plain(Arc::new(trace)));
-            Ok(Self { name: name.to_owned(), files: None, config, kind, description: None })
+            Ok(Self { name: name.to_owned(), files: None, config, kind, description: None, notes: Vec::new() })
         };
         Ok(Self { description: Some(text.into()), ..read().map_err(|error| error.within(name))? })
     }
@@ -132,12 +138,32 @@ impl Model {
             config: Fields::default(),
             kind: Kind::Plain(plain::onnx(path)?),
             description: None,
+            notes: Vec::new(),
         })
     }
 
     pub(crate) fn from_files(name: &str, files: Files) -> Result<Self> {
-        let path = files.required("config.json", "use a model in the format that transformers saves")?;
-        Self::read(name, Some(files), &path)
+        // A cached model opens with no network, so the Hub is asked for the sidecars only beside the config.
+        let is_cached = files.local(CONFIG).is_some();
+        let path = files.optional(CONFIG)?;
+        if !is_cached {
+            sidecars::fetch(&files)?;
+        }
+        let help = "use a model in the format that transformers saves";
+        let path = path.ok_or_else(|| sidecars::missing(&files, CONFIG, help))?;
+        let note = sidecars::check(&files).map_err(|error| error.within(name))?;
+        let mut model = Self::read(name, Some(files), &path)?;
+        model.notes.extend(note);
+        Ok(model)
+    }
+
+    /// The sizes alone. A folder's own config still describes the weights that lie beside it.
+    fn from_config(name: &str, path: &Path) -> Result<Self> {
+        if path.ends_with(CONFIG) {
+            let folder = Files::Folder(path.parent().unwrap_or(path).to_owned());
+            sidecars::check(&folder).map_err(|error| error.within(name))?;
+        }
+        Self::read(name, None, path)
     }
 
     fn read(name: &str, files: Option<Files>, config: &Path) -> Result<Self> {
@@ -149,12 +175,18 @@ impl Model {
             Some(plain) => Kind::Plain(plain),
             None => Kind::Language(Network::new(&config)?),
         };
-        Ok(Self { name: name.to_owned(), files, kind, config, description: None })
+        let notes = if let Kind::Language(network) = &kind { network.notes().to_vec() } else { Vec::new() };
+        Ok(Self { name: name.to_owned(), files, kind, config, description: None, notes })
     }
 
     /// The name or path that it was opened by.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// What its files ask for and do not get, such as an adapter beside the weights. Show these to the user.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// Whether it is a language model of a built-in family, which can generate and train. Any other model has only a
@@ -220,15 +252,26 @@ impl Model {
 
     /// The tokens that end a text: those of `generation_config.json`, or else of the config. There may be none.
     pub fn end_tokens(&self) -> Result<Vec<u32>, Error> {
-        const FILE: &str = "generation_config.json";
         if let Some(files) = &self.files
-            && let Some(ids) = files.optional_fields(FILE)?.ids("eos_token_id").map_err(|error| error.within(FILE))?
+            && let Some(ids) = files
+                .optional_fields(GENERATION_CONFIG)?
+                .ids("eos_token_id")
+                .map_err(|error| error.within(GENERATION_CONFIG))?
         {
             return Ok(ids);
         }
         let ids = self.config.ids("eos_token_id").map_err(|error| error.within(&self.name))?;
         let default = self.network()?.default_end_token().filter(|_| !self.config.has("eos_token_id"));
         Ok(ids.unwrap_or_else(|| default.into_iter().collect()))
+    }
+
+    /// Names the settings with which transformers would generate other tokens, if it has any.
+    #[doc(hidden)]
+    pub fn generation_note(&self) -> Result<Option<String>, Error> {
+        match self.files.as_ref().map(|files| files.optional(GENERATION_CONFIG)).transpose()?.flatten() {
+            Some(path) => Ok(generation::note(GENERATION_CONFIG, &Fields::read(&path)?)),
+            None => Ok(generation::note(CONFIG, &self.config)),
+        }
     }
 
     /// Builds the graph that serves both prefill and decode.

@@ -1,50 +1,87 @@
 //! Chat templates, rendered with the settings and helpers that transformers gives them.
 
-use std::collections::BTreeMap;
-
-use minijinja::{Environment, ErrorKind, context};
-use serde_json::Value;
-
+use minijinja::{Environment, ErrorKind};
+use serde_json::{Map, Value};
 use shardwright_base::files::read_model_text;
 
+use super::{Tokenizer, python};
 use crate::error::{Error, Result};
-use crate::files::Files;
-use crate::json::Fields;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-const SPECIAL_TOKENS: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
-/// A real template takes a few hundred steps for one message.
+const TOOLS_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+/// A real template takes a few hundred steps for each message.
 const MAX_STEPS: u64 = 1_000_000;
+/// The fields in which templates look for a message's reasoning. The first that is given counts.
+const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// The text of a conversation with one message from the user, up to where the answer starts.
-pub(super) fn render(files: &Files, message: &str) -> Result<String> {
-    let config = files.optional_fields("tokenizer_config.json")?;
-    let template = template(files, &config)?;
-    let mut tokens = BTreeMap::new();
-    for name in SPECIAL_TOKENS.into_iter().filter(|name| template.contains(name)) {
-        let older = if config.has(name) { None } else { Some(files.optional_fields("special_tokens_map.json")?) };
-        let token = older.as_ref().unwrap_or(&config).get(name);
-        if let Some(text) = token.and_then(|token| token.as_str().or_else(|| token["content"].as_str())) {
-            tokens.insert(name, text.to_owned());
-        }
-    }
-    let variables = context! {
-        messages => vec![context! { role => "user", content => message }],
-        add_generation_prompt => true,
-        tools => (),
-        documents => (),
-        ..minijinja::Value::from(tokens)
-    };
-    environment().render_str(&plain_jinja(&template), variables).map_err(|error| {
-        Error::bad(format!("the model's chat template failed: {error}"))
-            .help("write the conversation in the model's format yourself, as a plain prompt")
-    })
+/// What a chat template is given.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    /// Objects, each with a `role` and usually a `content`.
+    pub messages: Vec<Value>,
+    /// The JSON schemas of the functions that the model may call.
+    pub tools: Vec<Value>,
+    /// Further variables, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
 }
 
-fn template(files: &Files, config: &Fields) -> Result<String> {
-    let inline = config.get("chat_template").and_then(|template| match template {
-        Value::Array(named) => named.iter().find(|one| one["name"] == "default")?["template"].as_str(),
+/// A model's chat template, compiled.
+#[derive(Debug)]
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    tokenizer: Tokenizer,
+}
+
+impl ChatTemplate {
+    pub(super) fn read(tokenizer: &Tokenizer, has_tools: bool) -> Result<Self> {
+        let mut environment = environment();
+        environment.add_template_owned("template", plain_jinja(&source(tokenizer, has_tools)?)).map_err(failure)?;
+        Ok(Self { environment, tokenizer: tokenizer.clone() })
+    }
+
+    /// The ids of a conversation. With `add_generation_prompt`, they go on to where the next answer starts.
+    pub fn encode(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<Vec<u32>, Error> {
+        let special = self.tokenizer.settings.named.iter();
+        let mut variables: Map<String, Value> =
+            special.map(|(name, text)| (name.clone(), text.as_str().into())).collect();
+        // Some templates describe their tools even when the list is empty.
+        let tools = if conversation.tools.is_empty() { Value::Null } else { conversation.tools.clone().into() };
+        variables.insert("tools".into(), tools);
+        variables.insert("documents".into(), Value::Null);
+        variables.extend(conversation.variables.clone());
+        variables.insert("messages".into(), conversation.messages.iter().map(with_reasoning_aliases).collect());
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
+        let text = self.environment.get_template("template").and_then(|template| template.render(variables));
+        // The template writes its own special tokens.
+        self.tokenizer.ids(&text.map_err(failure)?, false)
+    }
+}
+
+fn failure(error: minijinja::Error) -> Error {
+    Error::bad(format!("the model's chat template failed: {error}"))
+        .help("write the conversation in the model's format yourself, as a plain prompt")
+}
+
+fn with_reasoning_aliases(message: &Value) -> Value {
+    let mut message = message.clone();
+    let reasoning =
+        REASONING_FIELDS.iter().find_map(|field| message.get(field).filter(|text| !text.is_null())).cloned();
+    if let Some((reasoning, fields)) = reasoning.zip(message.as_object_mut()) {
+        fields.entry("thinking").or_insert_with(|| reasoning.clone());
+        fields.insert("reasoning_content".into(), reasoning);
+    }
+    message
+}
+
+fn source(Tokenizer { files, settings, .. }: &Tokenizer, has_tools: bool) -> Result<String> {
+    if has_tools && let Some(path) = files.optional(TOOLS_TEMPLATE_FILE)? {
+        return Ok(read_model_text(&path)?);
+    }
+    let inline = settings.config.get("chat_template").and_then(|template| match template {
+        Value::Array(named) => {
+            let find = |name: &str| named.iter().find(|one| one["name"] == name);
+            find("tool_use").filter(|_| has_tools).or_else(|| find("default"))?["template"].as_str()
+        }
         _ => template.as_str(),
     });
     // The file wins, as in transformers, but a model that already has a template is not worth a wait for the Hub.
@@ -70,17 +107,21 @@ fn plain_jinja(template: &str) -> String {
 }
 
 fn environment() -> Environment<'static> {
-    let failure = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
+    let invalid = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
     let mut environment = Environment::new();
+    environment.set_auto_escape_callback(|_| minijinja::AutoEscape::None);
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.set_fuel(Some(MAX_STEPS));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // In Python `None` is not iterable, and templates use that to ask whether there are tools.
     environment.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
+    environment.add_filter("tojson", python::tojson);
+    environment.add_filter("string", python::str);
+    environment.set_formatter(|out, _, value| Ok(out.write_str(&python::str(value)?)?));
+    environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
     environment.add_function("strftime_now", move |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| failure(error.to_string()))
+        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| invalid(error.to_string()))
     });
     environment
 }

@@ -1,6 +1,8 @@
 //! Text to token ids and back, by the model's own `tokenizer.json`.
 
 mod chat;
+mod python;
+mod settings;
 mod stream;
 
 use std::fmt;
@@ -8,10 +10,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use serde::de::IgnoredAny;
-
-pub use self::stream::TextStream;
+use serde_json::json;
 use shardwright_base::files::read_model_text;
 
+pub use self::chat::{ChatTemplate, Conversation};
+use self::settings::Settings;
+pub use self::stream::TextStream;
 use crate::error::{Error, Result};
 use crate::files::Files;
 
@@ -19,6 +23,7 @@ use crate::files::Files;
 #[derive(Clone)]
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
+    settings: Arc<Settings>,
     files: Files,
     /// The model's, which a tokenizer with added tokens can outgrow.
     vocabulary: usize,
@@ -38,7 +43,9 @@ impl Tokenizer {
         let mut inner: tokenizers::Tokenizer = guarded(|| text.parse()).map_err(|error| invalid(&error))?;
         // Settings left over from training would cut or pad a prompt in silence.
         inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&error))?;
-        Ok(Self { inner: Arc::new(inner), files: files.clone(), vocabulary })
+        let settings = Arc::new(Settings::read(files)?);
+        guarded(|| settings.apply(&mut inner)).map_err(|error| invalid(&error))?;
+        Ok(Self { inner: Arc::new(inner), settings, files: files.clone(), vocabulary })
     }
 
     /// The ids of a text, with the special tokens that the tokenizer adds by default, such as Llama's BOS.
@@ -50,8 +57,27 @@ impl Tokenizer {
     ///
     /// This reads the template, and downloads it if need be.
     pub fn encode_chat(&self, user_text: &str) -> Result<Vec<u32>, Error> {
-        // The template writes its own special tokens.
-        self.ids(&chat::render(&self.files, user_text)?, false)
+        let conversation =
+            Conversation { messages: vec![json!({"role": "user", "content": user_text})], ..Conversation::default() };
+        self.chat_template(false)?.encode(&conversation, true)
+    }
+
+    /// Reads the chat template. A model may have another for conversations with tools.
+    #[doc(hidden)]
+    pub fn chat_template(&self, has_tools: bool) -> Result<ChatTemplate, Error> {
+        ChatTemplate::read(self, has_tools)
+    }
+
+    /// The text of the token that ends a text, if the tokenizer names one.
+    #[doc(hidden)]
+    pub fn end_text(&self) -> Option<&str> {
+        self.settings.named.get("eos_token").map(String::as_str)
+    }
+
+    /// Names the settings with which transformers would split text otherwise, if it has any.
+    #[doc(hidden)]
+    pub fn note(&self) -> Option<String> {
+        self.settings.note(&self.inner)
     }
 
     /// The text of some ids, special tokens included. Ids that only pad the model's vocabulary have no text.

@@ -2,6 +2,7 @@
 
 mod common;
 mod configs;
+mod folders;
 mod graphs;
 mod recipes;
 mod tokenizers;

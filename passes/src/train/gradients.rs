@@ -77,7 +77,13 @@ impl Program {
                     self.buffer(&ty, &gradient_layout(layouts, operand, &self.mesh), None)
                 };
                 let outputs: SmallVec<[usize; 3]> = wanted.iter().map(output).collect();
-                let action = Action::Backward { op: op.clone(), types: all.clone(), saved, wanted: wanted.into() };
+                let action = Action::Backward {
+                    op: op.clone(),
+                    types: all.clone(),
+                    saved,
+                    wanted: wanted.into(),
+                    padding_row: node.padding_row(),
+                };
                 self.push(value, action, &inputs, &outputs);
                 for (&operand, output) in wanted.iter().zip(outputs) {
                     let dtype = types[operand].dtype();

@@ -33,6 +33,8 @@ pub struct Backward<'a> {
     pub first: View<'a>,
     /// What its dropout masks were drawn from.
     pub draw: Option<Draw<'a>>,
+    /// For an embedding, the row of the whole table whose gradient is zero.
+    pub padding_row: Option<usize>,
 }
 
 impl<'a> Backward<'a> {

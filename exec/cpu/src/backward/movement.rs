@@ -32,7 +32,8 @@ pub(super) fn scatter(call: &Backward<'_>, out: &mut [f32]) -> Result<(), Error>
     let rows = call.tensor(1)?.elements().iter().zip(call.incoming.elements::<f32>().chunks_exact(row));
     out.fill(0.0);
     for (place, (&index, incoming)) in rows.enumerate() {
-        if let Some(local) = movement::locate(source, dim, index, "index")? {
+        let is_padding = call.padding_row.is_some_and(|row| usize::try_from(index) == Ok(row));
+        if let Some(local) = movement::locate(source, dim, index, "index")?.filter(|_| !is_padding) {
             // Each of a select's indices reads its own sequence, while all ids read the one table.
             let before = if dim == 0 { 0 } else { place * source.shape[dim] };
             out[(before + local) * row..].iter_mut().zip(incoming).for_each(|(out, incoming)| *out += incoming);

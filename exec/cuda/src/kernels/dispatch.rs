@@ -18,6 +18,7 @@ pub(super) struct Backward<'a> {
     /// The operand that each of `outs` is the gradient of.
     pub(super) wanted: &'a [usize],
     pub(super) outs: &'a [Operand],
+    pub(super) padding_row: Option<usize>,
 }
 
 impl<'a> Backward<'a> {
@@ -54,9 +55,9 @@ impl Script {
         let out = &outputs[0];
         match instruction.action {
             Action::Compute(ref op) => self.forward(op, inputs, out)?,
-            Action::Backward { ref op, ref types, ref saved, ref wanted, .. } => {
+            Action::Backward { ref op, ref types, ref saved, ref wanted, padding_row, .. } => {
                 let (incoming, saved) = (&inputs[0], (&saved[..], &inputs[1..]));
-                self.backward(&Backward { op, types, incoming, saved, wanted, outs: outputs })?;
+                self.backward(&Backward { op, types, incoming, saved, wanted, outs: outputs, padding_row })?;
             }
             Action::Seed => self.seed(out),
             Action::Sum => match inputs {
@@ -138,7 +139,7 @@ impl Script {
             Op::Softmax { dim, .. } => self.softmax(call.result()?, Some(incoming), dim, out),
             Op::Norm { centred, epsilon, .. } => self.norm_backward(call, centred, epsilon.get())?,
             Op::Attention { .. } => self.attention_backward(call)?,
-            Op::Embedding => self.add_rows(incoming, call.tensor(1)?, out),
+            Op::Embedding => self.add_rows(incoming, call.tensor(1)?, call.padding_row, out),
             Op::Rotary { ref frequencies, scale, .. } => {
                 self.rotary(incoming, call.tensor(1)?, frequencies, [-scale.get(), scale.get()], out);
             }

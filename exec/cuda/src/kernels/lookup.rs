@@ -22,7 +22,7 @@ structs! {
 
     WriteRows { sequences: usize, tokens: usize, row: usize, indices: Indices, from: Address, to: Address, unit: i32 }
 
-    AddRows { tokens: usize, row: usize, indices: Indices, from: Data, to: Data }
+    AddRows { tokens: usize, row: usize, padding_row: usize, indices: Indices, from: Data, to: Data }
 }
 
 /// The units in a row that is all dims of `x` from this one on, and the bytes of each.
@@ -86,10 +86,12 @@ impl Script {
     }
 
     /// The gradient of an embedding's table.
-    pub(super) fn add_rows(&mut self, incoming: &Operand, ids: &Operand, out: &Operand) {
+    pub(super) fn add_rows(&mut self, incoming: &Operand, ids: &Operand, padding_row: Option<usize>, out: &Operand) {
         self.clear(out);
         let (tokens, row, indices) = (ids.elements(), out.width(), self.indices(ids, Cause::Index, out, 0));
-        let rows = AddRows { tokens, row, indices, from: incoming.data(), to: out.data() };
+        // The kernel reads this as -1, which is no row.
+        let padding_row = padding_row.unwrap_or(usize::MAX);
+        let rows = AddRows { tokens, row, padding_row, indices, from: incoming.data(), to: out.data() };
         self.launch(entry::add_rows, tokens * row.div_ceil(4 * THREADS), rows);
     }
 }

@@ -66,7 +66,7 @@ DEVICE void add_rows(const AddRows& a) {
     BLOCK_LOOP(block, a.tokens * slabs) {
         const i64 token = block / slabs, column = (block % slabs * THREADS + threadIdx.x) * 4;
         const i64 local = locate(a.indices, token), id = load_integer(a.indices.data, token);
-        if (local < 0 || is_repeated(a.indices.data, token, 0, token)) continue;
+        if (local < 0 || id == a.padding_row || is_repeated(a.indices.data, token, 0, token)) continue;
         Quad sum = load4(a.from, token * a.row + column, 1, a.row - column);
         const bool has_more = is_repeated(a.indices.data, token, token + 1, a.tokens);
         for (i64 first = token + 1; has_more && first < a.tokens; first += THREADS) {

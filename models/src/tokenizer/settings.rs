@@ -1,0 +1,115 @@
+//! What `tokenizer_config.json`, and the two older files beside it, add to `tokenizer.json`.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use tokenizers::AddedToken;
+
+use crate::config::is_off;
+use crate::error::Result;
+use crate::files::Files;
+use crate::json::Fields;
+
+const CONFIG: &str = "tokenizer_config.json";
+/// Each is a list of special tokens, or an object that names them.
+const GROUPS: [&str; 3] = ["additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"];
+/// How SentencePiece and byte-level vocabularies write a space.
+const SPACES: [char; 2] = ['▁', 'Ġ'];
+
+pub(super) struct Settings {
+    pub(super) config: Fields,
+    /// The special tokens that have a name, such as `eos_token`.
+    pub(super) named: BTreeMap<String, String>,
+    /// The tokens that are never split, in the order in which they get their ids.
+    added: Vec<AddedToken>,
+}
+
+impl Settings {
+    pub(super) fn read(files: &Files) -> Result<Self> {
+        let mut settings = Self { config: files.optional_fields(CONFIG)?, named: BTreeMap::new(), added: Vec::new() };
+        let mut special = settings.config.clone();
+        let mut numbered: BTreeMap<u64, AddedToken> = BTreeMap::new();
+        if let Some(listed) = settings.config.object("added_tokens_decoder").map_err(|error| error.within(CONFIG))? {
+            numbered
+                .extend(listed.iter().filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token, false)?))));
+        } else {
+            let listed = files.optional_fields("added_tokens.json")?;
+            numbered.extend(listed.iter().filter_map(|(text, id)| Some((id.as_u64()?, AddedToken::from(text, false)))));
+            for (name, token) in files.optional_fields("special_tokens_map.json")?.iter() {
+                special = special.with(name, token.clone());
+            }
+        }
+        settings.added.extend(numbered.into_values());
+        settings.add_special(&special);
+        Ok(settings)
+    }
+
+    fn add_special(&mut self, fields: &Fields) {
+        for (name, token) in fields.iter().filter(|(name, _)| name.ends_with("_token")) {
+            self.add_named(name, token);
+        }
+        for group in GROUPS.iter().filter_map(|key| fields.get(key)) {
+            for (name, token) in group.as_object().into_iter().flatten() {
+                self.add_named(name, token);
+            }
+            self.added.extend(group.as_array().into_iter().flatten().filter_map(|token| added_token(token, true)));
+        }
+    }
+
+    fn add_named(&mut self, name: &str, token: &Value) {
+        if let Some(token) = added_token(token, true) {
+            self.named.insert(name.to_owned(), token.content.clone());
+            self.added.push(token);
+        }
+    }
+
+    /// Adds the tokens that `tokenizer.json` lacks, as transformers does on loading.
+    pub(super) fn apply(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+        let known = tokenizer.get_added_vocabulary().get_vocab();
+        let missing: Vec<AddedToken> =
+            self.added.iter().filter(|token| !known.contains_key(&token.content)).cloned().collect();
+        if !missing.is_empty() {
+            tokenizer.add_tokens(missing)?;
+        }
+        tokenizer.set_encode_special_tokens(self.flag("split_special_tokens") == Some(true));
+        Ok(())
+    }
+
+    /// Names the settings that contradict `tokenizer.json`. transformers would rebuild the tokenizer to suit them.
+    pub(super) fn note(&self, tokenizer: &tokenizers::Tokenizer) -> Option<String> {
+        let space_before_word = |before: &str| {
+            let encoding = super::guarded(|| tokenizer.encode(format!("{before}a"), false)).ok()?;
+            encoding.get_tokens().iter().find_map(|token| token.chars().next().filter(|first| SPACES.contains(first)))
+        };
+        let at_start = space_before_word("");
+        let mut contradicted = Vec::new();
+        if self.flag("add_prefix_space").is_some_and(|wanted| wanted != at_start.is_some()) {
+            contradicted.push("`add_prefix_space`");
+        }
+        // A legacy SentencePiece tokenizer also puts a space after each special token.
+        if let Some(end) = self.named.get("eos_token").filter(|_| at_start == Some(SPACES[0]))
+            && self.flag("legacy").is_some_and(|wanted| wanted != space_before_word(end).is_some())
+        {
+            contradicted.push("`legacy`");
+        }
+        if self.config.get("auto_map").is_some_and(|code| !is_off(code)) {
+            contradicted.push("the Python code of `auto_map`");
+        }
+        let contradicted = contradicted.join(" or ");
+        (!contradicted.is_empty())
+            .then(|| format!("text is split as tokenizer.json says, and not by {contradicted} in {CONFIG}"))
+    }
+
+    fn flag(&self, key: &str) -> Option<bool> {
+        self.config.get(key)?.as_bool()
+    }
+}
+
+/// A token is written as its text, or as an object with its options.
+fn added_token(token: &Value, is_special: bool) -> Option<AddedToken> {
+    let text = token.as_str().or_else(|| token["content"].as_str()).filter(|text| !text.is_empty())?;
+    let flag = |key: &str, default: bool| token[key].as_bool().unwrap_or(default);
+    let is_special = is_special || flag("special", false);
+    let token = AddedToken::from(text, is_special).normalized(flag("normalized", !is_special));
+    Some(token.lstrip(flag("lstrip", false)).rstrip(flag("rstrip", false)).single_word(flag("single_word", false)))
+}
