@@ -6,9 +6,15 @@
 //!
 //! This crate is internal, and may change in any release.
 
+mod fields;
+mod format;
+mod json;
 mod lines;
+mod notes;
+mod read;
 mod record;
 mod text;
+mod tokenized;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -16,14 +22,10 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use shardwright_base::Error;
 use shardwright_ir::Tensor;
-use shardwright_models::{Model, Tokenizer};
+use shardwright_models::Model;
 
-use self::lines::{Lines, PIECE_BYTES};
-use self::record::Record;
-use self::text::Encoder;
+use self::notes::Notes;
 
-const MAX_TOKENS: usize = 1 << 30;
-const MAX_RECORD_BYTES: usize = 16 << 20;
 /// The label of a token that is not a target. As an `i32` it is negative, which the graph ignores.
 const IGNORED: u32 = u32::MAX;
 
@@ -31,17 +33,18 @@ const IGNORED: u32 = u32::MAX;
 #[derive(Default)]
 pub struct Data {
     path: PathBuf,
+    /// Whether its records go by their place in a JSON array, and not by their line.
+    is_array: bool,
     ids: Vec<u32>,
     /// Each token's label. Those past the end are their own, so data with no `labels` needs none.
     labels: Vec<u32>,
     /// Where each document ends. Each has at least two tokens.
     ends: Vec<usize>,
-    /// The most positions of any line of `input_ids`, which may not be cut, and the first line that has so many.
+    /// The most positions of any sequence that may not be cut, which is all but a text, and the first record that has so many.
     longest_ids: (usize, usize),
     /// The most positions of any text.
     longest_text: usize,
-    /// How many lines of `text` have too few tokens for a target, and the first of them.
-    passed_over: (usize, usize),
+    notes: Notes,
 }
 
 /// The inputs of one run of the graph.
@@ -62,12 +65,11 @@ impl MicroBatch {
 impl Data {
     /// Reads and checks a whole file, with the tokenizer of a model.
     pub fn read(path: &Path, model: &Model) -> Result<Self, Error> {
-        let (mut lines, mut data) = (Lines::open(path)?, Self { path: path.to_owned(), ..Self::default() });
-        data.fill(&mut lines, model).map_err(|error| error.within(data.place(lines.line())))?;
+        let data = read::read(path, model)?;
         let shown = path.display();
         if data.ends.is_empty() {
             return Err(Error::bad(format!("{shown}, line 1: the data is empty, or has no text of 2 tokens or more"))
-                .help("give plain text, or JSON Lines with `text` or `input_ids`"));
+                .help(format!("give plain text, or JSON in which {}", record::FORMS)));
         }
         let starts = [0].into_iter().chain(data.ends.iter().copied());
         if starts.zip(&data.ends).all(|(start, &end)| (start + 1..end).all(|at| data.label(at) == IGNORED)) {
@@ -77,110 +79,25 @@ impl Data {
         Ok(data)
     }
 
-    fn fill(&mut self, lines: &mut Lines, model: &Model) -> Result<(), Error> {
-        let mut text = String::new();
-        while text.len() < MAX_RECORD_BYTES && text.trim_start().is_empty() && lines.piece(&mut text)? {}
-        if text.trim_start().is_empty() && text.len() < MAX_RECORD_BYTES {
-            return Ok(());
-        }
-        let ending = self.path.extension().unwrap_or_default().to_ascii_lowercase();
-        if ["jsonl", "ndjson", "json"].iter().any(|known| ending == *known) || Record::is_meant(&text) {
-            return self.fill_records(lines, text.trim_start_matches('\n').to_owned(), model);
-        }
-        let tokenizer = tokenizer(model)?;
-        let mut encoder = Encoder::new(&tokenizer);
-        while !text.is_empty() {
-            while text.len() < PIECE_BYTES / 2 && lines.piece(&mut text)? {}
-            encoder.push(&text, &mut self.ids)?;
-            self.check_size()?;
-            text.clear();
-            lines.piece(&mut text)?;
-        }
-        self.end_text(1);
-        Ok(())
-    }
-
-    /// `line` holds the start of the first record.
-    fn fill_records(&mut self, lines: &mut Lines, mut line: String, model: &Model) -> Result<(), Error> {
-        let mut opened = None;
-        while !line.is_empty() {
-            while !line.ends_with('\n') && lines.piece(&mut line)? {
-                if line.len() > MAX_RECORD_BYTES {
-                    return Err(Error::bad(format!(
-                        "the line is longer than the limit of {} MiB",
-                        MAX_RECORD_BYTES >> 20
-                    ))
-                    .help("split it, or give the text as a plain file, whose lines may have any length"));
-                }
-            }
-            match (!line.trim().is_empty()).then(|| Record::parse(&line, model.vocabulary())).transpose()? {
-                None => {}
-                Some(Record::Text(text)) => {
-                    let tokenizer = opened.take().map_or_else(|| tokenizer(model), Ok)?;
-                    Encoder::new(opened.insert(tokenizer)).push(&text, &mut self.ids)?;
-                    self.end_text(lines.line());
-                }
-                Some(Record::Tokens { ids, labels }) => {
-                    if let Some(labels) = labels.filter(|labels| *labels != ids) {
-                        self.labels.extend(&self.ids[self.labels.len()..]);
-                        self.labels.extend(labels);
-                    }
-                    if ids.len() - 1 > self.longest_ids.0 {
-                        self.longest_ids = (ids.len() - 1, lines.line());
-                    }
-                    self.ids.extend(ids);
-                    self.ends.push(self.ids.len());
-                }
-            }
-            self.check_size()?;
-            line.clear();
-            lines.piece(&mut line)?;
-        }
-        Ok(())
-    }
-
-    fn end_text(&mut self, line: usize) {
-        let start = self.ends.last().copied().unwrap_or(0);
-        if self.ids.len() < start + 2 {
-            self.ids.truncate(start);
-            let (count, first) = self.passed_over;
-            self.passed_over = (count + 1, if count == 0 { line } else { first });
-            return;
-        }
-        self.longest_text = self.longest_text.max(self.ids.len() - start - 1);
-        self.ends.push(self.ids.len());
-    }
-
-    fn check_size(&self) -> Result<(), Error> {
-        if self.ids.len() <= MAX_TOKENS {
-            return Ok(());
-        }
-        Err(Error::bad(format!("the data has more than the limit of {MAX_TOKENS} tokens"))
-            .help("split the file, and go on from one part to the next with --save and --resume"))
-    }
-
-    fn place(&self, line: usize) -> String {
-        format!("{}, line {line}", self.path.display())
+    fn place(&self, number: usize) -> String {
+        format!("{}, {} {number}", self.path.display(), if self.is_array { "record" } else { "line" })
     }
 
     fn label(&self, at: usize) -> u32 {
         self.labels.get(at).copied().unwrap_or(self.ids[at])
     }
 
-    /// What the user should know of lines that are not trained on.
-    pub fn note(&self) -> Option<String> {
-        let (count, first) = self.passed_over;
-        let others = if count > 1 { format!(" ({count} such lines in all)") } else { String::new() };
-        (count > 0)
-            .then(|| format!("{}: the text has no token to predict, and is passed over{others}", self.place(first)))
+    /// What the user should know of how the records were read.
+    pub fn notes(&self) -> Vec<String> {
+        self.notes.lines(|number| self.place(number))
     }
 
-    /// The sequence length that holds every line of `input_ids`, and every text of up to `cap` positions.
+    /// The sequence length that holds every text of up to `cap` positions, and every other record.
     pub fn seq(&self, cap: usize) -> usize {
         self.longest_ids.0.max(self.longest_text.min(cap))
     }
 
-    /// Fails if a line of `input_ids` has more than `most` positions, which `limit` puts in words.
+    /// Fails if a record other than a text has more than `most` positions, which `limit` puts in words.
     pub fn check_fits(&self, most: usize, limit: &str, help: &str) -> Result<(), Error> {
         let (positions, line) = self.longest_ids;
         if positions <= most {
@@ -229,13 +146,6 @@ impl Data {
         let [ids, positions, labels] = [ids, positions, labels].map(|all| Tensor::from_i32(&[rows, tokens], &all));
         Ok(MicroBatch { tensors: [ids?, positions?, labels?], targets })
     }
-}
-
-fn tokenizer(model: &Model) -> Result<Tokenizer, Error> {
-    model.tokenizer().map_err(|error| match Error::from(error) {
-        error if model.has_files() => error,
-        error => error.help(r#"give token ids as JSON Lines, such as {"input_ids": [1, 2, 3]}, or a model's folder"#),
-    })
 }
 
 #[cfg(test)]

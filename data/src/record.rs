@@ -1,113 +1,131 @@
-//! One line of JSON Lines.
+//! The forms of a record, which are those that TRL's `SFTTrainer` takes.
 
-use serde::Deserialize;
-use serde_json::Value;
-
+use serde_json::{Map, Value};
 use shardwright_base::Error;
+use shardwright_models::Conversation;
 
-use crate::IGNORED;
+use crate::fields::{Fields, brief};
+use crate::tokenized::{self, Sequence};
 
-const FORM: &str = r#"give one object a line, such as {"text": "..."} or {"input_ids": [1, 2, 3]}"#;
-/// transformers' label for a token that is not a target.
-const NO_TARGET: i64 = -100;
+/// A record has at least one of these.
+pub(crate) const CONTENT_FIELDS: [&str; 5] = ["input_ids", "text", "completion", "messages", "conversations"];
+pub(crate) const FORMS: &str = "a record needs `text`, `messages`, `prompt` and `completion`, or `input_ids`";
 
 pub(crate) enum Record {
+    Tokens(Vec<Sequence>),
     Text(String),
-    /// Each label is that of the token in the same place, as in transformers.
-    Tokens {
-        ids: Vec<u32>,
-        labels: Option<Vec<u32>>,
+    Completion {
+        prompt: String,
+        completion: String,
+    },
+    /// The first `prompt_messages` are not learnt.
+    Chat {
+        conversation: Conversation,
+        prompt_messages: usize,
     },
 }
 
-/// Other fields are passed over, and a null counts as absent.
-#[derive(Deserialize)]
-struct Fields {
-    text: Option<Value>,
-    input_ids: Option<Value>,
-    labels: Option<Value>,
-    attention_mask: Option<Value>,
-}
-
 impl Record {
-    pub(crate) fn parse(line: &str, vocabulary: usize) -> Result<Self, Error> {
-        let Fields { text, input_ids, labels, attention_mask } = fields(line)?;
-        let Some(ids) = input_ids else {
-            return match text {
-                Some(Value::String(text)) => Ok(Self::Text(text)),
-                Some(other) => Err(Error::bad(format!("`text` is {}, not a string", brief(&other))).help(FORM)),
-                None => Err(Error::bad("there is neither `text` nor `input_ids`").help(FORM)),
-            };
-        };
-        let ids = integers("input_ids", &ids)?;
-        let beside = |field: &str, value: Option<Value>| match value.map(|value| integers(field, &value)).transpose()? {
-            Some(list) if list.len() != ids.len() => {
-                let cause = format!("`{field}` has {} entries, and `input_ids` has {}", list.len(), ids.len());
-                Err(Error::bad(cause).help("give one for each token, in the same place and not shifted"))
-            }
-            list => Ok(list),
-        };
-        let labels = beside("labels", labels)?;
-        let real = beside("attention_mask", attention_mask)?.map_or(Ok(0..ids.len()), |mask| unpadded(&mask))?;
-        if real.len() < 2 {
-            return Err(Error::bad(format!("`input_ids` needs at least 2 tokens, and has {}", real.len()))
-                .help("remove the line: a token's target is the one after it"));
+    /// Takes out the fields that it uses. The first form that is there counts.
+    pub(crate) fn take(fields: &mut Fields, vocabulary: usize) -> Result<Self, Error> {
+        if let Some(ids) = fields.integers("input_ids")? {
+            return tokenized::sequences(&ids, fields, vocabulary).map(Self::Tokens);
         }
-        let token = |field: &str, id: i64| {
-            u32::try_from(id).ok().filter(|&id| (id as usize) < vocabulary).ok_or_else(|| {
-                Error::bad(format!("the token {id} in `{field}` is outside the vocabulary of {vocabulary}"))
-                    .help("tokenize with this model's tokenizer; only `labels` may hold -100")
-            })
-        };
-        let label = |&id: &i64| if id == NO_TARGET { Ok(IGNORED) } else { token("labels", id) };
-        Ok(Self::Tokens {
-            ids: ids[real.clone()].iter().map(|&id| token("input_ids", id)).collect::<Result<_, _>>()?,
-            labels: labels.map(|labels| labels[real].iter().map(label).collect()).transpose()?,
-        })
+        if let Some(text) = fields.take("text") {
+            return string("text", text).map(Self::Text);
+        }
+        if fields.has("prompt")
+            && let Some(completion) = fields.take("completion")
+        {
+            return Self::completion(fields, completion);
+        }
+        for name in ["messages", "conversations"] {
+            if let Some(listed) = fields.take(name) {
+                return Ok(Self::Chat {
+                    conversation: conversation(messages(name, listed)?, fields)?,
+                    prompt_messages: 0,
+                });
+            }
+        }
+        if fields.has("chosen") {
+            return Err(Error::bad("this is preference data, and only supervised training is supported")
+                .help("to learn the chosen answers, rename `chosen` to `completion`, or to `messages` if there is no `prompt`"));
+        }
+        Err(Error::bad("there is nothing here to train on")
+            .help(format!("{FORMS}; to train on a file as plain text, end its name in .txt")))
     }
 
-    /// Whether a line is meant as a record, be it a valid one or not.
-    pub(crate) fn is_meant(line: &str) -> bool {
-        let line = line.trim_start().trim_start_matches('[').trim_start();
-        line.starts_with('{') && ["\"text\"", "\"input_ids\""].iter().any(|field| line.contains(field))
+    fn completion(fields: &mut Fields, completion: Value) -> Result<Self, Error> {
+        if fields.take("label") == Some(Value::Bool(false)) {
+            return Err(Error::bad("`label` is false, so this completion is one to avoid")
+                .help("remove such records: only supervised training is supported"));
+        }
+        let prompt = fields.take("prompt").unwrap_or_default();
+        if !prompt.is_array() {
+            return Ok(Self::Completion {
+                prompt: string("prompt", prompt)?,
+                completion: string("completion", completion)?,
+            });
+        }
+        let mut all = messages("prompt", prompt)?;
+        let prompt_messages = all.len();
+        all.extend(messages("completion", completion)?);
+        Ok(Self::Chat { conversation: conversation(all, fields)?, prompt_messages })
     }
 }
 
-fn fields(line: &str) -> Result<Fields, Error> {
-    let line = line.trim_end();
-    if !line.trim_start().starts_with('{') {
-        let help = format!("{FORM}; `jq -c '.[]'` converts a JSON array, and plain text belongs in a .txt file");
-        return Err(Error::bad("this is not a JSON object").help(help));
+fn string(name: &str, value: Value) -> Result<String, Error> {
+    match value {
+        Value::String(text) => Ok(text),
+        other => Err(Error::bad(format!("`{name}` is {}, not a string", brief(&other))).help(FORMS)),
     }
-    serde_json::from_str(line).map_err(|error| {
-        let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        Error::bad(format!("this is not valid JSON: {cause}")).help(FORM)
-    })
 }
 
-fn integers(field: &str, value: &Value) -> Result<Vec<i64>, Error> {
-    let wrong = |what: &str, value| {
-        Error::bad(format!("`{field}` {what} {}", brief(value))).help("give a flat list of whole numbers")
+fn conversation(messages: Vec<Value>, fields: &mut Fields) -> Result<Conversation, Error> {
+    // Schemas differ in shape, so tables often hold them as text.
+    let tools = match fields.take("tools") {
+        Some(Value::String(text)) => serde_json::from_str(&text),
+        other => serde_json::from_value::<Option<Vec<Value>>>(other.unwrap_or_default()),
     };
-    // A column that has passed through floats is written as 12.0.
-    let whole = |item: &Value| item.as_i64().or(item.as_f64().filter(|x| x.fract() == 0.0).map(|x| x as i64));
-    let items = value.as_array().ok_or_else(|| wrong("is", value))?;
-    items.iter().map(|item| whole(item).ok_or_else(|| wrong("holds", item))).collect()
+    let tools = tools
+        .map_err(|error| Error::bad(format!("`tools` is not a list: {error}")).help("give a list of JSON schemas"))?;
+    let variables = match fields.take("chat_template_kwargs") {
+        None => Map::new(),
+        Some(Value::Object(variables)) => variables,
+        Some(other) => {
+            return Err(Error::bad(format!("`chat_template_kwargs` is {}", brief(&other)))
+                .help(r#"give an object, such as {"enable_thinking": false}"#));
+        }
+    };
+    Ok(Conversation { messages, tools: tools.unwrap_or_default(), variables })
 }
 
-/// The tokens between the padding on either side.
-fn unpadded(mask: &[i64]) -> Result<std::ops::Range<usize>, Error> {
-    let start = mask.iter().take_while(|&&bit| bit == 0).count();
-    let end = start + mask[start..].iter().take_while(|&&bit| bit == 1).count();
-    if mask[end..].iter().any(|&bit| bit != 0) {
-        return Err(Error::bad("`attention_mask` is not one run of ones between zeros")
-            .help("only padding can be masked; use `labels` of -100 to leave tokens out of the loss"));
+fn messages(name: &str, listed: Value) -> Result<Vec<Value>, Error> {
+    let wrong = |what: &str, value: &Value| {
+        Error::bad(format!("`{name}` {what} {}", brief(value)))
+            .help(r#"give a list of messages of text, such as [{"role": "user", "content": "..."}]"#)
+    };
+    let items = listed.as_array().filter(|items| !items.is_empty()).ok_or_else(|| wrong("is", &listed))?;
+    items.iter().map(|item| message(item).ok_or_else(|| wrong("holds", item))).collect()
+}
+
+/// A message under the names that templates read, or none if it is not one of text. ShareGPT has names of its own.
+fn message(given: &Value) -> Option<Value> {
+    let mut message = Map::new();
+    for (name, value) in given.as_object()?.iter().filter(|(_, value)| !value.is_null()) {
+        let (name, value) = match (name.as_str(), value.as_str()) {
+            ("from", Some("human")) => ("role", "user".into()),
+            ("from", Some("gpt")) => ("role", "assistant".into()),
+            ("from", _) => ("role", value.clone()),
+            ("value", _) => ("content", value.clone()),
+            (name, _) => (name, value.clone()),
+        };
+        message.insert(name.to_owned(), value);
     }
-    Ok(start..end)
-}
-
-fn brief(value: &Value) -> String {
-    let text = value.to_string();
-    let shown = text.floor_char_boundary(30);
-    format!("{}{}", &text[..shown], if shown < text.len() { "..." } else { "" })
+    let is_text = match message.get("content") {
+        Some(Value::Array(parts)) => parts.iter().all(|part| part["text"].is_string()),
+        Some(content) => content.is_string(),
+        None => message.contains_key("tool_calls"),
+    };
+    (is_text && message.get("role")?.is_string()).then_some(message.into())
 }

@@ -1,8 +1,12 @@
 use std::fs;
+use std::io::Write;
 
+use serde_json::{Value, json};
 use shardwright_models::Progress;
 
 use super::*;
+use crate::json::MAX_RECORD_BYTES;
+use crate::lines::PIECE_BYTES;
 
 /// A number that looks random, from a counter.
 fn scrambled(counter: u64) -> usize {
@@ -86,15 +90,97 @@ fn a_text_with_no_target_is_passed_over_with_a_note() {
     let data = read("a.jsonl", "{\"text\": \"one\"}\n{\"text\": \"\"}\n{\"text\": \"\"}").unwrap();
     assert_eq!(data.ends.len(), 1);
     assert!(
-        data.note()
-            .unwrap()
-            .ends_with("line 2: the text has no token to predict, and is passed over (2 such lines in all)")
+        data.notes()[1]
+            .ends_with("line 2: the text has no token to predict, and is passed over (2 such records in all)")
     );
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packed.write_all(bytes).unwrap();
+    packed.finish().unwrap()
+}
+
+fn turn(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn digest(records: &[Value]) -> String {
+    read("a.json", Value::from(records).to_string()).unwrap().digest()
+}
+
+#[test]
+fn every_form_of_record_is_the_same_in_every_kind_of_file() {
+    let records = [
+        json!({"messages": [turn("user", "é 🙂"), turn("assistant", "two")]}),
+        json!({"prompt": "one\n", "completion": "two"}),
+        json!({"prompt": [turn("user", "one")], "completion": [turn("assistant", "two")]}),
+        json!({"text": "one two"}),
+        json!({"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}),
+    ];
+    let lines: Vec<String> = records.iter().map(Value::to_string).collect();
+    let array = Value::from(&records[..]);
+    let expected = digest(&records);
+    for text in
+        [lines.join("\n"), format!("\n\n{}\n\n", lines.join("\n \n")), format!("{array}"), format!("\n{array:#}\n")]
+    {
+        let wide: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let narrow = [text.replace('\n', "\r\n"), text.replace('\n', "\r"), format!("\u{feff}{text}"), text];
+        for bytes in narrow.map(String::into_bytes).into_iter().chain([wide]) {
+            // Tools that pack in parallel write one member after another.
+            let (first, second) = bytes.split_at(9);
+            let packed = [gzip(first), gzip(second)].concat();
+            for (name, bytes) in [("a.JSONL", &bytes), ("train", &bytes), ("a.json.gz", &packed), ("a.gz", &packed)] {
+                assert_eq!(read(name, bytes).unwrap().digest(), expected, "{name}: {bytes:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn masks_and_packing_are_the_labels_and_sequences_that_they_stand_for() {
+    let masked = json!({"input_ids": [1, 2, 3, 4], "completion_mask": [0, 0, 1, 1], "assistant_masks": [true, true, true, false]});
+    assert_eq!(digest(&[masked]), digest(&[json!({"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, -100]})]));
+    let apart = digest(&[json!({"input_ids": [1, 2, 3]}), json!({"input_ids": [4, 5]})]);
+    assert_eq!(digest(&[json!({"input_ids": [1, 2, 3, 4, 5], "seq_lengths": [3, 2]})]), apart);
+    let padded = json!({"input_ids": [0, 1, 2, 3, 4, 5], "position_ids": [1, 0, 1, 2, 0, 1], "attention_mask": [0, 1, 1, 1, 1, 1]});
+    assert_eq!(digest(&[padded]), apart);
+}
+
+#[test]
+fn a_completion_alone_is_learnt_with_its_end_token() {
+    let tokenizer = model().tokenizer().unwrap();
+    let end = tokenizer.end_text().unwrap();
+    for completion in ["two".to_owned(), format!("two{end}")] {
+        let data = read("a.jsonl", json!({"prompt": "one\n", "completion": completion}).to_string()).unwrap();
+        let learnt: Vec<u32> = data.labels.iter().copied().filter(|&label| label != IGNORED).collect();
+        assert_eq!(tokenizer.decode(&learnt).unwrap(), format!("two{end}"));
+    }
+}
+
+#[test]
+fn sharegpt_is_a_conversation_and_unused_fields_are_named() {
+    let shared = json!({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b", "name": null}], "id": 1});
+    let data = read("a.jsonl", shared.to_string()).unwrap();
+    assert_eq!(data.digest(), digest(&[json!({"messages": [turn("user", "a"), turn("assistant", "b")]})]));
+    assert_eq!(data.notes(), ["these fields of the data have no effect: `id`"]);
+}
+
+#[test]
+fn what_a_refusal_advises_works() {
+    let unknown = r#"{"question": "one", "answer": "two"}"#;
+    assert!(read("train", unknown).err().unwrap().contains("end its name in .txt"));
+    assert_eq!(read("train.txt", unknown).unwrap().ids, model().tokenizer().unwrap().encode(unknown).unwrap());
+    assert!(read("a.txt", gzip(b"one two")).err().unwrap().contains("end its name in .gz"));
+    assert_eq!(read("a.txt.gz", gzip(b"one two")).unwrap().digest(), read("a.txt", "one two").unwrap().digest());
+    let pair = r#"{"prompt": "one", "chosen": " two", "rejected": " six"}"#;
+    assert!(read("a.jsonl", pair).err().unwrap().contains("rename `chosen` to `completion`"));
+    assert!(read("a.jsonl", pair.replace("chosen", "completion")).unwrap().notes()[0].ends_with("`rejected`"));
 }
 
 #[test]
 fn bad_data_is_refused_with_its_line() {
-    let third: [&[u8]; 15] = [
+    let third: [&[u8]; 23] = [
         br#"{"input_ids": [1, 2"#,
         br#"{"input_ids": [1, 307]}"#,
         br#"{"input_ids": [1, -100]}"#,
@@ -105,7 +191,15 @@ fn bad_data_is_refused_with_its_line() {
         br#"{"input_ids": [1, 2], "labels": [2]}"#,
         br#"{"input_ids": [1, 2], "labels": [1, -1]}"#,
         br#"{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}"#,
+        br#"{"input_ids": [1, 2], "completion_mask": [0, 2]}"#,
+        br#"{"input_ids": [1, 2], "seq_lengths": [3]}"#,
+        br#"{"input_ids": [1, 2], "position_ids": [0, 2]}"#,
         br#"{"messages": []}"#,
+        br#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#,
+        br#"{"messages": [{"role": "user", "content": "a"}], "tools": "{"}"#,
+        br#"{"prompt": "a", "completion": "b", "label": false}"#,
+        br#"{"prompt": [{"role": "user", "content": "a"}], "completion": "b"}"#,
+        br#"{"prompt": "a"}"#,
         br#"{"text": 7}"#,
         br#"["text"]"#,
         b"{\"text\": \"caf\xe9\"}",
@@ -117,6 +211,13 @@ fn bad_data_is_refused_with_its_line() {
         read("blank.jsonl", "\n \n"),
         read("latin.txt", b"one\ntwo\ncaf\xe9\n"),
         read("masked.jsonl", r#"{"input_ids": [1, 2], "labels": [1, -100]}"#),
+        read("pointer", "version https://git-lfs.github.com/spec/v1\n"),
+        read("table", b"PAR1\x15\0"),
+        read("table.csv", "text\none two\n"),
+        read("cut.txt.gz", &gzip(b"one two")[..20]),
+        read("array.json", r#"[{"text": "one two"}, {"text": 7}]"#),
+        read("cut.json", "[{\"text\": \"one two\"},\n{\"te"),
+        read("long.json", format!(r#"[{{"text": "{}"}}]"#, " ".repeat(MAX_RECORD_BYTES + 2 * PIECE_BYTES))),
         read("long.jsonl", format!(r#"{{"text": "{}"}}"#, " ".repeat(MAX_RECORD_BYTES))),
     ];
     let errors: Vec<String> = lines.into_iter().chain(files).map(|outcome| outcome.err().unwrap()).collect();

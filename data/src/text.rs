@@ -38,20 +38,20 @@ impl<'a> Encoder<'a> {
         let before = if self.context.is_empty() { Vec::new() } else { self.tokenizer.encode(&self.context)? };
         self.context.push_str(piece);
         let after = self.tokenizer.encode(&self.context)?;
-        let same = common(&before, &after);
+        let same = common_prefix(&before, &after);
         if ids.ends_with(&before[same..]) {
             ids.truncate(ids.len() - (before.len() - same));
             ids.extend(&after[same..]);
         } else {
             // The cut is inside a word longer than the context, so it ends a token there.
             let alone = self.tokenizer.encode(piece)?;
-            ids.extend(&alone[common(&self.tokenizer.encode("")?, &alone)..]);
+            ids.extend(&alone[common_prefix(&self.tokenizer.encode("")?, &alone)..]);
         }
         self.context.drain(..self.context.floor_char_boundary(self.context.len().saturating_sub(CONTEXT_BYTES)));
         Ok(())
     }
 }
 
-fn common(a: &[u32], b: &[u32]) -> usize {
+pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
