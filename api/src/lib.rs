@@ -19,6 +19,7 @@
 
 mod calibrate;
 mod clusters;
+mod damage;
 mod device;
 mod generate;
 mod inputs;

@@ -11,6 +11,7 @@ use shardwright_planner::{GenerationSizes, Planned, TrainingSizes, Workload};
 use shardwright_report::report;
 use shardwright_search::{Candidate, Limits};
 
+use crate::damage::damaged_weight;
 use crate::job::check_room;
 use crate::plan::plan_stored;
 use crate::seeded::{mix, seeded_inputs};
@@ -78,6 +79,12 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     let (ours, theirs) = (run(&sharded)?, run(&whole)?);
 
     let is_language = planned.task.workload.generates_or_trains();
+    let is_broken = |value: &f32| value.is_nan() || (is_language && value.is_infinite());
+    if theirs.iter().any(is_broken)
+        && let Some(error) = damaged_weight(&planned.graph, weights)
+    {
+        return Err(error);
+    }
     // A network may well give infinities, as masked scores are.
     let distance = |a: f32, b: f32| if a == b && !is_language { 0.0 } else { (a - b).abs() };
     let error = |(&a, &b): (&f32, &f32)| Some(distance(a, b)).filter(|error| error.is_finite()).unwrap_or(f32::MAX);

@@ -96,7 +96,7 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
 pub(crate) fn open(planning: &Planning) -> Result<(Model, Options), Failure> {
     partition::refuse(&planning.model)?;
     let mut options = planning.options()?;
-    let model = Model::open(&planning.model, progress::downloads()).map_err(shardwright::Error::from)?;
+    let model = progress::open_model(&planning.model)?;
     options.progress = progress::search();
     Ok((model, options))
 }
@@ -118,6 +118,7 @@ fn generate(planning: &Planning, generation: &Generation, json: bool) -> Result<
     };
     written?;
     if json {
+        progress::show_notes(&generated.notes);
         return Ok(print(&format!("{}\n", json!(generated)))?);
     }
     let others = generated.sequences.iter().enumerate().skip(1);
@@ -125,6 +126,7 @@ fn generate(planning: &Planning, generation: &Generation, json: bool) -> Result<
         &(others.map(|(index, other)| format!("\n\n[prompt {}]\n{}", index + 1, other.text)).collect::<String>()
             + "\n"),
     )?;
+    progress::show_notes(&generated.notes);
     let (prefill, decode) =
         (format_seconds(generated.prefill_seconds), format_seconds(generated.decode_seconds_per_token));
     log(&format!(

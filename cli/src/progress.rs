@@ -79,3 +79,16 @@ pub(crate) fn training(last: u64) -> impl FnMut(TrainEvent<'_>) {
         }
     }
 }
+
+/// Opens a model, and shows its downloads and its notes.
+pub(crate) fn open_model(name: &str) -> Result<shardwright::Model, shardwright::Error> {
+    let model = shardwright::Model::open(name, downloads())?;
+    show_notes(model.notes());
+    Ok(model)
+}
+
+pub(crate) fn show_notes(notes: &[String]) {
+    for note in notes {
+        crate::log(&format!("note: {note}"));
+    }
+}

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardwright::{Model, TrainSettings, TrainStep, format_seconds};
+use shardwright::{TrainSettings, TrainStep, format_seconds};
 
 use crate::planning::{Planning, positive};
 use crate::{Failure, progress};
@@ -56,7 +56,7 @@ impl Train {
 
         let mut options = self.planning.training_options()?;
         crate::partition::refuse(&self.planning.model)?;
-        let model = Model::open(&self.planning.model, progress::downloads()).map_err(shardwright::Error::from)?;
+        let model = progress::open_model(&self.planning.model)?;
         options.progress = progress::search();
         let trained = shardwright::train(&model, &options, &settings, progress::training(settings.steps))?;
         let text = summary(&trained.steps).unwrap_or_else(|| format!("all {} steps were done already", self.steps));

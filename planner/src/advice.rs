@@ -112,10 +112,9 @@ impl Planner<'_> {
         let help = match (raise, grow) {
             (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
             (raise, grow) => raise.or(grow).unwrap_or_else(|| {
-                format!(
-                    "use more or larger devices{}",
-                    if flag == "--memory" { ", or a smaller batch or length" } else { "" }
-                )
+                let whatever_the_batch = smallest.parameters + smallest.gradients + smallest.optimizer;
+                let can_shrink = flag == "--memory" && whatever_the_batch < *memory;
+                format!("use more or larger devices{}", if can_shrink { ", or a smaller batch or length" } else { "" })
             }),
         };
         let help =

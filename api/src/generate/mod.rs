@@ -14,6 +14,7 @@ use shardwright_planner::{GenerationSizes, Planned};
 use shardwright_report::report;
 
 pub use self::generator::Generator;
+use crate::damage::damaged_weight;
 use crate::plan::{common_plan, plan_stored};
 use crate::{Error, Options, Report};
 
@@ -71,6 +72,8 @@ pub struct Generated {
     pub prefill_seconds: f64,
     /// The measured mean seconds of a decode step, or 0 if there was none.
     pub decode_seconds_per_token: f64,
+    /// The settings in the model's files with which transformers would have generated otherwise.
+    pub notes: Vec<String>,
     /// The plan that ran.
     pub plan: Report,
 }
@@ -117,6 +120,7 @@ pub(crate) struct Prompts {
     longest: usize,
     tokenizer: Tokenizer,
     ends: Vec<u32>,
+    notes: Vec<String>,
 }
 
 impl Prompts {
@@ -127,7 +131,8 @@ impl Prompts {
         let longest = ids.iter().map(Vec::len).max().filter(|_| !ids.iter().any(Vec::is_empty));
         let longest = longest.ok_or_else(|| Error::bad("a prompt is empty").help("give each --prompt some text"))?;
         let ends = if generation.ignore_eos { Vec::new() } else { model.end_tokens()? };
-        Ok(Self { ids, longest, tokenizer, ends })
+        let notes = tokenizer.note().into_iter().chain(model.generation_note()?).collect();
+        Ok(Self { ids, longest, tokenizer, ends, notes })
     }
 
     /// The number of tokens to generate, if they fit. `verb` is the command that sets the sizes.
@@ -151,7 +156,7 @@ impl Prompts {
 pub(crate) fn continue_prompts(
     planned: &Planned,
     weights: &dyn Weights,
-    Prompts { ids: prompts, tokenizer, ends, .. }: &Prompts,
+    Prompts { ids: prompts, tokenizer, ends, notes, .. }: &Prompts,
     steps: usize,
     &Generation { temperature, seed, .. }: &Generation,
     mut on_text: impl FnMut(usize, &str),
@@ -167,7 +172,8 @@ pub(crate) fn continue_prompts(
         let logits = if seconds.is_empty() { generator.prefill(prompts)? } else { generator.decode(&tokens)? };
         let rows = logits.chunks((logits.len() / prompts.len()).max(1));
         for ((token, logits), random) in tokens.iter_mut().zip(rows).zip(&mut random) {
-            *token = choose(logits, temperature, random)?;
+            let chosen = choose(logits, temperature, random);
+            *token = chosen.map_err(|error| damaged_weight(&planned.graph, weights).unwrap_or(error))?;
         }
         seconds.push(start.elapsed().as_secs_f64());
         for (row, (slot, &token)) in streams.iter_mut().zip(&tokens).enumerate() {
@@ -186,6 +192,7 @@ pub(crate) fn continue_prompts(
         sequences,
         prefill_seconds: seconds.first().copied().unwrap_or(0.0),
         decode_seconds_per_token: decoding.iter().fold(0.0, |sum, step| sum + step) / decoding.len().max(1) as f64,
+        notes: notes.clone(),
         plan: report(planned)?,
     })
 }
@@ -203,7 +210,7 @@ fn choose(logits: &[f32], temperature: f32, random: &mut ChaCha8Rng) -> Result<u
     });
     if !top.is_finite() {
         return Err(Error::failed("the model's logits are not finite")
-            .help("the weights may be damaged, or may overflow a 16-bit --dtype"));
+            .help("the activations may overflow a 16-bit type: try --dtype f32"));
     }
     if temperature == 0.0 {
         return Ok(likeliest as u32);

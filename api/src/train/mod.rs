@@ -1,5 +1,6 @@
 //! The `train` workflow: data in; losses, checkpoints and a trained model out.
 
+mod divergence;
 mod ranks;
 mod settings;
 mod sizes;
@@ -19,6 +20,7 @@ use shardwright_store::read_whole;
 
 use self::ranks::Ranks;
 pub use self::settings::TrainSettings;
+use crate::damage::damaged_weight;
 use crate::plan::{common_plan, plan_stored};
 use crate::{Error, Options, Report, SeededWeights, format_bytes};
 
@@ -104,7 +106,7 @@ pub fn train(
     let stored = settings.resume.as_deref().map(Stored::open).transpose()?;
     let mut run = starting_point(model, settings, stored.as_ref())?;
     let data = settings.data.as_deref().map(|path| read(path, model, &mut on_event)).transpose()?;
-    let mut notes = Vec::from_iter(data.as_ref().and_then(Data::note));
+    let mut notes = data.as_ref().map(Data::notes).unwrap_or_default();
     let digest = data.as_ref().map_or_else(|| run.data_digest.clone(), Data::digest);
     together::agree("training data", &digest)?;
     let same_data = digest == run.data_digest;
@@ -155,7 +157,10 @@ pub fn train(
             let (loss, grad_norm, seconds) = (outcome.loss, outcome.grad_norm, start.elapsed().as_secs_f64());
             let skipped = outcome.skipped && workload.dtype == DType::F16;
             let step = TrainStep { step: run.steps, loss, grad_norm, skipped, tokens, seconds };
-            step.check()?;
+            // Before the first update, the weights are still those that were loaded.
+            let loaded = checkpoint.as_ref().filter(|_| run.updates <= u64::from(!outcome.skipped));
+            let blame = |error| loaded.and_then(|weights| damaged_weight(&planned.graph, weights)).unwrap_or(error);
+            divergence::check(&trained.steps, &step, run.loss_scale, run.steps == settings.steps).map_err(blame)?;
             on_event(TrainEvent::Step(&step));
             trained.steps.push(step);
         }
@@ -168,6 +173,11 @@ pub fn train(
         if last {
             break;
         }
+    }
+    if !trained.steps.is_empty() && trained.steps.iter().all(|step| step.skipped) {
+        on_event(TrainEvent::Note(
+            "f16 overflowed in every step, so no weight has changed: train for more steps, or use --dtype bf16",
+        ));
     }
     if let Some(exporter) = exporter {
         match (&ranks, &stored) {
@@ -208,16 +218,4 @@ fn read(path: &Path, model: &Model, on_event: &mut impl FnMut(TrainEvent<'_>)) -
         on_event(TrainEvent::Note(&format!("reading all {size} of {shown} before the first step")));
     }
     Data::read(path, model)
-}
-
-impl TrainStep {
-    fn check(&self) -> Result<(), Error> {
-        let Self { step, loss, grad_norm, skipped, .. } = *self;
-        if skipped || loss.is_finite() && grad_norm.is_finite() {
-            return Ok(());
-        }
-        let cause =
-            format!("training diverged at step {step}: the loss is {loss}, and the gradients' norm {grad_norm}");
-        Err(Error::failed(cause).help("lower --lr, or add --clip 1; nothing of this step was saved"))
-    }
 }

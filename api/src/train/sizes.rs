@@ -22,7 +22,11 @@ pub(super) fn options(
     same_data: bool,
 ) -> Result<Options, Error> {
     if let Some(data) = data {
-        data.check_fits(model.max_positions(), &format!("{} has", model.name()), "split the line, or give its `text`")?;
+        data.check_fits(
+            model.max_positions(),
+            &format!("{} has", model.name()),
+            "shorten the record, or give it as `text`, which is cut to fit",
+        )?;
     }
     let mut sized = options.clone();
     let (train, run) = (sized.train.get_or_insert_default(), stored.map(Stored::run));

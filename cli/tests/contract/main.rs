@@ -1,5 +1,6 @@
 //! The command's contract, through the binary: what it prints where, and its exit status.
 
+mod advice;
 mod explain;
 mod exports;
 mod hints;

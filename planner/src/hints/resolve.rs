@@ -193,6 +193,7 @@ impl Resolved<'_> {
                 let mut earlier = claims[place].pins.iter().filter(|earlier| earlier.value == pin.value);
                 let meets = &mut |layout: &Layout, demand: &Demand| rules.meets(layout, demand, ty, mesh);
                 if earlier.any(|earlier| contradict(earlier, pin, meets)) {
+                    self.free_partners(place);
                     self.remove(place, source);
                 } else if claims[place].pins == pins && claims[place].source.is_some() {
                     // Nothing is lost, so there is nothing to say, except of what depended on it.
@@ -202,6 +203,23 @@ impl Resolved<'_> {
             }
             places.retain(|&place| !self.claims[place].pins.is_empty());
             self.by_value.insert(pin.value, places);
+        }
+    }
+
+    /// A recipe lays out a bias to suit its weight. So where it loses one of an op's parameters, it gives up the others.
+    fn free_partners(&mut self, place: usize) {
+        let Claim { source: None, pins, .. } = &self.claims[place] else { return };
+        let (graph, lost, along) = (self.bound.graph, pins[0].value, axis(&pins[0].demand));
+        let is_parameter = |value: &ValueId| *graph.node(*value).op() == Op::Parameter;
+        if !is_parameter(&lost) {
+            return;
+        }
+        let operands = graph.users(lost).flat_map(|(user, _)| graph.node(user).operands().iter().copied());
+        for partner in operands.filter(|value| *value != lost && is_parameter(value)) {
+            for &other in self.by_value.get(&partner).into_iter().flatten() {
+                let claim = &mut self.claims[other];
+                claim.pins.retain(|pin| claim.source.is_some() || axis(&pin.demand) != along);
+            }
         }
     }
 

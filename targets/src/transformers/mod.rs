@@ -8,33 +8,39 @@ use crate::PlanView;
 use crate::torch::{Applied, Lies, Site, Split, Styled};
 
 pub(crate) fn tp_plan(planned: &PlanView<'_>) -> Result<String, Error> {
-    let refuse =
-        |why: String, help: &str| Err(Error::bad(format!("a `tp_plan` cannot express this plan: {why}")).help(help));
     let (mesh, applied) = (planned.program.mesh(), Applied::new(planned.clone()));
+    let cannot = |why: &str| Error::bad(format!("a `tp_plan` cannot express this plan: {why}"));
     if planned.graph.sizes().is_empty() || planned.sizes.is_none() {
-        return refuse("it is not for a transformers language model".into(), "export it to torch or jax");
+        return Err(cannot("it is not for a transformers language model").help("export it to torch or jax"));
     }
-    if planned.plan.training.is_some() {
-        let why = "it trains, and a `tp_plan` says nothing of gradients, optimizer state or recompute";
-        return refuse(why.into(), "export it to torch, or plan without --train");
+    // Whatever is in the way, the one piece of advice removes all that could be.
+    let trains = planned.plan.training.is_some();
+    let help = format!(
+        "plan again with `--target torch --mesh tp={} --recipe tp`{}; or plan with --target torch, and export to torch",
+        mesh.ranks().max(2),
+        if trains { " and no flags of training" } else { "" }
+    );
+    let refuse = |why: String| Err(cannot(&why).help(&help));
+    if trains {
+        return refuse("it trains, and a `tp_plan` says nothing of gradients, optimizer state or recompute".into());
     }
     if mesh.ranks() == 1 || !mesh.axis("tp").is_ok_and(|axis| axis.size() == mesh.ranks()) {
-        let help = format!("export it to torch, or plan with --mesh tp={}", mesh.ranks().max(2));
-        return refuse(format!("the mesh is {mesh}, and all its ranks must be on the axis `tp`"), &help);
+        return refuse(format!("the mesh is {mesh}, and all its ranks must be on the axis `tp`"));
     }
+    let applied = applied.map_err(|error| error.help(&help))?;
     // The model's own plan fills in any module that is left out, so those that stay whole are listed too.
     let mut entries = Map::new();
-    for (path, style) in applied?.styles() {
+    for (path, style) in applied.styles() {
         let name = match name(style) {
             Some("") => continue,
             Some(name) => name,
-            None => return refuse(format!("it has no style for what `{path}` does"), "export it to torch"),
+            None => return refuse(format!("it has no style for what `{path}` does")),
         };
         let pattern = layer_of(path).map_or(path.to_owned(), |(before, _, after)| format!("{before}*{after}"));
         if let Some(other) = entries.insert(pattern.clone(), name.into()).filter(|other| other != name) {
             let why =
                 format!("`{pattern}` is {other} in one layer and \"{name}\" in another, and all layers must agree");
-            return refuse(why, "export it to torch, or plan with --recipe tp or a --style for that pattern");
+            return refuse(why);
         }
     }
     Ok(format!("{:#}\n", Value::Object(entries)))

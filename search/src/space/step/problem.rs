@@ -68,7 +68,7 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
             let meets = |option: &StepOption| forward.masks[base].1[option.judged] && (!marked || binds(option));
             let mut allowed: Vec<bool> = step.menus[menu].options.iter().map(meets).collect();
             if let Some(zero) = zero {
-                hold_to(zero, &step.menus[menu], &mut allowed, space.restriction.is_some());
+                hold_to(zero, &step.menus[menu], &mut allowed, space.restriction.is_some(), marked);
             }
             if !allowed.contains(&true) {
                 let (what, mesh) = (space.graph.describe(space.variables[variable].value), forward.mesh);
@@ -132,7 +132,7 @@ impl<'s, 'a> PinnedStep<'s, 'a> {
 /// Rules out the options of a weight that are not at the stage, or not split along every axis that must carry it. A
 /// weight that cannot be split along an axis, because it is read split there or is too small, need not be. Pins that leave it no
 /// such option win, unless it `must` hold.
-fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool], must: bool) {
+fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool], must: bool, is_marked: bool) {
     let carriers = if zero.stage == 0 { 0 } else { zero.axis.map_or(usize::MAX, |axis| 1 << axis.index()) };
     let carried =
         |option: &StepOption| option.weight.as_ref().map_or(0, |weight| (weight.spread & carriers).count_ones());
@@ -142,7 +142,12 @@ fn hold_to(zero: ZeroPin, menu: &StepMenu, allowed: &mut [bool], must: bool) {
     }
     let holds = |option: &StepOption| {
         let at_stage = option.weight.as_ref().is_none_or(|weight| weight.spread == 0 || weight.stage() == zero.stage);
-        at_stage && carried(option) == most[&option.base]
+        // Ops read a weight whole along the axis of stage 0, so one that a mark splits there has to be gathered.
+        let is_gathered =
+            option.weight.as_ref().zip(zero.axis).is_some_and(|(weight, axis)| {
+                zero.stage == 0 && weight.stage() == 3 && weight.spread == 1 << axis.index()
+            });
+        (at_stage && carried(option) == most[&option.base]) || (is_gathered && is_marked && !must)
     };
     // Judged among the options that could carry it, if any could: ops may have to read the weight whole.
     let left = || menu.options.iter().zip(&*allowed).filter(|pair| *pair.1).map(|pair| pair.0);
