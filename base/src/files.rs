@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
+use crate::signals::Deferral;
 use crate::units::format_bytes;
 use crate::{Error, Result, ensure};
 
@@ -58,7 +59,7 @@ pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Replaces a file in one step, so that an interruption leaves the old one whole.
+/// Replaces a file in one step, so that a failure leaves the old one whole. A signal such as Ctrl-C waits until it is done.
 pub fn write_whole(path: &Path, text: &str) -> Result<(), Error> {
     replace(path, |file| file.write_all(text.as_bytes()))
 }
@@ -74,6 +75,7 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> R
         let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         fs::metadata(folder)?;
+        let _deferral = Deferral::begin();
         // Made as any new file is, since a temporary file's own permissions would hide it from other users.
         let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
         existing.into_iter().try_for_each(|metadata| file.as_file().set_permissions(metadata.permissions()))?;

@@ -7,6 +7,7 @@ mod error;
 pub mod files;
 pub mod folder;
 pub mod parallel;
+pub mod signals;
 pub mod units;
 
 pub use error::{Error, ErrorKind, Result};

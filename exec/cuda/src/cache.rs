@@ -4,11 +4,12 @@
 //! the cubin. The disk only saves time: whatever goes wrong with it, the kernels are compiled anew.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{env, fs, thread};
 
+use shardwright_base::files;
 use shardwright_ir::Error;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
@@ -70,10 +71,8 @@ fn kept(folder: Option<&Path>, name: &str, make: impl FnOnce() -> Result<Vec<u8>
     }
     let cubin = make()?;
     // Other processes, on other hosts too, may be writing the same entry.
-    let partial = folder.join(format!("{name}.{:016x}", RandomState::new().hash_one(std::process::id())));
-    let written = fs::create_dir_all(folder).and_then(|()| fs::write(&partial, [&header(&cubin), &cubin[..]].concat()));
-    if written.and_then(|()| fs::rename(&partial, folder.join(name))).is_err() {
-        let _ = fs::remove_file(partial);
+    if fs::create_dir_all(folder).is_ok() {
+        let _ = files::replace(&folder.join(name), |file| file.write_all(&[&header(&cubin), &cubin[..]].concat()));
     }
     Ok(cubin)
 }
