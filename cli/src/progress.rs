@@ -9,6 +9,8 @@ use shardwright::{Progress, SearchProgress, TrainEvent, TrainStep, format_bytes}
 
 /// A search that ends sooner than this shows no bar.
 const QUIET: Duration = Duration::from_millis(300);
+/// A wait between two tries of a download is told of if it has this many seconds.
+const LONG_WAIT: u32 = 3;
 
 fn bar(total: u64, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -19,7 +21,7 @@ fn bar(total: u64, template: &str) -> ProgressBar {
 /// A bar for each file that is downloaded; in a log, a line.
 pub(crate) fn downloads() -> Progress {
     let current = Mutex::new(None::<ProgressBar>);
-    Progress::new(move |file, done, total| {
+    let progress = Progress::new(move |file, done, total| {
         crate::job::keep_alive();
         let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
         current.take_if(|bar| bar.message() != file);
@@ -31,6 +33,12 @@ pub(crate) fn downloads() -> Progress {
         };
         current.get_or_insert_with(start).set_position(done);
         current.take_if(|_| done == total);
+    });
+    progress.with_waits(|waited, seconds| {
+        crate::job::keep_alive();
+        if waited == 0 && seconds >= LONG_WAIT {
+            crate::log(&format!("the server is busy, or limits the rate of requests: trying again in {seconds} s"));
+        }
     })
 }
 

@@ -9,9 +9,17 @@
 //! ```
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde_json::Value;
+use shardwright_base::files::read_model_text;
+use shardwright_base::signals::Deferral;
 
 pub(super) struct Cache {
     pub(super) folder: PathBuf,
@@ -68,7 +76,7 @@ impl Cache {
         replace(&self.marker(commit, name), |path| fs::write(path, ""))
     }
 
-    /// Waits for the sole right to write a blob, which lasts until the file is dropped or the process ends.
+    /// Waits for its turn to download a blob, which lasts until the file is dropped or the process ends.
     ///
     /// It gives up, and returns none, as soon as `keep_waiting` says no.
     pub(super) fn lock(&self, hash: &str, mut keep_waiting: impl FnMut() -> bool) -> io::Result<Option<File>> {
@@ -76,7 +84,7 @@ impl Cache {
         fs::create_dir_all(self.folder.join("blobs"))?;
         let file =
             File::options().create(true).append(true).read(true).open(self.locks.join(format!("{hash}.lock")))?;
-        // Some cluster file systems have no locks. The hash check still keeps a jumbled blob out of the cache.
+        // Some cluster file systems have no locks. Processes then download a blob side by side, each into its own file.
         while let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
             if !keep_waiting() {
                 return Ok(None);
@@ -106,20 +114,16 @@ pub(super) fn is_commit(text: &str) -> bool {
 
 /// Makes a file under another name and renames it, so that no reader sees it half-written.
 fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    static COUNT: AtomicUsize = AtomicUsize::new(0);
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let unique = format!("{}-{}.tmp", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-    let temporary = path.with_added_extension(unique);
+    let _deferral = Deferral::begin();
+    let temporary = path.with_added_extension(format!("{}.tmp", unique_name()));
     let made = make(&temporary).and_then(|()| fs::rename(&temporary, path));
     // Renaming one hard link over another to the same file succeeds, and leaves both.
     _ = fs::remove_file(&temporary);
     made
 }
 
-#[cfg(unix)]
-use std::os::unix::fs::symlink;
-#[cfg(windows)]
-use std::os::windows::fs::symlink_file as symlink;
-
-use serde_json::Value;
-use shardwright_base::files::read_model_text;
+/// A name that no other process picks. The id of a process would not do, since hosts may share the cache.
+pub(super) fn unique_name() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
+}

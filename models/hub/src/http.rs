@@ -2,35 +2,23 @@
 
 use ureq::http::{Method, Request, Response, Uri, header};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, ResponseExt};
 
 use shardwright_base::Error;
 
-use super::Settings;
+use super::retry::Fault;
+use super::{Progress, Settings};
 
 const MAX_REDIRECTS: usize = 10;
-const TRIES: u32 = 3;
-
-/// Why one try failed.
-pub(super) enum Fault {
-    /// Another try may work.
-    Passing(String),
-    Final(Error),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
 
 pub(super) struct Client {
     agent: Agent,
     pub(super) settings: Settings,
+    pub(super) progress: Progress,
 }
 
 impl Client {
-    pub(super) fn new(settings: Settings) -> Self {
+    pub(super) fn new(settings: Settings, progress: Progress) -> Self {
         let patience = Some(settings.patience);
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
@@ -42,7 +30,7 @@ impl Client {
             .timeout_connect(patience)
             .timeout_per_read(patience)
             .timeout_per_write(patience);
-        Self { agent: config.build().into(), settings }
+        Self { agent: config.build().into(), settings, progress }
     }
 
     /// Sends a request for the bytes from `start` on, and follows redirects until a response is `enough`.
@@ -56,9 +44,7 @@ impl Client {
         let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::builder().method(method).uri(&url).header(header::ACCEPT_ENCODING, "identity");
-            if let Some(token) =
-                self.settings.token.as_ref().filter(|_| origin(&url) == origin(&self.settings.endpoint))
-            {
+            if let Some(token) = self.token_for(&url) {
                 request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
             }
             if start > 0 {
@@ -67,10 +53,10 @@ impl Client {
             let request = request.body(()).map_err(|error| Error::failed(format!("invalid address: {error}")))?;
             let host = origin(&url).unwrap_or_default();
             let response = self.agent.run(request).map_err(|error| Fault::Passing(format!("{host}: {error}")))?;
-            let status = response.status();
-            if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
-                return Err(Fault::Passing(format!("{host} answered {status}")));
+            if let Some(fault) = Fault::busy(&host, &response) {
+                return Err(fault);
             }
+            let status = response.status();
             match text(&response, "location") {
                 Some(location) if status.is_redirection() && !enough(&response) => url = resolve(&url, location),
                 _ => return Ok(response),
@@ -79,28 +65,13 @@ impl Client {
         Err(Error::failed("the server redirects without end").help("check HF_ENDPOINT and any proxy").into())
     }
 
-    /// Tries until it works, or has failed several times in a row without `advance` reaching a new high.
-    pub(super) fn persist<T>(
-        &self,
-        advance: impl Fn() -> u64,
-        mut attempt: impl FnMut() -> Result<T, Fault>,
-    ) -> Result<T, Error> {
-        let (mut failures, mut best) = (0, advance());
-        loop {
-            let cause = match attempt() {
-                Ok(done) => return Ok(done),
-                Err(Fault::Final(error)) => return Err(error),
-                Err(Fault::Passing(cause)) => cause,
-            };
-            let reached = advance();
-            failures = if reached > best { 1 } else { failures + 1 };
-            best = best.max(reached);
-            if failures == TRIES {
-                return Err(Error::failed(cause)
-                    .help("check the network and run again to resume; HF_HUB_OFFLINE=1 uses the cache alone"));
-            }
-            std::thread::sleep(self.settings.pause * failures);
-        }
+    /// Whether this is the Hub's answer that the token is not valid. To a valid one with too few rights it says 403 or 404.
+    pub(super) fn refuses_token(&self, response: &Response<Body>) -> bool {
+        response.status() == 401 && self.token_for(&response.get_uri().to_string()).is_some()
+    }
+
+    fn token_for(&self, url: &str) -> Option<&str> {
+        self.settings.token.as_deref().filter(|_| origin(url) == origin(&self.settings.endpoint))
     }
 }
 

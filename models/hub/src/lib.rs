@@ -8,7 +8,9 @@
 mod cache;
 mod download;
 mod http;
+mod partial;
 mod progress;
+mod retry;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -23,8 +25,9 @@ use ureq::http::{Method, Response, StatusCode};
 use shardwright_base::{Error, Result};
 
 use self::cache::{Cache, is_commit};
-use self::http::{Client, Fault, escape, text};
+use self::http::{Client, escape, text};
 pub use self::progress::Progress;
+use self::retry::Fault;
 pub use self::settings::Settings;
 
 /// One revision of a model on the Hub.
@@ -34,7 +37,6 @@ pub struct Repo {
     commit: OnceLock<String>,
     cache: Cache,
     client: Client,
-    progress: Progress,
 }
 
 /// What the Hub says of a file. The commit and the hash are safe to use as file names.
@@ -51,7 +53,7 @@ impl Repo {
         let commit = cache.commit(revision).filter(|commit| cache.file(commit, "config.json").exists());
         let commit = commit.map(OnceLock::from).unwrap_or_default();
         let (name, revision) = (name.to_owned(), revision.to_owned());
-        Self { name, revision, commit, cache, client: Client::new(settings), progress }
+        Self { name, revision, commit, cache, client: Client::new(settings, progress) }
     }
 
     /// A file that is already in the cache.
@@ -129,6 +131,12 @@ impl Repo {
         let (status, page) = (response.status(), format!("{endpoint}/{}", self.name));
         let access = if token.is_some() { "check that your token may read it" } else { "set HF_TOKEN" };
         match (text(response, "x-error-code"), status.as_u16()) {
+            _ if self.client.refuses_token(response) => {
+                Error::failed("the Hub does not accept your token: it has expired, was revoked or is mistyped").help(
+                    "set HF_TOKEN to a new one, or unset it and run `hf auth login --force`; \
+                     for a public model, HF_HUB_DISABLE_IMPLICIT_TOKEN=1 sends none",
+                )
+            }
             (Some("GatedRepo"), _) => {
                 Error::failed("the model is gated").help(format!("accept its terms at {page}, and {access}"))
             }

@@ -21,8 +21,8 @@ pub struct Settings {
     pub(super) proxy: Option<Proxy>,
     /// The longest silence that a server is allowed.
     pub(super) patience: Duration,
-    /// The wait before a second try.
-    pub(super) pause: Duration,
+    /// The unit of the waits between tries. Tests shorten it.
+    pub(super) second: Duration,
 }
 
 impl Settings {
@@ -72,7 +72,7 @@ impl Settings {
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
             proxy: None,
             patience: Duration::from_secs(seconds.clamp(1, 86_400)),
-            pause: Duration::from_secs(1),
+            second: Duration::from_secs(1),
         })
     }
 }

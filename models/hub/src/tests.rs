@@ -3,8 +3,9 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use shardwright_base::files::list;
 use shardwright_base::{ErrorKind, Result};
@@ -19,6 +20,8 @@ struct World {
     hub: Mock,
     settings: Settings,
     reports: Arc<Mutex<Vec<(String, u64, u64)>>>,
+    /// The seconds of each wait between two tries.
+    waits: Arc<Mutex<Vec<u32>>>,
     home: TempDir,
 }
 
@@ -35,13 +38,16 @@ impl World {
     fn new(fixture: &str) -> Self {
         let (hub, home) = (Mock::serving(fixture), TempDir::new().unwrap());
         let variables = [("HF_ENDPOINT", &*hub.endpoint()), ("HF_HUB_CACHE", "~/hub"), ("HF_TOKEN", "hf_secret")];
-        let settings = Settings { pause: Duration::ZERO, ..settings(&variables, home.path()).unwrap() };
-        Self { hub, settings, reports: Arc::default(), home }
+        let settings = Settings { second: Duration::ZERO, ..settings(&variables, home.path()).unwrap() };
+        Self { hub, settings, reports: Arc::default(), waits: Arc::default(), home }
     }
 
     fn open_at(&self, revision: &str) -> Result<Repo> {
         let reports = self.reports.clone();
         let progress = Progress::new(move |file, done, total| reports.lock().unwrap().push((file.into(), done, total)));
+        let waits = self.waits.clone();
+        let progress =
+            progress.with_waits(move |waited, all| waits.lock().unwrap().extend((waited == 0).then_some(all)));
         let repo = Repo::new(self.settings.clone(), "org/tiny", revision, progress);
         required(&repo, "config.json").map(|_| repo)
     }
@@ -183,6 +189,105 @@ fn downloads_at_once_fetch_a_file_once() {
 }
 
 #[test]
+fn downloads_that_no_lock_keeps_apart_do_not_share_a_file() {
+    // The second download runs whole while the first is under way, and each has a lock file of its own.
+    let world = World::new("qwen3");
+    let [first, second] = [(); 2].map(|()| world.open().unwrap());
+    let locks = world.home.path().join("hub/.locks");
+    let blob = world.blob();
+    let whole = world.hub.file(WEIGHTS);
+    let has_begun = AtomicBool::new(false);
+    world.hub.meddle(move |request, reply| match request.start {
+        0 => reply.sent = 5000,
+        _ if request.to_storage && !has_begun.swap(true, Ordering::SeqCst) => {
+            fs::remove_dir_all(&locks).unwrap();
+            required(&second, WEIGHTS).unwrap();
+            assert!(fs::read(&blob).unwrap() == whole);
+        }
+        _ => {}
+    });
+    required(&first, WEIGHTS).unwrap();
+    assert_eq!(world.download(), [0, 5000, 5000]);
+    assert_eq!(list(&world.path("blobs")).len(), 2);
+}
+
+#[test]
+fn what_another_host_or_python_has_downloaded_is_copied_and_never_written_to() {
+    for (writer, is_kept) in [("shardwright-elsewhere", false), ("0a1b2c3d", true)] {
+        let world = World::new("qwen3");
+        world.open().unwrap();
+        let theirs = world.blob().with_extension(format!("{writer}.incomplete"));
+        fs::write(&theirs, &world.hub.file(WEIGHTS)[..7000]).unwrap();
+        let still_open = fs::File::open(&theirs).unwrap();
+        assert_eq!(world.download(), [7000]);
+        assert_eq!((still_open.metadata().unwrap().len(), theirs.exists()), (7000, is_kept));
+    }
+}
+
+#[test]
+fn a_busy_server_is_left_alone_for_as_long_as_it_asks() {
+    let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(400));
+    let cases = [
+        (429, ("ratelimit", r#""api";r=9;t=200, "resolvers";r=0;t=55"#), 56..=56),
+        (429, ("ratelimit", r#""resolvers";r=9;t=55"#), 1..=1),
+        (429, ("retry-after", "120"), 121..=121),
+        (503, ("retry-after", "0"), 1..=1),
+        (503, ("retry-after", &date), 300..=401),
+        (429, ("retry-after", "soon"), 1..=1),
+    ];
+    for (status, (header, value), expected) in cases {
+        let world = World::new("qwen3");
+        let once = Mutex::new(Some(Reply::new(status, &[(header, value)])));
+        world.hub.meddle(move |_, reply| {
+            if let Some(busy) = once.lock().unwrap().take() {
+                *reply = busy;
+            }
+        });
+        world.download();
+        let waits = world.waits.lock().unwrap();
+        assert!(waits.len() == 1 && expected.contains(&waits[0]), "{value}: {waits:?}");
+    }
+}
+
+#[test]
+fn a_server_that_stays_busy_is_not_waited_for_without_end() {
+    let cases: [(&[_], &[u32]); 3] =
+        [(&[], &[1, 2, 4, 8, 8]), (&[("retry-after", "250")], &[251, 251]), (&[("retry-after", "99999999999")], &[])];
+    for (headers, expected) in cases {
+        let world = World::new("qwen3");
+        world.hub.meddle(move |_, reply| *reply = Reply::new(429, headers));
+        world.failure();
+        assert_eq!(*world.waits.lock().unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_token_is_blamed_only_if_the_hub_refuses_it() {
+    let world = World::new("qwen3");
+    for headers in [&[][..], &[("x-error-code", "RepoNotFound")], &[("x-error-code", "GatedRepo")]] {
+        world.hub.meddle(move |_, reply| *reply = Reply::new(401, headers));
+        let failure = world.failure();
+        assert!(failure.contains("it has expired") && !failure.contains("hf_secret"), "{failure}");
+    }
+    world.hub.meddle(|request, reply| reply.status = if request.to_storage { 401 } else { reply.status });
+    assert!(!world.failure().contains("expired"));
+}
+
+#[test]
+fn a_file_over_50_gb_that_is_not_sent_is_said_to_need_xet() {
+    let world = World::new("qwen3");
+    world.hub.meddle(|request, reply| {
+        if let Some(size) = reply.headers.iter_mut().find(|header| header.0 == "x-linked-size") {
+            size.1 = "50000000001".to_owned();
+        }
+        reply.status = if request.to_storage { 400 } else { reply.status };
+    });
+    let failure = world.failure();
+    let command = format!("`hf download org/tiny {WEIGHTS} --revision {COMMIT}`");
+    assert!(failure.contains("Xet") && failure.contains(&command), "{failure}");
+}
+
+#[test]
 fn a_stuck_process_is_not_waited_for_without_end() {
     let mut world = World::new("qwen3");
     let repo = Repo::new(world.settings.clone(), "org/tiny", "main", Progress::default());
@@ -208,6 +313,7 @@ fn failures_name_a_way_out() {
         answer(404, &[]),
         answer(403, &[]),
         answer(503, &[]),
+        answer(429, &[("retry-after", "3600")]),
         answer(302, &[("location", "again")]),
         answer(200, &[]),
         answer(200, &[("x-repo-commit", COMMIT), ("etag", "../../outside")]),
