@@ -36,6 +36,23 @@ fn every_line_is_labelled_and_every_argument_arrives() {
 }
 
 #[test]
+fn each_job_has_a_secret_of_its_own_that_is_on_no_command_line() {
+    let folder = Folder::new();
+    // It prints the secret, and then the command lines of the rank, its relay, and what started that.
+    let text = "echo $SHARDWRIGHT_SECRET; read _ _ _ starter _ < /proc/$PPID/stat
+        cat /proc/$$/cmdline /proc/$PPID/cmdline /proc/$starter/cmdline > words$RANK";
+    let secrets = [(); 2].map(|()| {
+        let ran = folder.finish(&mut script(&folder, "-n 2", text));
+        let secret = ran.stdout[4..].lines().next().unwrap().to_owned();
+        assert_eq!((secret.len(), ran.stdout.matches(&secret).count()), (64, 2), "{ran:?}");
+        let words = fs::read_to_string(folder.path("words1")).unwrap();
+        assert!(words.contains("relay") && !words.contains(&secret), "{words}");
+        secret
+    });
+    assert_ne!(secrets[0], secrets[1]);
+}
+
+#[test]
 fn a_flood_of_lines_is_neither_lost_nor_mixed() {
     let folder = Folder::new();
     let ran = folder.finish(&mut script(&folder, "-n 3", "seq 20000"));

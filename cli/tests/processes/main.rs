@@ -11,8 +11,10 @@ mod launch;
 #[cfg(feature = "mpi")]
 mod real_models;
 mod refusals;
+mod sockets;
 
 use std::fs;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -122,6 +124,11 @@ fn eventually(what: &str, holds: impl Fn() -> bool) {
         assert!(start.elapsed() < Duration::from_secs(30), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// A port that was free a moment ago.
+fn port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 /// The route with the fewest steps.

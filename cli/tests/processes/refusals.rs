@@ -16,6 +16,17 @@ fn a_command_in_a_batch_script_is_alone_and_so_is_one_that_is_told_so() {
 }
 
 #[test]
+fn the_tasks_of_an_srun_in_an_interactive_shell_do_not_run_as_copies() {
+    let folder = Folder::new();
+    for rank in 0..2 {
+        // As a task of Slurm's, it has no terminal.
+        let task =
+            format!("SLURM_PTY_PORT=4000 SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=8 SLURM_PROCID={rank} setsid --wait");
+        folder.run(&format!("{task} {PLAN}")).check(2, "srun started 8 processes");
+    }
+}
+
+#[test]
 fn what_cannot_be_a_job_says_why() {
     let folder = Folder::new();
     folder.run("SELF launch -n 2 --backend nccl --hosts a,b -- true").check(2, "conflicts with --hosts");

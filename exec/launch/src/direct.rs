@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use shardwright_base::{Error, ErrorKind};
 
-use crate::{Launch, mpirun, relay};
+use crate::{Launch, mpirun, relay, secret};
 
 /// Tells the ranks that they are a job, and which.
 pub(crate) const JOB: &str = "SHARDWRIGHT_JOB";
@@ -21,6 +21,7 @@ pub(crate) fn commands(launch: &Launch) -> Result<Vec<Command>, Error> {
     });
     let common = [
         (JOB, format!("{:016x}", RandomState::new().hash_one(std::process::id()))),
+        (secret::VARIABLE, secret::make()?),
         ("SHARDWRIGHT_PORT", ours?.to_string()),
         ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
         ("MASTER_PORT", theirs?.to_string()),

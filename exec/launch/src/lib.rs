@@ -15,6 +15,7 @@ mod direct;
 mod mpirun;
 mod output;
 mod relay;
+mod secret;
 mod signals;
 
 use std::ffi::OsString;

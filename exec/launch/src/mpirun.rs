@@ -1,49 +1,85 @@
 //! The command line and the environment that make Open MPI's `mpirun` start a job.
 
+use std::collections::BTreeMap;
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
 use shardwright_base::Error;
 
-use crate::{Launch, MAX_LOCAL_RANKS, relay};
+use crate::{Launch, MAX_LOCAL_RANKS, relay, secret};
 
-/// Variables that other hosts need too. A token is not among them.
-const FORWARDED: [&str; 4] = ["SHARDWRIGHT_", "HF_HOME", "HF_ENDPOINT", "HF_HUB_"];
+/// Variables that other hosts need too. A name that ends in `_` stands for all that begin so.
+const FORWARDED: [&[&str]; 4] = [
+    &["SHARDWRIGHT_", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"],
+    // Where models are. A token is not among them.
+    &[
+        "HF_HOME",
+        "HF_ENDPOINT",
+        "HF_HUB_",
+        "HF_TOKEN_PATH",
+        "HUGGINGFACE_HUB_CACHE",
+        "TRANSFORMERS_OFFLINE",
+        "XDG_CACHE_HOME",
+    ],
+    // Where programs and libraries are.
+    &["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX"],
+    // The settings of NVIDIA's libraries, and of the networks under NCCL.
+    &["CUDA_", "CUBLAS_", "NVIDIA_TF32_OVERRIDE", "NCCL_", "TORCH_NCCL_", "OFI_NCCL_", "FI_", "UCX_"],
+];
+/// Those among them that are true of this host alone, or must not cross the network.
+const NOT_FORWARDED: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "NCCL_HOSTID", secret::VARIABLE];
+
+/// Open MPI's parameters for a job on this host: shared memory, and loopback for the rest. Versions 4 and 5 take them.
+const LOCAL_PARAMETERS: [(&str, &str); 5] = [
+    ("pml", "ob1"),
+    ("btl", "self,vader"),
+    ("btl_tcp_if_include", "lo"),
+    ("oob_tcp_if_include", "lo"),
+    // It does not start unless it finds a remote shell, even one that it will not use.
+    ("plm_rsh_agent", "/bin/sh"),
+];
 
 pub(crate) fn command(launch: &Launch) -> Result<Command, Error> {
+    let variables = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+    command_in(&variables.collect(), launch)
+}
+
+fn command_in(environment: &BTreeMap<String, OsString>, launch: &Launch) -> Result<Command, Error> {
     let hosts = place(&launch.hosts, launch.ranks)?;
-    let in_allocation = env::var("SLURM_JOB_NUM_NODES").is_ok_and(|count| count != "1");
+    let in_allocation = environment.get("SLURM_JOB_NUM_NODES").is_some_and(|count| count != "1");
     let is_local = if hosts.is_empty() { !in_allocation } else { hosts.iter().all(|host| host.0 == "localhost") };
     let mut mpirun = Command::new("mpirun");
     // Ranks may outnumber cores, and each searches on all of them.
     mpirun.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", &launch.ranks.to_string()]);
-    let mut defaults = Vec::new();
     if is_local {
         check_local(launch)?;
-        defaults.extend([("pml", "ob1"), ("btl", "self,vader"), ("plm", "isolated")]);
-        defaults.extend([("btl_tcp_if_include", "lo"), ("oob_tcp_if_include", "lo")]);
+        mpirun.env(secret::VARIABLE, secret::make()?);
+        for (name, value) in LOCAL_PARAMETERS {
+            // The user's own settings win, and Open MPI refuses a list to include beside one to exclude.
+            let is_set = |name: &str| environment.contains_key(&format!("OMPI_MCA_{name}"));
+            if !is_set(name) && !is_set(&name.replace("include", "exclude")) {
+                mpirun.env(format!("OMPI_MCA_{name}"), value);
+            }
+        }
     } else {
-        let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        for name in names.filter(|name| FORWARDED.iter().any(|start| name.starts_with(start))) {
-            mpirun.args(["-x", &name]);
+        for name in environment.keys().filter(|name| is_forwarded(name)) {
+            mpirun.args(["-x", name]);
         }
     }
     if !hosts.is_empty() {
         let slots: Vec<String> = hosts.iter().map(|(name, count)| format!("{name}:{count}")).collect();
         mpirun.args(["--host", &slots.join(",")]);
     }
-    for (name, value) in defaults {
-        // The user's own settings win, and Open MPI refuses a list to include beside one to exclude.
-        let is_set = |name: &str| env::var_os(format!("OMPI_MCA_{name}")).is_some();
-        if !is_set(name) && !is_set(&name.replace("include", "exclude")) {
-            mpirun.env(format!("OMPI_MCA_{name}"), value);
-        }
-    }
     mpirun.args(&launch.relay).args(relay::arguments(launch));
     Ok(mpirun)
+}
+
+fn is_forwarded(name: &str) -> bool {
+    let matches = |pattern: &&str| if pattern.ends_with('_') { name.starts_with(pattern) } else { name == *pattern };
+    FORWARDED.concat().iter().any(matches) && !NOT_FORWARDED.contains(&name)
 }
 
 pub(crate) fn check_local(launch: &Launch) -> Result<(), Error> {
@@ -98,6 +134,37 @@ fn place(hosts: &[String], ranks: usize) -> Result<Vec<(&str, usize)>, Error> {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
+    use crate::Launch;
+
+    /// The command for these hosts, with these variables set. It is never run.
+    fn command(hosts: &[&str], variables: &[&str]) -> Command {
+        let mut launch = Launch::new(2, ["/bin/sh"]);
+        launch.hosts = hosts.iter().map(|&host| host.to_owned()).collect();
+        launch.relay = vec!["/bin/sh".into()];
+        let environment = variables.iter().map(|&name| (name.to_owned(), "value".into()));
+        super::command_in(&environment.collect(), &launch).unwrap()
+    }
+
+    #[test]
+    fn other_hosts_get_the_settings_of_nccl_and_the_paths_of_libraries_but_no_secret() {
+        let wanted =
+            ["CUDA_HOME", "FI_PROVIDER", "LD_LIBRARY_PATH", "NCCL_SOCKET_IFNAME", "PATH", "SHARDWRIGHT_TIMEOUT"];
+        let unwanted = ["CUDA_VISIBLE_DEVICES", "HF_TOKEN", "PATHS", "SHARDWRIGHT_SECRET"];
+        let mpirun = command(&["a", "b"], &[&wanted[..], &unwanted].concat());
+        let words: Vec<_> = mpirun.get_args().collect();
+        let forwarded: Vec<_> = words.windows(2).filter(|pair| pair[0] == "-x").map(|pair| pair[1]).collect();
+        assert_eq!(forwarded, wanted);
+    }
+
+    #[test]
+    fn a_job_on_this_host_names_no_component_that_open_mpi_5_lacks_and_keeps_the_users_parameters() {
+        let mpirun = command(&[], &["OMPI_MCA_btl"]);
+        let sets = |name: &str| mpirun.get_envs().any(|(set, _)| set == name);
+        assert!(sets("OMPI_MCA_pml") && !sets("OMPI_MCA_plm") && !sets("OMPI_MCA_btl"));
+    }
+
     #[test]
     fn hosts_without_a_count_share_the_other_ranks() {
         let place = |hosts: &str, ranks| {

@@ -6,8 +6,10 @@
 //! Invariant: whatever ranks do together begins with a [meeting](Job::meet), in which each says what it has come for.
 //! So ranks that take different paths get an error that names them, and never each other's data or a deadlock.
 
+mod environment;
 mod launcher;
 mod meeting;
+mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod roll;
@@ -23,8 +25,8 @@ use shardwright_ir as ir;
 
 use self::launcher::Launcher;
 pub(crate) use self::meeting::Fingerprint;
+pub use self::memory::host_memory;
 use self::roll::Roll;
-pub use self::system::host_memory;
 use self::watchdog::Watchdog;
 pub(crate) use self::watchdog::{Limits, TIMEOUT, die, seconds};
 pub(crate) use self::wire::Part;
@@ -202,8 +204,11 @@ impl Job {
             "the {} processes of this job have no MPI between them, so they can run only GPU ranks",
             self.ranks()
         );
-        let help =
-            if cfg!(feature = "mpi") { "start them with `shardwright launch` or mpirun" } else { HOW_TO_GET_MPI };
+        let help = if cfg!(feature = "mpi") {
+            "start them with `shardwright launch`, mpirun or `srun --mpi=pmix`"
+        } else {
+            HOW_TO_GET_MPI
+        };
         Err(ir::Error::new(cause).with_help(format!("add --device cuda. For CPU ranks, {help}")))
     }
 

@@ -46,6 +46,11 @@ pub(super) struct Mpi {
     requests: Mutex<Vec<(Request, usize, Option<usize>)>>,
 }
 
+/// Whether the library is Open MPI. This may be asked before it is started.
+pub(super) fn is_open_mpi() -> bool {
+    mpi::environment::library_version().is_ok_and(|version| version.contains("Open MPI"))
+}
+
 impl Mpi {
     pub(super) fn open() -> Result<Self, Error> {
         let started = mpi::initialize_with_threading(Threading::Serialized);

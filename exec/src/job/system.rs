@@ -5,21 +5,6 @@ use std::fs;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-/// Assumed where the system does not say.
-const UNKNOWN_MEMORY: u64 = 64 << 30;
-
-/// The machine's memory, or its container's limit if that is less.
-#[doc(hidden)]
-pub fn host_memory() -> u64 {
-    let total = fs::read_to_string("/proc/meminfo").ok().and_then(|text| {
-        let kib = text.lines().find_map(|line| line.strip_prefix("MemTotal:"))?.split_whitespace().next()?;
-        kib.parse::<u64>().ok()?.checked_mul(1024)
-    });
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
-    limits.fold(total.unwrap_or(UNKNOWN_MEMORY), u64::min)
-}
-
 /// The processor time that all threads but the caller's have used, where the system says.
 pub(super) fn time_of_other_threads() -> Option<Duration> {
     #[cfg(unix)]

@@ -1,6 +1,5 @@
 //! GPU ranks as processes, under each launcher.
 
-use std::net::TcpListener;
 use std::process::{self, Command, Stdio};
 
 use shardwright::{Device, Generator, Job, Model, Options, Progress};
@@ -8,15 +7,10 @@ use shardwright::{Device, Generator, Job, Model, Options, Progress};
 use super::commands::{TRAIN, check_steps, write_text};
 use super::failures::FAULTS;
 use super::{GENERATE, NARROW};
-use crate::{Folder, Ran};
+use crate::{Folder, Ran, port};
 
 const LAUNCH: &str = "SELF launch --backend nccl -n";
 const ON_GPUS: &str = "--device cuda --recipe tp";
-
-/// A port that was free a moment ago.
-fn port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
 
 fn check_generates(folder: &Folder, launcher: &str) {
     let (job, cpu) =

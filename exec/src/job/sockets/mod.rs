@@ -4,6 +4,8 @@
 //! Each pair of ranks has one socket, which never blocks. Whoever holds its lock moves its bytes along in both
 //! directions, so notes pass while a transfer waits.
 
+mod handshake;
+mod place;
 mod rendezvous;
 
 use std::collections::VecDeque;
@@ -14,7 +16,8 @@ use std::time::Duration;
 
 use shardwright_ir::Error;
 
-pub(super) use self::rendezvous::{JOB, Place};
+pub(super) use self::handshake::Credentials;
+pub(super) use self::place::{Hosts, Place};
 use super::wire::{Part, Wait, Wire};
 use crate::panics::lock;
 
@@ -75,13 +78,20 @@ impl Link {
 
 impl Sockets {
     /// Waits for all ranks, but no longer than the limit.
-    pub(super) fn join(place: &Place, rank: usize, ranks: usize, limit: Duration) -> Result<Self, Error> {
+    pub(super) fn join(
+        place: &Place,
+        credentials: &Credentials,
+        rank: usize,
+        ranks: usize,
+        limit: Duration,
+    ) -> Result<Self, Error> {
         let link = |socket: TcpStream| {
             socket.set_nodelay(true).and_then(|()| socket.set_nonblocking(true))?;
             let (outgoing, incoming, messages, lost) = Default::default();
             Ok(Mutex::new(Link { socket, outgoing, incoming, messages, lost }))
         };
-        let links = place.meet(rank, ranks, limit)?.into_iter().map(|socket| socket.map(link).transpose());
+        let mut sockets = rendezvous::meet(place, credentials, rank, ranks, limit)?;
+        let links = (0..ranks).map(|peer| sockets.remove(&peer).map(link).transpose());
         let links =
             links.collect::<std::io::Result<_>>().map_err(|error| Error::new(format!("a socket failed: {error}")))?;
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
