@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::signals::Deferral;
 use crate::{Error, ErrorKind};
 
 /// An existing, writable folder that no other run is writing to.
@@ -27,6 +28,8 @@ impl Folder {
         }
         let made = path.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect();
         let mut folder = Self { path: path.to_owned(), handle: None, made };
+        // On some file systems, the file that tests for the right to write has a name for a moment.
+        let _deferral = Deferral::begin();
         fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path)).map_err(|error| refusal(&error))?;
         let handle = File::open(path).ok();
         // A file system that has no locks is no reason to refuse.
