@@ -65,7 +65,9 @@ fn a_flood_of_lines_is_neither_lost_nor_mixed() {
 #[test]
 fn the_first_failure_gives_the_status_and_ends_the_rest_with_their_children() {
     let folder = Folder::new();
-    let text = "sleep 600 & if [ $RANK = 1 ]; then exit 42; fi; wait";
+    // Rank 0 ends as soon as it is told to, and rank 2 and its child never do.
+    let text = "[ $RANK = 2 ] && trap '' TERM; sleep 600 & touch ready$RANK
+        if [ $RANK = 1 ]; then until [ -e ready2 ]; do sleep 0.05; done; exit 42; fi; wait";
     folder.finish(&mut script(&folder, "-n 3", text)).check(42, "error: rank 1 exited with status 42");
 }
 

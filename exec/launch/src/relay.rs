@@ -31,7 +31,8 @@ pub(crate) fn arguments(launch: &Launch) -> impl Iterator<Item = OsString> {
 /// It passes the program's output and signals on, and ends all that the program has started.
 pub fn relay(arguments: &[OsString]) -> Result<u8, Error> {
     let misused = || Error::bad("`relay` is started by `launch`").help("use `shardwright launch`");
-    let variable = if std::env::var_os(super::direct::JOB).is_some() { "RANK" } else { "OMPI_COMM_WORLD_RANK" };
+    let is_direct = std::env::var_os(super::direct::JOB).is_some();
+    let variable = if is_direct { "RANK" } else { "OMPI_COMM_WORLD_RANK" };
     let rank: u16 = std::env::var(variable).ok().and_then(|rank| rank.parse().ok()).ok_or_else(misused)?;
     let words = arguments.iter().map(|word| word.as_bytes().strip_prefix(QUOTE).map(OsStr::from_bytes));
     let words: Vec<&OsStr> = words.collect::<Option<_>>().ok_or_else(misused)?;
@@ -71,6 +72,10 @@ pub fn relay(arguments: &[OsString]) -> Result<u8, Error> {
     let ended = Instant::now();
     while copiers.iter().flatten().any(|copier| !copier.is_finished()) && ended.elapsed() < DRAINING {
         thread::sleep(POLL / 10);
+    }
+    // mpirun kills all relays as soon as one ends, and the others may not yet have ended their programs' children.
+    if let Some(deadline) = deadline.filter(|_| !is_direct) {
+        thread::sleep((deadline + LAST_WORDS).saturating_duration_since(Instant::now()));
     }
     // A rank that was told to end has not failed. If it said so, mpirun would cut the others' last words short.
     if is_asked {
