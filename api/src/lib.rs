@@ -41,6 +41,8 @@ pub use device::Device;
 pub use generate::{Generated, Generation, Generator, Sequence, generate};
 #[doc(hidden)]
 pub use machine::cluster as this_machine;
+#[doc(hidden)]
+pub use machine::these_gpus;
 pub use options::Options;
 pub use partition::{LoadedRank, Partition, Partitioned, load_partition, partition};
 pub use plan::{plan, plan_graph};

@@ -23,7 +23,23 @@ pub(crate) fn ranks(count: Option<usize>, device: Device) -> Result<Cluster, Err
 
 /// These GPUs at the rates of the preset that is most like them, but for some lines of a cluster file's sections.
 pub(crate) fn gpu_cluster(gpus: &Gpus, device: &str, link: &str) -> Result<Cluster, Error> {
-    let Gpus { name, ranks, ranks_per_host, memory_per_rank, .. } = gpus;
+    like_preset(&gpus.name, gpus.ranks, gpus.ranks_per_host, gpus.memory_per_rank, device, link)
+}
+
+/// GPUs that another library has found, at the rates of the preset that is most like them.
+#[doc(hidden)]
+pub fn these_gpus(name: &str, ranks: usize, ranks_per_host: usize, memory_per_rank: u64) -> Result<Cluster, Error> {
+    like_preset(name, ranks, ranks_per_host, memory_per_rank, "", "")
+}
+
+fn like_preset(
+    name: &str,
+    ranks: usize,
+    ranks_per_host: usize,
+    memory_per_rank: u64,
+    device: &str,
+    link: &str,
+) -> Result<Cluster, Error> {
     let (preset, name) = (preset_for(name), toml::Value::from(name.trim_start_matches("NVIDIA ")));
     Ok(Cluster::from_toml(&format!(
         "preset = '{preset}'\ndevices = {ranks}\ndevices_per_node = {ranks_per_host}\n\

@@ -5,10 +5,12 @@ from __future__ import annotations
 import html
 import json
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
 from . import _native
+from ._versions import shortfall
 
 
 class Plan:
@@ -70,6 +72,8 @@ class Plan:
 
     def export(self, to: Literal["torch", "transformers", "jax"]) -> str:
         """The text that `shardwright export` writes. Raises `BadInputError` if the plan cannot be expressed there."""
+        if to == "transformers" and (fault := shortfall("transformers", "a tp_plan")):
+            warnings.warn(fault, stacklevel=2)
         return self._planned.export(to)
 
     def __repr__(self) -> str:

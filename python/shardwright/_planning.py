@@ -6,11 +6,14 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
+from ._devices import local_gpus, processes
 from ._errors import BadInputError, refusal
 from ._plan import Plan
+from ._versions import require
 
 if TYPE_CHECKING:
     import torch
@@ -52,12 +55,19 @@ def plan(
     The keywords are the flags of `shardwright plan`. `styles` and `marks` map patterns to what `--style` and `--mark`
     take, or to PyTorch's styles and to tuples. Hints apply in the order `hints` (a file), `styles`, `marks`.
 
-    `target` is "torch" unless the model has no PyTorch modules, as an ONNX file has none. Under torchrun, `ranks` is
-    the number of processes unless it, `cluster` or `mesh` is given.
+    `target` is "torch" unless the model has no PyTorch modules, as an ONNX file has none.
+
+    With neither `cluster` nor `ranks`, it plans for this host's GPUs, or for its CPU if it has none or the process group
+    is gloo's. Under torchrun there is a rank for each process. `ranks` counts CPU ranks.
     """
-    name, description, own_dtype = _describe(model, example_inputs, train, seq)
+    described = _describe(model, example_inputs, train, seq)
+    gpus = local_gpus() if ranks is None and cluster is None else None
     if ranks is None and cluster is None and mesh is None:
-        ranks = _processes()
+        ranks = processes()
+    if described.summed_loss and accumulate not in (None, 1):
+        raise refusal(f"{described.summed_loss}, so micro-batches would change it", "drop accumulate, or take the mean")
+    if train and described.mixes_samples and accumulate is None:
+        accumulate = 1
     if isinstance(mesh, Mapping):
         mesh = ",".join(f"{axis}={size}" for axis, size in mesh.items())
     options = {
@@ -67,7 +77,7 @@ def plan(
         "batch": batch,
         "seq": seq,
         "max-new-tokens": max_new_tokens,
-        "dtype": own_dtype if dtype is None else dtype,
+        "dtype": described.dtype if dtype is None else dtype,
         "memory": memory,
         "param-memory": param_memory,
         "zero": zero,
@@ -85,10 +95,10 @@ def plan(
             raise TypeError(f"{flag}s must be a dict, not {type(pairs).__name__}")
         flags += [f"--{flag}={key}={value}" for key, value in (pairs or {}).items()]
     try:
-        return Plan(_native.plan(name, description, flags + ["--train"] * bool(train)))
+        return Plan(_native.plan(described.name, described.text, flags + ["--train"] * bool(train), gpus))
     except BadInputError as error:
         # An error that starts with the name is about the config.
-        if description is not None and example_inputs is None and str(error).startswith(f"{name}: "):
+        if described.text is not None and example_inputs is None and str(error).startswith(f"{described.name}: "):
             error.args = (f"{error}\n  help: to plan a model that is not built in, {_TRACE}",)
         raise
 
@@ -99,28 +109,30 @@ def _text(value: object) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _processes() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_world_size())
-    size = os.environ.get("WORLD_SIZE", "")
-    return int(size) if size.isdigit() else None
-
-
 def _is_a(value: object, module: str, name: str) -> bool:
     """Imports nothing: an object cannot be of a class whose module was never imported."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> tuple[str, str | None, str | None]:
-    """The model's name, its description unless it opens by that name, and the type that its weights call for."""
+@dataclass
+class _Described:
+    name: str
+    text: str | None = None
+    """A config or a trace, unless the model opens by its name."""
+    dtype: str | None = None
+    """The type that its weights call for."""
+    mixes_samples: bool = False
+    summed_loss: str | None = None
+
+
+def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> _Described:
     if not _is_a(model, "torch.nn", "Module"):
         if example_inputs is not None:
             raise refusal("example inputs apply only to an nn.Module", "drop them, and give batch= and seq=")
         if isinstance(model, str | os.PathLike):
-            return os.fspath(model), None, None
+            return _Described(os.fspath(model))
         if _is_a(model, "transformers", "PretrainedConfig"):
-            return _name(model, model), _config(model), None
+            return _Described(_name(model, model), _config(model))
         raise TypeError(f"the model must be a name, a path, a transformers config or an nn.Module, not {type(model)}")
 
     types = [str(weight.dtype) for weight in model.parameters() if weight.is_floating_point()]
@@ -132,13 +144,15 @@ def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> 
     if example_inputs is not None:
         if seq is not None:
             raise refusal("seq conflicts with example inputs, whose shapes give all but the batch", "drop it")
+        require("torch", "tracing a module")
         from ._trace import describe
 
-        return _name(model, config), json.dumps(describe(model, example_inputs, train)), dtype
+        trace = describe(model, example_inputs, train)
+        return _Described(_name(model, config), json.dumps(trace.fields), dtype, trace.mixes_samples, trace.summed_loss)
     name = type(model).__name__
     if not (_is_a(model, "transformers", "PreTrainedModel") and name.endswith(("ForCausalLM", "LMHeadModel"))):
         raise refusal(f"{name} is no causal language model of transformers, so it must be traced", _TRACE)
-    return _name(model, config), _config(config), dtype
+    return _Described(_name(model, config), _config(config), dtype)
 
 
 _TRACE = "give example inputs, as in shardwright.plan(model, (x,))"

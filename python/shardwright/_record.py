@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +40,10 @@ class Value:
     """The modules whose outputs it changes in place."""
     is_module: bool = False
     """Whether the call is all the work of an nn.Linear or an nn.Embedding."""
+    adds_up: bool = False
+    """Whether it is a sum, or a loss that is told to sum."""
+    number: float = 1.0
+    """Its second argument, if that is a plain number."""
 
 
 @dataclass
@@ -58,6 +63,8 @@ def record(
         twin.train(train)
     if hasattr(config := getattr(twin, "config", None), "use_cache"):
         setattr(config, "use_cache", False)  # noqa: B010
+    for experts in filter(_is_experts, twin.modules()):
+        experts.forward = functools.partial(_one_expert, experts)
     recorder = _Recorder(twin)
 
     def given(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,6 +105,28 @@ def _twin(module: nn.Module, fake: FakeTensorMode) -> nn.Module:
             twin = torch.empty(tensor.shape, dtype=tensor.dtype)
             twins[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
     return copy.deepcopy(module, twins)
+
+
+def _is_experts(module: nn.Module) -> bool:
+    """Whether it has the interface that transformers gives to the experts of all its models."""
+    return all(hasattr(module, name) for name in ("num_experts", "has_gate", "has_bias", "is_transposed", "down_proj"))
+
+
+def _one_expert(experts: Any, tokens: torch.Tensor, _chosen: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Does the work of experts, on all their weights, as if each token had chosen the first every time.
+
+    The real code sorts the tokens by expert and back again, which a trace cannot tell from mixing them.
+    """
+
+    def project(x: torch.Tensor, name: str) -> torch.Tensor:
+        weight = getattr(experts, name)[0]
+        bias = getattr(experts, f"{name}_bias")[0] if experts.has_bias else None
+        return nn.functional.linear(x, weight.T if experts.is_transposed else weight, bias)
+
+    copies = tokens.unsqueeze(1).repeat(1, scores.shape[-1], 1)
+    wide = project(copies, "gate_up_proj" if experts.has_gate else "up_proj")
+    active = experts._apply_gate(wide) if experts.has_gate else experts.act_fn(wide)
+    return (project(active, "down_proj") * scores.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
 
 def _tensors(tree: object, objects: bool = False) -> Iterator[torch.Tensor]:
@@ -244,6 +273,9 @@ class _Recorder(TorchFunctionMode):
         first, result = call.tensors[0] if call.tensors else None, call.result
         value = self.add(result, call.name, path)
         value.operands, value.splits, value.coupled, value.flops = operands, splits(call), coupled(call), flops
+        value.adds_up = call.name == "sum" or call.kwargs.get("reduction") == "sum"
+        if isinstance(number := call.argument(1, "other"), int | float):
+            value.number = number
         if isinstance(module, nn.SyncBatchNorm):
             value.coupled = set()
         value.is_module = module in self._styleable and len(given) == 1 and given[0] is first

@@ -2,7 +2,7 @@
 
 The module is recorded at two sizes of batch. The dims that differ are the batch, so the description holds for any size.
 What follows from neither an input nor the batch is no node: constants are dropped, and a call on weights alone is
-folded into its users.
+folded into its users in the same layer. Other layers read its result, so that each layer's weights stay its own.
 """
 
 from __future__ import annotations
@@ -10,12 +10,14 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from ._errors import refusal
+from ._names import layer_of
 from ._record import Recording, Value, _tensors, record
 from ._splits import Split
 
@@ -25,8 +27,17 @@ _LINEAR = {"add", "sub", "rsub", "neg", "to", "float", "clone", "detach"}
 _SCALING = {"mul", "div", "truediv"}
 
 
-def describe(module: nn.Module, example: Any, train: bool) -> dict[str, Any]:
-    """The trace that `models/src/trace.rs` reads."""
+@dataclass
+class Trace:
+    fields: dict[str, Any]
+    """What `models/src/trace.rs` reads."""
+    mixes_samples: bool
+    """Whether micro-batches would give another result than the whole batch."""
+    summed_loss: str | None
+    """If the loss grows with the batch, a sentence that says so."""
+
+
+def describe(module: nn.Module, example: Any, train: bool) -> Trace:
     name = type(module).__name__
     args = () if isinstance(example, Mapping) else tuple(example) if isinstance(example, tuple | list) else (example,)
     kwargs = dict(example) if isinstance(example, Mapping) else {}
@@ -54,8 +65,22 @@ def describe(module: nn.Module, example: Any, train: bool) -> dict[str, Any]:
     outputs = graph.finish(train)
     if graph.mixer is not None:
         warnings.warn(f"{graph.mixer} mixes the samples of a batch, so no plan splits it", stacklevel=4)
-    description = {"format": "shardwright-trace", "version": 1, "batch": batch if scales else None}
-    return {**description, "calls": small.calls, "nodes": graph.nodes, "outputs": outputs}
+    elif graph.summed_loss is not None:
+        warnings.warn(f"{graph.summed_loss}, so no plan splits it; a mean would allow that", stacklevel=4)
+    header = {"format": "shardwright-trace", "version": 1, "batch": batch if scales else None}
+    fields = {**header, "calls": small.calls, "nodes": graph.nodes, "outputs": outputs}
+    # It joins the ranks' samples, but not those of different micro-batches.
+    syncs = any(isinstance(one, nn.SyncBatchNorm) and (one.training or not module.training) for one in module.modules())
+    return Trace(fields, bool(graph.mixer or graph.summed_loss or syncs), graph.summed_loss)
+
+
+def _module(path: str) -> str:
+    return f"`{path}`" if path else "the root module"
+
+
+def _leaving_their_layer(recording: Recording) -> set[int]:
+    values = recording.values
+    return {one for value in values for one in value.operands if layer_of(values[one].path) != layer_of(value.path)}
 
 
 def _outline(recording: Recording) -> list[Any]:
@@ -66,11 +91,15 @@ class _Graph:
     def __init__(self, small: Recording, large: Recording) -> None:
         self.nodes: list[dict[str, Any]] = []
         self.mixer: str | None = None
+        self.summed_loss: str | None = None
         self._small, self._large = small, large
+        self._leaving = _leaving_their_layer(small)
         # By a value's place: its node, and if it has none, the parameters that it is made of.
         self._node: dict[int, int] = {}
         self._weights: dict[int, list[int]] = {}
-        self._sums: set[int] = set()
+        # The reductions over the batch and what is made of them, each with the factor by which it grows from the small
+        # batch to the large. That is 1 for a mean.
+        self._sums: dict[int, float] = {}
         for place, value in enumerate(small.values):
             if value.op == "parameter":
                 self._weights[place] = [place]
@@ -90,13 +119,34 @@ class _Graph:
         trained = [self._node[place] for place in places if self._small.values[place].has_gradient]
         if not trained:
             raise refusal("no output of the module has a gradient", "unfreeze some weights, or plan without train")
-        if losses := [node for node in trained if not self.nodes[node]["shape"]]:
-            return list(dict.fromkeys([losses[0], *outputs]))
+        for place in places:
+            if self._small.values[place].has_gradient and not self._small.values[place].shape:
+                return list(dict.fromkeys([self._loss(place), *outputs]))
         dims = [self.nodes[node]["batch_dim"] for node in trained]
         splits: list[Split] = [[*dims, None]] if any(dim is not None for dim in dims) else []
         function = _function(splits, bool(splits), saved=list(range(len(trained))), has_gradient=True)
         loss: dict[str, Any] = {"op": "loss", "path": "", "dtype": "float", "shape": [], "batch_dim": None}
         return [self._add({**loss, "operands": trained, "function": function}), *outputs]
+
+    def _loss(self, place: int) -> int:
+        """Ranks average their gradients, which is right only for a mean. Any other loss ends in a node that mixes."""
+        node = self._node[place]
+        if math.isclose(self._sums.get(place, 1.0), 1.0):
+            return node
+        self.summed_loss = f"the loss in {_module(self._small.values[place].path)} is a sum over the batch"
+        function = _function([], False, has_gradient=True)
+        return self._add({**self.nodes[node], "op": "sum", "operands": [node], "function": function})
+
+    def _growth(self, place: int, value: Value) -> float:
+        read = [self._sums[one] for one in value.operands if one in self._sums]
+        if not read:
+            return _LARGE / _SMALL if value.adds_up else 1.0
+        if not all(math.isclose(growth, read[0]) for growth in read):
+            return math.nan
+        other = self._large.values[place].number
+        if value.op in _SCALING and value.number and other:
+            return read[0] * (other / value.number if value.op == "mul" else value.number / other)
+        return read[0]
 
     def _is_computed(self, place: int) -> bool:
         return place in self._node and place not in self._weights
@@ -138,7 +188,8 @@ class _Graph:
     def _call(self, place: int, value: Value) -> None:
         node, computed = self._typed(place), [one for one in value.operands if self._is_computed(one)]
         weights = list(dict.fromkeys(weight for one in value.operands for weight in self._weights.get(one, [])))
-        if not computed and not (weights and node["batch_dim"] is not None and value.op != "size"):
+        needs_node = (node["batch_dim"] is not None or place in self._leaving) and value.op != "size"
+        if not computed and not (weights and needs_node):
             self._weights.update({place: weights} if weights else {})
             return
         if value.is_module and computed and self._is_plain_module(place, value):
@@ -179,9 +230,9 @@ class _Graph:
         is_sum = has_batch and not value.shape and value.dtype.is_floating_point and _averages(value.op)
         is_batched = has_batch and not (is_irregular or is_coupled) and (batch[-1] is not None or is_sum)
         if (has_batch and not is_batched) or (any(reads_sums) and not is_linear):
-            self.mixer = self.mixer or f"`{value.op}` in {f'`{value.path}`' if value.path else 'the root module'}"
+            self.mixer = self.mixer or f"`{value.op}` in {_module(value.path)}"
         if is_sum or any(reads_sums):
-            self._sums.add(place)
+            self._sums[place] = self._growth(place, value)
 
         ways = [narrowed(batch)] if is_batched else []
         for split in value.splits:

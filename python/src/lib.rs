@@ -112,9 +112,24 @@ impl Planned {
     }
 }
 
-/// Plans the model of this name, or of this description, under the flags of `shardwright plan`.
+/// This host's GPUs, as PyTorch sees them.
+#[derive(FromPyObject)]
+struct LocalGpus {
+    name: String,
+    count: usize,
+    usable_bytes: u64,
+}
+
+/// Plans the model of this name, or of this description, under the flags of `shardwright plan`. With no cluster among
+/// them, it plans for `gpus`, or else for this machine's cores.
 #[pyfunction]
-fn plan(py: Python<'_>, name: String, description: Option<String>, flags: Vec<String>) -> PyResult<Planned> {
+fn plan(
+    py: Python<'_>,
+    name: String,
+    description: Option<String>,
+    flags: Vec<String>,
+    gpus: Option<LocalGpus>,
+) -> PyResult<Planned> {
     let mut options = shardwright_cli::options(&flags).map_err(|(status, message)| match status {
         2 => BadInputError::new_err(message),
         _ => ShardwrightError::new_err(message),
@@ -130,9 +145,17 @@ fn plan(py: Python<'_>, name: String, description: Option<String>, flags: Vec<St
         }
         // Left to itself, the library would take a launcher's processes for a job of its own, and wait for them.
         if options.cluster.is_none() {
-            let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-            let ranks = options.mesh.as_ref().map(|mesh| mesh.ranks()).or(options.ranks).unwrap_or_else(cores);
-            options.cluster = Some(shardwright::this_machine(ranks)?);
+            let ranks = options.mesh.as_ref().map(|mesh| mesh.ranks()).or(options.ranks);
+            options.cluster = Some(match gpus {
+                Some(LocalGpus { name, count, usable_bytes }) => {
+                    let ranks = ranks.unwrap_or(count);
+                    shardwright::these_gpus(&name, ranks, count.min(ranks), usable_bytes)?
+                }
+                None => {
+                    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+                    shardwright::this_machine(ranks.unwrap_or_else(cores))?
+                }
+            });
         }
         options.interrupt = Some(interrupt);
         shardwright::plan(&model, &options)

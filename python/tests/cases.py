@@ -65,7 +65,7 @@ def drawn(seed):
 CASES = {
     2: {
         **smollm2(2),
-        "tp_inference": Case(TIED, {"recipe": "tp"}, code=(*TP, "get_submodule")),
+        "tp_inference": Case(TIED, {"recipe": "tp"}, code=(*TP, '"lm_head": ')),
         "fsdp_inference": Case(TIED, {"recipe": "fsdp"}, code=FSDP),
         "some_weights_sharded": Case(models.language, {"mesh": "dp=2", "param_memory": 250_000}, code=("whole",)),
         "biases_and_an_odd_vocabulary": Case(BIASED, train(recipe="tp", styles={"lm_head": "colwise"}), code=TP),

@@ -1,5 +1,7 @@
 """Small models, and batches for them. Each is built from a seed, so that every rank can make its own reference."""
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -34,6 +36,34 @@ def smollm2():
 def tokens(batch=4, length=12):
     """Each sequence has the token 2, which some of the models pad with."""
     return torch.randint(3, 120, (batch, length)).index_fill(1, torch.tensor(1), 2)
+
+
+def padded(batch, length, seed, vocabulary=120, pad=2):
+    """As a collator gives it: rows of any length, padded on either side, with masked prompts and pad tokens in the text."""
+    dice = random.Random(seed)
+    ids = torch.randint(3, vocabulary, (batch, length), generator=torch.Generator().manual_seed(seed))
+    mask, labels = torch.zeros_like(ids), torch.full_like(ids, -100)
+    for row in range(batch):
+        size = dice.randint(4, length) if row else length
+        start = dice.choice([0, length - size])
+        text = slice(start, start + size)
+        mask[row, text] = 1
+        ids[row, start + dice.randrange(1, size - 1)] = pad
+        # Some rows are all prompt.
+        prompt = dice.choice([1, dice.randrange(1, size), size]) if row else 1
+        labels[row, start + prompt : text.stop] = ids[row, start + prompt : text.stop]
+    return {"input_ids": ids.masked_fill(mask == 0, pad), "attention_mask": mask, "labels": labels}
+
+
+class Scored(nn.Module):
+    """A model that returns its loss."""
+
+    def __init__(self, model, score=lambda y: (y.float() - 1).square().mean()):
+        super().__init__()
+        self.model, self.score = model, score
+
+    def forward(self, x, *targets):
+        return self.score(self.model(x), *targets)
 
 
 class Block(nn.Module):

@@ -9,8 +9,12 @@ import time
 import traceback
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
+import architectures
+import checkpoints
+import loops
 import pytest
 import shardwright
 import torch
@@ -240,14 +244,18 @@ OTHERS = {
         mistakes_are_refused_on_every_rank,
         transformers_runs_the_exported_plan,
         the_readme_trains,
+        *loops.ON_TWO,
+        *checkpoints.ON_TWO,
     ],
     3: [],
-    4: [pytorch_runs_the_exported_module],
+    4: [pytorch_runs_the_exported_module, *loops.ON_FOUR, *checkpoints.ON_FOUR],
 }
 
 
 def work(ranks):
     checks = {name: lambda case=case: check(case) for name, case in CASES[ranks].items()}
+    if ranks == 2:
+        checks |= {one.name: partial(architectures.check, one) for one in architectures.ALL}
     return checks | {function.__name__: function for function in OTHERS[ranks]}
 
 

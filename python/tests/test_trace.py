@@ -1,6 +1,7 @@
 """Any module can be planned, and no plan splits what would change its result."""
 
 import warnings
+from functools import partial
 
 import pytest
 import shardwright
@@ -104,6 +105,7 @@ def test_a_batch_whose_samples_meet_is_not_split(model):
     "model",
     [
         Around(after=lambda y: 2 * F.mse_loss(y, torch.zeros_like(y)) + y.abs().mean()),
+        Around(after=lambda y: y.sum() / y.numel() + y.abs().sum() * (1 / len(y))),
         Around(after=lambda y: {"first": y[:, 0], "time_major": y.transpose(0, 1)}),
         Around(lambda x: x.flatten(0, 1).relu().view(-1, 5, 96)),
         Around(nn.BatchNorm1d(5).eval()),
@@ -150,3 +152,25 @@ def test_what_cannot_be_traced_says_why():
         shardwright.plan(Around(), torch.ones(4, 7))
     with pytest.raises(shardwright.BadInputError, match="weights of torch.float64"):
         shardwright.plan(Around().double(), models.rows().double())
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        torch.sum,
+        lambda y: y.square().sum() / 2,
+        lambda y: F.mse_loss(y, torch.zeros_like(y), reduction="sum"),
+        lambda y: y.mean() + y.sum(),
+        lambda y: y.mean() * len(y),
+    ],
+)
+def test_a_loss_that_grows_with_the_batch_keeps_it_whole(score):
+    plan = partial(shardwright.plan, Around(after=score), models.sequences(), train=True)
+    warns = partial(pytest.warns, UserWarning, match="the loss in the root module is a sum over the batch")
+    with warns():
+        whole = plan(ranks=2)
+    assert (whole.mesh, whole.report["training"]["accumulation"]) == ({"tp": 2}, 1)
+    with warns(), pytest.raises(shardwright.BadInputError, match="(?s)cannot use the mesh dp=2.*take the mean"):
+        plan(mesh="dp=2")
+    with warns(), pytest.raises(shardwright.BadInputError, match="micro-batches would change it"):
+        plan(ranks=2, accumulate=2)

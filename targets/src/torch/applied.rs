@@ -208,22 +208,37 @@ impl<'a> Applied<'a> {
         self.planned.graph.values().flat_map(written).map(String::as_str).filter(|path| hooked.contains(path)).collect()
     }
 
-    /// A style gives each module a split weight of its own. These get another's back: the module, its attribute, and
-    /// the weight's name.
-    pub(crate) fn ties(&self) -> Vec<(&'a str, &'static str, &'a str)> {
+    /// The modules whose style starts a collective on their output, and returns before it ends.
+    pub(crate) fn in_flight(&self) -> BTreeSet<&'a str> {
+        let converts = |style: &Styled| match style.split {
+            Split::Rows => true,
+            Split::Columns => style.output != Lies::Cut(-1),
+            Split::None | Split::Along(_) => false,
+        };
+        self.styles().filter(|(_, style)| converts(style)).map(|(path, _)| path).collect()
+    }
+
+    /// transformers' options that return inner tensors, where a rank has only its part of those.
+    pub(crate) fn partial_outputs(&self) -> Vec<&'static str> {
         let graph = self.planned.graph;
-        let styled: BTreeSet<&str> =
-            self.styles().filter(|(_, style)| style.split != Split::None).map(|one| one.0).collect();
-        let mut ties = Vec::new();
-        for weight in graph.parameters() {
-            let name = graph.node(weight).path();
-            for (module, port) in graph.users(weight).map(|(user, port)| (graph.node(user).path(), port)) {
-                let is_own = name.rsplit_once('.').is_some_and(|(owner, _)| owner == module);
-                let attribute = if port == 2 { "bias" } else { "weight" };
-                ties.extend((!is_own && styled.contains(module)).then_some((module, attribute, name)));
-            }
+        let is_part = |value: ValueId| self.lies(value, self.held(value)) != Lies::Whole && !self.is_dtensor(value);
+        let is_attention = |value: ValueId| match self.sites.op(value) {
+            Op::Foreign(op) => ["scaled_dot_product_attention", "softmax"].contains(&op.name.as_str()),
+            op => matches!(op, Op::Attention { .. }),
+        };
+        let is_hidden_state = |value: ValueId| match layer(graph.node(value).path()) {
+            _ if self.sites.op(value).is_source() => false,
+            None => matches!(self.sites.site(value), Site::Norm | Site::Embedding),
+            own => graph.users(value).any(|(user, _)| layer(graph.node(user).path()) != own),
+        };
+        let mut options = Vec::new();
+        if graph.values().any(|value| is_attention(value) && is_part(value)) {
+            options.push("output_attentions");
         }
-        ties
+        if graph.values().any(|value| is_hidden_state(value) && is_part(value)) {
+            options.push("output_hidden_states");
+        }
+        options
     }
 }
 

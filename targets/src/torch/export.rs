@@ -2,10 +2,11 @@
 
 use shardwright_ir::DType;
 
+use super::helpers;
 use super::{Applied, Lies, Site, Split, Styled};
-use crate::python::{MATCHES, Patterns, literal, literals, purpose, tuple};
+use crate::python::{Patterns, literal, literals, purpose, tuple};
 
-const HEAD: &str = r#""""A Shardwright plan as stock PyTorch calls.
+const HEAD: &str = r#""""A Shardwright plan as stock PyTorch calls. It needs PyTorch 2.7 or later.
 
 Start a process for each rank, as with torchrun, and give every rank the same weights and the same random state:
 
@@ -18,7 +19,7 @@ Start a process for each rank, as with torchrun, and give every rank the same we
 
 /// Each is imported if the code names it.
 const IMPORTS: [&[(&str, &[&str])]; 2] = [
-    &[("fnmatch", &["fnmatchcase"]), ("functools", &["partial"])],
+    &[("contextlib", &["contextmanager"]), ("fnmatch", &["fnmatchcase"]), ("functools", &["partial"])],
     &[
         ("torch.distributed.device_mesh", &["init_device_mesh"]),
         ("torch.distributed.fsdp", &["FSDPModule", "MixedPrecisionPolicy", "fully_shard"]),
@@ -45,17 +46,6 @@ const WHOLE: &str = "_whole";
 /// The longest line of patterns.
 const WIDTH: usize = 116;
 
-const SELECT: &str = "def _select(named, *patterns):
-    return [item for name, item in named if any(_matches(name, pattern) for pattern in patterns)]
-";
-
-const RESHARD: &str = r#"def _reshard(model, *_):
-    """With no backward pass to come, gathered weights would stay where the optimizer looks for shards."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule) and not torch.is_grad_enabled():
-            module.reshard()
-"#;
-
 struct Writer<'a> {
     applied: &'a Applied<'a>,
     patterns: Patterns<'a>,
@@ -71,13 +61,11 @@ pub(crate) fn module(applied: &Applied<'_>) -> String {
     writer.parallelize();
     writer.micro_batches();
     let body = writer.lines.join("\n") + "\n";
-    let helpers = [("_reshard)", RESHARD), ("_select(", SELECT), ("_select(", MATCHES)];
-    let helpers =
-        helpers.into_iter().filter(|(used, _)| body.contains(used)).map(|(_, helper)| format!("\n\n{helper}"));
-    let code = body.clone() + &helpers.collect::<String>();
+    let code = helpers::with_those_used(body);
     let import = |&(module, names): &(&str, &[&str])| {
         let is_used = |name: &&str| {
-            [format!("{name}("), format!("({name},"), format!(", {name})")].iter().any(|used| code.contains(used))
+            let uses = [format!("{name}("), format!("({name},"), format!(", {name})"), format!("@{name}")];
+            uses.iter().any(|used| code.contains(used))
         };
         let used: Vec<&str> = names.iter().copied().filter(is_used).collect();
         match used.len() {
@@ -87,8 +75,8 @@ pub(crate) fn module(applied: &Applied<'_>) -> String {
         }
     };
     let [own, torch] = IMPORTS.map(|group| group.iter().map(import).collect::<String>());
-    let own = if own.is_empty() { own } else { own + "\n" };
-    format!("{HEAD}\n{own}import torch\n{torch}\n{}\n\n{code}", purpose(&applied.planned))
+    let purpose = purpose(&applied.planned);
+    format!("{HEAD}\nimport os\n{own}\nimport torch\n{torch}\n{purpose}\n\n{code}")
 }
 
 fn placement(lies: Lies) -> String {
@@ -177,21 +165,17 @@ impl<'a> Writer<'a> {
         self.applied.planned.plan.training.map(|training| training.accumulation)
     }
 
-    /// Writes a line around the selection of these paths, with a line for each pattern if there are many.
-    fn select(&mut self, [before, named, after]: [&str; 3], paths: impl IntoIterator<Item = &'a str>) {
+    /// Opens a loop over the modules at these paths, with a line for each pattern if there are many.
+    fn each_module(&mut self, variable: &str, paths: impl IntoIterator<Item = &'a str>) {
         let patterns = self.patterns.of(paths);
-        let line = format!("{before}_select(model.named_{named}(), {}){after}", literals(&patterns));
+        let line = format!("for {variable} in _select(model.named_modules(), {}):", literals(&patterns));
         if line.len() <= WIDTH {
             return self.line(1, line);
         }
-        self.line(1, format!("{before}_select("));
-        self.line(2, format!("model.named_{named}(),"));
+        self.line(1, format!("for {variable} in _select("));
+        self.line(2, "model.named_modules(),");
         patterns.iter().for_each(|pattern| self.line(2, literal(pattern) + ","));
-        self.line(1, format!("){after}"));
-    }
-
-    fn each_module(&mut self, variable: &str, paths: impl IntoIterator<Item = &'a str>) {
-        self.select([&format!("for {variable} in "), "modules", ":"], paths);
+        self.line(1, "):");
     }
 
     fn mesh(&mut self) {
@@ -199,6 +183,7 @@ impl<'a> Writer<'a> {
         let sizes = tuple(self.axes.iter().map(|axis| axis.1.to_string()));
         let names = tuple(self.axes.iter().map(|axis| literal(&axis.0)));
         self.line(0, format!("def make_mesh(device_type=\"{device}\"):"));
+        self.line(1, "_join(device_type)");
         self.line(1, format!("return init_device_mesh(device_type, {sizes}, mesh_dim_names={names})\n\n"));
     }
 
@@ -206,15 +191,18 @@ impl<'a> Writer<'a> {
         let trains = self.accumulation().is_some();
         let compute = self.applied.planned.dtype.unwrap_or(DType::F32);
         self.line(0, "def parallelize(model, mesh):");
-        self.line(1, "for weight in model.parameters():");
-        self.line(2, format!("weight.data = weight.data.to({})", dtype(if trains { DType::F32 } else { compute })));
         if !trains {
             self.line(1, "model.requires_grad_(False)  # Nothing would reduce a gradient.");
         }
-        self.tensor_parallel(trains);
-        self.copies();
+        self.line(1, "unsplit = {module: name for name, module in model.named_modules()}");
+        let tables = self.tensor_parallel(trains);
+        let stored = dtype(if trains { DType::F32 } else { compute });
+        self.line(1, format!("split = partial(_split, unsplit, mesh, {stored}, [{}])", tables.join(", ")));
         self.checkpoints();
         self.fully_shard(compute);
+        self.copies();
+        self.casts(compute);
+        self.partial_outputs();
         if !trains {
             self.line(0, "");
             self.line(1, "if not any(weight.is_meta for weight in model.parameters()):");
@@ -223,13 +211,12 @@ impl<'a> Writer<'a> {
         self.line(1, "return model\n\n");
     }
 
-    fn tensor_parallel(&mut self, trains: bool) {
+    /// Writes the tables of styles, and returns their names.
+    fn tensor_parallel(&mut self, trains: bool) -> Vec<&'static str> {
         let all: Vec<_> = self.applied.styles().map(|(path, style)| (path, styles(style, trains))).collect();
-        for (index, (name, comment)) in
-            [("styles", "Tensor parallelism."), ("outputs", "Convert an output once for all its users.")]
-                .into_iter()
-                .enumerate()
-        {
+        let tables = [("styles", "Tensor parallelism."), ("outputs", "Convert an output once for all its users.")];
+        let mut written = Vec::new();
+        for (index, (name, comment)) in tables.into_iter().enumerate() {
             let entries =
                 self.patterns.fold(all.iter().filter_map(|(path, styles)| Some((*path, styles[index].as_ref()?))));
             if entries.is_empty() {
@@ -239,33 +226,40 @@ impl<'a> Writer<'a> {
             self.line(1, format!("{name} = {{"));
             entries.iter().for_each(|(pattern, style)| self.line(2, format!("{}: {style},", literal(pattern))));
             self.line(1, "}");
-            self.line(1, format!("parallelize_module(model, mesh[\"tp\"], {name}, src_data_rank=None)"));
+            written.push(name);
         }
-        let ties = self.applied.ties();
-        if !ties.is_empty() {
-            self.paragraph("A style gives each module a weight of its own, so tie them again.");
-        }
-        for (module, attribute, name) in ties {
-            self.line(
-                1,
-                format!(
-                    "model.get_submodule({}).{attribute} = model.get_parameter({})",
-                    literal(module),
-                    literal(name)
-                ),
-            );
-        }
+        written
     }
 
     fn copies(&mut self) {
-        let overwritten = self.applied.overwritten();
-        if !overwritten.is_empty() {
-            self.paragraph("The model changes these outputs in place, so they cannot be views.");
-            self.each_module("module", overwritten);
+        let reasons = [
+            (self.applied.overwritten(), "The model changes these outputs in place, so they cannot be views."),
+            (self.applied.in_flight(), "A compiled layer loses the gradient of a collective that is still in flight."),
+        ];
+        for (paths, reason) in reasons.into_iter().filter(|(paths, _)| !paths.is_empty()) {
+            self.paragraph(reason);
+            self.each_module("module", paths);
             self.line(
                 2,
                 "module.register_forward_hook(lambda _, __, out: tree_map_only(torch.Tensor, torch.clone, out))",
             );
+        }
+    }
+
+    /// The built-in language models cast what they take from buffers themselves.
+    fn casts(&mut self, compute: DType) {
+        if compute != DType::F32 && self.applied.sites.is_traced() {
+            self.line(0, "");
+            self.line(1, format!("_mix_types(model, {})", dtype(compute)));
+        }
+    }
+
+    fn partial_outputs(&mut self) {
+        let options = self.applied.partial_outputs();
+        if !options.is_empty() {
+            self.line(0, "");
+            self.line(1, format!("refuse = partial(_refuse_options, [{}])", literals(options)));
+            self.line(1, "model.register_forward_pre_hook(refuse, with_kwargs=True)");
         }
     }
 
@@ -283,6 +277,7 @@ impl<'a> Writer<'a> {
     fn fully_shard(&mut self, compute: DType) {
         let (units, accumulation) = (&self.applied.units, self.accumulation());
         if units.list.is_empty() {
+            self.line(1, "split(model)");
             return;
         }
         self.paragraph(&match (accumulation, units.stage) {
@@ -298,22 +293,31 @@ impl<'a> Writer<'a> {
             self.line(1, format!("policy = MixedPrecisionPolicy(param_dtype={}{reduce})", dtype(compute)));
             options += ", mp_policy=policy";
         }
-        let ignored = if units.whole.is_empty() { "" } else { ", ignored_params=whole" };
-        if !ignored.is_empty() {
-            self.select(["whole = set(", "parameters", ")"], units.whole.iter().copied());
+        self.line(1, format!("shard = partial(fully_shard, {options})"));
+        let mut ignored = "";
+        if !units.whole.is_empty() {
+            self.line(1, "whole = [");
+            for pattern in self.patterns.of(units.whole.iter().copied()) {
+                self.line(2, literal(&pattern) + ",");
+            }
+            self.line(1, "]");
+            ignored = ", ignored_params=set(_select(model.named_parameters(), *whole))";
         }
-        self.line(1, format!("shard = partial(fully_shard, {options}{ignored})"));
-        let options = |reshards: bool| format!("reshard_after_forward={}", if reshards { "True" } else { "False" });
+        let options =
+            |reshards: bool| format!("reshard_after_forward={}{ignored}", if reshards { "True" } else { "False" });
         for reshards in [true, false] {
             let group = units.list.iter().filter(|unit| unit.reshards == reshards && !unit.path.is_empty());
             let paths: Vec<&str> = group.map(|unit| unit.path).collect();
             if !paths.is_empty() {
                 self.each_module("module", paths);
+                self.line(2, "split(module)");
                 self.line(2, format!("shard(module, {})", options(reshards)));
             }
         }
+        self.line(1, "split(model)");
         self.line(1, format!("shard(model, {})", options(accumulation.is_none())));
         if accumulation.is_some() {
+            self.line(1, "model._is_in_step = False");
             self.line(1, "model.register_forward_hook(_reshard)");
         }
     }
@@ -333,14 +337,22 @@ impl<'a> Writer<'a> {
         self.line(1, format!("replica = {replica}"));
         self.line(1, "if any(len(tensor) % (count * replicas) for tensor in batch):");
         self.line(2, "raise ValueError(f\"the plan needs a batch that is a multiple of {count * replicas}\")");
-        self.line(1, "for index in range(count):");
+        let trains = self.accumulation().is_some();
+        if trains {
+            self.line(1, "with _step(model):");
+        }
+        let depth = 1 + usize::from(trains);
+        self.line(depth, "for index in range(count):");
         if count > 1 && units.stage < 2 {
-            self.line(2, "model.set_requires_gradient_sync(index == count - 1)");
+            self.line(depth + 1, "model.set_requires_gradient_sync(index == count - 1)");
         }
         if count > 1 && matches!(units.stage, 1 | 2) {
-            self.line(2, "model.set_reshard_after_backward(index == count - 1)");
+            self.line(depth + 1, "model.set_reshard_after_backward(index == count - 1)");
         }
-        self.line(2, "parts = (tensor.chunk(count * replicas)[index * replicas + replica] for tensor in batch)");
-        self.line(2, "yield tuple(part.to(mesh.device_type) for part in parts)");
+        self.line(
+            depth + 1,
+            "parts = (tensor.chunk(count * replicas)[index * replicas + replica] for tensor in batch)",
+        );
+        self.line(depth + 1, "yield tuple(part.to(mesh.device_type) for part in parts)");
     }
 }

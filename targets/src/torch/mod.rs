@@ -10,6 +10,7 @@
 mod applied;
 mod calls;
 mod export;
+mod helpers;
 mod rules;
 mod sites;
 mod units;

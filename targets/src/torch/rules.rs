@@ -113,6 +113,13 @@ impl Sites<'_> {
         require(divides, "between modules, all shards must be of one size")
     }
 
+    /// A trace has its example's lengths, but may be run on others, which need not split evenly. Only the features of a
+    /// module's output are sure to stay as they are. Stored plans may cut other dims, so this binds only the search.
+    fn suits_any_length(&self, value: ValueId, layout: &Layout, axes: &Axes) -> bool {
+        let Placement::Split(dim) = axes.along(layout) else { return true };
+        !self.is_traced() || self.site(value) == Site::Inner || dim + 1 == self.graph.ty(value).dims()
+    }
+
     pub(super) fn may_hold(&self, value: ValueId, layout: &Layout, axes: &Axes) -> Allowed {
         if *self.op(value) == Op::Parameter {
             axes.is_plain(layout)?;
@@ -199,7 +206,8 @@ impl Restriction for Sites<'_> {
                     "{} mixes the samples of a batch, so splitting them would change the result",
                     self.graph.describe(mixer)
                 ),
-                "use only the axis `tp`; or if that is a batch norm, make it a SyncBatchNorm or put it in eval mode",
+                "use only the axis `tp`; or if that is a batch norm, make it a SyncBatchNorm or put it in eval mode; \
+                 or if it is a loss that sums, take the mean",
             ),
             (None, Some(batch)) => refuse(
                 format!("{} ranks cannot share a micro-batch of {batch} equally", axes.replicas()),
@@ -226,7 +234,8 @@ impl Restriction for Sites<'_> {
     }
 
     fn holds(&self, value: ValueId, layout: &Layout, mesh: &Mesh) -> bool {
-        self.may_hold(value, layout, &Axes::of(mesh)).is_ok()
+        let axes = Axes::of(mesh);
+        self.may_hold(value, layout, &axes).is_ok() && self.suits_any_length(value, layout, &axes)
     }
 
     fn sums(&self, value: ValueId, gradient: &Layout, mesh: &Mesh) -> bool {

@@ -91,6 +91,11 @@ impl<'a> Sites<'a> {
         self.sites[value.index()]
     }
 
+    /// Whether the graph is a module's trace, which has no run-time sizes.
+    pub(super) fn is_traced(&self) -> bool {
+        self.graph.sizes().is_empty()
+    }
+
     pub(super) fn op(&self, value: ValueId) -> &'a Op {
         self.graph.node(value).op()
     }

@@ -1,0 +1,312 @@
+"""Training loops as users write them, beside one device. `ranks.py` runs these on every rank."""
+
+import copy
+import random
+from functools import partial
+
+import pytest
+import shardwright
+import torch
+import torch.distributed as dist
+import transformers
+from cases import SEQUENCE, TIED
+from compare import SLOW_DEVICES, assert_same_gradients, assert_same_step, assert_same_weights, pair, whole
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import models
+
+UNTIED = partial(models.language, pad_token_id=2)
+BY_ROWS = {"model.embed_tokens": "rowwise"}
+Refused = partial(pytest.raises, shardwright.BadInputError)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05)
+
+
+def train_alike(model, reference, seed):
+    dice = random.Random(seed)
+    updates = [sgd(model), sgd(reference)]
+    for _ in range(3):
+        # The last batch of an epoch may have fewer samples than the plan has shares.
+        batch = models.padded(dice.choice([1, 3, 8, 9]), dice.randint(5, 14), dice.randrange(1000))
+        assert_same_step(model, reference, batch)
+        for update in updates:
+            update.step()
+    assert_same_weights(model, reference, 1e-5)
+
+
+def padded_batches_train_as_on_one_device():
+    plans = [{"mesh": "dp=2", "zero": zero, "accumulate": 1 + zero % 2} for zero in range(4)]
+    plans += [{"recipe": "tp", "styles": BY_ROWS, "accumulate": 2}, {"recipe": "tp", "styles": SEQUENCE}]
+    for seed, options in enumerate(plans):
+        family = partial(models.language, ["Llama", "Qwen2", "Mistral"][seed % 3], pad_token_id=2)
+        train_alike(*pair(partial(family, tie_word_embeddings=seed % 2 == 1), **options), seed)
+
+
+def padded_batches_train_as_on_one_device_on_two_axes():
+    train_alike(*pair(UNTIED, mesh="dp=2,tp=2", recipe="fsdp+tp", styles=BY_ROWS, accumulate=2), seed=7)
+    train_alike(*pair(TIED, mesh="rep=2,dp=2", zero=1, batch=8, accumulate=2), seed=8)
+
+
+def the_pad_row_of_a_split_embedding_gets_no_gradient():
+    # The second rank holds this row.
+    for style in ("rowwise", "colwise(output=R)"):
+        build = partial(models.language, pad_token_id=100)
+        model, reference = pair(build, mesh="tp=2", styles={"model.embed_tokens": style})
+        assert_same_step(model, reference, models.padded(4, 9, seed=0, pad=100))
+        assert not whole(model.model.embed_tokens.weight.grad)[100].any()
+
+
+def gradients_add_up_over_calls():
+    model, reference = pair(TIED, mesh="dp=2", zero=1, accumulate=2)
+    for seed in range(2):
+        assert_same_step(model, reference, models.padded(5, 9, seed), accumulates=True)
+    ids = models.padded(4, 9, seed=2)["input_ids"]
+    with Refused(match="returned no loss"):
+        shardwright.forward_backward(model, {"input_ids": ids})
+    with Refused(match="rank 1 has another batch"):
+        shardwright.forward_backward(model, models.padded(4, 9, seed=dist.get_rank()))
+    with Refused(match=r"batch\['labels'\] has 3 rows, in a batch of 4"):
+        shardwright.forward_backward(model, {"input_ids": ids, "labels": ids[:3]})
+    assert_same_gradients(model, reference)
+
+
+def a_loss_counts_by_what_it_was_divided_by():
+    torch.manual_seed(0)
+    x, targets = models.rows(6), torch.tensor([0, -100, -100, 1, 2, 5])
+    for options in ({}, {"weight": torch.arange(1.0, 7)}, {"label_smoothing": 0.2}):
+        score = partial(F.cross_entropy, **options)
+        assert_same_step(*pair(partial(models.Scored, models.mlp(), score), (x, targets), mesh="dp=2"), (x, targets))
+
+    def mixed(y, targets):
+        return F.cross_entropy(y, targets) + y.square().mean()
+
+    build = partial(models.Scored, models.mlp(), mixed)
+    with Refused(match="means over different targets"):
+        shardwright.forward_backward(pair(build, (x, targets), mesh="dp=2")[0], (x, targets))
+    assert_same_step(*pair(build, (x, targets), mesh="tp=2"), (x, targets))
+
+
+def a_summed_loss_is_right():
+    torch.manual_seed(0)
+    x = models.rows(6)
+    with pytest.warns(UserWarning, match="is a sum over the batch"):
+        model, reference = pair(partial(models.Scored, models.mlp(), torch.sum), x, accumulate=None)
+    assert_same_step(model, reference, (x,))
+    mean = partial(models.Scored, models.mlp(), lambda y: y.sum() / len(y))
+    assert_same_step(*pair(mean, x, mesh="dp=2"), (x[:5],))
+
+
+def a_compiled_loss_is_weighed_by_its_labels():
+    model, reference = pair(partial(TIED, num_hidden_layers=1), mesh="dp=2", zero=2)
+    model.loss_function = torch.compile(model.loss_function, backend="aot_eager")
+    assert_same_step(model, reference, models.padded(4, 9, seed=1))
+
+
+def micro_batches_deals_out_a_dict():
+    model, _ = pair(TIED, mesh="dp=2", accumulate=2)
+    batch = transformers.BatchEncoding({**models.padded(4, 9, seed=0), "use_cache": False})
+    for index, part in enumerate(shardwright.micro_batches(model, batch)):
+        row = 2 * index + dist.get_rank()
+        assert torch.equal(part["labels"], batch["labels"][row : row + 1]) and part["use_cache"] is False
+    assert index == 1
+
+
+def a_forward_pass_with_no_backward_changes_nothing():
+    batch = models.padded(4, 9, seed=0)
+    for options in ({"mesh": "dp=2", "zero": 1, "accumulate": 2}, {"recipe": "tp"}, {"recipe": "fsdp"}):
+        model, reference = pair(TIED, **options)
+        model(**batch)
+        for part in shardwright.micro_batches(model, batch):
+            model(**part)
+            break
+        updates = [sgd(model), sgd(reference)]
+        for _ in range(2):
+            assert_same_step(model, reference, batch)
+            # Weights that stayed gathered from here would miss the update.
+            model(**batch)
+            for update in updates:
+                update.step()
+        assert_same_weights(model, reference, 1e-5)
+        # Nor does a backward pass need `micro_batches`.
+        for one in (model, reference):
+            one.zero_grad()
+            one(**batch).loss.backward()
+        assert_same_gradients(model, reference)
+
+
+def compiled_layers_pass_gradients_on():
+    for styles in (BY_ROWS, {**SEQUENCE, "model.embed_tokens": "rowwise(output=S1)"}):
+        model, reference = pair(UNTIED, recipe="tp", styles=styles)
+        model.model.layers[0].compile(backend="aot_eager")
+        assert_same_step(model, reference, models.padded(4, 12, seed=0))
+        torch.compiler.reset()
+
+
+def weights_that_come_later_are_refused():
+    model, reference = pair(TIED, recipe="tp")
+    attention = model.model.layers[0].self_attn
+    with Refused(match="`model.layers.0.self_attn.q_proj` adds weights"):
+        attention.q_proj = nn.Sequential(attention.q_proj, nn.Linear(64, 64))
+    with Refused(match="`model.layers.0.self_attn.gain` adds weights"):
+        attention.gain = nn.Parameter(torch.ones(1))
+    with Refused(match="`model.norm.weight` adds weights"):
+        model.model.norm.weight = nn.Parameter(torch.ones(64))
+    model.tie_weights()
+    attention.o_proj = nn.Sequential(attention.o_proj)
+    assert_same_step(model, reference, batch := models.padded(4, 9, seed=0))
+
+    def adapted():
+        model = TIED().requires_grad_(False)
+        mlp = model.model.layers[0].mlp
+        mlp.up_proj = nn.Sequential(mlp.up_proj, nn.Linear(96, 96))
+        return model
+
+    assert_same_step(*pair(adapted, batch, mesh="dp=2", zero=3), batch)
+
+
+def a_part_of_the_heads_is_never_returned():
+    eager = partial(TIED, attn_implementation="eager")
+    ids = models.padded(4, 12, seed=0)["input_ids"]
+    model, reference = pair(eager, recipe="tp")
+    with pytest.raises(ValueError, match="output_attentions would give only this rank's part"):
+        model(ids, output_attentions=True)
+    assert_close(*(one(ids, output_hidden_states=True).hidden_states for one in (model, reference)))
+    example = {"input_ids": ids, "output_attentions": True}
+    model, reference = pair(
+        partial(eager, num_key_value_heads=4), example, mesh="tp=2", cluster=SLOW_DEVICES, dtype="f32"
+    )
+    assert_close(model(**example).attentions, reference(**example).attentions)
+
+
+def a_traced_model_generates_at_any_length():
+    torch.manual_seed(0)
+    reference = models.language("Phi3", num_key_value_heads=4, pad_token_id=2, eos_token_id=1).eval()
+    prompt = models.tokens(2, 7)
+    expected = reference.generate(prompt, max_new_tokens=4, do_sample=False)
+    for cluster in (None, SLOW_DEVICES):
+        plan = shardwright.plan(reference, models.tokens(2, 16), mesh="tp=2", cluster=cluster)
+        model = shardwright.parallelize(copy.deepcopy(reference), plan)
+        assert torch.equal(model.generate(prompt, max_new_tokens=4, do_sample=False), expected)
+
+
+class Buffered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(24, 8), nn.BatchNorm1d(8), nn.Linear(8, 6)
+        self.register_buffer("shift", torch.rand(8))
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x)) + self.shift)
+
+
+def buffers_keep_their_precision_under_bf16():
+    torch.manual_seed(0)
+    x = models.rows(16)
+    with pytest.warns(UserWarning, match="mixes the samples"):
+        model, reference = pair(lambda: models.Scored(Buffered()), x, dtype="bf16")
+    assert_same_step(model, reference, (x,), tolerance=0.02)
+    assert_close(model.model.norm.running_var, reference.model.norm.running_var, atol=1e-3, rtol=0)
+    served = shardwright.parallelize(
+        copy.deepcopy(reference).eval(), shardwright.plan(reference, x, dtype="bf16", mesh="tp=2")
+    )
+    assert_close(served(x), reference.eval()(x), atol=0.05, rtol=0)
+
+
+def each_layer_is_sharded_before_the_next_is_cast():
+    model = TIED().to(torch.bfloat16)
+    first, second = model.model.layers
+    seen = []
+
+    def look(module, _name, _weight):
+        if module is second.self_attn.q_proj and not seen:
+            seen.append((first.mlp.up_proj.weight.to_local().shape, second.mlp.up_proj.weight.dtype))
+
+    plan = shardwright.plan(model, train=True, batch=4, seq=12, mesh="dp=2,tp=2", recipe="fsdp+tp")
+    with nn.modules.module.register_module_parameter_registration_hook(look):
+        shardwright.parallelize(model, plan)
+    assert seen == [((24, 64), torch.bfloat16)]
+
+
+def collate(rows):
+    length = max(len(row["input_ids"]) for row in rows)
+    fills = {"input_ids": 2, "attention_mask": 0, "labels": -100}
+    return {
+        key: torch.stack([F.pad(row[key], (0, length - len(row[key])), value=fill) for row in rows])
+        for key, fill in fills.items()
+    }
+
+
+def the_trainer_trains_evaluates_saves_and_resumes():
+    from shardwright.trainer import Trainer
+
+    rows = [{key: value[0] for key, value in models.padded(1, 5 + seed, seed).items()} for seed in range(7)]
+    for name, options, per_device in [("dp", {"mesh": "dp=2", "zero": 3}, 1), ("tp", {"recipe": "tp"}, 2)]:
+        sizes = {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": 2, "max_steps": 3}
+        rates = {"learning_rate": 1e-2, "lr_scheduler_type": "linear", "adam_epsilon": 1e-4, "max_grad_norm": 0.5}
+        quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+        args = transformers.TrainingArguments(name, save_steps=1, **sizes, **rates, **quiet)
+        model, reference = pair(TIED, accumulate=2, **options)
+        seen = []
+        trainer = Trainer(model, args, lambda rows, seen=seen: seen.append(collate(rows)) or seen[-1], rows, rows)
+        mean = trainer.train().training_loss
+
+        # The loader reads one batch ahead, and an epoch's last is short.
+        assert [len(batch["labels"]) for batch in seen[:3]] == [4, 3, 4]
+        update = torch.optim.AdamW(reference.parameters(), eps=1e-4, weight_decay=0)
+        losses = []
+        for step, batch in enumerate(seen[:3]):
+            update.param_groups[0]["lr"] = 1e-2 * (1 - step / 3)
+            losses.append(reference(**batch).loss)
+            losses[-1].backward()
+            nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+            update.step()
+            update.zero_grad()
+        assert mean == pytest.approx(sum(losses).item() / 3, rel=1e-4)
+        assert_same_weights(model, reference, 1e-4)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(reference(**collate(rows)).loss.item(), rel=1e-3)
+        assert trainer.predict(rows).predictions.shape == (7, 11, 120)
+        assert_same_weights(type(reference).from_pretrained(f"{name}/checkpoint-3"), reference, 1e-4)
+
+        resumed, _ = pair(TIED, accumulate=2, **options)
+        Trainer(resumed, args, collate, rows).train(f"{name}/checkpoint-1")
+        assert_same_weights(resumed, reference, 1e-4)
+    with Refused(match="shardwright.trainer.Trainer"):
+        transformers.Trainer(model, args, collate, rows).train()
+
+
+def accelerate_steps_the_optimizer():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    model, reference = pair(TIED, mesh="dp=2", zero=2)
+    with Refused(match="prepare the optimizer, but not the model"):
+        accelerator.prepare(model)
+    update = accelerator.prepare(sgd(model))
+    assert_same_step(model, reference, models.padded(4, 9, seed=0))
+    update.step()
+    sgd(reference).step()
+    assert_same_weights(model, reference, 1e-5)
+
+
+ON_TWO = [
+    padded_batches_train_as_on_one_device,
+    the_pad_row_of_a_split_embedding_gets_no_gradient,
+    gradients_add_up_over_calls,
+    a_loss_counts_by_what_it_was_divided_by,
+    a_summed_loss_is_right,
+    a_compiled_loss_is_weighed_by_its_labels,
+    micro_batches_deals_out_a_dict,
+    a_forward_pass_with_no_backward_changes_nothing,
+    compiled_layers_pass_gradients_on,
+    weights_that_come_later_are_refused,
+    a_part_of_the_heads_is_never_returned,
+    a_traced_model_generates_at_any_length,
+    buffers_keep_their_precision_under_bf16,
+    the_trainer_trains_evaluates_saves_and_resumes,
+    accelerate_steps_the_optimizer,
+]
+ON_FOUR = [padded_batches_train_as_on_one_device_on_two_axes, each_layer_is_sharded_before_the_next_is_cast]
