@@ -148,6 +148,8 @@ fn plan(
             let ranks = options.mesh.as_ref().map(|mesh| mesh.ranks()).or(options.ranks);
             options.cluster = Some(match gpus {
                 Some(LocalGpus { name, count, usable_bytes }) => {
+                    // The flag counts CPU ranks, and conflicts with any other cluster.
+                    options.ranks = None;
                     let ranks = ranks.unwrap_or(count);
                     shardwright::these_gpus(&name, ranks, count.min(ranks), usable_bytes)?
                 }

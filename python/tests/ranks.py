@@ -1,5 +1,6 @@
 """What each rank runs under torchrun: `ranks.py [NAME...]`. It writes each case's fault, if any, to $RESULTS."""
 
+import gc
 import json
 import os
 import re
@@ -262,6 +263,8 @@ def work(ranks):
 if __name__ == "__main__":
     from datetime import timedelta
 
+    # Or each collection walks all that the imports made.
+    gc.freeze()
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     for name, function in work(dist.get_world_size()).items():
         if sys.argv[1:] and name not in sys.argv[1:]:
