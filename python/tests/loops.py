@@ -4,6 +4,7 @@ import copy
 import random
 from functools import partial
 
+import architectures
 import pytest
 import shardwright
 import torch
@@ -144,6 +145,11 @@ def compiled_layers_pass_gradients_on():
         model.model.layers[0].compile(backend="aot_eager")
         assert_same_step(model, reference, models.padded(4, 12, seed=0))
         torch.compiler.reset()
+
+
+def a_decoder_with_its_own_config_is_recomputed():
+    (t5,) = (one for one in architectures.ALL if one.name.startswith("T5"))
+    assert_same_step(*pair(t5.build, t5.batch(16), mesh="tp=2", recompute="full"), t5.batch(7))
 
 
 def weights_that_come_later_are_refused():
@@ -302,6 +308,7 @@ ON_TWO = [
     micro_batches_deals_out_a_dict,
     a_forward_pass_with_no_backward_changes_nothing,
     compiled_layers_pass_gradients_on,
+    a_decoder_with_its_own_config_is_recomputed,
     weights_that_come_later_are_refused,
     a_part_of_the_heads_is_never_returned,
     a_traced_model_generates_at_any_length,

@@ -270,8 +270,9 @@ impl<'a> Writer<'a> {
         self.paragraph("Compute these layers again in the backward pass, which a KV cache would not survive.");
         self.each_module("layer", self.applied.recomputed.iter().copied());
         self.line(2, "layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)");
-        self.line(1, "if hasattr(getattr(model, \"config\", None), \"use_cache\"):");
-        self.line(2, "model.config.use_cache = False");
+        self.line(1, "for module in model.modules():");
+        self.line(2, "if hasattr(getattr(module, \"config\", None), \"use_cache\"):");
+        self.line(3, "module.config.use_cache = False");
     }
 
     fn fully_shard(&mut self, compute: DType) {
