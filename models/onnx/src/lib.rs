@@ -77,12 +77,14 @@ impl Onnx {
         );
         let read = graph.nodes.iter().flat_map(|node| &node.inputs).chain(graph.outputs.iter().map(|out| &out.name));
         let read: HashSet<&str> = read.map(String::as_str).filter(|name| !name.is_empty()).collect();
+        let functions = model.functions.iter().map(|function| (function.domain.as_str(), function.name.as_str()));
+        let context = Context { file, opset, read: &read, functions: &functions.collect() };
         let mut refusals = Refusals::default();
 
         let (mut nodes, mut stored) = (Vec::new(), Vec::new());
         for given in &graph.nodes {
             let within = |error: Error| error.within(format!("the {} `{}`", given.op, node::label(given)));
-            match Node::new(given, &Context { file, opset, read: &read }, &mut refusals).map_err(within)? {
+            match Node::new(given, &context, &mut refusals).map_err(within)? {
                 Some(node) if node.rule.op == "Constant" => {
                     let name = given.outputs.first().map(String::as_str).filter(|name| read.contains(name));
                     stored.extend(name.zip(constant(&node).map_err(within)?).map(|(name, value)| (name, value, true)));

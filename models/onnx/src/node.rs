@@ -38,6 +38,8 @@ pub(super) struct Context<'a> {
     pub(super) opset: i64,
     /// The names that a node or an output of the graph reads.
     pub(super) read: &'a HashSet<&'a str>,
+    /// The domain and the name of each function that the file defines.
+    pub(super) functions: &'a HashSet<(&'a str, &'a str)>,
 }
 
 impl Node {
@@ -46,8 +48,12 @@ impl Node {
         let (op, place) = (&node.op, label(node));
         let is_standard = matches!(node.domain.as_str(), "" | "ai.onnx");
         let Some(rule) = ops::rule(op).filter(|_| is_standard) else {
-            refusals
-                .add(if is_standard { format!("the op {op}") } else { format!("the op {}.{op}", node.domain) }, place);
+            let name = if is_standard { op.clone() } else { format!("{}.{op}", node.domain) };
+            if model.functions.contains(&(node.domain.as_str(), op.as_str())) {
+                refusals.add_function(&name, place);
+            } else {
+                refusals.add(format!("the op {name}"), place);
+            }
             return Ok(None);
         };
         if model.opset < rule.since {

@@ -9,6 +9,7 @@ pub(super) struct Refusals {
     /// Each feature, with how often it occurs and where it first does.
     features: BTreeMap<String, (usize, String)>,
     is_old: bool,
+    calls_functions: bool,
 }
 
 impl Refusals {
@@ -22,6 +23,12 @@ impl Refusals {
         self.add(feature, place);
     }
 
+    /// Adds a call of a function that the file itself defines.
+    pub(super) fn add_function(&mut self, name: &str, place: &str) {
+        self.calls_functions = true;
+        self.add(format!("the function {name}"), place);
+    }
+
     pub(super) fn check(self) -> Result<()> {
         if self.features.is_empty() {
             return Ok(());
@@ -30,11 +37,13 @@ impl Refusals {
             let more = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
             format!("\n  {}, at `{}`{more}", printable(feature), printable(first))
         };
-        let help = if self.is_old {
+        let help = if self.calls_functions {
+            "expand the file's functions into their ops, in Python: import onnx.inliner; \
+             onnx.save(onnx.inliner.inline_local_functions(onnx.load(OLD)), NEW)"
+        } else if self.is_old {
             "export the model at the opset named or a later one, or upgrade it with onnx.version_converter"
         } else {
-            "export the model without these, in f32, f16 or bf16; docs/onnx.md lists what is supported, and \
-             onnx.inliner expands functions into it"
+            "export the model without these, in f32, f16 or bf16; docs/onnx.md lists what is supported"
         };
         let lines: String = self.features.iter().map(line).collect();
         Err(Error::bad(format!("the model uses what is not supported:{lines}")).help(help))

@@ -1,10 +1,12 @@
 //! Each ONNX op in terms of ours. A file here has a table of its ops, and the functions that the table names.
 
+mod attention;
 mod indexing;
 mod layers;
 mod pointwise;
 mod reduce;
 mod resize;
+mod rotary;
 mod shape;
 
 use std::ops::Deref;
@@ -89,7 +91,17 @@ impl Rule {
 }
 
 pub(super) fn rules() -> impl Iterator<Item = &'static Rule> {
-    [pointwise::RULES, shape::RULES, indexing::RULES, reduce::RULES, layers::RULES, resize::RULES].into_iter().flatten()
+    let tables = [
+        pointwise::RULES,
+        shape::RULES,
+        indexing::RULES,
+        reduce::RULES,
+        layers::RULES,
+        resize::RULES,
+        attention::RULES,
+        rotary::RULES,
+    ];
+    tables.into_iter().flatten()
 }
 
 pub(super) fn rule(op: &str) -> Option<&'static Rule> {

@@ -7,7 +7,7 @@ use shardwright::{Model, Tensors, load_tensors};
 
 use crate::{differences, forced, is_head_parallel, on_ranks, op_names, open, plan_for};
 
-const NAMES: [&str; 3] = ["llama", "gpt2", "bert"];
+const NAMES: [&str; 4] = ["llama", "llama23", "gpt2", "bert"];
 
 pub(crate) fn path(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(file)
@@ -64,6 +64,7 @@ fn norms_and_activations_are_single_ops_again() {
 fn styles_find_their_modules_and_make_attention_head_parallel() {
     let cases = [
         ("llama", "m.model.layers.*.self_attn.[qkv]_proj", "m.model.layers.*.self_attn.o_proj"),
+        ("llama23", "m.model.layers.*.self_attn.[qkv]_proj", "m.model.layers.*.self_attn.o_proj"),
         ("gpt2", "m.transformer.h.*.attn.c_attn", "m.transformer.h.*.attn.c_proj"),
         ("bert", "m.encoder.layer.*.attention.self.[qkv]*", "m.encoder.layer.*.attention.output.dense"),
     ];
@@ -93,9 +94,12 @@ fn a_tied_table_is_one_weight_that_is_never_transposed() {
 
 #[test]
 fn in_16_bits_the_weights_halve_and_the_outputs_keep_their_type() {
-    for (name, dtype, tolerance) in
-        [("llama", DType::F16, 0.02), ("bert", DType::F16, 0.02), ("gpt2", DType::Bf16, 0.1)]
-    {
+    for (name, dtype, tolerance) in [
+        ("llama", DType::F16, 0.02),
+        ("llama23", DType::F16, 0.02),
+        ("bert", DType::F16, 0.02),
+        ("gpt2", DType::Bf16, 0.1),
+    ] {
         let ((model, inputs, expected), mut options) = (exported(name), on_ranks(2));
         options.dtype = Some(dtype);
         let ran = shardwright::run(&model, &options, &inputs).unwrap();

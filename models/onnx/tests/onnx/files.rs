@@ -40,8 +40,34 @@ fn all_that_is_unsupported_is_in_one_error() {
       the element type double, at `wide`
       the op Einsum, at `a` and 1 more
       the op com.example.Relu, at `c`
-      help: export the model without these, in f32, f16 or bf16; docs/onnx.md lists what is supported, and onnx.inliner expands functions into it
+      help: export the model without these, in f32, f16 or bf16; docs/onnx.md lists what is supported
     ");
+}
+
+/// A model whose one node calls a function of the file, which negates.
+fn calling_a_function() -> Vec<u8> {
+    let opset = |domain: &str, version| [field(1, domain), number(2, version)].concat();
+    let body = [field(1, "a"), field(2, "b"), field(4, "Neg")].concat();
+    let signature = [field(1, "Flip"), field(10, "local"), field(4, "a"), field(5, "b")].concat();
+    let function = [signature, field(7, body), field(9, opset("", 18))].concat();
+    let model = Sketch::new(18).input("x", 1, "2").nodes("y = local.Flip x").bytes();
+    [model, field(8, opset("local", 1)), field(25, function)].concat()
+}
+
+#[test]
+#[ignore = "needs the onnx package"]
+fn the_advice_for_a_function_works() {
+    let folder = tempfile::tempdir().unwrap();
+    let [old, new] = ["old.onnx", "new.onnx"].map(|name| folder.path().join(name));
+    fs::write(&old, calling_a_function()).unwrap();
+    let inputs = x(&[2], &[1.0, -2.0]);
+    let error = run(&old, &inputs).unwrap_err();
+    assert!(error.contains("the function local.Flip, at `y`"), "{error}");
+    let advice = error.split_once("in Python: ").unwrap().1;
+    let script = advice.replace("OLD", &format!("{old:?}")).replace("NEW", &format!("{new:?}"));
+    let python = std::env::var("SHARDWRIGHT_PYTHON").unwrap_or_else(|_| "python3".to_owned());
+    assert!(std::process::Command::new(python).args(["-c", &script]).status().unwrap().success());
+    assert_eq!(run(&new, &inputs).unwrap(), [-1.0, 2.0]);
 }
 
 #[test]

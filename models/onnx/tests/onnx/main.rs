@@ -2,6 +2,7 @@
 //!
 //! The ignored tests read what `cargo xtask onnx` prepares: the standard's node tests, and real models.
 
+mod attention;
 mod edges;
 mod exported;
 mod files;

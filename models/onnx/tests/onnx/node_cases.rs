@@ -11,7 +11,7 @@ use crate::{differences, forced, on_ranks, open, plan_for, prepared, wire};
 const DOCS: &str = include_str!("../../../../docs/onnx.md");
 
 /// What the docs leave out of the ops that they list, as errors name it.
-const LEFT_OUT: [&str; 10] = [
+const LEFT_OUT: [&str; 11] = [
     "the element type ",
     "with `to` = ",
     "with `value` = a tensor of ",
@@ -21,6 +21,7 @@ const LEFT_OUT: [&str; 10] = [
     "Dropout in training mode",
     "output 1 of MaxPool",
     "Resize with ",
+    "Attention with `softmax_precision` = 11",
     "before opset",
 ];
 

@@ -76,7 +76,7 @@ impl Sketch {
     }
 
     /// Adds a node for each of `outputs = Op inputs name:value`, apart by `;`. A value is an integer, a list of them in
-    /// brackets, or text. An input that is a number becomes an f32 scalar.
+    /// brackets, or text. An input that is a number becomes an f32 scalar, and `_` is one that is left out.
     pub(crate) fn nodes(mut self, lines: &str) -> Self {
         for (outputs, rest) in lines.split(';').map(|line| line.split_once('=').unwrap()) {
             let mut words = rest.split_whitespace();
@@ -91,6 +91,7 @@ impl Sketch {
                         self = self.floats(&name, &[], &[value]);
                         field(1, name)
                     }
+                    _ if word == "_" => field(1, ""),
                     _ => field(1, word),
                 });
             }
