@@ -21,16 +21,20 @@ pub struct DecoderShape {
     pub context: usize,
     /// The type of the activations, the cache and the logits.
     pub dtype: DType,
+    /// Whether a layer with a sliding window caches only that window. Each run must then continue its sequences at
+    /// consecutive positions, or start them anew from 0, and the tokens after `last` are not cached. It is off in a
+    /// new shape.
+    pub windowed_cache: bool,
 }
 
 impl DecoderShape {
     /// A shape, which [`Model::decoder`](crate::Model::decoder) checks against the model.
     pub fn new(batch: usize, tokens: usize, context: usize, dtype: DType) -> Self {
-        Self { batch, tokens, context, dtype }
+        Self { batch, tokens, context, dtype, windowed_cache: false }
     }
 
     pub(crate) fn check(&self, max_positions: usize) -> Result<()> {
-        let Self { batch, tokens, context, dtype } = *self;
+        let Self { batch, tokens, context, dtype, .. } = *self;
         check_batch(batch, dtype)?;
         ensure!(tokens > 0, "a prompt needs at least 1 token");
         ensure!(tokens <= context, "a prompt of {tokens} tokens does not fit in a context of {context}");
@@ -70,7 +74,8 @@ fn check_batch(batch: usize, dtype: DType) -> Result<()> {
 /// - Its run-time sizes are `tokens` and `context`, in that order.
 /// - Its inputs, all i32, are `input_ids` and `positions`, both `[batch, tokens]`, and `last`, `[batch]`: the index of
 ///   the token whose logits are wanted.
-/// - Each attention module has the states `key_cache` and `value_cache`, `[batch, context, KV heads, width]`.
+/// - Each attention module has the states `key_cache` and `value_cache`, `[batch, context, KV heads, width]`. With
+///   [`DecoderShape::windowed_cache`], a sliding window that is shorter than the context takes its place.
 /// - Its output is `logits`, `[batch, vocabulary]`.
 ///
 /// Parameters have the checkpoint's names, and modules have transformers' paths.

@@ -168,13 +168,12 @@ impl Net<'_> {
         })
     }
 
-    /// Writes new keys or values to a cache of `context` tokens, and gives the cache.
-    pub(crate) fn cached(&mut self, name: &str, update: ValueId, positions: ValueId, context: Size) -> Result<ValueId> {
+    /// A cache for `length` tokens of such keys or values as `update`.
+    pub(crate) fn cache(&mut self, name: &str, update: ValueId, length: Size) -> Result<ValueId> {
         let mut sizes = self.b.ty(update).sizes().to_vec();
-        sizes[1] = context;
+        sizes[1] = length;
         let cache = self.b.state(name, self.types.task.dtype(), sizes)?;
-        self.batched(cache);
-        Ok(self.b.cache_write(cache, update, positions)?)
+        Ok(self.batched(cache))
     }
 
     /// Records that data parallelism splits a value by its batch.

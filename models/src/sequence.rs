@@ -39,7 +39,7 @@ pub(crate) struct Sequence {
 
 #[derive(Clone, Copy)]
 enum Goal {
-    Logits { context: Size, last: ValueId },
+    Logits { context: Size, last: ValueId, windowed_cache: bool },
     Loss { labels: ValueId },
     AllLogits,
 }
@@ -65,6 +65,7 @@ impl Sequence {
             Task::Generate(shape) => Goal::Logits {
                 context: net.b.size("context", shape.context)?,
                 last: net.b.input("last", DType::I32, [batch])?,
+                windowed_cache: shape.windowed_cache,
             },
             Task::Train { .. } => Goal::Loss { labels: net.b.input("labels", DType::I32, [batch, tokens])? },
             Task::Forward { .. } => Goal::AllLogits,
@@ -72,17 +73,30 @@ impl Sequence {
         Ok(Self { batch, tokens, ids, positions, goal })
     }
 
-    /// Attention over `[batch, tokens, heads, width]`. Generating writes the new keys and values to caches first, and
-    /// attends to those.
+    /// Attention over `[batch, tokens, heads, width]`. Generating also attends to the cached keys and values, and
+    /// caches the new ones.
     pub(crate) fn attend(self, net: &mut Net<'_>, [q, k, v]: [ValueId; 3], how: Attention) -> Result<ValueId> {
-        let y = match self.goal {
-            Goal::Logits { context, .. } => {
-                let k = net.cached("key_cache", k, self.positions, context)?;
-                let v = net.cached("value_cache", v, self.positions, context)?;
+        let y = match (self.goal, how.mask) {
+            (Goal::Logits { context, last, windowed_cache: true }, Mask::Window(window))
+                if window < context.bound() =>
+            {
+                let key_ring = net.cache("key_cache", k, window.into())?;
+                let value_ring = net.cache("value_cache", v, window.into())?;
+                let y =
+                    net.b.window_attention([q, k, v], self.positions, [key_ring, value_ring], context, how.scale)?;
+                net.b.ring_write(key_ring, k, self.positions, last)?;
+                net.b.ring_write(value_ring, v, self.positions, last)?;
+                y
+            }
+            (Goal::Logits { context, .. }, _) => {
+                let key_cache = net.cache("key_cache", k, context)?;
+                let k = net.b.cache_write(key_cache, k, self.positions)?;
+                let value_cache = net.cache("value_cache", v, context)?;
+                let v = net.b.cache_write(value_cache, v, self.positions)?;
                 net.b.attention([q, k, v], Some(self.positions), how.mask, how.scale)?
             }
-            Goal::Loss { .. } => net.b.attention_with_dropout([q, k, v], how.mask, how.scale, how.dropout)?,
-            Goal::AllLogits => net.b.attention([q, k, v], None, how.mask, how.scale)?,
+            (Goal::Loss { .. }, _) => net.b.attention_with_dropout([q, k, v], how.mask, how.scale, how.dropout)?,
+            (Goal::AllLogits, _) => net.b.attention([q, k, v], None, how.mask, how.scale)?,
         };
         Ok(net.batched(y))
     }

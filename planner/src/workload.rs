@@ -109,14 +109,21 @@ impl GenerationSizes {
         Ok(Self { batch: dims.get("batch").unwrap_or(1), seq, new_tokens, dtype: request.dtype })
     }
 
-    /// The length of the KV cache.
+    /// The most tokens of a sequence in all.
     pub fn context(&self) -> usize {
         self.seq.saturating_add(self.new_tokens)
     }
 
+    /// The bounds of its graph, in which a layer with a sliding window caches only that window.
+    pub fn shape(&self) -> DecoderShape {
+        let mut shape = DecoderShape::new(self.batch, self.seq, self.context(), self.dtype);
+        shape.windowed_cache = true;
+        shape
+    }
+
     /// The graph that serves both prefill and decode.
     pub fn decoder(&self, model: &Model, checkpoint: Option<&Checkpoint>) -> Result<Decoder, Error> {
-        Ok(model.decoder(&DecoderShape::new(self.batch, self.seq, self.context(), self.dtype), checkpoint)?)
+        Ok(model.decoder(&self.shape(), checkpoint)?)
     }
 
     /// Decoding is priced at the mean length of its cache.

@@ -6,3 +6,4 @@ mod gpt2;
 mod resnet;
 mod smollm2;
 mod train;
+mod windows;

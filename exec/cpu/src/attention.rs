@@ -10,7 +10,7 @@ use shardwright_ir::{Error, Op, Reduction};
 use super::dropout::{Draw, Key, Mask};
 use super::gemm::{Product, Rows};
 use super::lanes::{Element, Lanes, with_element};
-use super::{Call, Scratch, View, math, no_kernel};
+use super::{Call, Scratch, View, math, no_kernel, ring};
 
 pub(super) const QUERIES: usize = 36;
 pub(super) const KEYS: usize = 256;
@@ -44,18 +44,37 @@ impl<'a> Problem<'a> {
         else {
             return Err(no_kernel(op));
         };
-        if let Some(bad) = positions.into_iter().flatten().find(|&&at| !usize::try_from(at).is_ok_and(|at| at < keys)) {
-            return Err(Error::new(format!("position {bad} is outside the {keys} keys")));
-        }
+        check_positions(positions.unwrap_or_default(), keys)?;
         let first = [draw.map_or(0, |draw| draw.first(q)), q.extent.start(1), q.extent.start(2)];
         let mask = Mask::new(draw, dropout.get());
         Ok(Self { shape, keys, kv_heads, scale: scale.get(), mask, causal, window, positions, first })
     }
 
+    /// The problem of a call that has rings. Its keys are all the positions of the context, wherever they lie.
+    fn windowed(call: &Call<'a>, scale: f32, context: usize) -> Result<Self, Error> {
+        let [q, k, positions, key_ring] = [0, 1, 3, 4].map(call.operand);
+        check_positions(positions.elements(), context)?;
+        ring::check_consecutive(&positions)?;
+        Ok(Self {
+            shape: q.shape.try_into().map_err(|_| no_kernel(call.op))?,
+            keys: context,
+            kv_heads: k.shape[2],
+            scale,
+            mask: None,
+            causal: true,
+            window: Some(key_ring.shape[1]),
+            positions: Some(positions.elements()),
+            first: [0, q.extent.start(1), q.extent.start(2)],
+        })
+    }
+
+    fn position(&self, sequence: usize, token: usize) -> usize {
+        self.positions.map_or(self.first[1] + token, |all| all[sequence * self.shape[1] + token] as usize)
+    }
+
     /// The keys that a query sees.
     pub(super) fn seen_by(&self, sequence: usize, token: usize) -> Range<usize> {
-        let position =
-            self.positions.map_or(self.first[1] + token, |all| all[sequence * self.shape[1] + token] as usize);
+        let position = self.position(sequence, token);
         let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
         if self.causal { start.min(self.keys)..self.keys.min(position + 1) } else { 0..self.keys }
     }
@@ -67,11 +86,49 @@ impl<'a> Problem<'a> {
     }
 }
 
+fn check_positions(positions: &[i32], keys: usize) -> Result<(), Error> {
+    match positions.iter().find(|&&at| !usize::try_from(at).is_ok_and(|at| at < keys)) {
+        Some(bad) => Err(Error::new(format!("position {bad} is outside the {keys} keys"))),
+        None => Ok(()),
+    }
+}
+
+/// The keys and values of one head of one sequence, a row for each.
+#[derive(Clone, Copy)]
+struct Head<'a, E> {
+    keys: Rows<'a, E>,
+    values: Rows<'a, E>,
+}
+
+impl<'a, E: Element> Head<'a, E> {
+    fn new(tensors: &[View<'a>; 2], sequence: usize, kv_head: usize) -> Self {
+        let [keys, values] = tensors.each_ref().map(|x| {
+            let stride = x.shape[2] * x.shape[3];
+            Rows { elements: &x.elements::<E>()[sequence * x.shape[1] * stride + kv_head * x.shape[3]..], stride }
+        });
+        Self { keys, values }
+    }
+
+    fn skip(self, count: usize) -> Self {
+        let rest = |rows: Rows<'a, E>| Rows { elements: &rows.elements[count * rows.stride..], ..rows };
+        Self { keys: rest(self.keys), values: rest(self.values) }
+    }
+}
+
+/// The keys and values from before this run.
+struct Ring<'a, E> {
+    slots: Head<'a, E>,
+    window: usize,
+    /// The position of the run's first token.
+    end: usize,
+}
+
 /// Queries that share one head of keys and values.
 struct Tile<'a, E> {
     queries: Rows<'a, f32>,
-    keys: Rows<'a, E>,
-    values: Rows<'a, E>,
+    /// From position 0 on, or from the end of the ring.
+    head: Head<'a, E>,
+    ring: Option<Ring<'a, E>>,
     width: usize,
     /// The keys that each query sees.
     visible: &'a [Range<usize>],
@@ -81,7 +138,11 @@ struct Tile<'a, E> {
 
 pub(super) fn run<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
     let [q, k, v] = [0, 1, 2].map(call.operand);
-    let problem = Problem::new(call.op, [&q, &k], call.optional(3).map(|positions| positions.elements()), call.draw)?;
+    let problem = match *call.op {
+        Op::WindowAttention { scale, context, .. } => Problem::windowed(call, scale.get(), context.bound())?,
+        _ => Problem::new(call.op, [&q, &k], call.optional(3).map(|positions| positions.elements()), call.draw)?,
+    };
+    let rings = call.optional(4).zip(call.optional(5)).map(<[View<'_>; 2]>::from);
     let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, scale, mask, .. } = problem;
     if keys == 0 {
         out.fill(0.0);
@@ -104,12 +165,16 @@ pub(super) fn run<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch:
                 drawn[row] = problem.drawn_by([sequence, token, kv_head * group + member]);
             }
             let query = ((sequence * tokens + token) * heads + kv_head * group + member) * width;
-            let (key, key_stride) = ((sequence * keys * kv_heads + kv_head) * width, kv_heads * width);
             with_element!(k.dtype, E => {
                 let queries = Rows { elements: &q.elements()[query..], stride };
-                let [keys, values] = [&k, &v].map(|x| Rows { elements: &x.elements::<E>()[key..], stride: key_stride });
+                let head = Head::<E>::new(&[k, v], sequence, kv_head);
+                let ring = rings.as_ref().map(|rings| Ring {
+                    slots: Head::new(rings, sequence, kv_head),
+                    window: rings[0].shape[1],
+                    end: problem.position(sequence, 0) - problem.first[1],
+                });
                 let dropped = mask.map(|mask| (mask, &drawn[..]));
-                Tile { queries, keys, values, width, visible, dropped }.attend(lanes, scale, &mut out[query..], scratch);
+                Tile { queries, head, ring, width, visible, dropped }.attend(lanes, scale, &mut out[query..], scratch);
             });
         }
     }
@@ -117,17 +182,29 @@ pub(super) fn run<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch:
 }
 
 impl<'a, E: Element> Tile<'a, E> {
+    /// The keys and values from a position on, and how many of them lie together, up to a whole block.
+    fn block(&self, first: usize) -> (Head<'a, E>, usize) {
+        match &self.ring {
+            None => (self.head.skip(first), KEYS),
+            Some(ring) if first >= ring.end => (self.head.skip(first - ring.end), KEYS),
+            Some(ring) => {
+                let slot = first % ring.window;
+                (ring.slots.skip(slot), KEYS.min(ring.window - slot).min(ring.end - first))
+            }
+        }
+    }
+
     fn attend<L: Lanes>(&self, lanes: L, scale: f32, out: &mut [f32], scratch: &mut Scratch) {
         let Scratch { panel, scores, .. } = scratch;
         let (m, width, stride) = (self.visible.len(), self.width, self.queries.stride);
         let mut running = [(f32::NEG_INFINITY, 0.0); QUERIES];
         (0..m).for_each(|row| out[row * stride..][..width].fill(0.0));
-        let start = self.visible.iter().map(|keys| keys.start).min().unwrap_or(0);
+        let mut first = self.visible.iter().map(|keys| keys.start).min().unwrap_or(0);
         let end = self.visible.iter().map(|keys| keys.end).max().unwrap_or(0);
-        for first in (start..end).step_by(KEYS) {
-            let count = KEYS.min(end - first);
-            let block = |rows: Rows<'a, E>| Rows { elements: &rows.elements[first * rows.stride..], ..rows };
-            let (a, b) = (self.queries, block(self.keys));
+        while first < end {
+            let (block, together) = self.block(first);
+            let count = together.min(end - first);
+            let (a, b) = (self.queries, block.keys);
             Product { m, n: count, k: width, a, b, transposed: true, alpha: scale, accumulate: false, c_stride: KEYS }
                 .compute(lanes, scores, panel);
             lanes.enabled(
@@ -148,9 +225,10 @@ impl<'a, E: Element> Tile<'a, E> {
                     }
                 },
             );
-            let (a, b) = (Rows { elements: &scores[..], stride: KEYS }, block(self.values));
+            let (a, b) = (Rows { elements: &scores[..], stride: KEYS }, block.values);
             Product { m, n: width, k: count, a, b, transposed: false, alpha: 1.0, accumulate: true, c_stride: stride }
                 .compute(lanes, out, panel);
+            first += count;
         }
         for (row, &(_, sum)) in running[..m].iter().enumerate().filter(|(_, running)| running.1 != 0.0) {
             let scale = 1.0 / sum;

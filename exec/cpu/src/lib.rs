@@ -19,6 +19,7 @@ mod math;
 mod matmul;
 mod movement;
 mod pointwise;
+mod ring;
 mod rowwise;
 mod scan;
 mod spatial;
@@ -164,6 +165,7 @@ impl Cpu {
             Op::GatherNd { batch_dims, .. } => lookup::gather_nd(&operand(0), &operand(1), *batch_dims, out)?,
             Op::CumSum { dim, .. } | Op::Product { dim, .. } | Op::ArgExtreme { dim, .. } => scan::run(call, *dim, out),
             Op::CacheWrite => movement::cache_write(&call.result, &operand(1), &operand(2), out)?,
+            Op::RingWrite => ring::write(&call.result, [1, 2, 3].map(operand), out)?,
             _ if !call.result.dtype.is_float() => with_lanes!(self, lanes => exact::run(lanes, call, out))?,
             _ => with_lanes!(self, lanes => arithmetic(lanes, call, bytemuck::cast_slice_mut(out), scratch))?,
         }
@@ -215,7 +217,7 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
         Op::Rotary { ref frequencies, scale, .. } => {
             rowwise::rotary(lanes, &x, (call.operand)(1).elements(), frequencies, [scale.get(); 2], out);
         }
-        Op::Attention { .. } => attention::run(lanes, call, out, scratch)?,
+        Op::Attention { .. } | Op::WindowAttention { .. } => attention::run(lanes, call, out, scratch)?,
         Op::Conv { ref window, .. } => spatial::conv(lanes, call, window, out, &mut scratch.windows),
         Op::Pool { pooling, ref window, .. } => spatial::pool(lanes, call, pooling, window, out, &mut scratch.windows)?,
         Op::BatchNorm { epsilon, .. } => spatial::batch_norm(lanes, call, epsilon.get(), out),

@@ -1,6 +1,7 @@
 //! The public way to make a graph.
 
 mod indexed;
+mod ring;
 mod spatial;
 
 use std::ops::Range;
@@ -315,7 +316,9 @@ impl Builder {
         }
         for value in graph.values().filter(|&value| graph.node(value).op.updates_in_place()) {
             let state = graph.node(value).operands[0];
-            let alone = graph.users(state).count() == 1 && graph.outputs.iter().all(|output| output.value != state);
+            let reads_first = |user: ValueId| user < value && matches!(graph.node(user).op, Op::WindowAttention { .. });
+            let mut others = graph.users(state).filter(|&user| user != (value, 0));
+            let alone = others.all(|(user, _)| reads_first(user)) && graph.outputs.iter().all(|out| out.value != state);
             let (writer, target) = (graph.describe(value), graph.describe(state));
             ensure!(graph.node(state).op == Op::State, "{writer} updates {target} in place, which is not state");
             ensure!(alone, "{writer} updates {target} in place, so all else must read the updated value");

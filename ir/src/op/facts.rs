@@ -80,6 +80,9 @@ impl Op {
                 ..computes(PerOperand)
             },
             Self::Attention { .. } => Facts { narrow: Narrow::Operands(&[1, 2]), is_heavy: true, ..computes(Joint) },
+            Self::WindowAttention { .. } => {
+                Facts { narrow: Narrow::Operands(&[1, 2, 4, 5]), is_heavy: true, ..computes(Missing) }
+            }
             Self::Conv { .. } => Facts { is_heavy: true, ..computes(Missing) },
             Self::Embedding => Facts { narrow: Narrow::Operands(&[0]), ..computes(PerOperand) },
             Self::Norm { .. } => computes(Joint),
@@ -92,6 +95,7 @@ impl Op {
             Self::CrossEntropy => computes(FirstOperand),
             Self::Reshape => Facts { storage: Storage::View, ..moves(Identity) },
             Self::CacheWrite => Facts { storage: Storage::InPlace, ..moves(PerOperand) },
+            Self::RingWrite => Facts { storage: Storage::InPlace, ..moves(Missing) },
             Self::Cast(_) | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => moves(PerOperand),
             Self::Select | Self::Constant(_) => moves(PerOperand),
             Self::Where | Self::Expand | Self::Gather { .. } | Self::GatherNd { .. } => moves(Missing),
@@ -191,6 +195,7 @@ impl Op {
             Self::Input | Self::Parameter | Self::State | Self::Constant(_) | Self::CacheWrite => smallvec![],
             Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } => smallvec![],
             Self::Where | Self::Expand | Self::Gather { .. } | Self::GatherNd { .. } => self.saved_without_backward(),
+            Self::WindowAttention { .. } | Self::RingWrite => self.saved_without_backward(),
             Self::CumSum { .. } | Self::Product { .. } => self.saved_without_backward(),
             Self::Conv { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => self.saved_without_backward(),
         }

@@ -103,6 +103,17 @@ impl Op {
                 check_rate(*dropout)?;
                 ensure!(*window != Some(0) && (*causal || window.is_none()), "a window must be causal and not empty");
             }
+            Self::WindowAttention { .. } => {
+                attention(operands)?;
+                ensure!(operands[1].sizes()[1] == sizes[1], "there must be a key for each query");
+                operands[4..].iter().try_for_each(|ring| check_ring(ring, operands[1]))?;
+                ensure!(operands[4].sizes() == operands[5].sizes(), "both rings must have the same window");
+            }
+            Self::RingWrite => {
+                check_ring(x, operands[1])?;
+                let fits = operands[2].sizes() == &operands[1].sizes()[..2] && operands[3].sizes() == &sizes[..1];
+                ensure!(fits, "the positions must be [batch, tokens], and the last tokens [batch]");
+            }
             Self::CacheWrite => {
                 let (update, positions) = (operands[1], operands[2].sizes());
                 let fits = x.dims() >= 2 && update.dims() == x.dims() && update.sizes()[2..] == sizes[2..];
@@ -162,14 +173,16 @@ impl Op {
                 ensure!(matches!(operands[1].dtype(), DType::I32 | DType::I64), "the indices must be i32 or i64");
                 return Ok(());
             }
-            Self::Embedding | Self::Select | Self::Rotary { .. } | Self::CrossEntropy => 1,
-            Self::CacheWrite => 2,
-            Self::Attention { .. } => 3,
-            _ => usize::MAX,
+            Self::Embedding | Self::Select | Self::Rotary { .. } | Self::CrossEntropy => 1..2,
+            Self::CacheWrite => 2..3,
+            Self::RingWrite => 2..4,
+            Self::Attention { .. } | Self::WindowAttention { .. } => 3..4,
+            _ => 0..0,
         };
         for (index, operand) in operands.iter().enumerate() {
-            let wanted = if index == indices { "i32" } else { "floating-point" };
-            let fits = if index == indices { operand.dtype() == DType::I32 } else { operand.dtype().is_float() };
+            let is_index = indices.contains(&index);
+            let wanted = if is_index { "i32" } else { "floating-point" };
+            let fits = if is_index { operand.dtype() == DType::I32 } else { operand.dtype().is_float() };
             ensure!(fits, "operand {index} must be {wanted}");
         }
         Ok(())
@@ -224,6 +237,16 @@ fn attention(operands: &[&TensorType]) -> Result<(), Error> {
     ensure!(heads.bound().is_multiple_of(kv_heads.bound()), "{kv_heads} KV heads do not divide {heads} heads");
     let positions = operands.get(3).is_none_or(|positions| positions.sizes() == [batch, tokens]);
     ensure!(positions, "positions must be [batch, tokens]");
+    Ok(())
+}
+
+fn check_ring(ring: &TensorType, update: &TensorType) -> Result<(), Error> {
+    let (&[batch, window, ref rest @ ..], &[own_batch, _, ref own_rest @ ..]) = (ring.sizes(), update.sizes()) else {
+        return Err(Error::new("a ring must be [batch, window, ..], and what it caches [batch, tokens, ..]"));
+    };
+    let agrees = batch == own_batch && rest == own_rest && ring.dtype() == update.dtype();
+    ensure!(agrees, "a ring and what it caches must agree in element type, and in every dim but the second");
+    ensure!(window.symbol().is_none() && window.bound() > 0, "a ring's window must be a constant above zero");
     Ok(())
 }
 

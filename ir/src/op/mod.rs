@@ -19,7 +19,7 @@ pub use self::pointwise::{Binary, Unary};
 pub use self::signature::{Factor, Role, Signature};
 pub use self::window::{Pooling, Window};
 pub use self::work::{LocalTensor, Work};
-use crate::{DType, Reduction};
+use crate::{DType, Reduction, Size};
 
 /// A number in an op's attributes. It compares by its bits, so that ops can be keys.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -161,6 +161,14 @@ pub enum Op {
     },
     #[doc(hidden)]
     Foreign(Arc<Foreign>),
+    #[doc(hidden)]
+    #[non_exhaustive]
+    WindowAttention {
+        scale: Scalar,
+        context: Size,
+    },
+    #[doc(hidden)]
+    RingWrite,
 }
 
 impl fmt::Display for Op {
@@ -181,6 +189,8 @@ impl fmt::Display for Op {
             Self::Rotary { .. } => "rotary".to_owned(),
             Self::Attention { .. } => "attention".to_owned(),
             Self::CacheWrite => "cache_write".to_owned(),
+            Self::WindowAttention { .. } => "window_attention".to_owned(),
+            Self::RingWrite => "ring_write".to_owned(),
             Self::Dropout { .. } => "dropout".to_owned(),
             Self::LogitMax => "logit_max".to_owned(),
             Self::LogitSum => "logit_sum".to_owned(),

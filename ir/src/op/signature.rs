@@ -285,25 +285,32 @@ impl Op {
                 let logits = rows.iter().cloned().chain([smallvec![class]]).collect();
                 [logits].into_iter().chain(vec![rows; operands.len()]).collect()
             }
-            Self::Attention { dropout, .. } => {
+            Self::Attention { .. } | Self::WindowAttention { .. } => {
                 let key = s.fresh(operands[1].sizes(), |dim| if dim % 2 == 0 { Role::Free } else { Role::Whole });
                 let &[_, tokens, heads, _] = result.sizes() else { unreachable!("the type rule requires four dims") };
                 let token = s.factor(tokens, Role::Free);
                 s.factors[token].positional = true;
                 // A mask is drawn by global index, so a rank's sequences and heads must then each be one range.
-                let drops = dropout.get() > 0.0;
+                let drops = matches!(self, Self::Attention { dropout, .. } if dropout.get() > 0.0);
                 [key[0][0], key[2][0]].into_iter().for_each(|factor| s.factors[factor].positional = drops);
                 let group = (heads.bound() / operands[1].sizes()[2].bound()).into();
                 let member = s.factor(group, if drops { Role::Whole } else { Role::Free });
                 let query = vec![key[0].clone(), smallvec![token], smallvec![key[2][0], member], key[3].clone()];
                 let positions = operands.get(3).map(|_| query[..2].to_vec());
-                [query.clone(), key.clone(), key].into_iter().chain(positions).chain([query]).collect()
+                let rings = operands.get(4).map_or_else(Vec::new, |ring| {
+                    let mut dims = key.clone();
+                    dims[1] = smallvec![s.factor(ring.sizes()[1], Role::Whole)];
+                    vec![dims; 2]
+                });
+                [query.clone(), key.clone(), key].into_iter().chain(positions).chain(rings).chain([query]).collect()
             }
-            Self::CacheWrite => {
+            Self::CacheWrite | Self::RingWrite => {
                 let cache = s.fresh(result.sizes(), whole_at(1));
                 let mut update = cache.clone();
                 update[1] = smallvec![s.factor(operands[1].sizes()[1], Role::Whole)];
-                vec![cache.clone(), update.clone(), update[..2].to_vec(), cache]
+                let positions = update[..2].to_vec();
+                let last = operands.get(3).map(|_| update[..1].to_vec());
+                [cache.clone(), update, positions].into_iter().chain(last).chain([cache]).collect()
             }
             Self::Gather { dim } => {
                 let (out, after) = (s.fresh(result.sizes(), free), dim + operands[1].dims());

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use shardwright_base::Error;
 use shardwright_base::files::{read_text, write_whole};
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_ir::{Graph, Optimizer, Phase, Training};
+use shardwright_ir::{Graph, Op, Optimizer, Phase, Training};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
 use shardwright_planner::{GenerationSizes, Hints, Planned, RecipeReport, SearchResult, Task, TrainingSizes, Workload};
@@ -20,7 +20,8 @@ use shardwright_targets::Target;
 pub(crate) use self::v1::File as Stored;
 
 const FORMAT: &str = "shardwright-plan";
-const VERSION: u64 = 1;
+/// The latest version. It adds the caches that hold only a sliding window.
+const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 256 << 20;
 
 /// A saved plan. `shardwright::PlanFile` wraps it.
@@ -46,8 +47,8 @@ impl PlanFile {
             Header { format, .. } if format.as_deref() != Some(FORMAT) => {
                 Err(Error::bad("not a plan file").help(remake))
             }
-            Header { version: Some(VERSION), .. } => serde_json::from_str(text).map(Self).map_err(unreadable),
-            Header { version: Some(newer @ 2..), .. } => {
+            Header { version: Some(1..=VERSION), .. } => serde_json::from_str(text).map(Self).map_err(unreadable),
+            Header { version: Some(newer), .. } if newer > VERSION => {
                 let cause = format!("the plan has version {newer}, and this release reads up to {VERSION}");
                 Err(Error::bad(cause).help("upgrade Shardwright, or plan again"))
             }
@@ -72,10 +73,10 @@ impl PlanFile {
     }
 
     pub(crate) fn from_stored(stored: Stored) -> Result<Self, Error> {
-        if stored.format != FORMAT || stored.version != VERSION {
+        if stored.format != FORMAT || !(1..=VERSION).contains(&stored.version) {
             let Stored { format, version, .. } = stored;
             return Err(Error::bad(format!(
-                "its plan is version {version} of `{format}`, not {VERSION} of `{FORMAT}`"
+                "its plan is version {version} of `{format}`, not 1 to {VERSION} of `{FORMAT}`"
             )));
         }
         Ok(Self(stored))
@@ -166,7 +167,12 @@ impl PlanFile {
         let decoder = match &workload {
             Workload::Forward(shape) => model.forward(shape, checkpoint).map_err(|error| unsuited(error.into()))?,
             _ if !model.is_language_model() => return Err(unsuited(Error::bad("it is not for one forward pass"))),
-            Workload::Generate(sizes) => sizes.decoder(model, checkpoint)?,
+            Workload::Generate(sizes) => {
+                // A plan of version 1 was made, and priced, with the whole context in every cache.
+                let mut shape = sizes.shape();
+                shape.windowed_cache = self.0.version > 1;
+                model.decoder(&shape, checkpoint)?
+            }
             Workload::Train(sizes) => sizes.decoder(model, checkpoint)?,
             Workload::Graph => return Err(self.not_for_a_language_model()),
         };
@@ -246,6 +252,11 @@ impl PlanFile {
         };
         Ok(Planned { graph, task, pins: Vec::new(), plan, program, result })
     }
+}
+
+/// Whether a graph has an op that version 1 lacks, both of plans and of a partition's program.
+pub(crate) fn has_windowed_cache(graph: &Graph) -> bool {
+    graph.values().any(|value| matches!(graph.node(value).op(), Op::WindowAttention { .. } | Op::RingWrite))
 }
 
 fn forward_workload(v1::Forward { dims, dtype, static_inputs }: &v1::Forward) -> Result<Workload, Error> {

@@ -1,4 +1,6 @@
 //! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
+//!
+//! Version 2 has the same keys, and two more ops.
 
 use std::collections::BTreeMap;
 

@@ -4,7 +4,7 @@ use shardwright_ir::Phase;
 use shardwright_planner::{GenerationSizes, Hint, Planned, RecipeReport, SearchResult, TrainingSizes, Workload};
 use shardwright_targets::Target;
 
-use super::{FORMAT, PlanFile, VERSION, nodes, v1};
+use super::{FORMAT, PlanFile, has_windowed_cache, nodes, v1};
 use crate::tensors::Encoded;
 
 impl PlanFile {
@@ -26,7 +26,7 @@ impl PlanFile {
         let hints = result.hints.list().iter().map(hint).collect();
         Self(v1::File {
             format: FORMAT.to_owned(),
-            version: VERSION,
+            version: if has_windowed_cache(graph) { 2 } else { 1 },
             model: task.name.clone(),
             description: task.description.as_deref().map(str::to_owned),
             workload: language_workload(&task.workload),

@@ -6,6 +6,7 @@ mod graphs;
 mod mutation;
 mod onnx;
 mod round_trip;
+mod windows;
 
 use std::collections::BTreeMap;
 use std::fs;

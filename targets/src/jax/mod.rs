@@ -94,7 +94,7 @@ pub(crate) fn module(planned: &PlanView<'_>) -> Result<String, Error> {
     let tables = [
         ("PARAMETERS", "How the weights are stored.", weights),
         ("OPTIMIZER_STATE", "How each weight's moments, and its f32 master, are stored.", optimizer),
-        ("CACHES", "The KV caches, as [batch, context, heads, width].", caches),
+        ("CACHES", "The KV caches, as [batch, positions, heads, width].", caches),
         ("INPUTS", "The model's inputs.", inputs),
         ("MODULE_INPUTS", "How each module with a weight reads its input.", reads),
     ];

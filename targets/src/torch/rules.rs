@@ -165,9 +165,9 @@ impl Sites<'_> {
             Op::Binary(Binary::Add) if cuts_tokens => layouts.iter().all(is_cut),
             _ if cuts_tokens => false,
             // The model repeats its KV heads a fixed number of times.
-            Op::Attention { .. } => layouts[..3].iter().all(is_cut),
+            Op::Attention { .. } | Op::WindowAttention { .. } => layouts[..3].iter().all(is_cut),
             Op::Unary(_) | Op::Binary(_) | Op::Dropout { .. } | Op::Foreign(_) => true,
-            op => matches!(op, Op::Reshape | Op::Rotary { .. } | Op::CacheWrite),
+            op => matches!(op, Op::Reshape | Op::Rotary { .. } | Op::CacheWrite | Op::RingWrite),
         };
         require(is_blind, "the model's own code cannot run on such shards")?;
         tensors().try_for_each(|(tensor, layout)| self.may_hold(tensor, layout, axes))

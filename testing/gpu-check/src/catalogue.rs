@@ -1,6 +1,6 @@
 //! Small graphs that between them reach every kernel, at sizes that cross the edges of quads, warps, tiles and blocks.
 
-use shardwright::ir::{Binary, DType, Error, Mask, Pooling, Reduction, Unary, ValueId, Window};
+use shardwright::ir::{Binary, DType, Error, Mask, Pooling, Reduction, Tensor, Unary, ValueId, Window};
 
 use crate::kernels::Draft;
 
@@ -27,6 +27,7 @@ pub(crate) const CASES: &[Case] = &[
     Case { name: "embedding, dropout and loss", trains: true, build: tokens },
     Case { name: "attention", trains: true, build: attention },
     Case { name: "decoding", trains: false, build: decoding },
+    Case { name: "a sliding window's cache", trains: false, build: windows },
     Case { name: "convolution and pooling", trains: false, build: spatial },
 ];
 
@@ -205,6 +206,23 @@ fn decoding(d: &mut Draft) -> Built {
         let (q, [k, v]) = (d.floats(&shape), [0; 2].map(|_| d.floats(&[batch, keys, 2, width])));
         let positions = d.indices(&[batch, tokens], keys as i32 / 2..keys as i32);
         all.push(d.b.attention([q, k, v], Some(positions), mask, 0.5)?);
+    }
+    Ok(all)
+}
+
+/// Each run has one sequence near its start, and one whose ring has wrapped.
+fn windows(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for (tokens, window, starts) in [(1, 300, [0, 770]), (3, 1, [0, 9]), (75, 70, [2, 171])] {
+        let q = d.floats(&[2, tokens, 2, 6]);
+        let [k, v] = [0; 2].map(|_| d.floats(&[2, tokens, 2, 6]));
+        let rings = [0; 2].map(|_| d.floats(&[2, window, 2, 6]));
+        let positions: Vec<i32> = starts.into_iter().flat_map(|start| (start..).take(tokens)).collect();
+        let positions = d.b.constant(Tensor::from_i32(&[2, tokens], &positions)?)?;
+        all.push(d.b.window_attention([q, k, v], positions, rings, 800.into(), 0.5)?);
+        let ring = d.b.state(&format!("ring{window}"), d.dtype, [2, window, 2, 6])?;
+        let last = d.b.constant(Tensor::from_i32(&[2], &[tokens as i32 / 2, tokens as i32 - 1])?)?;
+        all.push(d.b.ring_write(ring, k, positions, last)?);
     }
     Ok(all)
 }

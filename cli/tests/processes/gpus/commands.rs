@@ -35,6 +35,15 @@ fn generate_gives_the_cpus_tokens_on_a_gpu_for_each_rank_and_on_shared_ones() {
     }
 }
 
+/// The prompt is longer than the window, and the cache wraps as it decodes.
+#[test]
+fn a_sliding_window_verifies_on_gpus() {
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../models/tests/fixtures/mistral");
+    let line =
+        format!("SELF verify {model} --device cuda --dtype f32 --recipe tp --batch 2 --seq 10 --max-new-tokens 8");
+    assert_eq!(Folder::with_gpus("gpus=2").json(&line)["matches"], true);
+}
+
 #[test]
 fn a_plan_or_a_partition_runs_only_on_its_own_kind_of_device() {
     let folder = Folder::with_gpus("gpus=2");

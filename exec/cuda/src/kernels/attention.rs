@@ -28,10 +28,13 @@ const LONGEST: usize = 1 << 30;
 
 structs! {
     /// A pair is one KV head of one sequence, and its rows are the queries that read it.
+    ///
+    /// `k` and `v` have `length` rows for each sequence. With rings, those are the run's own tokens and `keys` is the
+    /// whole context. Without, the two are equal.
     Attention {
         draw: Draw, pairs: usize, rows: usize, tokens: usize, kv_heads: Divisor, group: Divisor, keys: i32, width: i32,
         window: usize, causal: bool, scale: f32, first_token: usize, first_head: usize, positions: Address, alarm: Alarm,
-        q: Data, k: Data, v: Data, out: Data,
+        q: Data, k: Data, v: Data, out: Data, length: usize, key_ring: Data, value_ring: Data,
     }
 
     Decode { attention: Attention, parts: usize, lanes: i32, partials: Address }
@@ -47,14 +50,19 @@ impl Script {
         op: &Op,
         [q, k, v, out]: [&Operand; 4],
         positions: Option<&Operand>,
+        rings: &[Operand],
     ) -> Result<(Attention, Patch), Error> {
-        let (
-            &Op::Attention { scale, causal, window, dropout, .. },
-            &[batch, tokens, heads, width],
-            &[_, keys, kv_heads, _],
-        ) = (op, &q.shape[..], &k.shape[..])
-        else {
+        let (&[batch, tokens, heads, width], &[_, length, kv_heads, _]) = (&q.shape[..], &k.shape[..]) else {
             return Err(no_kernel(op));
+        };
+        let (scale, causal, window, dropout, keys) = match (op, rings) {
+            (&Op::Attention { scale, causal, window, dropout, .. }, []) => {
+                (scale, causal, window, dropout.get(), length)
+            }
+            (&Op::WindowAttention { scale, context, .. }, [ring, _]) => {
+                (scale, true, Some(ring.shape[1]), 0.0, context.bound())
+            }
+            _ => return Err(no_kernel(op)),
         };
         if keys.max(width) > LONGEST {
             return Err(Error::new(format!("on a GPU, attention takes up to {LONGEST} keys, and heads as wide")));
@@ -79,20 +87,24 @@ impl Script {
             k: k.data(),
             v: v.data(),
             out: out.data(),
+            length,
+            key_ring: Data::optional(rings.first()),
+            value_ring: Data::optional(rings.get(1)),
         };
-        Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout.get())))
+        Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout)))
     }
 
     pub(super) fn attention(&mut self, op: &Op, inputs: &[Operand], out: &Operand) -> Result<(), Error> {
-        let (attention, patch) = self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3))?;
-        let (Attention { pairs, rows, keys, .. }, width) = (attention, out.width());
+        let rings = inputs.get(4..).unwrap_or_default();
+        let (attention, patch) = self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3), rings)?;
+        let (Attention { pairs, rows, keys, window, .. }, width) = (attention, out.width());
         if rows > DECODED_ROWS || width > DECODED_WIDTH || !matches!(patch, Patch::None) {
             let blocks = pairs * rows.div_ceil(TILE) * width.div_ceil(SLAB);
             self.launch_patched(entry::attention, [blocks, 1], attention, patch);
             return Ok(());
         }
         let (blocks, (partials, bytes)) = (pairs * rows.div_ceil(4), self.room());
-        let most = (keys as usize / LEAST_KEYS).min(bytes / (4 * pairs * rows * (width + 2)));
+        let most = (window.min(keys as usize) / LEAST_KEYS).min(bytes / (4 * pairs * rows * (width + 2)));
         let (parts, lanes) = ((ENOUGH_BLOCKS / blocks).min(most).max(1), width.div_ceil(4).next_power_of_two() as i32);
         let decode = Decode { attention, parts, lanes, partials };
         self.launch(entry::decode, blocks * parts, decode);
@@ -103,7 +115,7 @@ impl Script {
     pub(super) fn attention_backward(&mut self, call: &Backward<'_>) -> Result<(), Error> {
         let positions = call.tensor(3).ok().filter(|_| call.types.len() > 4);
         let tensors = [call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.result()?];
-        let (whole, patch) = self.problem(call.op, tensors, positions)?;
+        let (whole, patch) = self.problem(call.op, tensors, positions, &[])?;
         let ((totals, bytes), outs) = (self.room(), [0, 1, 2].map(|operand| Data::optional(call.gradient(operand))));
         let (tiles, slabs) = (whole.rows.div_ceil(TILE), call.incoming.width().div_ceil(SLAB));
         let at_once = bytes / (TOTALS_BYTES * whole.rows);

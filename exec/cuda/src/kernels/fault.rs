@@ -13,7 +13,7 @@ use super::abi::{enums, structs};
 pub const FAULT_BYTES: usize = size_of::<Fault>();
 
 enums! {
-    Cause { Id, Index, Position, Label, Gathered, Attended, DivisionByZero }
+    Cause { Id, Index, Position, Label, Gathered, Attended, DivisionByZero, OutOfTurn }
 }
 
 structs! {
@@ -38,6 +38,10 @@ pub fn fault(record: &[u8; FAULT_BYTES]) -> Option<(usize, Error)> {
         (Cause::Label, outside("label")),
         (Cause::Gathered, format!("the index {value} is out of range for a dim of {bound}")),
         (Cause::Attended, format!("position {value} is outside the {bound} keys")),
+        (
+            Cause::OutOfTurn,
+            format!("position {value} should be {bound}: a sliding window's cache needs consecutive positions"),
+        ),
         (Cause::DivisionByZero, "an integer is divided by zero".to_owned()),
     ];
     let text = texts.into_iter().find(|text| text.0 as i32 == cause).map(|text| text.1);

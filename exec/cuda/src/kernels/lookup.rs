@@ -20,6 +20,11 @@ structs! {
         from: Address, to: Address, unit: i32,
     }
 
+    WriteRing {
+        sequences: usize, tokens: usize, window: usize, row: usize, positions: Address, last: Indices, from: Address,
+        to: Address, unit: i32,
+    }
+
     WriteRows { sequences: usize, tokens: usize, row: usize, indices: Indices, from: Address, to: Address, unit: i32 }
 
     AddRows { tokens: usize, row: usize, padding_row: usize, indices: Indices, from: Data, to: Data }
@@ -72,6 +77,23 @@ impl Script {
             unit,
         };
         self.each(entry::gather_nd, gather.items, gather);
+    }
+
+    /// Writes the last window of each sequence's rows, up to its `last`, at their positions' slots.
+    pub(super) fn write_ring(&mut self, [rows, positions, last]: [&Operand; 3], ring: &Operand) {
+        let (row, unit) = units(ring, 2, rows);
+        let write = WriteRing {
+            sequences: rows.shape[0],
+            tokens: rows.shape[1],
+            window: ring.shape[1],
+            row,
+            positions: positions.address,
+            last: self.indices(last, Cause::Index, rows, 1),
+            from: rows.address,
+            to: ring.address,
+            unit,
+        };
+        self.launch(entry::write_ring, write.sequences * write.tokens, write);
     }
 
     /// Writes each sequence's rows at its indices of dim 1.

@@ -61,6 +61,7 @@ modules! {
     "dropout" ["mask"] { dropout: training::Dropout }
     "exact" [] { map_exact: pointwise::Exact }
     "lookup" ["bits", "index"] {
+        write_ring: lookup::WriteRing,
         gather: lookup::Gather, gather_nd: lookup::GatherNd, write_rows: lookup::WriteRows, add_rows: lookup::AddRows
     }
     "loss" ["index"] { cross_entropy: training::Loss, cross_entropy_backward: training::Loss }

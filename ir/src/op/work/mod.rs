@@ -70,10 +70,22 @@ impl Op {
                 for keys_or_values in &mut work.touched[1..3] {
                     *keys_or_values *= read as f64 / keys.max(1) as f64;
                 }
-                // The rank with the last queries sees the most keys.
-                let mean = if *causal { keys as f64 - (queries.min(keys) as f64 - 1.0) / 2.0 } else { keys as f64 };
+                let mean = if *causal { mean_causal_keys(queries, keys) } else { keys as f64 };
                 work.matrix_units = true;
                 4.0 * out * window.map_or(mean, |window| mean.min(window as f64))
+            }
+            Self::WindowAttention { context, .. } => {
+                let queries = shape(0)[1];
+                let tokens = shape(1)[1];
+                let window = shape(4)[1];
+                let keys = context.at(sizes).max(tokens);
+                let fresh = tokens.min(window + queries) as f64 / tokens.max(1) as f64;
+                let cached = (keys - tokens).min(window) as f64 / window as f64;
+                for (tensor, share) in [(1, fresh), (2, fresh), (4, cached), (5, cached)] {
+                    work.touched[tensor] *= share;
+                }
+                work.matrix_units = true;
+                4.0 * out * mean_causal_keys(queries, keys).min(window as f64)
             }
             Self::Conv { window, .. } => {
                 let depth: usize = shape(1)[1..].iter().product();
@@ -95,8 +107,11 @@ impl Op {
                 work.touched[0] = work.touched[0].min(out);
                 0.0
             }
-            Self::CacheWrite => {
+            Self::CacheWrite | Self::RingWrite => {
                 work.touched[0] = 0.0;
+                if *self == Self::RingWrite {
+                    work.touched[1] = work.touched[1].min(out);
+                }
                 work.touched[result] = work.touched[1];
                 0.0
             }
@@ -160,6 +175,8 @@ impl Op {
             | Self::GatherNd { .. }
             | Self::CumSum { .. }
             | Self::Product { .. }
+            | Self::WindowAttention { .. }
+            | Self::RingWrite
             | Self::Conv { .. }
             | Self::Pool { .. }
             | Self::BatchNorm { .. } => {
@@ -193,6 +210,11 @@ impl Binary {
             Self::Equal | Self::Less | Self::LessOrEqual => 1.0,
         }
     }
+}
+
+/// The keys that a query sees on average under a causal mask, on the rank with the last queries, which sees the most.
+fn mean_causal_keys(queries: usize, keys: usize) -> f64 {
+    keys as f64 - (queries.min(keys) as f64 - 1.0) / 2.0
 }
 
 /// The batch, rows, columns and depth of a matmul with these local shapes.

@@ -15,10 +15,12 @@ use shardwright_planner::{HintReport, Planned};
 use self::write::Constants;
 use super::manifest::{MAX_FILE_BYTES, check_header, damaged};
 use crate::PlanFile;
+use crate::plan_file::has_windowed_cache;
 use crate::tensors::Encoded;
 
 const FORMAT: &str = "shardwright-program";
-const VERSION: u64 = 1;
+/// The latest version. It adds the ops of a cache that holds only a sliding window.
+const VERSION: u64 = 2;
 
 /// What a partition can do. Both plans store every weight alike, so one file serves a rank for both.
 #[derive(Clone, Debug)]
@@ -51,7 +53,9 @@ impl Programs {
         };
         let (run, generate) = (store(&self.run)?, self.generate.as_ref().map(store).transpose()?);
         let constants = constants.list.iter().map(|literal| Encoded::new(literal.tensor())).collect();
-        let file = v1::File { format: FORMAT.to_owned(), version: VERSION, run, generate, constants };
+        let mut all = self.generate.iter().chain([&self.run]);
+        let version = if all.any(|planned| has_windowed_cache(&planned.graph)) { 2 } else { 1 };
+        let file = v1::File { format: FORMAT.to_owned(), version, run, generate, constants };
         // Only maps with keys other than strings fail to serialise, and there are none.
         let bytes = serde_json::to_vec(&file).unwrap_or_default();
         if bytes.len() as u64 > MAX_FILE_BYTES {

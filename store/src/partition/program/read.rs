@@ -97,6 +97,10 @@ impl Reader<'_> {
                 }
             }
             (Op::CacheWrite, &[state, update, positions]) => b.cache_write(state, update, positions),
+            (Op::WindowAttention { scale, context }, &[q, k, v, positions, key_ring, value_ring]) => {
+                b.window_attention([q, k, v], positions, [key_ring, value_ring], size(context)?, float(scale))
+            }
+            (Op::RingWrite, &[ring, update, positions, last]) => b.ring_write(ring, update, positions, last),
             (Op::Dropout { rate }, &[x]) => b.dropout(x, float(rate)),
             (Op::CrossEntropy, &[logits, labels]) => b.cross_entropy(logits, labels),
             (Op::Where, &[condition, x, y]) => b.choose(condition, x, y),

@@ -1,4 +1,6 @@
 //! Version 1 of `program.json`, as `docs/partitions.md` describes it. These types change only with the version.
+//!
+//! Version 2 adds the ops that say so.
 
 use serde::{Deserialize, Serialize};
 
@@ -147,6 +149,13 @@ pub(super) enum Op {
         dropout: Bits,
     },
     CacheWrite,
+    /// Since version 2.
+    WindowAttention {
+        scale: Bits,
+        context: Size,
+    },
+    /// Since version 2.
+    RingWrite,
     Dropout {
         rate: Bits,
     },

@@ -85,6 +85,10 @@ fn op(graph: &Graph, value: ValueId, constants: &mut Constants) -> Result<Stored
             Stored::Attention { scale: bits(scale), causal, window, dropout: bits(dropout) }
         }
         Op::CacheWrite => Stored::CacheWrite,
+        Op::WindowAttention { scale, ref context, .. } => {
+            Stored::WindowAttention { scale: bits(scale), context: size(context) }
+        }
+        Op::RingWrite => Stored::RingWrite,
         Op::Dropout { rate, .. } => Stored::Dropout { rate: bits(rate) },
         Op::CrossEntropy => Stored::CrossEntropy,
         Op::Where => Stored::Where,

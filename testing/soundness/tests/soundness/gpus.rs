@@ -22,7 +22,7 @@ fn pass_on_the_emulator(tests: &[&str]) {
 #[test]
 #[cfg(target_os = "linux")]
 fn inference_is_sound_on_emulated_gpus() {
-    pass_on_the_emulator(&["graphs::", "routes::"]);
+    pass_on_the_emulator(&["graphs::", "routes::", "windows::"]);
 }
 
 #[test]

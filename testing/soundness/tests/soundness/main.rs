@@ -15,3 +15,4 @@ mod routes;
 mod search;
 mod session;
 mod training;
+mod windows;

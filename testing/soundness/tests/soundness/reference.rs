@@ -150,6 +150,25 @@ fn element(op: &Op, x: &[&Array], index: &[usize], kept: &dyn Fn(Scalar, &[usize
                 _ => -softmax(&logits)[x[1].at(index) as usize].ln(),
             }
         }
+        Op::WindowAttention { scale, .. } => {
+            let position = x[3].at(&index[..2]) as usize;
+            let start = position - index[1];
+            let window = x[4].shape[1];
+            let kv_head = index[2] / (x[0].shape[2] / x[1].shape[2]);
+            let row = |fresh: usize, ring: usize, key: usize| match key.checked_sub(start) {
+                Some(token) => x[fresh].line(&[index[0], token, kv_head, 0], 3),
+                None => x[ring].line(&[index[0], key % window, kv_head, 0], 3),
+            };
+            let keys = (position + 1).saturating_sub(window)..=position;
+            let dot = |key| x[0].line(index, 3).iter().zip(row(1, 4, key)).map(|(q, k)| q * k).sum::<f64>();
+            let scores: Vec<f64> = keys.clone().map(|key| f64::from(scale.get()) * dot(key)).collect();
+            softmax(&scores).iter().zip(keys).map(|(weight, key)| weight * row(2, 5, key)[index[3]]).sum()
+        }
+        Op::RingWrite => {
+            let slot = |token| x[2].at(&[index[0], token]) as usize % x[0].shape[1];
+            let writer = (0..=x[3].at(&index[..1]) as usize).rfind(|&token| slot(token) == index[1]);
+            writer.map_or(x[0].at(index), |token| x[1].at(&with(index, 1, token)))
+        }
         Op::CacheWrite => {
             let writer = (0..x[1].shape[1]).rfind(|&token| x[2].at(&[index[0], token]) as usize == index[1]);
             writer.map_or(x[0].at(index), |token| x[1].at(&with(index, 1, token)))

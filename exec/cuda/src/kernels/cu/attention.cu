@@ -12,17 +12,18 @@ DEVICE void attention(const Attention& a) {
         Slab slab = {};
         Quad top, sum = {};
         EACH(i) top[i] = -infinity();
-        for (int first = seen.start; first < seen.end; first += TILE) {
-            const Span keys = {first, least(first + TILE, seen.end)};
-            Sums weights = dot_products(room, a, a.q, a.k, pair, keys);
+        for (int first = seen.start; first < seen.end;) {
+            const Keys keys = keys_from(a, pair, first, least(first + TILE, seen.end));
+            Sums weights = dot_products(room, a, a.q, key_tensor(a, keys), keys);
             EACH(i) {
                 const Query query = room.queries[own_row() + i];
-                const float shrink = weigh(weights[i], query.seen, first, a.scale, top[i], sum[i]);
+                const float shrink = weigh(weights[i], seen_among(query.seen, keys), first, a.scale, top[i], sum[i]);
                 EACH_TILE(t) EACH(j) slab.tiles[t][i][j] *= shrink;
                 if (!a.draw.drops) continue;
                 EACH(j) weights[i][j] *= kept(a.draw, query.key, first + own_column() + j);
             }
-            gather_keys(slab, room, a, weights, a.v, pair, keys, column);
+            gather_keys(slab, room, a, weights, value_tensor(a, keys), keys, column);
+            first = keys.end;
         }
         EACH(i) {
             const float share = share_of(fold_row(Fold::Sum, sum[i]));

@@ -28,9 +28,9 @@ DEVICE Span take_queries(Room& room, const Attention& a, i64 pair, i64 first) {
 }
 
 // The dot products of the tile's rows of `x`, which lies as the queries do, with some rows of the keys or values `y`.
-DEVICE Sums dot_products(Room& room, const Attention& a, Data x, Data y, i64 pair, Span keys) {
+DEVICE Sums dot_products(Room& room, const Attention& a, Data x, Data y, Keys keys) {
     const int line = fetched_line(true), key = keys.start + line;
-    const i64 left = room.queries[line].at, right = key_at(a, pair, key);
+    const i64 left = room.queries[line].at, right = keys.at + line * key_stride(a);
     Sums sums = {};
     for (int first = 0; first < a.width; first += DEPTH) {
         const int term = first + fetched_term(true);
@@ -56,9 +56,9 @@ template <class F> DEVICE void gather_rows(Slab& slab, Room& room, Data x, int w
 }
 
 // Adds, for each query, its weights times some rows of the keys or values `x`.
-DEVICE void gather_keys(Slab& slab, Room& room, const Attention& a, Sums& weights, Data x, i64 pair, Span keys, int column) {
+DEVICE void gather_keys(Slab& slab, Room& room, const Attention& a, Sums& weights, Data x, Keys keys, int column) {
     EACH(j) room.weights[own_column() + j][own_row() / 4] = {{weights[0][j], weights[1][j], weights[2][j], weights[3][j]}};
-    const i64 first = key_at(a, pair, keys.start), stride = a.kv_heads.value * a.width;
+    const i64 first = keys.at, stride = key_stride(a);
     gather_rows(slab, room, x, a.width, column, keys.end - keys.start, [=](int row) { return first + row * stride; });
 }
 

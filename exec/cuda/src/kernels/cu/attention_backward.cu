@@ -21,7 +21,7 @@ DEVICE void attention_totals(const AttentionGradients& g) {
         Quad top, sum = {};
         EACH(i) top[i] = -infinity();
         for (int first = seen.start; first < seen.end; first += TILE) {
-            Sums scores = dot_products(room, a, a.q, a.k, pair, {first, least(first + TILE, seen.end)});
+            Sums scores = dot_products(room, a, a.q, a.k, keys_from(a, pair, first, least(first + TILE, seen.end)));
             EACH(i) weigh(scores[i], room.queries[own_row() + i].seen, first, a.scale, top[i], sum[i]);
         }
         EACH(i) {
@@ -43,11 +43,11 @@ struct Slopes {
     Sums weights, slopes;
 };
 
-DEVICE Slopes slopes_of(Room& room, const AttentionGradients& g, i64 pair, i64 first_row, Span keys) {
+DEVICE Slopes slopes_of(Room& room, const AttentionGradients& g, i64 pair, i64 first_row, Keys keys) {
     const Attention& a = g.attention;
     Slopes tile;
-    tile.weights = dot_products(room, a, a.q, a.k, pair, keys);
-    tile.slopes = dot_products(room, a, g.incoming, a.v, pair, keys);
+    tile.weights = dot_products(room, a, a.q, a.k, keys);
+    tile.slopes = dot_products(room, a, g.incoming, a.v, keys);
     EACH(i) {
         const Query query = room.queries[own_row() + i];
         Totals totals = {};
@@ -74,9 +74,9 @@ DEVICE void attention_queries(const AttentionGradients& g) {
         const Span seen = take_queries(room, a, pair, first_row);
         Slab slab = {};
         for (int first = seen.start; first < seen.end; first += TILE) {
-            const Span keys = {first, least(first + TILE, seen.end)};
+            const Keys keys = keys_from(a, pair, first, least(first + TILE, seen.end));
             Slopes tile = slopes_of(room, g, pair, first_row, keys);
-            gather_keys(slab, room, a, tile.slopes, a.k, pair, keys, column);
+            gather_keys(slab, room, a, tile.slopes, a.k, keys, column);
         }
         EACH(i) store_row(slab, i, g.outs[0], room.queries[own_row() + i].at, a.width, column, a.scale);
     }
@@ -95,7 +95,7 @@ DEVICE void attention_keys(const AttentionGradients& g) {
     BLOCK_LOOP(block, a.pairs * parts_of(a.keys, TILE) * slabs) {
         const i64 pair = g.first_pair + block / slabs % a.pairs;
         const int column = (int)(block % slabs) * SLAB, first = (int)(block / slabs / a.pairs) * TILE;
-        const Span keys = {first, least(first + TILE, a.keys)};
+        const Keys keys = keys_from(a, pair, first, least(first + TILE, a.keys));
         Slab dk = {}, dv = {};
         for (i64 first_row = 0; first_row < a.rows; first_row += TILE) {
             const Span seen = take_queries(room, a, pair, first_row);
@@ -107,7 +107,7 @@ DEVICE void attention_keys(const AttentionGradients& g) {
         }
         EACH(i) {
             const int key = first + own_row() + i;
-            const i64 at = key < keys.end ? key_at(a, pair, key) : -1;
+            const i64 at = key < keys.end ? keys.at + (key - first) * key_stride(a) : -1;
             if (g.outs[1].bytes) store_row(dk, i, g.outs[1], at, a.width, column, a.scale);
             if (g.outs[2].bytes) store_row(dv, i, g.outs[2], at, a.width, column, 1.0f);
         }

@@ -9,13 +9,14 @@ DEVICE float* part_at(const Decode& d, i64 row, i64 part) {
     return (float*)d.partials + (row * d.parts + part) * (d.attention.width + 2);
 }
 
-// Writes the four queries' dot products with each of `count` keys. Four threads share a key.
-DEVICE void score(Quad* scores, const Quad* queries, const Attention& a, i64 first, int count) {
+// Writes the four queries' dot products with each of some keys. Four threads share a key.
+DEVICE void score(Quad* scores, const Quad* queries, const Attention& a, Keys keys) {
+    const int count = keys.end - keys.start;
     for (int key = threadIdx.x / 4; key - (int)threadIdx.x / 4 < count; key += THREADS / 4) {
-        const i64 at = first + key * a.kv_heads.value * a.width;
+        const i64 at = keys.at + key * key_stride(a);
         Quad dots = {};
         for (int column = threadIdx.x % 4 * 4; key < count && column < a.width; column += 16) {
-            const Quad k = load4(a.k, at + column, 1, a.width - column);
+            const Quad k = load4(key_tensor(a, keys), at + column, 1, a.width - column);
             EACH(i) {
                 const Quad q = queries[(i * DECODED_WIDTH + column) / 4];
                 EACH(j) dots[i] += q[j] * k[j];
@@ -49,11 +50,11 @@ DEVICE void decode(const Decode& d) {
         const int start = seen.start + (int)part * length, end = least(start + length, seen.end);
         Quad top, sum = {}, gathered[4] = {};
         EACH(i) top[i] = -infinity();
-        for (int first = start; first < end; first += THREADS) {
-            const int count = least(THREADS, end - first);
-            const i64 at = key_at(a, pair, first);
+        for (int first = start; first < end;) {
+            const Keys keys = keys_from(a, pair, first, least(first + THREADS, end));
+            const int count = keys.end - first;
             __syncthreads();
-            score(shared, queries, a, at, count);
+            score(shared, queries, a, keys);
             __syncthreads();
             Quad weights = {};
             if (own < count) weights = shared[own];
@@ -69,10 +70,11 @@ DEVICE void decode(const Decode& d) {
             shared[own] = weights;
             __syncthreads();
             for (int key = own / d.lanes; key < count; key += strands) {
-                const Quad v = load4(a.v, at + key * a.kv_heads.value * a.width + column, 1, a.width - column);
+                const Quad v = load4(value_tensor(a, keys), keys.at + key * key_stride(a) + column, 1, a.width - column);
                 weights = shared[key];
                 EACH(i) EACH(j) gathered[i][j] += weights[i] * v[j];
             }
+            first = keys.end;
         }
         EACH(i) {
             if (first_row + i >= a.rows) continue;

@@ -46,6 +46,21 @@ DEVICE bool is_repeated(Data indices, i64 own, i64 first, i64 end) {
     return first < end && anyone(found);
 }
 
+// A block to a token. No two that are written share a slot, since they are at most a window of consecutive positions.
+DEVICE void write_ring(const WriteRing& a) {
+    const int* positions = (const int*)a.positions;
+    BLOCK_LOOP(token, a.sequences * a.tokens) {
+        const i64 sequence = token / a.tokens, own = token % a.tokens, last = locate(a.last, sequence);
+        const i64 position = most(positions[token - own], 0) + own;
+        if (positions[token] != position) report(a.last.alarm, Cause::OutOfTurn, positions[token], position);
+        if (own > last || own <= last - a.window) continue;
+        const i64 target = (sequence * a.window + position % a.window) * a.row;
+        for (i64 column = threadIdx.x; column < a.row; column += THREADS) {
+            move_unit(a.to, target + column, a.from, token * a.row + column, a.unit);
+        }
+    }
+}
+
 // A block to a token. Of a sequence's tokens with one position, the last is written.
 DEVICE void write_rows(const WriteRows& a) {
     BLOCK_LOOP(token, a.sequences * a.tokens) {

@@ -23,6 +23,11 @@ struct Query {
     Span seen;
 };
 
+// With rings, the position of a sequence's first token of this run. The keys before it are in the rings.
+DEVICE i64 run_start(const Attention& a, i64 sequence) {
+    return most<i64>(((const int*)a.positions)[sequence * a.tokens] - a.first_token, 0);
+}
+
 DEVICE Query query_of(const Attention& a, i64 pair, i64 row) {
     if (row >= a.rows) return {-1, 0, {0, 0}};
     i64 sequence = pair, token = row;
@@ -32,6 +37,12 @@ DEVICE Query query_of(const Attention& a, i64 pair, i64 row) {
         position = ((const int*)a.positions)[sequence * a.tokens + token];
         if (position < 0 || position >= a.keys) report(a.alarm, Cause::Attended, position, a.keys);
     }
+    if (a.key_ring.bytes) {
+        // Any other position could lead past the run's own keys.
+        const i64 due = run_start(a, sequence) + a.first_token + token;
+        if (position != due) report(a.alarm, Cause::OutOfTurn, position, due);
+        position = due;
+    }
     Query query;
     query.at = ((sequence * a.tokens + token) * a.kv_heads.value * a.group.value + head) * a.width;
     query.key = hashed(hashed(hashed(a.draw.key, a.draw.first + sequence), a.first_token + token), a.first_head + head);
@@ -40,11 +51,35 @@ DEVICE Query query_of(const Attention& a, i64 pair, i64 row) {
     return query;
 }
 
-// The first element of a pair's key, or of its value.
-DEVICE i64 key_at(const Attention& a, i64 pair, int key) {
-    const i64 kv_head = take(pair, a.kv_heads);
-    return ((pair * a.keys + key) * a.kv_heads.value + kv_head) * a.width;
+// The elements from one of a pair's keys to the next.
+DEVICE i64 key_stride(const Attention& a) { return a.kv_heads.value * a.width; }
+
+// Some keys of a pair that lie evenly spaced in one tensor. Their values lie likewise in another.
+struct Keys {
+    int start, end;
+    // The first element of the first.
+    i64 at;
+    bool in_ring;
+};
+
+// A pair's keys from `start` to `end`, or as many of them as lie together: a ring wraps, and ends where the run starts.
+DEVICE Keys keys_from(const Attention& a, i64 pair, int start, int end) {
+    const i64 kv_head = take(pair, a.kv_heads), cached = a.key_ring.bytes ? run_start(a, pair) : 0;
+    const bool in_ring = start < cached;
+    i64 row = pair * a.length + start - cached;
+    if (in_ring) {
+        const i64 slot = start % a.window;
+        row = pair * a.window + slot;
+        end = (int)least<i64>(end, least(cached, start + a.window - slot));
+    }
+    return {start, end, row * key_stride(a) + kv_head * a.width, in_ring};
 }
+
+DEVICE Data key_tensor(const Attention& a, Keys keys) { return keys.in_ring ? a.key_ring : a.k; }
+DEVICE Data value_tensor(const Attention& a, Keys keys) { return keys.in_ring ? a.value_ring : a.v; }
+
+// Those of the keys that a query sees.
+DEVICE Span seen_among(Span seen, Keys keys) { return {seen.start, least(seen.end, keys.end)}; }
 
 // What scores are taken relative to, given the largest so far.
 DEVICE float level(float top) { return top == -infinity() ? 0.0f : top; }
