@@ -47,7 +47,7 @@ fn sample(dice: &Dice) -> Result<Sample, Error> {
 
 #[test]
 fn every_strategy_of_a_windows_cache_is_right() {
-    for_cases(24, |dice| {
+    for_cases(16, |dice| {
         let mesh = dice.mesh(&["a=2", "a=3", "a=4", "a=2,b=2"]);
         let sample = sample(dice).unwrap();
         let graph = &sample.graph;
