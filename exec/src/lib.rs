@@ -40,6 +40,7 @@ mod load;
 mod panics;
 mod processes;
 mod rank;
+mod rewind;
 mod session;
 mod spawn;
 mod team;

@@ -5,6 +5,7 @@ use shardwright_passes::Program;
 
 use crate::Error;
 use crate::assembly::Assembly;
+use crate::rewind::RewindCheck;
 use crate::team::Team;
 
 /// Every rank of a program, with its weights loaded and its state at zero. On a CPU a run allocates nothing, unless the
@@ -18,6 +19,7 @@ pub struct Session {
     outputs: Vec<Tensor>,
     /// In a job: each output's buffer, and how its shards come together.
     assemblies: Vec<(usize, Assembly)>,
+    rewind_check: Option<RewindCheck>,
 }
 
 impl Session {
@@ -35,7 +37,7 @@ impl Session {
             Some((index, Assembly::new(team.job?, &buffer.ty, &buffer.layout, program.mesh())))
         };
         let assemblies = program.outputs().iter().filter_map(assembly).collect();
-        Ok(Self { team, output_types, outputs, assemblies })
+        Ok(Self { team, output_types, outputs, assemblies, rewind_check: RewindCheck::of(program) })
     }
 
     /// Runs the program once on named inputs, and returns the whole outputs in the graph's order.
@@ -45,6 +47,9 @@ impl Session {
     /// In a job, a rank that fails once the run has begun ends the job.
     pub fn run(&mut self, inputs: &[(&str, &Tensor)]) -> Result<&[Tensor], Error> {
         self.team.bind(inputs)?;
+        if let Some(rewind_check) = &self.rewind_check {
+            rewind_check.check(inputs)?;
+        }
         for (output, ty) in self.outputs.iter_mut().zip(&self.output_types) {
             let shape = ty.shape(&self.team.sizes);
             if output.shape() != &shape[..] {
@@ -52,6 +57,9 @@ impl Session {
             }
         }
         self.team.run(inputs, None)?;
+        if let Some(rewind_check) = &mut self.rewind_check {
+            rewind_check.record(inputs);
+        }
         match self.team.job {
             None => self.team.ranks().try_for_each(|mut rank| rank.collect(&mut self.outputs))?,
             Some(job) => {

@@ -72,6 +72,39 @@ fn positions_that_the_cache_cannot_take_are_refused() {
     }
 }
 
+/// Whether a run is refused depends on the window, so every way back from every length is tried.
+#[test]
+fn going_back_gives_the_logits_of_a_whole_cache_or_is_refused() {
+    let model = open(&fixture("mistral"));
+    let checkpoint = model.checkpoint().unwrap();
+    let options = on_cpus("1", [BATCH, SEQ, NEW_TOKENS]);
+    let mut ring = plan(&model, &options).unwrap().session(&checkpoint).unwrap();
+    let shape = DecoderShape::new(BATCH, SEQ, SEQ + NEW_TOKENS, DType::F32);
+    let graph = model.decoder(&shape, Some(&checkpoint)).unwrap().into_graph();
+    let mut one_rank = Options::default();
+    one_rank.cluster = options.cluster;
+    let mut whole = plan_graph(graph, &[], &[], &one_rank).unwrap().session(&checkpoint).unwrap();
+
+    let mut refusals = 0;
+    for length in 2..=SEQ {
+        for back_to in 1..length {
+            let [expected, found] = [&mut whole, &mut ring].map(|session| {
+                feed(session, [0; BATCH], [length; BATCH], 0).unwrap();
+                feed(session, [length, back_to, length], [1; BATCH], 5)
+            });
+            match found {
+                Ok(logits) => assert!(logits.iter().zip(expected.unwrap()).all(|(a, b)| (a - b).abs() <= 1e-4)),
+                Err(error) => {
+                    assert!(error.to_string().contains(&format!("sequence 1 goes back to position {back_to}")));
+                    assert!(back_to + 1 < length, "the last position can always be repeated");
+                    refusals += 1;
+                }
+            }
+        }
+    }
+    assert!(refusals > 0);
+}
+
 #[test]
 fn mistral_7b_serves_24_sequences_of_32k_tokens_on_one_gpu() {
     let folder = tempfile::tempdir().unwrap();
