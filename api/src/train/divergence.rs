@@ -10,7 +10,12 @@ use crate::Error;
 const MOST_LOST_STEPS: usize = 4;
 
 /// Fails if `step`, which follows the `earlier` ones, is not to be saved.
-pub(super) fn check(earlier: &[TrainStep], step: &TrainStep, loss_scale: Option<f32>, is_last: bool) -> Result<(), Error> {
+pub(super) fn check(
+    earlier: &[TrainStep],
+    step: &TrainStep,
+    loss_scale: Option<f32>,
+    is_last: bool,
+) -> Result<(), Error> {
     let TrainStep { loss, grad_norm, .. } = *step;
     let has_diverged = match (step.skipped, loss.is_finite()) {
         (false, is_finite) => !(is_finite && grad_norm.is_finite()),

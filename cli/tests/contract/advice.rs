@@ -21,9 +21,7 @@ fn edit(folder: &Folder, file: &str, change: impl FnOnce(&mut Value)) {
 fn any_plan_is_one_step_from_a_tp_plan() {
     let folder = Folder::new();
     let model = "plan llama-3.1-8b --cluster h100:8";
-    for flags in
-        ["", "--batch 64", "--target torch --batch 64", "--train --batch 8", "--recipe fsdp --batch 8"]
-    {
+    for flags in ["", "--batch 64", "--target torch --batch 64", "--train --batch 8", "--recipe fsdp --batch 8"] {
         folder.json(&format!("{model} {flags} -o plan.json"));
         let error = folder.fails("export plan.json --to transformers", 2, "help: plan again");
         folder.json(&format!("{model} {} -o plan.json", advised(&error)));

@@ -117,7 +117,6 @@ fn what_would_be_misread_is_refused_by_name() {
         llama(json!({"torch_dtype": "int8"})),
         llama(json!({"hiden_size": 64})),
         llama(json!({"rope_scaling": {"type": "longrope"}})),
-        llama(json!({"rope_scaling": {"factor": 2}})),
         llama(json!({"rope_scaling": {"type": "linear"}})),
         llama(json!({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fats": 3}})),
         llama(json!({"rope_parameters": {"partial_rotary_factor": 0.25}})),

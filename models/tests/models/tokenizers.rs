@@ -109,8 +109,8 @@ fn templates_are_found_and_rendered_as_in_transformers() {
     check("{% set n = namespace(x=0) %}{% for i in range(9) %}{% set n.x = 7 %}{% break %}{% endfor %}{{ n.x }}", "7");
     check("{% for x in [tools, 3, messages, 'a'] %}{{ 'y' if x is iterable else 'n' }}{% endfor %}", "nnyy");
     check("{{ strftime_now('%d %b %Y') | length }}", "11");
-    scratch.remove(CONFIG).write("special_tokens_map.json", r#"{"eos_token": "</s>"}"#);
-    check("{{ eos_token }}", "</s>");
+    scratch.remove(CONFIG).write("special_tokens_map.json", r#"{"eos_token": "<|end|>"}"#);
+    check("{{ eos_token }}", "<|end|>");
 }
 
 #[test]
