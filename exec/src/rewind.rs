@@ -1,7 +1,7 @@
-//! Refuses a run that goes back to positions whose keys a sliding window's cache has overwritten.
+//! Refuses a run that needs keys which a sliding window's cache has overwritten, or was never given.
 //!
 //! The cache is a ring, with position `p` in slot `p % window`. Its slots do not say which positions they hold, so
-//! attention would take the later keys for the earlier ones.
+//! attention would take other keys for them.
 
 use shardwright_ir::{DType, Error, Op, Tensor};
 use shardwright_passes::{Action, Program};
@@ -26,6 +26,11 @@ impl RewindCheck {
     /// Checks a run whose inputs have the graph's shapes.
     pub(crate) fn check(&self, inputs: &[(&str, &Tensor)]) -> Result<(), Error> {
         for (sequence, (run, &end)) in runs(inputs).zip(&self.ends).enumerate() {
+            if run.start > end {
+                let cause = format!("sequence {sequence} skips from position {end} to {}", run.start);
+                let help = "set `last` to each run's last real token: a sliding window's cache drops those after it";
+                return Err(Error::new(cause).with_help(help));
+            }
             let oldest_needed = (run.start + 1 - self.window).max(0);
             let oldest_held = end - self.window;
             if run.start > 0 && oldest_needed < oldest_held {

@@ -9,12 +9,20 @@ use crate::files::Files;
 const ADAPTER: &str = "adapter_config.json";
 /// NVIDIA ModelOpt's, which leaves the config itself as it was in bf16.
 const QUANTIZATION: &str = "hf_quant_config.json";
-const MERGE: &str =
-    "merge it first: `peft.AutoPeftModelForCausalLM.from_pretrained(model).merge_and_unload().save_pretrained(folder)`";
+/// Our own, which `train --save` writes.
+const CHECKPOINT: &str = "checkpoint.json";
+const MERGE: &str = "merge it first: `peft.AutoPeftModelForCausalLM.from_pretrained(model).merge_and_unload().save_pretrained(folder)`, \
+     and copy the base model's tokenizer files into that folder";
 
-/// Downloads those that the model has, so that [`check`] finds them now and later.
-pub(crate) fn fetch(files: &Files) -> Result<()> {
-    [ADAPTER, QUANTIZATION].iter().try_for_each(|name| files.optional(name).map(drop))
+/// Downloads those that the model has, so that [`check`] finds them now and later. It gives a note if it cannot.
+pub(crate) fn fetch(files: &Files) -> Option<String> {
+    let Files::Hub(repo) = files else { return None };
+    repo.fetch_sidecars(&[QUANTIZATION, ADAPTER]).err().map(|_| {
+        format!(
+            "the Hub did not say whether the model has a {QUANTIZATION} or an adapter, so it is taken to have neither; \
+             HF_HUB_OFFLINE=1 does not ask"
+        )
+    })
 }
 
 /// Refuses quantized weights, and gives a note on an adapter. It never waits for the network.
@@ -32,6 +40,10 @@ pub(crate) fn check(files: &Files) -> Result<Option<String>> {
 pub(crate) fn missing(files: &Files, name: &str, help: &str) -> Error {
     match files.local(ADAPTER) {
         Some(_) => files.missing(&format!("{name}, but only an adapter"), MERGE),
+        None if files.local(CHECKPOINT).is_some() => files.missing(
+            &format!("{name}, but is a checkpoint of `train`"),
+            "make a model of it: run `train` on the same model with --resume, its --steps and --export",
+        ),
         None => files.missing(name, help),
     }
 }

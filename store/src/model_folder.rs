@@ -75,6 +75,7 @@ impl Target {
         // transformers reads `torch_dtype` before version 4.56, and `dtype` from then on.
         config.extend(["dtype", "torch_dtype"].map(|field| (field.to_owned(), json!("float32"))));
         companions.retain(|(name, _)| name != CONFIG);
+        companions.extend(model.named_templates()?.into_iter().map(|(name, text)| (name, text.into_bytes())));
         companions.push((CONFIG.to_owned(), format!("{:#}\n", Value::Object(config)).into_bytes()));
 
         let folder = Folder::claim(path, "--export")?;
@@ -108,11 +109,11 @@ impl Target {
                 .try_for_each(|((name, _), tensor)| file.write(name, tensor.map_err(io::Error::other)?.bytes()))?;
             file.finish()?;
             for (name, bytes) in &self.companions {
-                let mut file = File::create(staging.join(name))?;
+                let mut file = File::create(make_room(&staging, name)?)?;
                 file.write_all(bytes).and_then(|()| file.sync_all())?;
             }
             for name in [WEIGHTS].into_iter().chain(self.companions.iter().map(|(name, _)| name.as_str())) {
-                fs::rename(staging.join(name), self.path().join(name))?;
+                fs::rename(staging.join(name), make_room(self.path(), name)?)?;
                 sync(self.path());
             }
             Ok(())
@@ -121,6 +122,13 @@ impl Target {
         let _ = fs::remove_dir_all(&staging);
         written.map_err(|error| self.folder.failure(&error))
     }
+}
+
+/// The path of a file within a folder, after making any subfolder that it is in.
+fn make_room(folder: &Path, name: &str) -> io::Result<std::path::PathBuf> {
+    let path = folder.join(name);
+    fs::create_dir_all(path.parent().unwrap_or(folder))?;
+    Ok(path)
 }
 
 fn is_exported(weights: &Path) -> bool {

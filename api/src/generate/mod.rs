@@ -131,7 +131,7 @@ impl Prompts {
         let longest = ids.iter().map(Vec::len).max().filter(|_| !ids.iter().any(Vec::is_empty));
         let longest = longest.ok_or_else(|| Error::bad("a prompt is empty").help("give each --prompt some text"))?;
         let ends = if generation.ignore_eos { Vec::new() } else { model.end_tokens()? };
-        let notes = tokenizer.note().into_iter().chain(model.generation_note()?).collect();
+        let notes = tokenizer.note().into_iter().chain(model.generation_notes()?).collect();
         Ok(Self { ids, longest, tokenizer, ends, notes })
     }
 

@@ -65,7 +65,16 @@ fn positions_that_the_cache_cannot_take_are_refused() {
     let mut session = planned.session(&model.checkpoint().unwrap()).unwrap();
     let ids = Tensor::from_i32(&[1, 3], &[1; 3]).unwrap();
     let last = Tensor::from_i32(&[1], &[2]).unwrap();
-    for (positions, says) in [([0, 1, 3], "position 3 should be 2"), ([7, 8, 9], "position 9 is outside the 9 keys")] {
+    for positions in [[0, 1, 2], [3, 4, 5], [4, 5, 6]] {
+        let positions = Tensor::from_i32(&[1, 3], &positions).unwrap();
+        let last = Tensor::from_i32(&[1], &[if positions.to_i64()[0] == 3 { 0 } else { 2 }]).unwrap();
+        session.run(&[("input_ids", &ids), ("positions", &positions), ("last", &last)]).unwrap();
+    }
+    for (positions, says) in [
+        ([0, 1, 3], "position 3 should be 2"),
+        ([7, 8, 9], "position 9 is outside the 9 keys"),
+        ([8, 9, 10], "sequence 0 skips from position 7 to 8"),
+    ] {
         let positions = Tensor::from_i32(&[1, 3], &positions).unwrap();
         let error = session.run(&[("input_ids", &ids), ("positions", &positions), ("last", &last)]).unwrap_err();
         assert!(error.to_string().contains(says), "{error}");

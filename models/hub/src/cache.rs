@@ -69,7 +69,11 @@ impl Cache {
             let has = |name| listing["files"].get(name).is_some();
             has("config.json") && !has(name)
         };
-        self.marker(commit, name).exists() || listing().is_some_and(omits)
+        self.is_marked(commit, name) || listing().is_some_and(omits)
+    }
+
+    pub(super) fn is_marked(&self, commit: &str, name: &str) -> bool {
+        self.marker(commit, name).exists()
     }
 
     pub(super) fn set_lacking(&self, commit: &str, name: &str) -> io::Result<()> {

@@ -30,6 +30,9 @@ pub use self::progress::Progress;
 use self::retry::Fault;
 pub use self::settings::Settings;
 
+/// The name of a marker in the cache. A mirror's bare 404 leaves none of its own for the file that was asked for.
+const SIDECARS_FETCHED: &str = ".shardwright-sidecars";
+
 /// One revision of a model on the Hub.
 pub struct Repo {
     name: String,
@@ -70,6 +73,23 @@ impl Repo {
             return Ok(None);
         }
         self.fetch_anew(name).map_err(|error| error.within(format!("cannot download {name} of {}", self.name)))
+    }
+
+    /// Downloads those of these small files that the model has, unless an earlier call has got an answer for all.
+    ///
+    /// A model that is in the cache must open promptly with no network, so each request then has one brief try.
+    pub fn fetch_sidecars(&self, names: &[&str]) -> Result<()> {
+        let Some(commit) = self.commit.get() else {
+            return names.iter().try_for_each(|name| self.fetch(name).map(drop));
+        };
+        if self.client.settings.offline || self.cache.is_marked(commit, SIDECARS_FETCHED) {
+            return Ok(());
+        }
+        let brief = Self::new(self.client.settings.brief(), &self.name, commit, Progress::default());
+        names.iter().try_for_each(|name| brief.fetch(name).map(drop))?;
+        // The marker only saves requests, so a read-only cache can do without it.
+        _ = self.cache.set_lacking(commit, SIDECARS_FETCHED);
+        Ok(())
     }
 
     /// The error for a needed file that [`fetch`](Self::fetch) did not find.

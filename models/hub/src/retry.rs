@@ -91,6 +91,9 @@ impl Client {
             failures += 1;
             match fault {
                 Fault::Final(error) => return Err(error),
+                Fault::Passing(cause) | Fault::Busy { cause, .. } if !self.settings.tries_again => {
+                    return Err(Error::failed(cause));
+                }
                 Fault::Passing(cause) if failures >= TRIES => {
                     return Err(Error::failed(cause)
                         .help("check the network and run again to resume; HF_HUB_OFFLINE=1 uses the cache alone"));

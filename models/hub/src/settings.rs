@@ -23,6 +23,7 @@ pub struct Settings {
     pub(super) patience: Duration,
     /// The unit of the waits between tries. Tests shorten it.
     pub(super) second: Duration,
+    pub(super) tries_again: bool,
 }
 
 impl Settings {
@@ -30,6 +31,11 @@ impl Settings {
     pub fn from_environment() -> Result<Self> {
         let settings = Self::new(|name| std::env::var_os(name), std::env::home_dir().as_deref())?;
         Ok(Self { proxy: Proxy::try_from_env(), ..settings })
+    }
+
+    /// The same, for a request that is not worth a long wait.
+    pub(super) fn brief(&self) -> Self {
+        Self { patience: self.patience.min(Duration::from_secs(5)), tries_again: false, ..self.clone() }
     }
 
     /// Those that these variables give, for a user with this home folder.
@@ -73,6 +79,7 @@ impl Settings {
             proxy: None,
             patience: Duration::from_secs(seconds.clamp(1, 86_400)),
             second: Duration::from_secs(1),
+            tries_again: true,
         })
     }
 }

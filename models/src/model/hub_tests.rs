@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::Arc;
 
 use shardwright_hub::{Repo, Settings};
-use shardwright_mock_hub::{COMMIT, Mock};
+use shardwright_mock_hub::{COMMIT, Mock, Reply};
 use tempfile::TempDir;
 
 use crate::files::Files;
@@ -28,6 +28,27 @@ fn opening_a_model_fetches_only_its_config() {
     open(&hub, &cache);
     let snapshot = cache.path().join("models--org--tiny/snapshots").join(COMMIT);
     assert_eq!(shardwright_base::files::list(&snapshot), ["config.json"]);
+}
+
+#[test]
+fn sidecars_are_asked_for_until_the_hub_has_answered() {
+    let (hub, cache) = (Mock::serving("llama3"), TempDir::new().unwrap());
+    hub.meddle(|request, reply| {
+        if request.path.ends_with("hf_quant_config.json") {
+            *reply = Reply::new(503, &[]);
+        }
+    });
+    assert!(open(&hub, &cache).notes()[0].contains("the Hub did not say whether"));
+    hub.requests();
+    open(&hub, &cache);
+    assert_eq!(hub.requests().len(), 1, "a cached model does not wait for a busy Hub");
+
+    // A mirror's 404 does not say that the file is absent from the Hub.
+    hub.meddle(|_, reply| *reply = Reply::new(404, &[]));
+    assert!(open(&hub, &cache).notes().is_empty());
+    assert_eq!(hub.requests().len(), 2);
+    open(&hub, &cache);
+    assert_eq!(hub.requests().len(), 0);
 }
 
 #[test]

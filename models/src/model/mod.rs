@@ -143,17 +143,13 @@ impl Model {
     }
 
     pub(crate) fn from_files(name: &str, files: Files) -> Result<Self> {
-        // A cached model opens with no network, so the Hub is asked for the sidecars only beside the config.
-        let is_cached = files.local(CONFIG).is_some();
         let path = files.optional(CONFIG)?;
-        if !is_cached {
-            sidecars::fetch(&files)?;
-        }
+        let unasked = sidecars::fetch(&files);
         let help = "use a model in the format that transformers saves";
         let path = path.ok_or_else(|| sidecars::missing(&files, CONFIG, help))?;
         let note = sidecars::check(&files).map_err(|error| error.within(name))?;
         let mut model = Self::read(name, Some(files), &path)?;
-        model.notes.extend(note);
+        model.notes.extend(note.into_iter().chain(unasked));
         Ok(model)
     }
 
@@ -247,7 +243,7 @@ impl Model {
     /// Reads its `tokenizer.json`, downloading it if need be.
     pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
         let vocabulary = self.network()?.vocabulary();
-        Tokenizer::open(self.files("tokenizer")?, vocabulary)
+        Tokenizer::open(self.files("tokenizer")?, &self.config, vocabulary)
     }
 
     /// The tokens that end a text: those of `generation_config.json`, or else of the config. There may be none.
@@ -265,13 +261,22 @@ impl Model {
         Ok(ids.unwrap_or_else(|| default.into_iter().collect()))
     }
 
-    /// Names the settings with which transformers would generate other tokens, if it has any.
+    /// Says why transformers would generate other tokens, if it would.
     #[doc(hidden)]
-    pub fn generation_note(&self) -> Result<Option<String>, Error> {
-        match self.files.as_ref().map(|files| files.optional(GENERATION_CONFIG)).transpose()?.flatten() {
-            Some(path) => Ok(generation::note(GENERATION_CONFIG, &Fields::read(&path)?)),
-            None => Ok(generation::note(CONFIG, &self.config)),
+    pub fn generation_notes(&self) -> Result<Vec<String>, Error> {
+        let Some(path) = self.files.as_ref().map(|files| files.optional(GENERATION_CONFIG)).transpose()?.flatten()
+        else {
+            return Ok(Vec::from_iter(generation::note(CONFIG, &self.config)));
+        };
+        let settings = Fields::read(&path)?;
+        let mut notes = Vec::from_iter(generation::note(GENERATION_CONFIG, &settings));
+        if settings.get("eos_token_id").is_none() && !self.end_tokens()?.is_empty() {
+            notes.push(format!(
+                "{GENERATION_CONFIG} names no end token, so transformers would go on past the one of {CONFIG}; \
+                 --ignore-eos does that here"
+            ));
         }
+        Ok(notes)
     }
 
     /// Builds the graph that serves both prefill and decode.
@@ -317,6 +322,12 @@ impl Model {
             }
         }
         Ok(companions)
+    }
+
+    /// The chat templates other than the default one, each by its path within the model.
+    #[doc(hidden)]
+    pub fn named_templates(&self) -> Result<Vec<(String, String)>, Error> {
+        self.files.as_ref().map_or(Ok(Vec::new()), crate::tokenizer::named_templates)
     }
 
     fn network(&self) -> Result<&Network> {

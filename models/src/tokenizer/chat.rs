@@ -2,12 +2,15 @@
 
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
-use shardwright_base::files::read_model_text;
+use shardwright_base::files::{list, read_model_text};
 
 use super::{Tokenizer, python};
 use crate::error::{Error, Result};
+use crate::files::Files;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// The templates other than the default one.
+const NAMED_TEMPLATES: &str = "additional_chat_templates";
 const TOOLS_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 /// A real template takes a few hundred steps for each message.
 const MAX_STEPS: u64 = 1_000_000;
@@ -51,10 +54,21 @@ impl ChatTemplate {
         variables.extend(conversation.variables.clone());
         variables.insert("messages".into(), conversation.messages.iter().map(with_reasoning_aliases).collect());
         variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
+        let variables: minijinja::Value = variables.iter().map(|(name, json)| (name, python::variable(json))).collect();
         let text = self.environment.get_template("template").and_then(|template| template.render(variables));
+        let help = "change the messages to suit it, or write the conversation out yourself, as plain text";
         // The template writes its own special tokens.
-        self.tokenizer.ids(&text.map_err(failure)?, false)
+        self.tokenizer.ids(&text.map_err(|error| failure(error).help(help))?, false)
     }
+}
+
+/// The paths within the model, and the texts, of the templates other than the default one. A Hub is asked only for the
+/// one that we use.
+pub(crate) fn named_templates(files: &Files) -> Result<Vec<(String, String)>> {
+    files.optional(TOOLS_TEMPLATE_FILE)?;
+    let Some(folder) = files.local(NAMED_TEMPLATES) else { return Ok(Vec::new()) };
+    let names = list(&folder).into_iter().filter(|name| name.ends_with(".jinja"));
+    names.map(|name| Ok((format!("{NAMED_TEMPLATES}/{name}"), read_model_text(&folder.join(name))?))).collect()
 }
 
 fn failure(error: minijinja::Error) -> Error {
@@ -96,7 +110,9 @@ fn source(Tokenizer { files, settings, .. }: &Tokenizer, has_tools: bool) -> Res
 /// Normalises line ends as Python's Jinja does, and defuses the `generation` block, which only marks training targets.
 fn plain_jinja(template: &str) -> String {
     let statement = |piece: &str| {
-        let word = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || c == '-'));
+        let word = piece
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || c == '-' || c == '+'));
         match word {
             Some("generation") => piece.replacen("generation", "if true", 1),
             Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
@@ -113,12 +129,7 @@ fn environment() -> Environment<'static> {
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.set_fuel(Some(MAX_STEPS));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    // In Python `None` is not iterable, and templates use that to ask whether there are tools.
-    environment.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_filter("tojson", python::tojson);
-    environment.add_filter("string", python::str);
-    environment.set_formatter(|out, _, value| Ok(out.write_str(&python::str(value)?)?));
+    python::add_to(&mut environment);
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| invalid(error.to_string()))

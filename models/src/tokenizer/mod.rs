@@ -1,7 +1,9 @@
 //! Text to token ids and back, by the model's own `tokenizer.json`.
 
 mod chat;
+mod class;
 mod python;
+mod repr;
 mod settings;
 mod stream;
 
@@ -13,24 +15,28 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use shardwright_base::files::read_model_text;
 
+pub(crate) use self::chat::named_templates;
 pub use self::chat::{ChatTemplate, Conversation};
+use self::class::Rebuilt;
 use self::settings::Settings;
 pub use self::stream::TextStream;
 use crate::error::{Error, Result};
 use crate::files::Files;
+use crate::json::Fields;
 
 /// A model's tokenizer. Clones share it.
 #[derive(Clone)]
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     settings: Arc<Settings>,
+    rebuilt: Option<Arc<Rebuilt>>,
     files: Files,
     /// The model's, which a tokenizer with added tokens can outgrow.
     vocabulary: usize,
 }
 
 impl Tokenizer {
-    pub(crate) fn open(files: &Files, vocabulary: usize) -> Result<Self> {
+    pub(crate) fn open(files: &Files, model_config: &Fields, vocabulary: usize) -> Result<Self> {
         let help = "transformers writes one: `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`";
         let path = files.required("tokenizer.json", help)?;
         let text = read_model_text(&path)?;
@@ -43,9 +49,11 @@ impl Tokenizer {
         let mut inner: tokenizers::Tokenizer = guarded(|| text.parse()).map_err(|error| invalid(&error))?;
         // Settings left over from training would cut or pad a prompt in silence.
         inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&error))?;
-        let settings = Arc::new(Settings::read(files)?);
+        let settings = Arc::new(Settings::read(files, model_config, &inner)?);
         guarded(|| settings.apply(&mut inner)).map_err(|error| invalid(&error))?;
-        Ok(Self { inner: Arc::new(inner), settings, files: files.clone(), vocabulary })
+        let rebuilt = guarded(|| Rebuilt::new(&settings.class, &settings.config, &inner));
+        let rebuilt = rebuilt.map_err(|error| invalid(&error))?.map(Arc::new);
+        Ok(Self { inner: Arc::new(inner), settings, rebuilt, files: files.clone(), vocabulary })
     }
 
     /// The ids of a text, with the special tokens that the tokenizer adds by default, such as Llama's BOS.
@@ -74,9 +82,16 @@ impl Tokenizer {
         self.settings.named.get("eos_token").map(String::as_str)
     }
 
-    /// Names the settings with which transformers would split text otherwise, if it has any.
+    /// Says why transformers may give other tokens for the texts that have been encoded so far, if it may.
     #[doc(hidden)]
     pub fn note(&self) -> Option<String> {
+        if self.rebuilt.as_ref().is_some_and(|rebuilt| rebuilt.has_differed()) {
+            return Some(
+                "text is split as tokenizer.json says; transformers 5 follows the tokenizer's class instead, and would \
+                 give other tokens for some of this text"
+                    .to_owned(),
+            );
+        }
         self.settings.note(&self.inner)
     }
 
@@ -98,6 +113,9 @@ impl Tokenizer {
             let (token, size) = (self.inner.id_to_token(id).unwrap_or_default(), self.vocabulary);
             return Err(Error::bad(format!("the token `{token}` has id {id}, but the model has only {size} tokens"))
                 .help("use the tokenizer that was saved with this model"));
+        }
+        if let Some(rebuilt) = &self.rebuilt {
+            rebuilt.compare(text, add_special, encoding.get_ids());
         }
         Ok(encoding.get_ids().to_vec())
     }

@@ -1,105 +1,97 @@
-//! Values as Python writes them. A model was trained on that very text, so a space or a quote more is another token.
+//! What templates take for granted of Python's values and of its Jinja, where minijinja lacks it or differs.
 
-use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind};
-use serde_json::Value;
+use std::fmt;
+use std::sync::Arc;
 
-/// The arguments of `json.dumps`.
-struct Style {
-    write_scalar: fn(&Value) -> String,
-    indent: Option<String>,
-    after_item: String,
-    after_key: String,
-    sorts_keys: bool,
-}
+use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja_contrib::pycompat;
 
-impl Style {
-    fn on_one_line(write_scalar: fn(&Value) -> String) -> Self {
-        Self { write_scalar, indent: None, after_item: ", ".into(), after_key: ": ".into(), sorts_keys: false }
-    }
+use super::repr;
 
-    fn write(&self, value: &Value, depth: usize) -> String {
-        let (open, items, close): (char, Vec<String>, char) = match value {
-            Value::Array(items) => ('[', items.iter().map(|item| self.write(item, depth + 1)).collect(), ']'),
-            Value::Object(fields) => {
-                let mut fields = Vec::from_iter(fields);
-                if self.sorts_keys {
-                    fields.sort_by_key(|(key, _)| *key);
-                }
-                let field = |(key, item): (&String, &Value)| {
-                    (self.write_scalar)(&key.as_str().into()) + &self.after_key + &self.write(item, depth + 1)
-                };
-                ('{', fields.into_iter().map(field).collect(), '}')
-            }
-            scalar => return (self.write_scalar)(scalar),
-        };
-        let indent = self.indent.as_ref().filter(|_| !items.is_empty());
-        let new_line = |depth| indent.map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
-        let items = items.join(&format!("{}{}", self.after_item, new_line(depth + 1)));
-        format!("{open}{}{items}{}{close}", new_line(depth + 1), new_line(depth))
+pub(super) fn add_to(environment: &mut Environment<'static>) {
+    environment.set_unknown_method_callback(method);
+    environment.set_formatter(|out, _, value| Ok(out.write_str(&repr::str(value)?)?));
+    // `None` is not iterable, and templates use that to ask whether there are tools.
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: Value| value.is_undefined() || value.len().is_some());
+    environment.add_test("number", |value: Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
+    environment.add_filter("tojson", repr::tojson);
+    environment.add_filter("string", repr::str);
+    for name in ["length", "count"] {
+        environment.add_filter(name, |value: Value| match value.kind() {
+            ValueKind::Undefined => Ok(0),
+            _ => minijinja::filters::length(&value),
+        });
     }
 }
 
-/// transformers' filter, which is `json.dumps` with `ensure_ascii` off by default.
-pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let is_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii) == Some(true);
-    let mut style = Style::on_one_line(if is_ascii { ascii_json_scalar } else { json_scalar });
-    if let Some(indent) = options.get::<Option<minijinja::Value>>("indent")? {
-        let spaces = || u8::try_from(indent.clone()).map(|count| " ".repeat(count.into()));
-        style.indent = Some(indent.as_str().map_or_else(spaces, |text| Ok(text.to_owned()))?);
-        style.after_item = ",".into();
-    }
-    if let Some(separators) = options.get::<Option<minijinja::Value>>("separators")? {
-        style.after_item = separators.get_item_by_index(0)?.to_string();
-        style.after_key = separators.get_item_by_index(1)?.to_string();
-    }
-    style.sorts_keys = options.get::<Option<bool>>("sort_keys")? == Some(true);
-    options.assert_all_used()?;
-    Ok(style.write(&plain(value)?, 0))
-}
-
-/// Python's `str`.
-pub(super) fn str(value: &minijinja::Value) -> Result<String, Error> {
-    match value.kind() {
-        ValueKind::Map | ValueKind::Seq | ValueKind::Number => {
-            Ok(Style::on_one_line(repr_scalar).write(&plain(value)?, 0))
+/// A template's variable. Its lists and dicts turn into Python's text wherever they become text, as under `~` or `join`.
+pub(super) fn variable(json: &serde_json::Value) -> Value {
+    match json {
+        serde_json::Value::Array(items) => {
+            Value::from_object(Container { items: items.iter().map(variable).collect(), keys: None })
         }
-        _ => Ok(value.to_string()),
+        serde_json::Value::Object(fields) => Value::from_object(Container {
+            items: fields.values().map(variable).collect(),
+            keys: Some(fields.keys().map(Value::from).collect()),
+        }),
+        scalar => Value::from_serialize(scalar),
     }
 }
 
-fn plain(value: &minijinja::Value) -> Result<Value, Error> {
-    serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::BadSerialization, error.to_string()))
+/// A dict if it has keys, and otherwise a list.
+#[derive(Debug)]
+struct Container {
+    items: Vec<Value>,
+    keys: Option<Vec<Value>>,
 }
 
-fn json_scalar(value: &Value) -> String {
-    let Some(float) = value.as_f64().filter(|_| value.is_f64()) else { return value.to_string() };
-    // Rust turns to an exponent at the same sizes, but gives it no sign and no second digit.
-    let text = format!("{float:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
+impl Object for Container {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        if self.keys.is_some() { ObjectRepr::Map } else { ObjectRepr::Seq }
+    }
+
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        let index = match &self.keys {
+            Some(keys) => keys.iter().position(|known| known == key),
+            None => key.as_usize(),
+        };
+        self.items.get(index?).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        self.keys.clone().map_or(Enumerator::Seq(self.items.len()), Enumerator::Values)
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&repr::str(&Value::from_dyn_object(self.clone())).map_err(|_| fmt::Error)?)
     }
 }
 
-fn ascii_json_scalar(value: &Value) -> String {
-    let escaped = |unit: u16| match u8::try_from(unit) {
-        Ok(byte @ ..=b'~') => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
+/// The methods of a string that `pycompat` lacks, or counts in bytes, and then all that it has.
+fn method(state: &State<'_, '_>, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
+    let (Some(text), Some(part)) = (value.as_str(), arguments.first().and_then(Value::as_str)) else {
+        return pycompat::unknown_method_callback(state, value, name, arguments);
     };
-    json_scalar(value).encode_utf16().map(escaped).collect()
-}
-
-fn repr_scalar(value: &Value) -> String {
-    let Value::String(text) = value else {
-        return json_scalar(value).replace("null", "None").replace("true", "True").replace("false", "False");
-    };
-    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
-    let escaped = |character: char| match character {
-        '\n' | '\r' | '\t' | '\\' => character.escape_default().to_string(),
-        _ if character == quote => format!("\\{quote}"),
-        _ if character.is_control() || character == '\u{a0}' => format!("\\x{:02x}", u32::from(character)),
-        _ => character.to_string(),
-    };
-    format!("{quote}{}{quote}", text.chars().map(escaped).collect::<String>())
+    let characters_before = |byte: usize| Value::from(text[..byte].chars().count());
+    let absent = || Error::new(ErrorKind::InvalidOperation, "substring not found");
+    let around = |(before, after)| Value::from_iter([before, part, after]);
+    Ok(match (name, arguments.len()) {
+        ("find", 1) => text.find(part).map_or(Value::from(-1), characters_before),
+        ("rfind", 1) => text.rfind(part).map_or(Value::from(-1), characters_before),
+        ("index", 1) => characters_before(text.find(part).ok_or_else(absent)?),
+        ("rindex", 1) => characters_before(text.rfind(part).ok_or_else(absent)?),
+        ("removeprefix", 1) => text.strip_prefix(part).unwrap_or(text).into(),
+        ("removesuffix", 1) => text.strip_suffix(part).unwrap_or(text).into(),
+        ("partition", 1) => text.split_once(part).map_or(Value::from_iter([text, "", ""]), around),
+        ("rpartition", 1) => text.rsplit_once(part).map_or(Value::from_iter(["", "", text]), around),
+        ("rsplit", _) => {
+            let (_, most_cuts): (&str, Option<i64>) = from_args(arguments)?;
+            let most_pieces = most_cuts.and_then(|cuts| usize::try_from(cuts).ok()).map_or(usize::MAX, |cuts| cuts + 1);
+            let pieces: Vec<&str> = text.rsplitn(most_pieces, part).collect();
+            pieces.into_iter().rev().collect()
+        }
+        _ => pycompat::unknown_method_callback(state, value, name, arguments)?,
+    })
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
+use super::class::Class;
 use crate::config::is_off;
 use crate::error::Result;
 use crate::files::Files;
@@ -18,28 +19,43 @@ const SPACES: [char; 2] = ['▁', 'Ġ'];
 
 pub(super) struct Settings {
     pub(super) config: Fields,
+    pub(super) class: Class,
     /// The special tokens that have a name, such as `eos_token`.
     pub(super) named: BTreeMap<String, String>,
-    /// The tokens that are never split, in the order in which they get their ids.
+    /// The tokens that the config lists with their options, which replace those of `tokenizer.json`.
+    listed: Vec<AddedToken>,
+    /// The other tokens that are never split, in the order in which they get their ids.
     added: Vec<AddedToken>,
 }
 
 impl Settings {
-    pub(super) fn read(files: &Files) -> Result<Self> {
-        let mut settings = Self { config: files.optional_fields(CONFIG)?, named: BTreeMap::new(), added: Vec::new() };
-        let mut special = settings.config.clone();
-        let mut numbered: BTreeMap<u64, AddedToken> = BTreeMap::new();
-        if let Some(listed) = settings.config.object("added_tokens_decoder").map_err(|error| error.within(CONFIG))? {
-            numbered
-                .extend(listed.iter().filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token, false)?))));
+    pub(super) fn read(files: &Files, model_config: &Fields, file: &tokenizers::Tokenizer) -> Result<Self> {
+        let config = files.optional_fields(CONFIG)?;
+        let class = Class::of(model_config, &config, file);
+        let mut special = config.clone();
+        let mut listed: BTreeMap<u64, AddedToken> = BTreeMap::new();
+        let mut added: BTreeMap<u64, AddedToken> = BTreeMap::new();
+        if let Some(tokens) = config.object("added_tokens_decoder").map_err(|error| error.within(CONFIG))? {
+            listed.extend(tokens.iter().filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token, false)?))));
         } else {
-            let listed = files.optional_fields("added_tokens.json")?;
-            numbered.extend(listed.iter().filter_map(|(text, id)| Some((id.as_u64()?, AddedToken::from(text, false)))));
+            let tokens = files.optional_fields("added_tokens.json")?;
+            added.extend(tokens.iter().filter_map(|(text, id)| Some((id.as_u64()?, AddedToken::from(text, false)))));
             for (name, token) in files.optional_fields("special_tokens_map.json")?.iter() {
                 special = special.with(name, token.clone());
             }
         }
-        settings.added.extend(numbered.into_values());
+        for &(name, text) in class.default_tokens() {
+            if !special.has(name) {
+                special = special.with(name, text);
+            }
+        }
+        let mut settings = Self {
+            config,
+            class,
+            named: BTreeMap::new(),
+            listed: listed.into_values().collect(),
+            added: added.into_values().collect(),
+        };
         settings.add_special(&special);
         Ok(settings)
     }
@@ -63,8 +79,11 @@ impl Settings {
         }
     }
 
-    /// Adds the tokens that `tokenizer.json` lacks, as transformers does on loading.
+    /// Adds the tokens that `tokenizer.json` lacks or has with other options, as transformers does on loading.
     pub(super) fn apply(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+        if !self.listed.is_empty() {
+            tokenizer.add_tokens(self.listed.clone())?;
+        }
         let known = tokenizer.get_added_vocabulary().get_vocab();
         let missing: Vec<AddedToken> =
             self.added.iter().filter(|token| !known.contains_key(&token.content)).cloned().collect();
@@ -75,25 +94,22 @@ impl Settings {
         Ok(())
     }
 
-    /// Names the settings that contradict `tokenizer.json`. transformers would rebuild the tokenizer to suit them.
+    /// Names the settings whose effect in transformers we do not work out.
     pub(super) fn note(&self, tokenizer: &tokenizers::Tokenizer) -> Option<String> {
-        let space_before_word = |before: &str| {
-            let encoding = super::guarded(|| tokenizer.encode(format!("{before}a"), false)).ok()?;
-            encoding.get_tokens().iter().find_map(|token| token.chars().next().filter(|first| SPACES.contains(first)))
+        let adds_space = || {
+            let encoding = super::guarded(|| tokenizer.encode("a", false));
+            encoding.is_ok_and(|encoding| encoding.get_tokens().iter().any(|token| token.starts_with(SPACES)))
         };
-        let at_start = space_before_word("");
         let mut contradicted = Vec::new();
-        if self.flag("add_prefix_space").is_some_and(|wanted| wanted != at_start.is_some()) {
-            contradicted.push("`add_prefix_space`");
-        }
-        // A legacy SentencePiece tokenizer also puts a space after each special token.
-        if let Some(end) = self.named.get("eos_token").filter(|_| at_start == Some(SPACES[0]))
-            && self.flag("legacy").is_some_and(|wanted| wanted != space_before_word(end).is_some())
-        {
-            contradicted.push("`legacy`");
+        match &self.class {
+            Class::Other(name) => contradicted.push(format!("the class `{}`", name.escape_debug())),
+            Class::Generic if self.flag("add_prefix_space").is_some_and(|wanted| wanted != adds_space()) => {
+                contradicted.push("`add_prefix_space`".to_owned());
+            }
+            _ => {}
         }
         if self.config.get("auto_map").is_some_and(|code| !is_off(code)) {
-            contradicted.push("the Python code of `auto_map`");
+            contradicted.push("the Python code of `auto_map`".to_owned());
         }
         let contradicted = contradicted.join(" or ");
         (!contradicted.is_empty())

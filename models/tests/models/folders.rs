@@ -53,3 +53,12 @@ fn settings_that_contradict_the_tokenizer_are_noted() {
     assert_eq!(note(false), None);
     assert!(note(true).unwrap().contains("not by `add_prefix_space`"));
 }
+
+#[test]
+fn an_end_token_that_transformers_would_not_stop_at_is_noted() {
+    let scratch = Scratch::of("llama3");
+    scratch.set("config.json", json!({"eos_token_id": 3}));
+    let notes = |settings: &str| scratch.write("generation_config.json", settings).open().unwrap().generation_notes();
+    assert!(notes(r#"{"eos_token_id": 4}"#).unwrap().is_empty());
+    assert!(notes("{}").unwrap()[0].contains("names no end token"));
+}

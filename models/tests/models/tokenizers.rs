@@ -108,9 +108,61 @@ fn templates_are_found_and_rendered_as_in_transformers() {
     check("{%- generation -%} {{ messages[::-1][0].content.split(' ')[-1] }}{% endgeneration %}", "<b>");
     check("{% set n = namespace(x=0) %}{% for i in range(9) %}{% set n.x = 7 %}{% break %}{% endfor %}{{ n.x }}", "7");
     check("{% for x in [tools, 3, messages, 'a'] %}{{ 'y' if x is iterable else 'n' }}{% endfor %}", "nnyy");
+    check("{% for x in ['a', messages[0], none, 1] %}{{ x is sequence }} {% endfor %}", "True True False False ");
+    check("{{ true is number }} {{ absent | length }} {{ 'éa'.find('a') }} {{ 'éa'.index('a') }}", "True 0 1 1");
+    check("{{ 'a' ~ messages[0] }}", "a{'role': 'user', 'content': 'Hi <b>'}");
+    check("{{ messages | join }} {{ messages[0].items() | list | length }}", "{'role': 'user', 'content': 'Hi <b>'} 2");
+    check(
+        "{{ 'a-b-c'.rsplit('-', 1) }} {{ 'a-b'.partition('-')[2] }} {{ 'ab'.removeprefix('a') }}",
+        "['a-b', 'c'] b b",
+    );
+    check("{%+ generation %}a{% endgeneration %}", "a");
     check("{{ strftime_now('%d %b %Y') | length }}", "11");
     scratch.remove(CONFIG).write("special_tokens_map.json", r#"{"eos_token": "<|end|>"}"#);
     check("{{ eos_token }}", "<|end|>");
+}
+
+#[test]
+fn a_conversation_with_tools_has_a_template_of_its_own() {
+    let scratch = Scratch::of("llama3");
+    fs::create_dir(scratch.path("additional_chat_templates")).unwrap();
+    scratch.write("additional_chat_templates/tool_use.jinja", "tools").write("chat_template.jinja", "plain");
+    let tokenizer = tokenizer(&scratch);
+    for (has_tools, expected) in [(true, "tools"), (false, "plain")] {
+        let ids = tokenizer.chat_template(has_tools).unwrap().encode(&Default::default(), false).unwrap();
+        assert_eq!(tokenizer.decode(&ids).unwrap(), expected);
+    }
+    let exported = scratch.open().unwrap().named_templates().unwrap();
+    assert_eq!(exported, [("additional_chat_templates/tool_use.jinja".to_owned(), "tools".to_owned())]);
+}
+
+#[test]
+fn a_class_brings_its_special_tokens_and_a_note_where_it_would_split_otherwise() {
+    let scratch = sentencepiece();
+    for (legacy, agrees, differs) in [(false, "a b", "a</s>b"), (true, "a</s>b", " a")] {
+        scratch.write(CONFIG, json!({"tokenizer_class": "LlamaTokenizerFast", "legacy": legacy}).to_string());
+        let tokenizer = tokenizer(&scratch);
+        assert_eq!(tokenizer.end_text(), Some("</s>"));
+        tokenizer.encode(agrees).unwrap();
+        assert_eq!(tokenizer.note(), None);
+        tokenizer.encode(differs).unwrap();
+        assert!(tokenizer.note().unwrap().contains("would give other tokens"));
+    }
+
+    let scratch = Scratch::of("llama3");
+    for (class, is_noted) in [("Qwen2Tokenizer", true), ("GPT2Tokenizer", false), ("BertTokenizer", true)] {
+        let tokenizer = tokenizer(scratch.set(CONFIG, json!({ "tokenizer_class": class })));
+        tokenizer.encode("cafe\u{301}").unwrap();
+        assert_eq!(tokenizer.note().is_some(), is_noted, "{class}");
+    }
+}
+
+#[test]
+fn the_options_of_a_listed_token_win_over_those_of_the_file() {
+    let scratch = Scratch::of("llama3");
+    let expected = tokenizer(&scratch).encode("a<|end|>b").unwrap();
+    let listed = json!({"added_tokens_decoder": {"0": {"content": "<|end|>", "special": true, "rstrip": true}}});
+    assert_eq!(tokenizer(scratch.set(CONFIG, listed)).encode("a<|end|>\n b").unwrap(), expected);
 }
 
 #[test]

@@ -216,7 +216,7 @@ impl Problem {
         c.choose(visible, bias, c.scalar(self.q, f32::NEG_INFINITY)?).map(Some)
     }
 
-    /// A mask hides the keys past its end.
+    /// A mask hides the keys past its end. But at opset 23 a last dim of 1 broadcasts, as PyTorch's exports expect.
     fn padded(&self, c: &Call<'_>, mask: ValueId, hidden: f32) -> Result<ValueId> {
         let mut shape = c.shape(mask);
         let Some(length) = shape.last_mut().filter(|length| **length <= self.keys) else {
@@ -224,6 +224,10 @@ impl Problem {
         };
         if *length == self.keys {
             return Ok(mask);
+        }
+        if *length == 1 && c.opset == 23 {
+            *length = self.keys;
+            return c.expand(mask, &shape);
         }
         *length = self.keys - *length;
         c.concat(&[mask, c.expand(c.scalar(mask, hidden)?, &shape)?], shape.len() - 1)

@@ -80,6 +80,20 @@ fn grouped_heads_stay_split_from_the_projections_to_the_output() {
 }
 
 #[test]
+fn a_mask_with_one_column_broadcasts_at_opset_23_and_is_padded_after() {
+    for (opset, expected) in [(23, [4.0, 4.0]), (24, [3.0, 3.0])] {
+        let sketch = Sketch::new(opset).input("v", 1, "1 1 2 1").input("q", 1, "1 1 2 1").input("mask", 1, "2 1");
+        let zeros = |shape: &[usize]| Tensor::from_f32(shape, &[0.0; 2]).unwrap();
+        let v = Tensor::from_f32(&[1, 1, 2, 1], &[3.0, 5.0]).unwrap();
+        let inputs = [("v", v), ("q", zeros(&[1, 1, 2, 1])), ("mask", zeros(&[2, 1]))];
+        let inputs = inputs.map(|(name, tensor)| (name.to_owned(), tensor)).into();
+        let folder = tempfile::tempdir().unwrap();
+        let model = open(&sketch.nodes("y = Attention q q v mask").save(folder.path())).unwrap();
+        assert_eq!(shardwright::run(&model, &on_ranks(1), &inputs).unwrap().outputs["y"].to_f32(), expected);
+    }
+}
+
+#[test]
 fn a_query_that_sees_no_key_gives_zeros() {
     let sketch = Sketch::new(23).input("x", 1, "1 1 2 1").input("mask", 9, "2 2").nodes("y = Attention x x x mask");
     let mask = Tensor::from_i32(&[2, 2], &[0, 0, 0, 1]).unwrap().cast(shardwright::ir::DType::Bool).unwrap();

@@ -33,7 +33,7 @@ fn sample(dice: &Dice) -> Result<Sample, Error> {
     let starts = [0; BATCH].map(|_| dice.below(CONTEXT - length + 1) as i32);
     let positions: Vec<i32> = starts.into_iter().flat_map(|start| (start..).take(length)).collect();
     sources.insert("positions".to_owned(), Tensor::from_i32(&[BATCH, length], &positions)?);
-    // Each plan runs twice on the same positions, which a session would refuse under a decoder's name for this input.
+    // Runs start anywhere, and are repeated, which a session would refuse under a decoder's name for this input.
     sources.insert("ends".to_owned(), Tensor::from_i32(&[BATCH], &[0; BATCH].map(|_| dice.below(length) as i32))?);
     let positions = b.input("positions", DType::I32, [BATCH.into(), tokens])?;
     let last = b.input("ends", DType::I32, [BATCH])?;
