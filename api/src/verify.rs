@@ -85,6 +85,9 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     {
         return Err(error);
     }
+    if is_language && theirs.iter().any(is_broken) && planned.task.workload.dtype() == Some(DType::F16) {
+        return Err(Error::failed("the model overflows f16, even on one rank").help("use --dtype bf16"));
+    }
     // A network may well give infinities, as masked scores are.
     let distance = |a: f32, b: f32| if a == b && !is_language { 0.0 } else { (a - b).abs() };
     let error = |(&a, &b): (&f32, &f32)| Some(distance(a, b)).filter(|error| error.is_finite()).unwrap_or(f32::MAX);

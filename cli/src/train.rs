@@ -11,7 +11,7 @@ use crate::{Failure, progress};
 
 #[derive(Args)]
 pub(crate) struct Train {
-    /// Plain text, or JSON Lines with `text` or `input_ids`. It is read in order, starting over at its end
+    /// Plain text, or JSON records of `text`, `messages`, `prompt` and `completion`, or `input_ids`. It is read in order, starting over at its end
     #[arg(long, value_name = "FILE", required_unless_present = "resume")]
     data: Option<PathBuf>,
     /// The step to stop after, counting resumed steps too

@@ -1,4 +1,4 @@
-//! The records of a JSON file, one at a time: those of JSON Lines, or the items of one array.
+//! The records of a JSON file, one at a time: those of JSON Lines, the items of one array, or objects in a row.
 
 use std::cell::Cell;
 use std::{fmt, io};
@@ -23,15 +23,24 @@ pub(crate) fn read_lines(lines: &mut Lines, take: Take<'_>) -> Result<(), Error>
             check_size(line.len())?;
         }
         if !line.trim().is_empty() {
-            let record = serde_json::from_str(line.trim_end());
-            take(
-                record.map_err(|error| invalid(&error.to_string().replace(" at line 1 column ", " at column ")))?,
-                lines.line(),
-            )?;
+            take(parse_line(line.trim_end())?, lines.line())?;
         }
         line.clear();
     }
     Ok(())
+}
+
+fn parse_line(line: &str) -> Result<Value, Error> {
+    serde_json::from_str(line).map_err(|error| {
+        let refusal = invalid(&error.to_string().replace(" at line 1 column ", " at column "));
+        // Python's `json` writes it for a table's empty cell.
+        let is_nan = line.get(error.column().saturating_sub(1)..).is_some_and(|rest| rest.starts_with("NaN"));
+        if is_nan {
+            refusal.help("JSON has no NaN: write null in its place, as pandas' `to_json` does")
+        } else {
+            refusal
+        }
+    })
 }
 
 /// `count` is left at the number of the item that was read last, or that failed.
@@ -41,6 +50,18 @@ pub(crate) fn read_array(lines: &mut Lines, count: &mut usize, take: Take<'_>) -
     let mut parser = serde_json::Deserializer::from_reader(io::BufReader::new(bytes));
     let parsed = parser.deserialize_seq(Items { count, take, progress: &progress }).and_then(|()| parser.end());
     parsed.map_err(|error| progress.failure.take().unwrap_or_else(|| invalid(&error)))
+}
+
+/// `count` is as for [`read_array`].
+pub(crate) fn read_stream(lines: &mut Lines, count: &mut usize, take: Take<'_>) -> Result<(), Error> {
+    let progress = Progress::default();
+    let bytes = Bytes { lines, piece: String::new(), taken: 0, progress: &progress };
+    for record in serde_json::Deserializer::from_reader(io::BufReader::new(bytes)).into_iter() {
+        *count += 1;
+        take(record.map_err(|error| progress.failure.take().unwrap_or_else(|| invalid(&error)))?, *count)?;
+        progress.item_bytes.set(0);
+    }
+    Ok(())
 }
 
 fn invalid(cause: &dyn fmt::Display) -> Error {

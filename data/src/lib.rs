@@ -33,7 +33,7 @@ const IGNORED: u32 = u32::MAX;
 #[derive(Default)]
 pub struct Data {
     path: PathBuf,
-    /// Whether its records go by their place in a JSON array, and not by their line.
+    /// Whether its records go by their number, and not by their line.
     is_array: bool,
     ids: Vec<u32>,
     /// Each token's label. Those past the end are their own, so data with no `labels` needs none.
@@ -73,8 +73,8 @@ impl Data {
         }
         let starts = [0].into_iter().chain(data.ends.iter().copied());
         if starts.zip(&data.ends).all(|(start, &end)| (start + 1..end).all(|at| data.label(at) == IGNORED)) {
-            return Err(Error::bad(format!("{shown} has nothing to learn from: the label of every target is -100"))
-                .help("give the tokens to learn their own ids as labels"));
+            return Err(Error::bad(format!("{shown} has nothing to learn from: every target is masked, or part of a prompt"))
+                .help("give the tokens to learn their own ids as labels, or check that the chat template writes the completions"));
         }
         Ok(data)
     }

@@ -17,21 +17,30 @@ use crate::{Data, IGNORED, json};
 const MAX_TOKENS: usize = 1 << 30;
 const TOO_SHORT: &str = "the text has no token to predict, and is passed over";
 const NO_END_TOKEN: &str = "the text gets no end token, where TRL would add one; write one into it if you want it";
+const LIKE_JSON: &str = "this starts like JSON, but is trained on as plain text, brackets and all";
+/// With these, other trainers leave a message out of the loss. TRL does not.
+const MESSAGE_WEIGHTS: [&str; 4] = ["weight", "train", "training", "masked"];
 const PROMPT_DIFFERS: &str =
     "the prompt's last tokens change once the completion follows, so the loss starts where they do";
 
 pub(crate) fn read(path: &Path, model: &Model) -> Result<Data, Error> {
     let (mut lines, format) = format::open(path)?;
-    let data = Data { path: path.to_owned(), is_array: format == Format::JsonArray, ..Data::default() };
+    let data = Data {
+        path: path.to_owned(),
+        is_array: matches!(format, Format::JsonArray | Format::JsonStream),
+        ..Data::default()
+    };
     let mut reader = Reader { data, model, tokenizer: None, templates: [None, None] };
     let mut item = 0;
     let outcome = match format {
         Format::Text => reader.plain_text(&mut lines),
         Format::JsonLines => json::read_lines(&mut lines, &mut |record, line| reader.record(record, line)),
         Format::JsonArray => json::read_array(&mut lines, &mut item, &mut |record, item| reader.record(record, item)),
+        Format::JsonStream => json::read_stream(&mut lines, &mut item, &mut |record, item| reader.record(record, item)),
     };
     let place = reader.data.place(if reader.data.is_array { item } else { lines.line() });
     outcome.map_err(|error| error.within(place))?;
+    reader.data.notes.of_tokenizer = reader.tokenizer.and_then(|tokenizer| tokenizer.note());
     Ok(reader.data)
 }
 
@@ -51,6 +60,10 @@ impl Reader<'_> {
             if !lines.piece(&mut text)? {
                 return Ok(());
             }
+        }
+        let start: String = text.chars().filter(|character| !character.is_whitespace()).take(2).collect();
+        if ["{", "[", "{\"", "{'", "[{", "[[", "[\""].contains(&start.as_str()) {
+            self.data.notes.add(LIKE_JSON, 1);
         }
         let tokenizer = self.tokenizer()?;
         let mut encoder = Encoder::new(&tokenizer);
@@ -106,16 +119,20 @@ impl Reader<'_> {
         let way_out = |error| {
             Error::from(error).help("use the model's Instruct version, or write each conversation out as `text`")
         };
+        for name in MESSAGE_WEIGHTS {
+            if conversation.messages.iter().any(|message| message.get(name).is_some()) {
+                self.data.notes.add_unused_field(&format!("messages[].{name}"));
+            }
+        }
         let has_tools = !conversation.tools.is_empty();
         let tokenizer = self.tokenizer()?;
         let template = match &mut self.templates[usize::from(has_tools)] {
             Some(template) => template,
             unread => unread.insert(tokenizer.chat_template(has_tools).map_err(way_out)?),
         };
-        let whole = template.encode(&conversation, false).map_err(way_out)?;
+        let whole = template.encode(&conversation, false)?;
         conversation.messages.truncate(prompt_messages);
-        let prompt =
-            if prompt_messages == 0 { Vec::new() } else { template.encode(&conversation, true).map_err(way_out)? };
+        let prompt = if prompt_messages == 0 { Vec::new() } else { template.encode(&conversation, true)? };
         self.push_answer(&prompt, whole, number);
         Ok(())
     }
@@ -180,7 +197,6 @@ impl Reader<'_> {
                 error.help(r#"give token ids as JSON Lines, such as {"input_ids": [1, 2, 3]}, or a model's folder"#)
             }
         })?;
-        self.data.notes.of_tokenizer = tokenizer.note();
         Ok(self.tokenizer.insert(tokenizer).clone())
     }
 }

@@ -10,6 +10,7 @@ use crate::tokenized::{self, Sequence};
 /// A record has at least one of these.
 pub(crate) const CONTENT_FIELDS: [&str; 5] = ["input_ids", "text", "completion", "messages", "conversations"];
 pub(crate) const FORMS: &str = "a record needs `text`, `messages`, `prompt` and `completion`, or `input_ids`";
+const MOST_NAMED: usize = 8;
 
 pub(crate) enum Record {
     Tokens(Vec<Sequence>),
@@ -31,13 +32,13 @@ impl Record {
         if let Some(ids) = fields.integers("input_ids")? {
             return tokenized::sequences(&ids, fields, vocabulary).map(Self::Tokens);
         }
-        if let Some(text) = fields.take("text") {
-            return string("text", text).map(Self::Text);
-        }
         if fields.has("prompt")
             && let Some(completion) = fields.take("completion")
         {
             return Self::completion(fields, completion);
+        }
+        if let Some(text) = fields.take("text") {
+            return string("text", text).map(Self::Text);
         }
         for name in ["messages", "conversations"] {
             if let Some(listed) = fields.take(name) {
@@ -47,16 +48,11 @@ impl Record {
                 });
             }
         }
-        if fields.has("chosen") {
-            return Err(Error::bad("this is preference data, and only supervised training is supported")
-                .help("to learn the chosen answers, rename `chosen` to `completion`, or to `messages` if there is no `prompt`"));
-        }
-        Err(Error::bad("there is nothing here to train on")
-            .help(format!("{FORMS}; to train on a file as plain text, end its name in .txt")))
+        Err(unknown_form(fields))
     }
 
     fn completion(fields: &mut Fields, completion: Value) -> Result<Self, Error> {
-        if fields.take("label") == Some(Value::Bool(false)) {
+        if fields.take("label").is_some_and(|label| label == false || label.as_f64() == Some(0.0)) {
             return Err(Error::bad("`label` is false, so this completion is one to avoid")
                 .help("remove such records: only supervised training is supported"));
         }
@@ -72,6 +68,24 @@ impl Record {
         all.extend(messages("completion", completion)?);
         Ok(Self::Chat { conversation: conversation(all, fields)?, prompt_messages })
     }
+}
+
+fn unknown_form(fields: &mut Fields) -> Error {
+    if let Some(chosen) = fields.take("chosen") {
+        // A list of messages beside a prompt that is no list is the whole conversation.
+        let is_completion = fields.take("prompt").is_some_and(|prompt| prompt.is_array() == chosen.is_array());
+        let name = match (is_completion, chosen.is_array()) {
+            (true, _) => "completion",
+            (false, true) => "messages",
+            (false, false) => "text",
+        };
+        return Error::bad("this is preference data, and only supervised training is supported")
+            .help(format!("to learn the chosen answers, rename `chosen` to `{name}`"));
+    }
+    let names: Vec<String> = fields.left().take(MOST_NAMED).map(|name| format!("`{}`", name.escape_debug())).collect();
+    let found = if names.is_empty() { "no field".to_owned() } else { format!("only {}", names.join(", ")) };
+    Error::bad(format!("there is nothing to train on in a record that has {found}, not counting nulls"))
+        .help(format!("rename or join the fields: {FORMS}; to train on the JSON itself, end its name in .txt"))
 }
 
 fn string(name: &str, value: Value) -> Result<String, Error> {

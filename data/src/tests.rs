@@ -121,9 +121,9 @@ fn every_form_of_record_is_the_same_in_every_kind_of_file() {
     let lines: Vec<String> = records.iter().map(Value::to_string).collect();
     let array = Value::from(&records[..]);
     let expected = digest(&records);
-    for text in
-        [lines.join("\n"), format!("\n\n{}\n\n", lines.join("\n \n")), format!("{array}"), format!("\n{array:#}\n")]
-    {
+    let indented: String = records.iter().map(|record| format!("{record:#}\n")).collect();
+    let spaced = format!("\n\n{}\n\n", lines.join("\n \n"));
+    for text in [lines.join("\n"), spaced, format!("{array}"), format!("\n{array:#}\n"), indented] {
         let wide: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let narrow = [text.replace('\n', "\r\n"), text.replace('\n', "\r"), format!("\u{feff}{text}"), text];
         for bytes in narrow.map(String::into_bytes).into_iter().chain([wide]) {
@@ -167,6 +167,26 @@ fn sharegpt_is_a_conversation_and_unused_fields_are_named() {
 }
 
 #[test]
+fn a_prompt_is_not_learnt_because_a_text_repeats_it() {
+    let split = json!({"prompt": "one\n", "completion": "two"});
+    assert_eq!(digest(&[json!({"text": "one\ntwo", "prompt": "one\n", "completion": "two"})]), digest(&[split]));
+}
+
+#[test]
+fn records_are_never_taken_for_text_in_silence() {
+    let records =
+        [json!({"id": 1, "messages": [turn("user", "a"), json!({"role": "user", "content": "b", "weight": 0})]})];
+    let data = read("a.txt", format!("{:#}", Value::from(&records[..]))).unwrap();
+    assert_eq!(data.digest(), digest(&records));
+    assert_eq!(data.notes(), ["these fields of the data have no effect: `id`, `messages[].weight`"]);
+    for (name, text) in [("a", r#"[[{"role": "user"}]]"#), ("a", "{'text': 'one'}"), ("a.txt", "{\n\"a\": 1}")] {
+        assert!(read(name, text).unwrap().notes()[0].contains("starts like JSON"), "{text}");
+    }
+    assert!(read("a.txt", "[Chorus] one two").unwrap().notes().is_empty());
+    assert!(read("a.jsonl", r#"{"text": "é two", "score": NaN}"#).err().unwrap().contains("write null"));
+}
+
+#[test]
 fn what_a_refusal_advises_works() {
     let unknown = r#"{"question": "one", "answer": "two"}"#;
     assert!(read("train", unknown).err().unwrap().contains("end its name in .txt"));
@@ -175,6 +195,9 @@ fn what_a_refusal_advises_works() {
     assert_eq!(read("a.txt.gz", gzip(b"one two")).unwrap().digest(), read("a.txt", "one two").unwrap().digest());
     let pair = r#"{"prompt": "one", "chosen": " two", "rejected": " six"}"#;
     assert!(read("a.jsonl", pair).err().unwrap().contains("rename `chosen` to `completion`"));
+    let whole = json!({"prompt": "one", "chosen": [turn("user", "one"), turn("assistant", "two")]}).to_string();
+    assert!(read("a.jsonl", &whole).err().unwrap().contains("rename `chosen` to `messages`"));
+    assert!(read("a.jsonl", whole.replace("chosen", "messages")).is_ok());
     assert!(read("a.jsonl", pair.replace("chosen", "completion")).unwrap().notes()[0].ends_with("`rejected`"));
 }
 

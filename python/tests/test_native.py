@@ -2,7 +2,10 @@
 
 import json
 import random
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,13 +30,17 @@ TOOLS = [{"name": "it's", "parameters": {"z": [1e-5, 1e16, 2.0, None, True], "a"
 def folder(path, family, **changes):
     """A saved model whose pad token is its end token, and whose config adds tokens that tokenizer.json lacks."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    language(family, vocab_size=320, max_position_embeddings=1024, pad_token_id=tokenizer.eos_token_id, **changes).save_pretrained(path)
+    language(
+        family, vocab_size=320, max_position_embeddings=1024, pad_token_id=tokenizer.eos_token_id, **changes
+    ).save_pretrained(path)
     shutil.copy(TOKENIZER / "tokenizer.json", path)
     config = json.loads((TOKENIZER / "tokenizer_config.json").read_text())
     config |= {"chat_template": TEMPLATE, "additional_special_tokens": ["<|old|>"]}
     config["added_tokens_decoder"] = {len(tokenizer): {"content": "<|new|>", "lstrip": True, "special": True}}
     (path / "tokenizer_config.json").write_text(json.dumps(config))
-    return transformers.AutoModelForCausalLM.from_pretrained(path), transformers.PreTrainedTokenizerFast.from_pretrained(path)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        path
+    ), transformers.PreTrainedTokenizerFast.from_pretrained(path)
 
 
 def records(dice, tokenizer):
@@ -74,10 +81,17 @@ def records(dice, tokenizer):
     [
         (0, "Llama", {}, "--mesh tp=2 --recipe tp"),
         (1, "Qwen3", {"tie_word_embeddings": True}, "--mesh dp=3 --zero 3"),
-        (2, "Ministral", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}, "--ranks 2 --accumulate 3"),
+        (
+            2,
+            "Ministral",
+            {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+            "--ranks 2 --accumulate 3",
+        ),
     ],
 )
-def test_training_on_every_form_of_record_gives_the_weights_of_transformers(command, tmp_path, seed, family, changes, flags):
+def test_training_on_every_form_of_record_gives_the_weights_of_transformers(
+    command, tmp_path, seed, family, changes, flags
+):
     torch.manual_seed(seed)
     dice = random.Random(seed)
     model, tokenizer = folder(tmp_path / "model", family, **changes)
@@ -91,9 +105,15 @@ def test_training_on_every_form_of_record_gives_the_weights_of_transformers(comm
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step, batch in zip(steps, [cases[:6], cases[6:]], strict=True):
         _, ids, labels = zip(*batch, strict=True)
-        inputs = {"input_ids": (ids, 0), "labels": (labels, -100), "attention_mask": ([[1] * len(row) for row in ids], 0)}
         inputs = {
-            name: torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=padding)
+            "input_ids": (ids, 0),
+            "labels": (labels, -100),
+            "attention_mask": ([[1] * len(row) for row in ids], 0),
+        }
+        inputs = {
+            name: torch.nn.utils.rnn.pad_sequence(
+                list(map(torch.tensor, rows)), batch_first=True, padding_value=padding
+            )
             for name, (rows, padding) in inputs.items()
         }
         loss = model(**inputs).loss
@@ -118,3 +138,12 @@ def test_a_model_saved_without_its_head_or_prefix_generates_as_in_transformers(c
     expected = model.generate(prompt, max_new_tokens=6, do_sample=False)[0, prompt.shape[1] :].tolist()
     generated = command("generate", tmp_path, "--prompt", "the <|new|> cat<|old|>", "--max-new-tokens", 6, "--json")
     assert json.loads(generated)["ids"] == expected
+
+
+def test_the_line_that_converts_a_table_keeps_its_text(command, tmp_path):
+    model = Path(__file__).parents[2] / "models/tests/fixtures/llama3"
+    (tmp_path / "a.csv").write_text('\ufeffprompt,completion\r\n"one, two",007\r\nNone,"a\nb"\r\n', newline="")
+    line = command("train", model, "--steps=1", "--data", tmp_path / "a.csv", status=2).split("for FILE: python")[1]
+    subprocess.run(shlex.quote(sys.executable) + line.replace("FILE", "a.csv"), shell=True, check=True, cwd=tmp_path)
+    records = [json.loads(line) for line in (tmp_path / "data.jsonl").read_text().splitlines()]
+    assert records == [{"prompt": "one, two", "completion": "007"}, {"prompt": "None", "completion": "a\nb"}]

@@ -30,6 +30,11 @@ pub(super) fn check(
     }
     let cause =
         format!("training diverged at step {}: the loss is {loss}, and the gradients' norm {grad_norm}", step.step);
-    let remedy = if step.skipped { "lower --lr, or use --dtype bf16" } else { "lower --lr, or add --clip 1" };
+    let is_untrained = step.step == earlier.len() as u64 + 1 && earlier.iter().all(|step| step.skipped);
+    let remedy = match (step.skipped, is_untrained) {
+        (true, true) => "the model overflows f16 before any update, so use --dtype bf16",
+        (true, false) => "lower --lr, or use --dtype bf16",
+        (false, _) => "lower --lr, or add --clip 1",
+    };
     Err(Error::failed(cause).help(format!("{remedy}; nothing of this step was saved")))
 }

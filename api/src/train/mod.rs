@@ -66,6 +66,8 @@ pub struct Trained {
     pub steps: Vec<TrainStep>,
     /// Whether it started from made-up weights, for lack of any others.
     pub seeded_weights: bool,
+    /// What the user should know of how the data was read, as the first [`TrainEvent::Note`]s said.
+    pub notes: Vec<String>,
     /// The plan that ran.
     pub plan: Report,
 }
@@ -137,8 +139,8 @@ pub fn train(
     if seeded_weights {
         notes.push(format!("{} has no weights, so it trains from seeded ones", model.name()));
     }
-    let mut trained = Trained { steps: Vec::new(), seeded_weights, plan: report(&planned)? };
-    notes.iter().for_each(|note| on_event(TrainEvent::Note(note)));
+    let mut trained = Trained { steps: Vec::new(), seeded_weights, notes, plan: report(&planned)? };
+    trained.notes.iter().for_each(|note| on_event(TrainEvent::Note(note)));
     on_event(TrainEvent::Planned(&trained.plan));
 
     let mut ranks = match (&stored, &checkpoint) {

@@ -14,7 +14,8 @@ use crate::Error;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TrainSettings {
-    /// Plain text, or JSON Lines with `text` or `input_ids`. Only a resumed run with no step left can do without.
+    /// Plain text, or JSON records of `text`, `messages`, `prompt` and `completion`, or `input_ids`.
+    /// Only a resumed run with no step left can do without.
     pub data: Option<PathBuf>,
     /// The step to stop after. It counts resumed steps too.
     pub steps: u64,

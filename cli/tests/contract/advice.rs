@@ -106,6 +106,35 @@ fn a_damaged_weight_is_named_by_every_command_that_runs_it() {
 }
 
 #[test]
+fn a_weight_that_f16_cannot_hold_is_named() {
+    let folder = Folder::new();
+    let mut bytes = fs::read(folder.path("llama3/model.safetensors")).unwrap();
+    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
+    let weight = &header["model.norm.weight"];
+    assert_eq!(weight["dtype"], "BF16");
+    let at = start + weight["data_offsets"][0].as_u64().unwrap() as usize;
+    bytes[at..at + 2].copy_from_slice(&1_048_576_f32.to_le_bytes()[2..]);
+    fs::write(folder.path("llama3/model.safetensors"), bytes).unwrap();
+    let ran = folder.run("verify llama3 --ranks 2 --dtype f16");
+    assert!(ran.stderr.contains("`model.norm.weight` holds 1048576") && ran.stderr.contains("use --dtype bf16"));
+    folder.json("verify llama3 --ranks 2 --dtype bf16");
+}
+
+#[test]
+fn a_checkpoint_is_no_model_until_it_is_exported() {
+    let folder = Folder::new();
+    fs::write(folder.path("a.txt"), "one two three").unwrap();
+    fs::create_dir(folder.path("llama3/additional_chat_templates")).unwrap();
+    fs::write(folder.path("llama3/additional_chat_templates/tool_use.jinja"), "tools").unwrap();
+    folder.json("train llama3 --ranks 1 --data a.txt --steps 1 --save run");
+    assert!(folder.run("generate run --prompt a").stderr.contains("with --resume, its --steps and --export"));
+    folder.json("train llama3 --ranks 1 --resume run --steps 1 --export tuned");
+    folder.json("generate tuned --ranks 1 --prompt a --max-new-tokens 1");
+    assert_eq!(fs::read(folder.path("tuned/additional_chat_templates/tool_use.jinja")).unwrap(), b"tools");
+}
+
+#[test]
 fn a_run_that_overflows_f16_for_good_fails_and_exports_nothing() {
     let folder = Folder::new();
     fs::write(folder.path("a.txt"), "Each rank holds a shard, and the shards make the whole.").unwrap();
