@@ -25,6 +25,9 @@ class Applied:
     """The exported function."""
     accumulation: int | None
     """The micro-batches of a step, if the plan is for training."""
+    cached_configs: list[Any]
+    """The configs of transformers that had `use_cache` on before recompute turned it off."""
+    has_stale_gradients: bool = False
 
     @property
     def replicas(self) -> int:

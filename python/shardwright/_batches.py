@@ -13,11 +13,15 @@ from ._errors import refusal
 
 # The elements of a tensor that the ranks compare.
 _SAMPLE = 4096
+# Where the sequences of a packed row start, as FlashAttention takes them. Their length counts no samples.
+_BOUNDARIES = "cu_seq"
 
 
 def size_of(batch: Any) -> int:
     """The number of samples. A tensor with no dims, or with a first dim of 1, is for all of them."""
     lengths = {name: len(tensor) for name, tensor in _tensors(batch, "batch") if tensor.ndim}
+    boundaries = [name for name in lengths if _BOUNDARIES in name]
+    lengths = {name: length for name, length in lengths.items() if name not in boundaries}
     size = next((length for length in lengths.values() if length != 1), 1)
     if not lengths or size == 0:
         raise refusal("the batch has no samples", "give tensors whose first dim counts them")
@@ -26,22 +30,27 @@ def size_of(batch: Any) -> int:
             f"{odd[0]} has {lengths[odd[0]]} rows, in a batch of {size}",
             "give tensors whose first dim counts the samples",
         )
+    if boundaries and size != 1:
+        raise refusal(f"{boundaries[0]} cannot be split among micro-batches", "pack the batch into one row, or pad it")
     return size
 
 
 def part_of(batch: Any, rows: slice, size: int, device: str) -> Any:
     """Some of the samples, on the device. Within the batch, a list of its size has an item for each sample."""
 
-    def cut(item: Any) -> Any:
+    def cut(item: Any, rows: slice) -> Any:
         if isinstance(item, torch.Tensor):
             return (item[rows] if item.ndim and len(item) == size else item).to(device)
         if isinstance(item, Mapping):
-            return {key: cut(value) for key, value in item.items()}
+            return {key: cut(value, rows) for key, value in item.items()}
         if isinstance(item, tuple):
-            return tuple(map(cut, item))
-        return item[rows] if isinstance(item, list) and len(item) == size else item
+            parts = [cut(value, rows) for value in item]
+            return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
+        if isinstance(item, list):
+            return [cut(value, slice(None)) for value in (item[rows] if len(item) == size else item)]
+        return item
 
-    return cut(tuple(batch) if isinstance(batch, list) else batch)
+    return cut(tuple(batch) if isinstance(batch, list) else batch, rows)
 
 
 def check_is_shared(batch: Any) -> None:

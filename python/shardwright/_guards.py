@@ -4,17 +4,37 @@ A weight that came later would be neither broadcast nor reduced, so it would dri
 the forward pass would not do: wrappers such as peft's go round the model's hooks.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ._errors import BadInputError, refusal
 
 # Each module of a parallelized model, with that model.
 _ROOTS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+# The attribute of a weight that has left its model. PyTorch cannot swap a tensor that has a weak reference.
+_REPLACED = "_shardwright_replaced"
+
+
+@contextlib.contextmanager
+def replacing_weights(model: nn.Module) -> Iterator[None]:
+    """Marks the weights that the block replaces, so that an optimizer which still holds them is refused."""
+    _mark(model, is_replaced=True)
+    try:
+        yield
+    finally:
+        _mark(model, is_replaced=False)
+
+
+def _mark(model: nn.Module, is_replaced: bool) -> None:
+    for weight in model.parameters():
+        setattr(weight, _REPLACED, is_replaced)
 
 
 def watch(model: nn.Module) -> None:
@@ -26,6 +46,15 @@ def watch(model: nn.Module) -> None:
 def _install() -> None:
     nn.modules.module.register_module_module_registration_hook(_check_module)
     nn.modules.module.register_module_parameter_registration_hook(_check_weight)
+    register_optimizer_step_pre_hook(_check_optimizer)
+
+
+def _check_optimizer(optimizer: Optimizer, *_: Any) -> None:
+    if any(getattr(weight, _REPLACED, False) for group in optimizer.param_groups for weight in group["params"]):
+        raise refusal(
+            "the optimizer holds weights that have since been replaced, so it would train nothing",
+            "make it after shardwright.parallelize and shardwright.load_pretrained",
+        )
 
 
 def _root(module: nn.Module | None) -> nn.Module | None:

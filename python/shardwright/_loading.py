@@ -14,8 +14,10 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import nn
 
+from . import _adapters
 from ._errors import refusal
 from ._saving import INDEX, SINGLE, saved_tensors
 from ._versions import require
@@ -27,6 +29,9 @@ _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 def load(model: Any, source: str, device: str) -> None:
     model = getattr(model, "_orig_mod", model)
     path = _find(source)
+    if (path / _adapters.WEIGHTS).exists() and (adapter := _adapters.adapter_tensors(model, saved_tensors(model))):
+        _load_adapter(adapter, path / _adapters.WEIGHTS)
+        return
     files = _files(path)
     twin = None
     if is_of_transformers(model):
@@ -54,6 +59,19 @@ def load(model: Any, source: str, device: str) -> None:
         model.generation_config = type(model.generation_config).from_pretrained(path)
 
 
+def _load_adapter(targets: dict[str, torch.Tensor], file: Path) -> None:
+    if any(target.is_meta for target in targets.values()):
+        raise refusal(f"{file.parent} has only an adapter", "load the base model on rank 0 before parallelize")
+    stored = load_file(file)
+    shapes = [{name: tensor.shape for name, tensor in tensors.items()} for tensors in (targets, stored)]
+    if differing := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
+        raise refusal(
+            f"the model's adapter and {file} differ in {_some(differing)}", f"make it from {_adapters.CONFIG} there"
+        )
+    for name, target in targets.items():
+        local(target).copy_(share_of(stored[name], target))
+
+
 def _find(source: str) -> Path:
     if os.path.exists(source):
         return Path(source)
@@ -72,12 +90,14 @@ def _files(path: Path) -> dict[str, Path]:
         paths = [path / SINGLE]
     elif (path / INDEX).exists():
         paths = [path / name for name in sorted(set(json.loads((path / INDEX).read_text())["weight_map"].values()))]
+    elif (path / _adapters.CONFIG).exists():
+        raise refusal(f"{path} has only an adapter", "add it to the model with peft before you plan")
     else:
         raise refusal(
             f"{path} has neither {SINGLE} nor {INDEX}",
             "load the model on rank 0 before parallelize; or call model.to_empty, and torch.distributed.checkpoint.load",
         )
-    if (path / "adapter_config.json").exists():
+    if (path / _adapters.CONFIG).exists():
         warnings.warn(f"the adapter in {path} is not applied", stacklevel=4)
     files: dict[str, Path] = {}
     for one in paths:

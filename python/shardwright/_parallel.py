@@ -7,7 +7,7 @@ import linecache
 import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._applied import ATTRIBUTE, Applied, applied_to, from_all_ranks
+from ._applied import ATTRIBUTE, Applied, applied_to, from_all_ranks, from_first_rank
 from ._devices import device_type_for, processes
 from ._errors import refusal
 from ._plan import Plan
@@ -35,7 +35,7 @@ def parallelize(model: Model, plan: Plan, device_type: str | None = None) -> Mod
     if not isinstance(plan, Plan):
         raise TypeError(f"the plan must come from shardwright.plan or Plan.load, and is {type(plan)}")
     require("torch", "parallelize")
-    from . import _guards, _weights
+    from . import _guards, _transformers, _weights
 
     source = plan.export("torch")
     _check_model(model, plan)
@@ -45,12 +45,15 @@ def parallelize(model: Model, plan: Plan, device_type: str | None = None) -> Mod
     mesh = code["make_mesh"](device_type_for(model, plan._planned.is_for_cpu(), device_type))
     _agree(digest)
     _share_random_state(mesh)
-    with _weights.from_rank_0(model, mesh.device_type):
+    _share_modes(model)
+    cached_configs = _transformers.cached_configs(model)
+    with _guards.replacing_weights(model), _weights.from_rank_0(model, mesh.device_type):
         code["parallelize"](model, mesh)
     _weights.mend_to_empty(model)
+    _transformers.mend(model)
     _guards.watch(model)
     accumulation = plan.report.get("training", {}).get("accumulation")
-    setattr(model, ATTRIBUTE, Applied(mesh, code["micro_batches"], accumulation))
+    setattr(model, ATTRIBUTE, Applied(mesh, code["micro_batches"], accumulation, cached_configs))
     return model
 
 
@@ -105,6 +108,16 @@ def _agree(digest: str) -> None:
             f"rank {others[0]} has another plan than rank 0",
             "plan once, and give every rank the same file with Plan.load; a time limit can end two searches differently",
         )
+
+
+def _share_modes(model: torch.nn.Module) -> None:
+    """`from_pretrained` on rank 0 turns dropout off and reads how to generate, which `from_config` elsewhere does not."""
+    modes = {name: module.training for name, module in model.named_modules()}
+    modes, generation = from_first_rank((modes, vars(model).get("generation_config")))
+    for name, module in model.named_modules():
+        module.training = modes.get(name, module.training)
+    if generation is not None:
+        vars(model)["generation_config"] = generation
 
 
 def _share_random_state(mesh: DeviceMesh) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import re
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from . import _adapters
 from ._applied import failing_together
 from ._errors import refusal
 from ._names import layer_of
@@ -33,7 +35,8 @@ def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def save(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     model = getattr(model, "_orig_mod", model)
-    layers = _layers(model)
+    adapter = _adapters.adapter_tensors(model, saved_tensors(model))
+    layers = [adapter] if adapter else _layers(model)
     writes = dist.get_rank() == 0
     work = f"write {folder}"
     with contextlib.ExitStack() as cleanup:
@@ -43,7 +46,7 @@ def save(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
             if writes:
                 folder.mkdir(parents=True, exist_ok=True)
                 draft = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".saving-")))
-                writer = _Writer(model, draft, len(layers))
+                writer = _AdapterWriter(model, draft) if adapter else _Writer(model, draft, len(layers))
         for layer in layers:
             gathered = {}
             for name, tensor in layer.items():
@@ -56,7 +59,7 @@ def save(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
         with failing_together(work):
             if writes:
                 writer.finish(dtype or next(model.parameters()).dtype)
-                _move(draft, folder)
+                writer.move_to(folder)
                 cleanup.close()
 
 
@@ -84,6 +87,11 @@ class _Writer:
         if is_of_transformers(model):
             require("transformers", "save_pretrained")
             self._twin = skeleton(model)
+            known = self._twin.state_dict()
+            if unknown := [name for name in saved_tensors(model) if name not in known]:
+                _warn_of_format(f"{type(self._twin).__name__} has no `{unknown[0]}`")
+        elif hasattr(model, "peft_config"):
+            _warn_of_format("the model has several adapters, or trains more than its adapter")
 
     def add(self, layer: dict[str, torch.Tensor]) -> None:
         if self._twin is not None:
@@ -107,12 +115,36 @@ class _Writer:
             if self._model.can_generate():
                 self._model.generation_config.save_pretrained(self._folder)
 
+    def move_to(self, folder: Path) -> None:
+        """The old index goes first and the new one comes last, so that no mix of two models can be loaded."""
+        if (folder / _adapters.CONFIG).exists():
+            warnings.warn(f"{folder} also holds an adapter, which transformers will apply", stacklevel=4)
+        (folder / INDEX).unlink(missing_ok=True)
+        for old in folder.iterdir():
+            if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", old.name):
+                old.unlink()
+        for new in sorted(self._folder.iterdir(), key=lambda path: path.name == INDEX):
+            new.replace(folder / new.name)
 
-def _move(draft: Path, folder: Path) -> None:
-    """The old index goes first and the new one comes last, so that no mix of two models can be loaded."""
-    (folder / INDEX).unlink(missing_ok=True)
-    for old in folder.iterdir():
-        if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", old.name):
-            old.unlink()
-    for new in sorted(draft.iterdir(), key=lambda path: path.name == INDEX):
-        new.replace(folder / new.name)
+
+def _warn_of_format(cause: str) -> None:
+    warnings.warn(f"{cause}, so only shardwright.load_pretrained will load the saved weights in full", stacklevel=5)
+
+
+class _AdapterWriter:
+    def __init__(self, model: Any, folder: Path) -> None:
+        self._model = model
+        self._folder = folder
+
+    def add(self, adapter: dict[str, torch.Tensor]) -> None:
+        tensors = {name: tensor.contiguous() for name, tensor in adapter.items()}
+        save_file(tensors, self._folder / _adapters.WEIGHTS, {"format": "pt"})
+
+    def finish(self, _dtype: torch.dtype) -> None:
+        _adapters.save_config(self._model, self._folder)
+
+    def move_to(self, folder: Path) -> None:
+        """The old config goes first and the new one comes last, so that no mix of two adapters can be loaded."""
+        (folder / _adapters.CONFIG).unlink(missing_ok=True)
+        for name in (_adapters.WEIGHTS, _adapters.CONFIG):
+            (self._folder / name).replace(folder / name)

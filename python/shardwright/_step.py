@@ -56,8 +56,15 @@ def step(model: torch.nn.Module, batch: Any, loss_of: Callable[[Any], torch.Tens
     applied = applied_to(model)
     if applied.accumulation is None:
         raise refusal("the model's plan is for inference", "plan with train=True")
+    if applied.has_stale_gradients:
+        raise refusal(
+            "an earlier step failed, and this PyTorch cannot drop its gradients",
+            "start again from a checkpoint, or use a PyTorch that has FSDPModule.reset_iter_state",
+        )
     if isinstance(batch, Mapping) and "num_items_in_batch" in batch:
         raise refusal("the batch has num_items_in_batch, but forward_backward counts the targets itself", "drop it")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise refusal("the model is on the meta device", "fill it with shardwright.load_pretrained first")
     check_is_shared(batch)
     shares = applied.accumulation * applied.replicas
     if shares == 1:
@@ -96,11 +103,20 @@ def _fresh_gradients(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     except BaseException:
+        _drop_unreduced_gradients(model)
         model.zero_grad()
         raise
     finally:
         for weight, gradient in earlier.items():
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+
+
+def _drop_unreduced_gradients(model: Any) -> None:
+    """Between micro-batches `fully_shard` keeps them with its gathered weights, where `zero_grad` does not reach."""
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
+    elif hasattr(model, "reshard"):
+        applied_to(model).has_stale_gradients = True
 
 
 def _call(model: torch.nn.Module, part: Any) -> Any:

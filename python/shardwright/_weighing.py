@@ -27,7 +27,7 @@ class Weighing:
         self._precision = 0.0
 
     def backward(self, loss: torch.Tensor, part: Any, samples: int) -> None:
-        counts = _targets.counts(self._model, loss, part, samples) * bool(samples)
+        counts = _targets.counts(self._model, loss, part) * bool(samples)
         if self._estimate is None:
             self._estimate = counts[0].clone()
             dist.all_reduce(self._estimate)
@@ -47,8 +47,8 @@ class Weighing:
         shares = (table[:, 1:] / table[:, 1:].sum(0)).nan_to_num()
         if not torch.allclose(shares, shares[:, :1], rtol=4 * self._precision, atol=0):
             raise refusal(
-                "cannot weigh the micro-batches: the loss joins means over different targets, or is in compiled code",
-                f"compile the layers and not the whole model, or {_targets.UNSPLIT}",
+                "cannot weigh the micro-batches: the loss joins means over different targets",
+                f"take one mean, or {_targets.UNSPLIT}",
             )
         total, targets = table[:, :2].sum(0)
         # Ranks along `tp` repeat each other's rows, and gradients are averaged along the other axes.

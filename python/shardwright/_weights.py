@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ._applied import from_all_ranks, from_first_rank
 from ._errors import refusal
+from ._guards import replacing_weights
 
 
 def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -102,7 +103,8 @@ def mend_to_empty(model: nn.Module) -> None:
 
 def _to_empty(model: nn.Module, *, device: Any, recurse: bool = True) -> nn.Module:
     values = unsaved_buffers(model)
-    allocate(model, device, recurse)
+    with replacing_weights(model):
+        allocate(model, device, recurse)
     for name, value in values.items():
         buffer = model.get_buffer(name)
         if not value.is_meta:
@@ -117,14 +119,22 @@ def unsaved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that a checkpoint lacks. Those whose values cannot be known are on the meta device."""
     saved = model.state_dict().keys()
     values = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in saved}
-    if is_of_transformers(model) and any(buffer.is_meta for buffer in values.values()):
-        made = dict(skeleton(model).named_buffers(remove_duplicate=False))
-        return {name: made.get(name, buffer) if buffer.is_meta else buffer for name, buffer in values.items()}
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        unknown = [name for name, buffer in values.items() if buffer.is_meta and name.startswith(prefix)]
+        if unknown and is_of_transformers(module):
+            made = dict(skeleton(module).named_buffers(path, remove_duplicate=False))
+            values.update({name: made[name] for name in unknown if name in made})
     return values
 
 
 def is_of_transformers(model: nn.Module) -> bool:
     return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+
+
+def own_class(model: nn.Module) -> Any:
+    """The class that it had before `fully_shard`."""
+    return next(one for one in type(model).__mro__ if not issubclass(one, FSDPModule))
 
 
 def skeleton(model: Any) -> Any:
@@ -133,10 +143,9 @@ def skeleton(model: Any) -> Any:
     def emptied(_module: nn.Module, _name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
         return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    own_class = next(one for one in type(model).__mro__ if not issubclass(one, FSDPModule))
     hook = nn.modules.module.register_module_parameter_registration_hook(emptied)
     with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        return own_class(copy.deepcopy(model.config))
+        return own_class(model)(copy.deepcopy(model.config))
 
 
 def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:

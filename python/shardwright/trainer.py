@@ -54,6 +54,8 @@ class Trainer(transformers.Trainer):
                 raise refusal(f"the training argument {name} conflicts with a plan", f"drop it; {instead}")
         if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
             raise refusal("batch_rebalance deals samples to ranks, which the plan does", "use another strategy")
+        if args.optim == "adafactor":
+            raise refusal("transformers' Adafactor cannot update sharded weights", 'use optim="adamw_torch"')
         args = copy.copy(args)
         args.per_device_train_batch_size *= args.gradient_accumulation_steps * applied.replicas
         args.gradient_accumulation_steps = 1
@@ -78,6 +80,10 @@ class Trainer(transformers.Trainer):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return int(self._train_batch_size)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """A rank's share, since the ranks' counts are added up."""
+        return int(super().floating_point_ops(inputs)) // int(self.args.world_size)
 
     def _get_num_items_in_batch(self, *_: Any) -> None:
         """So that losses are means, which `forward_backward` weighs."""
@@ -129,6 +135,11 @@ class Trainer(transformers.Trainer):
                 "load its weights with shardwright.load_pretrained, and train without resuming",
             )
         state = get_optimizer_state_dict(self.model, self.optimizer.optimizer)
-        checkpoint.load(state, checkpoint_id=Path(folder, _OPTIMIZER))
+        # A weight that never had a gradient was saved with no state.
+        stored = checkpoint.FileSystemReader(Path(folder, _OPTIMIZER)).read_metadata().state_dict_metadata
+        updated = {key.removeprefix("state.").rpartition(".")[0] for key in stored}
+        wanted = {**state, "state": {name: own for name, own in state["state"].items() if name in updated}}
+        checkpoint.load(wanted, checkpoint_id=Path(folder, _OPTIMIZER))
+        state = {**wanted, "state": {**state["state"], **wanted["state"]}}
         set_optimizer_state_dict(self.model, self.optimizer.optimizer, state)
         self.lr_scheduler.load_state_dict(torch.load(Path(folder, _SCHEDULER), weights_only=True))

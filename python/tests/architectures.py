@@ -1,4 +1,8 @@
-"""transformers' architectures as tiny traced models, under every kind of plan, beside one device."""
+"""transformers' architectures as tiny traced models, beside one device.
+
+Each trains along `tp` and along `dp`. The ZeRO stage, recompute, the plan with a compiled layer, and a plan for
+inference take turns among them.
+"""
 
 import copy
 import re
@@ -78,7 +82,15 @@ ALL = [
 def check(architecture):
     reference = architecture.build()
     example, other = architecture.batch(16), architecture.batch(7)
-    options = [{"mesh": "tp=2", "cluster": SLOW_DEVICES, "dtype": "f32"}, {"mesh": "dp=2", "zero": 3, "accumulate": 2}]
+    turn = ALL.index(architecture)
+    along_tp = {"mesh": "tp=2", "cluster": SLOW_DEVICES, "dtype": "f32"}
+    along_dp = {
+        "mesh": "dp=2",
+        "zero": [3, 1, 3, 2][turn % 4],
+        "accumulate": 2,
+        "recompute": ["none", "full"][turn % 2],
+    }
+    options = [along_tp, along_dp]
     plans = [None, None]
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -89,9 +101,14 @@ def check(architecture):
     assert all(isinstance(layer, FSDPModule) for layer in layers(sharded)), plans[1].export("torch")
     assert_same_step(sharded, reference, other)
     assert_same_step(split, reference, example)
-    layers(split)[0].compile(backend="aot_eager")
     assert_same_step(split, reference, other)
+    compiled = sharded if turn % 3 == 1 else split
+    layers(compiled)[0].compile(backend="aot_eager")
+    assert_same_step(compiled, reference, other)
     torch.compiler.reset()
+    if turn % 3 == 2:
+        served = shardwright.parallelize(copy.deepcopy(reference), shardwright.plan(reference, example, **along_tp))
+        torch.testing.assert_close(served(**other).logits, reference(**other).logits, atol=2e-5, rtol=2e-4)
 
     # Whatever its names and ties, a checkpoint goes to transformers and comes back under another plan.
     shardwright.save_pretrained(split, architecture.name)

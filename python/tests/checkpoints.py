@@ -46,12 +46,14 @@ def round_trip(build, folder, **options):
     if options.get("train"):
         assert_same_step(model, reference, batch)
     else:
+        assert not model.training
         assert_close(model(**batch).logits, reference(**batch).logits)
     # Over the files that are there.
     shardwright.save_pretrained(model, folder)
     saved = type(reference).from_pretrained(folder)
     assert_same_weights(saved, reference)
     assert saved.generation_config.max_new_tokens == 3 and saved.config.architectures == ["LlamaForCausalLM"]
+    assert saved.config.use_cache
     index = json.loads(Path(folder, "model.safetensors.index.json").read_text())
     others = {"config.json", "generation_config.json", "model.safetensors.index.json"}
     assert {path.name for path in Path(folder).iterdir()} == {*index["weight_map"].values(), *others}
@@ -60,7 +62,7 @@ def round_trip(build, folder, **options):
 
 def a_folder_is_loaded_and_saved():
     round_trip(TIED, "tied", train=True, recipe="tp")
-    round_trip(BIASED, "uneven", train=True, recipe="fsdp")
+    round_trip(BIASED, "uneven", train=True, recipe="fsdp", recompute="full")
     round_trip(TIED, "served", recipe="tp", styles={"model.embed_tokens": "replicate", "lm_head": "replicate"})
 
 
@@ -100,8 +102,12 @@ def only_rank_0_needs_the_weights():
     plan = shardwright.plan(reference, train=True, batch=4, seq=12, recipe="tp")
     torch.manual_seed(0)
     with torch.device(["cpu", "meta"][dist.get_rank()]):
-        model = TIED()
+        model = TIED().train(dist.get_rank() == 1)
+    model.generation_config.max_new_tokens = 3 + dist.get_rank()
     assert_same_step(shardwright.parallelize(model, plan), reference, models.padded(4, 9, seed=0))
+    assert not model.training and model.generation_config.max_new_tokens == 3
+    with Refused(match=r"call shardwright.save_pretrained\(model"):
+        model.save_pretrained("shards")
     with torch.device(["meta", "cpu"][dist.get_rank()]):
         model = TIED()
     with Refused(match="is on the meta device on rank 0"):
@@ -132,6 +138,52 @@ def any_module_is_saved_and_loaded():
     shardwright.load_pretrained(empty, "net")
     assert_close(empty(x), reference.bfloat16().float()(x))
     assert empty.table.tolist() == [1, 1, 1]
+
+
+def an_adapter_is_trained_saved_and_loaded():
+    import peft
+
+    def lora():
+        return peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+
+    def wrapped():
+        return peft.get_peft_model(TIED(), lora())
+
+    def added():
+        model = TIED()
+        model.add_adapter(lora())
+        return model
+
+    batch = models.padded(4, 9, seed=0)
+    for build in (wrapped, added):
+        model, reference = pair(build, batch, mesh="dp=2", zero=3)
+        assert_same_step(model, reference, batch)
+        shardwright.save_pretrained(model, folder := build.__name__)
+        assert {path.name for path in Path(folder).iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+        torch.manual_seed(0)
+        assert_close(peft.PeftModel.from_pretrained(TIED(), folder)(**batch).loss, reference(**batch).loss)
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        shardwright.load_pretrained(model, folder)
+        assert_same_weights(model, reference)
+    with Refused(match="has only an adapter"):
+        shardwright.load_pretrained(on_meta(TIED, train=True, recipe="tp"), folder)
+
+
+def a_model_within_a_module_gets_its_buffers():
+    ids = models.tokens()
+
+    def build():
+        return models.Scored(TIED(), lambda output: output.logits.square().mean())
+
+    model, reference = pair(build, ids, mesh="dp=2")
+    shardwright.save_pretrained(model, "within")
+    with torch.device("meta"):
+        empty = build()
+    shardwright.parallelize(empty, shardwright.plan(empty, ids, train=True, mesh="dp=2"))
+    with Refused(match="fill it with shardwright.load_pretrained"):
+        shardwright.forward_backward(empty, ids)
+    shardwright.load_pretrained(empty, "within")
+    assert_same_weights(empty, reference)
 
 
 def a_checkpoint_that_does_not_suit_is_refused_on_every_rank():
@@ -165,6 +217,8 @@ ON_TWO = [
     only_rank_0_needs_the_weights,
     to_empty_restores_rotary_frequencies,
     any_module_is_saved_and_loaded,
+    an_adapter_is_trained_saved_and_loaded,
+    a_model_within_a_module_gets_its_buffers,
     a_checkpoint_that_does_not_suit_is_refused_on_every_rank,
 ]
 ON_FOUR = [a_folder_is_loaded_and_saved_on_two_axes]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from functools import partial
 
 import architectures
@@ -105,6 +106,75 @@ def a_compiled_loss_is_weighed_by_its_labels():
     model, reference = pair(partial(TIED, num_hidden_layers=1), mesh="dp=2", zero=2)
     model.loss_function = torch.compile(model.loss_function, backend="aot_eager")
     assert_same_step(model, reference, models.padded(4, 9, seed=1))
+
+
+def masked_mean(model, batch, least=0):
+    labels = batch["labels"][:, 1:]
+    scores = model(batch["input_ids"]).logits[:, :-1].log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])
+    return -(scores[..., 0] * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=least)
+
+
+def a_loss_of_ones_own_is_right_or_refused():
+    from shardwright._step import step
+
+    model, reference = pair(TIED, mesh="dp=2", zero=1)
+    batch = models.padded(4, 9, seed=1)
+    batch["labels"][2:] = -100
+
+    def builtin(finish):
+        return lambda model, batch: finish(model(**batch).loss)
+
+    for loss_of in (builtin(torch.mean), builtin(torch.sum), masked_mean, partial(masked_mean, least=1)):
+        model.zero_grad()
+        reference.zero_grad()
+        (expected := loss_of(reference, batch)).backward()
+        assert_close(step(model, batch, partial(loss_of, model)), expected.detach())
+        assert_same_gradients(model, reference)
+    for finish, says in [(torch.sqrt, "ends in `Sqrt`"), (lambda loss: torch.stack([loss]).mean(), "of other losses")]:
+        with Refused(match=says):
+            step(model, batch, partial(builtin(finish), model))
+
+    x, targets = models.rows(4), torch.tensor([0, 0, 1, 2])
+    score = partial(F.cross_entropy, ignore_index=0)
+    model, _ = pair(partial(models.Scored, models.mlp(), score), (x, targets), mesh="dp=2")
+    model.score = torch.compile(score, backend="aot_eager")
+    with Refused(match="cannot count the loss's targets"):
+        shardwright.forward_backward(model, (x, targets))
+
+
+def a_failed_step_leaves_no_gradients_behind():
+    model, reference = pair(TIED, mesh="dp=2", zero=1, accumulate=2)
+    calls = []
+
+    def fail_in_the_second_micro_batch(*_):
+        calls.append(None)
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+
+    model.model.layers[1].register_forward_pre_hook(fail_in_the_second_micro_batch)
+    with pytest.raises(torch.OutOfMemoryError):
+        shardwright.forward_backward(model, models.padded(4, 9, seed=0))
+    assert_same_step(model, reference, models.padded(4, 9, seed=1))
+
+
+def a_packed_row_is_not_cut():
+    from shardwright._batches import part_of, size_of
+
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": [5] * length} for length in (4, 3, 5)])
+    assert part_of(batch, slice(0, 1), size_of(batch), "cpu")["cu_seq_lens_q"].tolist() == [0, 4, 7, 12]
+    (part,) = part_of({"labels": [{"boxes": torch.ones(2, 4)}] * 2}, slice(1, 2), 2, "meta")["labels"]
+    assert part["boxes"].is_meta and part["boxes"].shape == (2, 4)
+
+
+def an_optimizer_that_came_too_early_is_refused():
+    for recipe in ("ddp", "tp"):
+        model = TIED()
+        early = sgd(model)
+        shardwright.parallelize(model, shardwright.plan(model, train=True, batch=4, seq=12, recipe=recipe))
+        with Refused(match="make it after shardwright.parallelize"):
+            early.step()
+        sgd(model).step()
 
 
 def micro_batches_deals_out_a_dict():
@@ -284,6 +354,33 @@ def the_trainer_trains_evaluates_saves_and_resumes():
         transformers.Trainer(model, args, collate, rows).train()
 
 
+def the_trainer_smooths_labels_and_resumes_with_an_unused_weight():
+    from shardwright.trainer import Trainer
+
+    def with_a_spare_head():
+        model = TIED()
+        model.spare = nn.Linear(2, 2)
+        return model
+
+    batch = models.padded(4, 9, seed=1)
+    rows = [{key: value[row] for key, value in batch.items()} for row in range(4)]
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+    args = transformers.TrainingArguments("smooth", label_smoothing_factor=0.1, max_steps=2, save_steps=1, **quiet)
+    model, reference = pair(with_a_spare_head, batch, mesh="dp=2")
+    plain = transformers.Trainer(reference, args)
+    expected = plain.compute_loss(reference, dict(batch))
+    trainer = Trainer(model, args, collate, rows)
+    assert_close(trainer.training_step(model, dict(batch)), expected.detach())
+
+    resumed, _ = pair(with_a_spare_head, batch, mesh="dp=2")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+        Trainer(resumed, args, collate, rows).train("smooth/checkpoint-1")
+    assert any("has no `spare.weight`" in str(warning.message) for warning in caught) == (dist.get_rank() == 0)
+    assert_close(*([whole(weight) for weight in one.parameters()] for one in (resumed, model)))
+
+
 def accelerate_steps_the_optimizer():
     from accelerate import Accelerator
 
@@ -305,6 +402,10 @@ ON_TWO = [
     a_loss_counts_by_what_it_was_divided_by,
     a_summed_loss_is_right,
     a_compiled_loss_is_weighed_by_its_labels,
+    a_loss_of_ones_own_is_right_or_refused,
+    a_failed_step_leaves_no_gradients_behind,
+    a_packed_row_is_not_cut,
+    an_optimizer_that_came_too_early_is_refused,
     micro_batches_deals_out_a_dict,
     a_forward_pass_with_no_backward_changes_nothing,
     compiled_layers_pass_gradients_on,
@@ -314,6 +415,7 @@ ON_TWO = [
     a_traced_model_generates_at_any_length,
     buffers_keep_their_precision_under_bf16,
     the_trainer_trains_evaluates_saves_and_resumes,
+    the_trainer_smooths_labels_and_resumes_with_an_unused_weight,
     accelerate_steps_the_optimizer,
 ]
 ON_FOUR = [padded_batches_train_as_on_one_device_on_two_axes, each_layer_is_sharded_before_the_next_is_cast]

@@ -39,6 +39,7 @@ def host(monkeypatch):
     def join(backends):
         monkeypatch.setattr(dist, "is_initialized", lambda: True)
         monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+        monkeypatch.setattr(dist, "get_rank", lambda: 1)
         monkeypatch.setattr(dist, "get_backend_config", lambda: backends)
 
     def run(device_type=None, **options):
@@ -79,6 +80,14 @@ def test_a_group_that_exists_decides(host):
 def test_a_gpu_that_the_script_chose_is_kept(host, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     assert host.run()[1:] == ("nccl", "cuda")
+
+
+def test_without_a_local_rank_the_rank_picks_the_gpu(host, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK")
+    monkeypatch.setenv("RANK", "6")
+    assert host.run()[1] == 2
+    host.join("cuda:nccl")
+    assert host.run()[1] == 1
 
 
 def test_too_few_gpus_mean_cpus(host, monkeypatch):

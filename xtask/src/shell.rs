@@ -44,6 +44,8 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     let words: Vec<_> =
         [command.get_program()].into_iter().chain(command.get_args()).map(|w| w.to_string_lossy()).collect();
     let line = words.join(" ");
+    // Without its bytecode, each process that imports PyTorch and transformers would compile them anew, for 12 s.
+    command.env_remove("PYTHONDONTWRITEBYTECODE");
     let status = command.status().with_context(|| format!("cannot start `{line}`"))?;
     ensure!(status.success(), "`{line}` ended with {status}");
     Ok(())

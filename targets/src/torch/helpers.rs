@@ -6,10 +6,9 @@ const JOIN: &str = r#"def _join(device_type):
     """Left to itself, PyTorch keeps every rank on GPU 0 once CUDA is in use, and takes NCCL on any host with a GPU."""
     if torch.__version__ < "2.7":
         raise RuntimeError(f"the plan needs PyTorch 2.7 or later, and this is {torch.__version__}")
-    if device_type == "cuda" and "LOCAL_RANK" in os.environ:
-        is_chosen = torch.cuda.is_initialized() and torch.cuda.current_device() != 0
-        if not is_chosen:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if device_type == "cuda" and not (torch.cuda.is_initialized() and torch.cuda.current_device() != 0):
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else os.environ.get("RANK", "0")
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group(torch.distributed.Backend.default_device_backend_map[device_type])
 "#;

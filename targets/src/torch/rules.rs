@@ -207,7 +207,7 @@ impl Restriction for Sites<'_> {
                     self.graph.describe(mixer)
                 ),
                 "use only the axis `tp`; or if that is a batch norm, make it a SyncBatchNorm or put it in eval mode; \
-                 or if it is a loss that sums, take the mean",
+                 or if it is a loss that sums, take the mean, and mask with `ignore_index`",
             ),
             (None, Some(batch)) => refuse(
                 format!("{} ranks cannot share a micro-batch of {batch} equally", axes.replicas()),
