@@ -1,5 +1,6 @@
 //! Independent jobs on several threads.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{panic, thread};
 
 use rayon::ThreadPoolBuilder;
@@ -37,6 +38,11 @@ fn on_a_plain_thread<R: Send>(work: impl FnOnce() -> R + Send) -> Option<R> {
         let thread = thread::Builder::new().spawn_scoped(scope, work).ok()?;
         Some(thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
     })
+}
+
+/// Locks data that a thread's panic cannot leave in a harmful state, such as bytes that the next run overwrites.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -20,6 +20,7 @@ import pytest
 import shardwright
 import torch
 import torch.distributed as dist
+import trainers
 from cases import CASES, SEQUENCE, TIED
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -246,6 +247,7 @@ OTHERS = {
         transformers_runs_the_exported_plan,
         the_readme_trains,
         *loops.ON_TWO,
+        *trainers.ON_TWO,
         *checkpoints.ON_TWO,
     ],
     3: [],

@@ -1,10 +1,9 @@
 //! Meetings: every rank shows every other a card, with what it has come for and one number.
 
-use std::fmt::{self, Write};
 use std::iter::once;
 
 use shardwright_ir as ir;
-use xxhash_rust::xxh3::Xxh3Default;
+use shardwright_wire::Fingerprint;
 
 use super::{Job, named};
 use crate::Error;
@@ -14,34 +13,6 @@ pub(super) type Card = [u8; 64];
 pub(super) const BLANK: Card = [0; 64];
 const FINGERPRINT: u8 = 1;
 const LENGTH: u8 = 2;
-
-/// A hash that is the same on every host and in every build. It allocates nothing.
-#[derive(Default)]
-pub(crate) struct Fingerprint(Xxh3Default);
-
-impl Fingerprint {
-    pub(crate) fn bytes(mut self, bytes: &[u8]) -> Self {
-        self.0.update(bytes);
-        self
-    }
-
-    /// Adds a value as it prints, so it must hold no address and no hash map.
-    pub(crate) fn shown(mut self, value: impl fmt::Debug) -> Self {
-        let _ = write!(self, "{value:?};");
-        self
-    }
-
-    pub(crate) fn finish(self) -> u64 {
-        self.0.digest()
-    }
-}
-
-impl Write for Fingerprint {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0.update(text.as_bytes());
-        Ok(())
-    }
-}
 
 impl Job {
     /// Fails on every rank, naming those that differ, unless all give the same bytes. Only a hash of them is sent.

@@ -6,31 +6,24 @@
 //! Invariant: whatever ranks do together begins with a [meeting](Job::meet), in which each says what it has come for.
 //! So ranks that take different paths get an error that names them, and never each other's data or a deadlock.
 
-mod environment;
-mod launcher;
 mod meeting;
 mod memory;
-#[cfg(feature = "mpi")]
-mod mpi;
 mod roll;
-mod sockets;
 mod system;
 mod watchdog;
-mod wire;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use shardwright_ir as ir;
+pub use shardwright_wire::HOW_TO_GET_MPI;
+pub(crate) use shardwright_wire::{Fingerprint, TIMEOUT, named};
+use shardwright_wire::{Launcher, Part, Wire};
 
-use self::launcher::Launcher;
-pub(crate) use self::meeting::Fingerprint;
 pub use self::memory::host_memory;
 use self::roll::Roll;
 use self::watchdog::Watchdog;
-pub(crate) use self::watchdog::{Limits, TIMEOUT, die, seconds};
-pub(crate) use self::wire::Part;
-use self::wire::Wire;
+pub(crate) use self::watchdog::{Limits, die, seconds};
 use crate::Error;
 use crate::panics::{lock, panicked};
 use crate::wait::Patience;
@@ -38,11 +31,6 @@ use crate::wait::Patience;
 /// Whether this build has the feature `mpi`.
 #[doc(hidden)]
 pub const HAS_MPI: bool = cfg!(feature = "mpi");
-
-/// The way out of a build without MPI.
-#[doc(hidden)]
-pub const HOW_TO_GET_MPI: &str = "install Open MPI (on Debian: apt install libopenmpi-dev openmpi-bin libclang-dev), \
-    and build with `--features mpi`, as in `cargo xtask build --features mpi`";
 
 static CURRENT: OnceLock<Result<Option<Job>, Error>> = OnceLock::new();
 
@@ -243,18 +231,6 @@ impl Job {
 /// At most `length` bytes of a part, from `start` bytes into it.
 pub(crate) fn window(part: &Range<usize>, start: usize, length: usize) -> Range<usize> {
     (part.start + start).min(part.end)..(part.start + start + length).min(part.end)
-}
-
-/// As in "rank 2", or "ranks 0, 1 and 3". A long list is cut short.
-pub(crate) fn named(ranks: &[usize]) -> String {
-    const SHOWN: usize = 8;
-    let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-    match ranks {
-        [] => "no rank".to_owned(),
-        [only] => format!("rank {only}"),
-        [first @ .., last] if ranks.len() <= SHOWN + 1 => format!("ranks {} and {last}", list(first)),
-        _ => format!("ranks {} and {} more", list(&ranks[..SHOWN]), ranks.len() - SHOWN),
-    }
 }
 
 impl std::fmt::Debug for Job {

@@ -9,8 +9,9 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
-use super::launcher::Launcher;
-use super::watchdog::{GRACE, TIMEOUT, report};
+use shardwright_wire::{Launcher, TIMEOUT};
+
+use super::watchdog::{GRACE, report};
 use super::{named, system};
 
 /// Ends the process unless it is dropped in time.

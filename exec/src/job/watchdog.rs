@@ -14,12 +14,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use shardwright_ir::Error;
+use shardwright_wire::{TIMEOUT, Wire};
 
 use super::system;
-use super::wire::Wire;
 use crate::panics::lock;
 
-pub(crate) const TIMEOUT: &str = "SHARDWRIGHT_TIMEOUT";
 const BUSY_TIMEOUT: &str = "SHARDWRIGHT_BUSY_TIMEOUT";
 const TICK: Duration = Duration::from_millis(50);
 /// How long rank 0 listens for more failures, to learn whether all ranks have the same.
@@ -88,11 +87,6 @@ enum Note {
     Failed(Failure),
     /// The failure has been reported, and the job ends with this status.
     Farewell(u8),
-}
-
-/// The note that ends a rank at once, for a wire that has no launcher to ask.
-pub(super) fn farewell(status: u8) -> Vec<u8> {
-    Note::Farewell(status).encode()
 }
 
 impl Note {
@@ -310,7 +304,7 @@ impl Watchdog {
             thread::sleep(GRACE);
             system::exit_now(status)
         });
-        self.wire.abort(status);
+        self.wire.abort(status, &Note::Farewell(status).encode());
         system::exit_now(status)
     }
 }

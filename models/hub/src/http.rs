@@ -20,11 +20,8 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn new(settings: Settings, progress: Progress) -> Self {
         let patience = Some(settings.patience);
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .proxy(settings.proxy.clone())
             .user_agent(concat!("shardwright/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)

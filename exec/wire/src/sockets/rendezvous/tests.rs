@@ -7,8 +7,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::{ATTEMPT, Credentials, Place, SPARE_STRANGERS, calling_order, connect, meet};
-use crate::job::environment::Environment;
-use crate::job::sockets::Hosts;
+use crate::environment::Environment;
+use crate::sockets::Hosts;
 
 const SECRET: &str = "correct-horse-battery-staple";
 const LONG: Duration = Duration::from_secs(30);

@@ -5,35 +5,35 @@ use std::env;
 use std::ffi::OsString;
 
 /// A copy of the environment. It has no `Debug`, since it may hold the job's secret.
-pub(super) struct Environment(BTreeMap<OsString, OsString>);
+pub(crate) struct Environment(BTreeMap<OsString, OsString>);
 
 impl Environment {
-    pub(super) fn of_this_process() -> Self {
+    pub(crate) fn of_this_process() -> Self {
         Self(env::vars_os().collect())
     }
 
     /// From words such as `RANK=1`. A later one replaces an earlier one of the same name.
     #[cfg(test)]
-    pub(super) fn parse(words: &str) -> Self {
+    pub(crate) fn parse(words: &str) -> Self {
         let pairs = words.split_whitespace().filter_map(|word| word.split_once('='));
         Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
     /// A variable without the spaces around it. An empty one counts as unset.
-    pub(super) fn bytes(&self, name: &str) -> Option<&[u8]> {
+    pub(crate) fn bytes(&self, name: &str) -> Option<&[u8]> {
         let value = self.0.get(&OsString::from(name))?;
         Some(value.as_encoded_bytes().trim_ascii()).filter(|bytes| !bytes.is_empty())
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         self.bytes(name).is_some()
     }
 
-    pub(super) fn text(&self, name: &str) -> Option<&str> {
+    pub(crate) fn text(&self, name: &str) -> Option<&str> {
         str::from_utf8(self.bytes(name)?).ok()
     }
 
-    pub(super) fn number(&self, name: &str) -> Option<usize> {
+    pub(crate) fn number(&self, name: &str) -> Option<usize> {
         self.text(name)?.parse().ok()
     }
 }

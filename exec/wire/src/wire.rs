@@ -3,18 +3,20 @@
 use std::ops::Range;
 
 /// A peer, and the bytes of a buffer that go to it or come from it.
-pub(crate) type Part = (usize, Range<usize>);
+pub type Part = (usize, Range<usize>);
 
 /// Returns once the function that it is given returns true. It is also told which peer is being waited for.
-pub(super) type Wait<'a> = &'a dyn Fn(usize, &dyn Fn() -> bool);
+pub type Wait<'a> = &'a dyn Fn(usize, &dyn Fn() -> bool);
 
 /// Moves bytes between the processes of a job. Between two ranks, transfers arrive in order, and so do notes.
 ///
 /// Notes belong to the watchdog's thread, and must pass while another thread waits in a transfer. They never block,
 /// and may be lost if the transport itself is stuck.
-pub(super) trait Wire: Send + Sync {
+pub trait Wire: Send + Sync {
+    /// This process's rank.
     fn rank(&self) -> usize;
 
+    /// The number of ranks.
     fn ranks(&self) -> usize;
 
     /// A name that ranks share only if they share a host.
@@ -38,13 +40,16 @@ pub(super) trait Wire: Send + Sync {
         false
     }
 
+    /// Sends a note.
     fn post_note(&self, peer: usize, note: Vec<u8>);
 
     /// A note that has arrived, with its sender.
     fn take_note(&self) -> Option<(usize, Vec<u8>)>;
 
     /// Asks the launcher to end every rank. It may return, or never.
-    fn abort(&self, status: u8);
+    ///
+    /// A wire that has no launcher to ask posts the note `farewell` to each rank.
+    fn abort(&self, status: u8, farewell: &[u8]);
 
     /// Leaves the job in good order. Every rank does so.
     fn close(&self);

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use shardwright_ir::Error;
 
-use super::environment::Environment;
-use super::sockets::{Credentials, Hosts, Place, Sockets};
-use super::wire::Wire;
+use crate::environment::Environment;
+use crate::sockets::{Credentials, Hosts, Place, Sockets};
+use crate::wire::Wire;
 
 const ALONE: &str = "SHARDWRIGHT_ALONE";
 /// The variable by which `shardwright launch` marks its ranks.
@@ -38,16 +38,19 @@ enum Interface {
     Pmix,
 }
 
+/// The program that started this process as one of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Launcher {
+pub struct Launcher {
     kind: Kind,
-    pub(super) rank: usize,
+    /// The rank that it gave this process.
+    pub rank: usize,
     /// Some launchers tell only MPI.
-    pub(super) ranks: Option<usize>,
+    pub ranks: Option<usize>,
 }
 
 impl Launcher {
-    pub(super) fn of_this_process() -> Option<Self> {
+    /// There is none if this process is alone.
+    pub fn of_this_process() -> Option<Self> {
         let environment = Environment::of_this_process();
         let is_task_itself = environment.number("SLURM_TASK_PID") == Some(process::id() as usize);
         Self::read(&environment, || !is_task_itself && File::open("/dev/tty").is_ok())
@@ -89,7 +92,7 @@ impl Launcher {
     }
 
     /// Waits for all ranks.
-    pub(super) fn connect(&self, limit: Duration) -> Result<Arc<dyn Wire>, Error> {
+    pub fn connect(&self, limit: Duration) -> Result<Arc<dyn Wire>, Error> {
         let environment = Environment::of_this_process();
         let interface = self.interface(&environment);
         if !interface.is_some_and(mpi_surely_speaks)

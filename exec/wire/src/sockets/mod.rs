@@ -18,8 +18,8 @@ use shardwright_ir::Error;
 
 pub(super) use self::handshake::Credentials;
 pub(super) use self::place::{Hosts, Place};
-use super::wire::{Part, Wait, Wire};
-use crate::panics::lock;
+use crate::wire::{Part, Wait, Wire};
+use shardwright_base::parallel::lock;
 
 const DATA: usize = 0;
 const NOTE: usize = 1;
@@ -170,9 +170,9 @@ impl Wire for Sockets {
         })
     }
 
-    fn abort(&self, status: u8) {
+    fn abort(&self, _status: u8, farewell: &[u8]) {
         // Told so, the others end without a word. Otherwise each would report that it had lost this rank.
-        (0..self.ranks()).for_each(|peer| self.post_note(peer, super::watchdog::farewell(status)));
+        (0..self.ranks()).for_each(|peer| self.post_note(peer, farewell.to_vec()));
     }
 
     /// The system closes the sockets, and delivers what they still hold.

@@ -15,8 +15,8 @@ use std::net::TcpStream;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use crate::job::Fingerprint;
-use crate::job::environment::Environment;
+use crate::Fingerprint;
+use crate::environment::Environment;
 
 pub(super) const SECRET: &str = "SHARDWRIGHT_SECRET";
 const NONCE: usize = 16;
@@ -27,7 +27,7 @@ const LISTENER: &[u8] = b"shardwright: listener";
 const ADMITTED: u8 = 0;
 
 /// What all ranks of a job share. It has no `Debug`, since it holds the secret.
-pub(in crate::job) struct Credentials {
+pub(crate) struct Credentials {
     job: u64,
     secret: Vec<u8>,
 }
@@ -52,7 +52,7 @@ pub(super) enum Mismatch {
 
 impl Credentials {
     /// `names` are the launcher's for the job.
-    pub(in crate::job) fn new(environment: &Environment, names: &[Option<&str>], ranks: usize) -> Self {
+    pub(crate) fn new(environment: &Environment, names: &[Option<&str>], ranks: usize) -> Self {
         let job = Fingerprint::default().shown((env!("CARGO_PKG_VERSION"), names, ranks)).finish();
         Self { job, secret: environment.bytes(SECRET).unwrap_or_default().to_vec() }
     }

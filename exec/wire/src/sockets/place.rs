@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 
 use shardwright_ir::Error;
 
-use crate::job::environment::Environment;
+use crate::environment::Environment;
 
 pub(super) const PORT: &str = "SHARDWRIGHT_PORT";
 /// From PyTorch's port to ours. The ports of jobs that share a host are often neighbours, or round numbers.
@@ -14,13 +14,13 @@ const OFFSET: u16 = 137;
 
 /// How many hosts the launcher says that a job has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::job) enum Hosts {
+pub(crate) enum Hosts {
     One,
     Several,
     Unknown,
 }
 
-pub(in crate::job) struct Place {
+pub(crate) struct Place {
     host: String,
     port: u16,
     /// Whether all ranks are on this host, so that nothing need listen beyond loopback.
@@ -29,7 +29,7 @@ pub(in crate::job) struct Place {
 
 impl Place {
     /// None unless the environment names a host and a port, as PyTorch's launchers do.
-    pub(in crate::job) fn read(environment: &Environment, hosts: Hosts) -> Result<Option<Self>, Error> {
+    pub(crate) fn read(environment: &Environment, hosts: Hosts) -> Result<Option<Self>, Error> {
         // PyTorch's own store has MASTER_PORT.
         let (name, offset) = if environment.has(PORT) { (PORT, 0) } else { ("MASTER_PORT", OFFSET) };
         let (Some(host), Some(text)) = (environment.text("MASTER_ADDR"), environment.text(name)) else {

@@ -12,7 +12,7 @@ use shardwright_ir::Error;
 
 use super::handshake::{Credentials, Greeting, SECRET, Stranger};
 use super::place::{PORT, Place};
-use crate::job::{TIMEOUT, named};
+use crate::{TIMEOUT, named};
 
 /// How long a listener sleeps when no one calls, and a caller before it tries again.
 const POLL: Duration = Duration::from_millis(2);

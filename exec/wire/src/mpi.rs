@@ -17,8 +17,8 @@ use mpi::ffi::{self, MPI_Request, MPI_Status};
 use mpi::traits::Communicator;
 use shardwright_ir::Error;
 
-use super::wire::{Part, Wait, Wire};
-use crate::panics::lock;
+use crate::wire::{Part, Wait, Wire};
+use shardwright_base::parallel::lock;
 
 const DATA: c_int = 0;
 const NOTE: c_int = 1;
@@ -37,7 +37,7 @@ struct Library {
     notes: Vec<(Request, Vec<u8>)>,
 }
 
-pub(super) struct Mpi {
+pub(crate) struct Mpi {
     rank: usize,
     ranks: usize,
     host: String,
@@ -47,12 +47,12 @@ pub(super) struct Mpi {
 }
 
 /// Whether the library is Open MPI. This may be asked before it is started.
-pub(super) fn is_open_mpi() -> bool {
+pub(crate) fn is_open_mpi() -> bool {
     mpi::environment::library_version().is_ok_and(|version| version.contains("Open MPI"))
 }
 
 impl Mpi {
-    pub(super) fn open() -> Result<Self, Error> {
+    pub(crate) fn open() -> Result<Self, Error> {
         let started = mpi::initialize_with_threading(Threading::Serialized);
         let (universe, threading) = started.ok_or_else(|| {
             Error::new("this program has started MPI itself").with_help("leave that to `Job::current`")
@@ -232,7 +232,7 @@ impl Wire for Mpi {
         }
     }
 
-    fn abort(&self, status: u8) {
+    fn abort(&self, status: u8, _farewell: &[u8]) {
         if let Some(_library) = self.library_if_free() {
             // SAFETY: MPI is open.
             unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status.into()) };
