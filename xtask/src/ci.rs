@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow};
 
 use crate::shell::{cargo, python, root, run, shared, target, workspace};
 use crate::steps::Steps;
-use crate::{gpu, guard, install, onnx, package};
+use crate::{gpu, guard, install, onnx, package, release};
 
 const LINTERS: &[&str] = &["mypy", "ruff"];
 
@@ -36,28 +36,28 @@ pub(crate) fn run_all() -> Result<()> {
     steps.run("rustfmt and clippy", lint_rust)?;
     steps.run("rustdoc", document)?;
     steps.run("ruff and mypy", lint_python)?;
-    steps.run("real models, ONNX and Chromium", || slow_tests(shared.as_deref()))?;
-    steps.run("the examples", || crate::examples()?.iter().try_for_each(|name| run(&mut built(name))))?;
-    let wheel = steps.run("the wheel", install::wheel)?;
-    steps.run("the released interface", || guard::check(&wheel))?;
-    // Much of pytest keeps only one core busy.
+    // Much of what follows keeps only one core busy.
     thread::scope(|scope| {
-        let beside = scope.spawn(|| single_threaded_checks(&wheel, shared.as_deref()));
-        steps.run("pytest", || package::test(&wheel, &[]))?;
-        steps.run("what ran beside pytest, and is left", || beside.join().map_err(|_| anyhow!("a check panicked"))?)
+        let beside = scope.spawn(|| single_threaded_checks(shared.as_deref()));
+        steps.run("real models, ONNX and Chromium", || slow_tests(shared.as_deref()))?;
+        steps.run("the examples", || crate::examples()?.iter().try_for_each(|name| run(&mut built(name))))?;
+        let wheel = steps.run("the wheel", install::wheel)?;
+        steps.run("the released interface", || guard::check(&wheel))?;
+        steps.run("the wheel without PyTorch", || install::check_wheel(&wheel))?;
+        steps.run("pytest", || package::test(&wheel, &["-k", &format!("not {}", release::PYTHON_TESTS)]))?;
+        steps.run("what ran beside those, and is left", || beside.join().map_err(|_| anyhow!("a check panicked"))?)
     })?;
     // Last, since it replaces the command with one that has MPI.
     steps.run("jobs under MPI, and the README", jobs)
 }
 
-fn single_threaded_checks(wheel: &Path, shared: Option<&Path>) -> Result<()> {
+fn single_threaded_checks(shared: Option<&Path>) -> Result<()> {
     let mut steps = Steps::default();
     if let Some(shared) = shared {
         steps.run("the fits' scores", || check_fits(shared))?;
         steps.run("the solver against HiGHS's optima", || check_solver(shared))?;
     }
-    steps.run("the kernels under NVRTC 13", gpu::compile_with_cuda_13)?;
-    steps.run("the wheel without PyTorch", || install::check_wheel(wheel))
+    steps.run("the kernels under NVRTC 13", gpu::compile_with_cuda_13)
 }
 
 /// A program of the tests' build.
@@ -83,7 +83,7 @@ fn lint_python() -> Result<()> {
 
 fn slow_tests(shared: Option<&Path>) -> Result<()> {
     let mut tests = workspace("test");
-    tests.args(["--tests", "--", "--ignored", "--skip", "readme_commands"]);
+    tests.args(["--tests", "--", "--ignored", "--skip", "readme_commands", "--skip", release::RUST_TESTS]);
     onnx::point_to_exports(&mut tests, false);
     tests.env("SHARDWRIGHT_PYTHON", python(&[])?);
     match shared {

@@ -4,9 +4,13 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{cargo, root, run, target};
+use crate::shell::{cargo, root, run, target, workspace};
 use crate::steps::Steps;
-use crate::{gpu, install};
+use crate::{gpu, install, package};
+
+/// The tests with these words in their names train a real model under plans that CI tries on tiny ones.
+pub(crate) const RUST_TESTS: &str = "before_a_release";
+pub(crate) const PYTHON_TESTS: &str = "smollm2";
 
 pub(crate) fn check() -> Result<()> {
     std::env::set_current_dir(root())?;
@@ -20,5 +24,8 @@ pub(crate) fn check() -> Result<()> {
     })?;
     let gpu_check = steps.run("the size of gpu-check", gpu::measure)?;
     steps.run("the kernels under NVRTC 12", || gpu::compile_with_cuda_12(&gpu_check))?;
+    steps
+        .run("SmolLM2 under more plans", || run(workspace("test").args(["--tests", "--", "--ignored", RUST_TESTS])))?;
+    steps.run("SmolLM2 in PyTorch", || package::test(&install::wheel()?, &["-k", PYTHON_TESTS]))?;
     steps.run("each way to install", install::check)
 }

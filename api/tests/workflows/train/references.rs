@@ -36,11 +36,22 @@ fn tiny_models_match_transformers() {
 
 #[test]
 #[ignore = "needs SmolLM2"]
-fn smollm2_matches_transformers() {
+fn smollm2_matches_transformers_on_each_rank_count_and_at_each_stage() {
+    smollm2_matches_transformers(|ranks, zero| ranks == zero + 1);
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn before_a_release_smollm2_matches_transformers_in_every_other_pairing() {
+    smollm2_matches_transformers(|ranks, zero| ranks != zero + 1);
+}
+
+fn smollm2_matches_transformers(is_tried: fn(u8, u8) -> bool) {
     let reference: Value = serde_json::from_str(include_str!("../../fixtures/smollm2_train.json")).unwrap();
     let (job, expected) =
         (job("HuggingFaceTB/SmolLM2-135M-Instruct", &reference["ids"]), expected(&reference["steps"]));
-    for (ranks, zero) in (1..=4).flat_map(|ranks| (0..=3).map(move |zero| (ranks, zero))) {
+    let pairings = (1..=4).flat_map(|ranks| (0..=3).map(move |zero| (ranks, zero)));
+    for (ranks, zero) in pairings.filter(|&(ranks, zero)| is_tried(ranks, zero)) {
         // The second step already shows the first one's update. Each rank count and each stage runs them all once.
         let count = if ranks == zero + 1 { expected.len() } else { 2 };
         let steps = figures(&job.run(&on(&ranks.to_string(), zero, 1), &settings(&job, &reference, count)));
