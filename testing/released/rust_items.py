@@ -21,7 +21,7 @@ PACKAGES = [f"shardwright-{name}" for name in ["ir", "rules", "comm", "passes", 
 PACKAGES.append("shardwright")
 # The internal packages. Of their items, only those that a promised package re-exports are checked.
 INTERNAL = [f"shardwright-{name}" for name in ["base", "solver", "hub", "onnx", "targets", "planner", "report"]]
-INTERNAL += [f"shardwright-{name}" for name in ["cpu", "cuda", "launch", "store", "data"]]
+INTERNAL += [f"shardwright-{name}" for name in ["cpu", "cuda", "launch", "wire", "store", "data"]]
 # Traits that the compiler implements, and that stable Rust cannot name.
 UNSTABLE_TRAITS = {"Freeze", "StructuralPartialEq", "TrivialClone", "UnsafeUnpin"}
 PRELUDE = {"Box", "Clone", "Copy", "Default", "DoubleEndedIterator", "Eq", "ExactSizeIterator", "Fn", "FnMut", "FnOnce"}
