@@ -80,13 +80,13 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
 
     let is_language = planned.task.workload.generates_or_trains();
     let is_broken = |value: &f32| value.is_nan() || (is_language && value.is_infinite());
-    if theirs.iter().any(is_broken)
-        && let Some(error) = damaged_weight(&planned.graph, weights)
-    {
-        return Err(error);
-    }
-    if is_language && theirs.iter().any(is_broken) && planned.task.workload.dtype() == Some(DType::F16) {
-        return Err(Error::failed("the model overflows f16, even on one rank").help("use --dtype bf16"));
+    if theirs.iter().any(is_broken) {
+        if let Some(error) = damaged_weight(&planned.graph, weights) {
+            return Err(error);
+        }
+        if is_language && planned.task.workload.dtype() == Some(DType::F16) {
+            return Err(Error::failed("the model overflows f16, even on one rank").help("use --dtype bf16"));
+        }
     }
     // A network may well give infinities, as masked scores are.
     let distance = |a: f32, b: f32| if a == b && !is_language { 0.0 } else { (a - b).abs() };

@@ -4,7 +4,9 @@
 //! handles one, as Python does SIGINT, sees no change, and any other still ends by the signal that it was sent.
 #![cfg_attr(unix, expect(unsafe_code, reason = "signal-hook cannot give a signal its default action back"))]
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+
+use crate::parallel::lock;
 
 /// How many deferrals there are, on all threads.
 static DEFERRALS: Mutex<usize> = Mutex::new(0);
@@ -16,7 +18,7 @@ pub struct Deferral(());
 impl Deferral {
     /// Make it before the temporary file, so that it is dropped after it.
     pub fn begin() -> Self {
-        let mut count = DEFERRALS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut count = lock(&DEFERRALS);
         *count += 1;
         #[cfg(unix)]
         if *count == 1 {
@@ -28,7 +30,7 @@ impl Deferral {
 
 impl Drop for Deferral {
     fn drop(&mut self) {
-        let mut count = DEFERRALS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut count = lock(&DEFERRALS);
         *count -= 1;
         #[cfg(unix)]
         if *count == 0 {

@@ -6,6 +6,7 @@ use std::{fmt, io};
 use serde::Deserializer;
 use serde::de::{self, SeqAccess, Visitor};
 use serde_json::Value;
+use serde_json::de::IoRead;
 use shardwright_base::Error;
 
 use crate::lines::Lines;
@@ -46,22 +47,28 @@ fn parse_line(line: &str) -> Result<Value, Error> {
 /// `count` is left at the number of the item that was read last, or that failed.
 pub(crate) fn read_array(lines: &mut Lines, count: &mut usize, take: Take<'_>) -> Result<(), Error> {
     let progress = Progress::default();
-    let bytes = Bytes { lines, piece: String::new(), taken: 0, progress: &progress };
-    let mut parser = serde_json::Deserializer::from_reader(io::BufReader::new(bytes));
+    let mut parser = parser(lines, &progress);
     let parsed = parser.deserialize_seq(Items { count, take, progress: &progress }).and_then(|()| parser.end());
-    parsed.map_err(|error| progress.failure.take().unwrap_or_else(|| invalid(&error)))
+    parsed.map_err(|error| progress.explain(&error))
 }
 
 /// `count` is as for [`read_array`].
 pub(crate) fn read_stream(lines: &mut Lines, count: &mut usize, take: Take<'_>) -> Result<(), Error> {
     let progress = Progress::default();
-    let bytes = Bytes { lines, piece: String::new(), taken: 0, progress: &progress };
-    for record in serde_json::Deserializer::from_reader(io::BufReader::new(bytes)).into_iter() {
+    for record in parser(lines, &progress).into_iter() {
         *count += 1;
-        take(record.map_err(|error| progress.failure.take().unwrap_or_else(|| invalid(&error)))?, *count)?;
+        take(record.map_err(|error| progress.explain(&error))?, *count)?;
         progress.item_bytes.set(0);
     }
     Ok(())
+}
+
+fn parser<'a>(
+    lines: &'a mut Lines,
+    progress: &'a Progress,
+) -> serde_json::Deserializer<IoRead<io::BufReader<Bytes<'a>>>> {
+    let bytes = Bytes { lines, piece: String::new(), taken: 0, progress };
+    serde_json::Deserializer::from_reader(io::BufReader::new(bytes))
 }
 
 fn invalid(cause: &dyn fmt::Display) -> Error {
@@ -84,6 +91,13 @@ struct Progress {
     item_bytes: Cell<usize>,
     /// Our own error, which the parser could only pass on as text.
     failure: Cell<Option<Error>>,
+}
+
+impl Progress {
+    /// Why the parser stopped: our own error if there is one, and otherwise its.
+    fn explain(&self, error: &serde_json::Error) -> Error {
+        self.failure.take().unwrap_or_else(|| invalid(error))
+    }
 }
 
 struct Bytes<'a> {

@@ -11,14 +11,12 @@ import shardwright
 import torch
 import torch.distributed as dist
 from cases import BIASED, TIED
-from compare import assert_same_step, assert_same_weights, pair
+from compare import Refused, assert_same_step, assert_same_weights, pair
 from safetensors.torch import save_file
 from torch.distributed import checkpoint
 from torch.testing import assert_close
 
 import models
-
-Refused = partial(pytest.raises, shardwright.BadInputError)
 
 
 def on_meta(build, **options):

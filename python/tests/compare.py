@@ -1,13 +1,16 @@
 """A parallelized model beside a plain one."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
+import pytest
 import shardwright
 import torch
 from torch.testing import assert_close
 
 SLOW_DEVICES = Path(__file__).with_name("slow-devices.toml")
+Refused = partial(pytest.raises, shardwright.BadInputError)
 
 
 def whole(tensor):

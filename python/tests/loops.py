@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from cases import SEQUENCE, TIED
-from compare import SLOW_DEVICES, assert_same_gradients, assert_same_step, assert_same_weights, pair, whole
+from compare import SLOW_DEVICES, Refused, assert_same_gradients, assert_same_step, assert_same_weights, pair, whole
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -20,7 +20,6 @@ import models
 
 UNTIED = partial(models.language, pad_token_id=2)
 BY_ROWS = {"model.embed_tokens": "rowwise"}
-Refused = partial(pytest.raises, shardwright.BadInputError)
 
 
 def sgd(model):

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from cases import TIED
-from compare import assert_same_step, assert_same_weights, pair, whole
-from loops import Refused, sgd
+from compare import Refused, assert_same_step, assert_same_weights, pair, whole
+from loops import sgd
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close

@@ -84,16 +84,23 @@ fn settings_of_generation_that_are_not_applied_are_named() {
     assert!(folder.run(line).stderr.contains("we do not: top_k=5, do_sample=true, repetition_penalty=1.1\n"));
 }
 
+/// Overwrites one element of a stored weight, with the upper half of an f32.
+fn set_element(folder: &Folder, weight: &str, index: usize, value: f32) {
+    let path = folder.path("llama3/model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
+    assert_eq!(header[weight]["dtype"], "BF16");
+    let at = start + header[weight]["data_offsets"][0].as_u64().unwrap() as usize + 2 * index;
+    bytes[at..at + 2].copy_from_slice(&value.to_le_bytes()[2..]);
+    fs::write(path, bytes).unwrap();
+}
+
 #[test]
 fn a_damaged_weight_is_named_by_every_command_that_runs_it() {
     let folder = Folder::new();
-    let mut bytes = fs::read(folder.path("llama3/model.safetensors")).unwrap();
-    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
     let name = "model.layers.1.mlp.up_proj.weight";
-    let at = start + header[name]["data_offsets"][0].as_u64().unwrap() as usize + 6;
-    bytes[at..at + 2].fill(0xff);
-    fs::write(folder.path("llama3/model.safetensors"), bytes).unwrap();
+    set_element(&folder, name, 3, f32::NAN);
     fs::write(folder.path("a.txt"), "one two three").unwrap();
     let train = "train llama3 --data a.txt --steps 9";
     for line in
@@ -108,14 +115,7 @@ fn a_damaged_weight_is_named_by_every_command_that_runs_it() {
 #[test]
 fn a_weight_that_f16_cannot_hold_is_named() {
     let folder = Folder::new();
-    let mut bytes = fs::read(folder.path("llama3/model.safetensors")).unwrap();
-    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
-    let weight = &header["model.norm.weight"];
-    assert_eq!(weight["dtype"], "BF16");
-    let at = start + weight["data_offsets"][0].as_u64().unwrap() as usize;
-    bytes[at..at + 2].copy_from_slice(&1_048_576_f32.to_le_bytes()[2..]);
-    fs::write(folder.path("llama3/model.safetensors"), bytes).unwrap();
+    set_element(&folder, "model.norm.weight", 0, 1_048_576.0);
     let ran = folder.run("verify llama3 --ranks 2 --dtype f16");
     assert!(ran.stderr.contains("`model.norm.weight` holds 1048576") && ran.stderr.contains("use --dtype bf16"));
     folder.json("verify llama3 --ranks 2 --dtype bf16");
