@@ -1,7 +1,7 @@
 """transformers' architectures as tiny traced models, beside one device.
 
 Each trains along `tp` and along `dp`. The ZeRO stage, recompute, the plan with a compiled layer, and a plan for
-inference take turns among them.
+inference take turns among them. Before a release, each also runs under every plan of `SWEEP`.
 """
 
 import copy
@@ -117,6 +117,43 @@ def check(architecture):
         empty = type(reference)(reference.config)
     shardwright.load_pretrained(shardwright.parallelize(empty, plans[1]), architecture.name)
     assert_same_weights(empty, reference)
+
+
+SEARCHED = {"ranks": 2, "train": True}
+# On these devices the search splits whatever it can.
+SPLIT = {"cluster": SLOW_DEVICES, "dtype": "f32"}
+SWEEP = {
+    "no constraints": SEARCHED,
+    **{f"ZeRO {stage}": {"mesh": "dp=2", "train": True, "zero": stage} for stage in range(4)},
+    "full recompute": {**SPLIT, "mesh": "tp=2", "train": True, "recompute": "full"},
+    "accumulation": {**SPLIT, "train": True, "accumulate": 2},
+    "inference": {"ranks": 2},
+    "inference, split": {**SPLIT, "mesh": "tp=2"},
+}
+
+
+def sweep(architecture):
+    reference = architecture.build()
+    example, other = architecture.batch(16), architecture.batch(7)
+    # Each rank makes half of the plans.
+    names = list(SWEEP)[dist.get_rank() :: 2]
+    halves = [None, None]
+    dist.all_gather_object(halves, {name: shardwright.plan(reference, example, **SWEEP[name]) for name in names})
+    for name, plan in (halves[0] | halves[1]).items():
+        try:
+            model = shardwright.parallelize(copy.deepcopy(reference), plan)
+            assert_same = assert_same_step if SWEEP[name].get("train") else assert_same_logits
+            assert_same(model, reference, example)
+            assert_same(model, reference, other)
+        except Exception as error:
+            raise AssertionError(f"under the plan for {name}:\n{plan}") from error
+
+
+@torch.no_grad()
+def assert_same_logits(model, reference, batch):
+    for part in shardwright.micro_batches(model, {**batch, "expected": reference(**batch).logits}):
+        expected = part.pop("expected")
+        torch.testing.assert_close(model(**part).logits, expected, atol=2e-5, rtol=2e-4)
 
 
 def layers(model):

@@ -259,6 +259,7 @@ def work(ranks):
     checks = {name: lambda case=case: check(case) for name, case in CASES[ranks].items()}
     if ranks == 2:
         checks |= {one.name: partial(architectures.check, one) for one in architectures.ALL}
+        checks |= {f"{one.name}_before_a_release": partial(architectures.sweep, one) for one in architectures.ALL}
     return checks | {function.__name__: function for function in OTHERS[ranks]}
 
 

@@ -8,9 +8,10 @@ use crate::shell::{cargo, root, run, target, workspace};
 use crate::steps::Steps;
 use crate::{gpu, install, package};
 
-/// The tests with these words in their names train a real model under plans that CI tries on tiny ones.
+/// The tests with these words in their names train a real model under plans that CI tries on tiny ones, or sweep
+/// plans that CI samples.
 pub(crate) const RUST_TESTS: &str = "before_a_release";
-pub(crate) const PYTHON_TESTS: &str = "smollm2";
+pub(crate) const PYTHON_TESTS: &str = "(smollm2 or before_a_release)";
 
 pub(crate) fn check() -> Result<()> {
     std::env::set_current_dir(root())?;
@@ -26,6 +27,6 @@ pub(crate) fn check() -> Result<()> {
     steps.run("the kernels under NVRTC 12", || gpu::compile_with_cuda_12(&gpu_check))?;
     steps
         .run("SmolLM2 under more plans", || run(workspace("test").args(["--tests", "--", "--ignored", RUST_TESTS])))?;
-    steps.run("SmolLM2 in PyTorch", || package::test(&install::wheel()?, &["-k", PYTHON_TESTS]))?;
+    steps.run("SmolLM2 and more plans in PyTorch", || package::test(&install::wheel()?, &["-k", PYTHON_TESTS]))?;
     steps.run("each way to install", install::check)
 }
