@@ -31,6 +31,8 @@ pub fn read_model_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).map_err(|error| Error::unreadable(path, &error))?;
     refuse_lfs_pointer(path, &bytes)?;
+    let ends_inside_a_character = std::str::from_utf8(&bytes).is_err_and(|error| error.error_len().is_none());
+    ensure!(!ends_inside_a_character, "{} is truncated", path.display(); "delete it, and download or copy it again");
     decode(path, &bytes)
 }
 

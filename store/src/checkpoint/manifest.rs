@@ -14,7 +14,7 @@ pub(super) const NAME: &str = "checkpoint.json";
 const FORMAT: &str = "shardwright-checkpoint";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 256 << 20;
-pub(super) const RESTORE: &str = "restore it from a copy, or train anew without --resume";
+pub(super) const RESTORE: &str = "restore it from a copy, or train anew without --resume, and --save to another folder";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {

@@ -19,7 +19,7 @@ pub(super) const STAGING: &str = ".shardwright-";
 pub(super) const MAX_RANKS: usize = 1 << 14;
 /// The most bytes in the program, or in any other file that is read whole.
 pub(super) const MAX_FILE_BYTES: u64 = 1 << 30;
-pub(super) const AGAIN: &str = "copy it again, or partition the model again";
+pub(super) const AGAIN: &str = "copy it again, or partition the model again, into a new folder";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -107,7 +107,7 @@ pub(super) fn check_header(path: &Path, bytes: &[u8], wanted: &str, latest: u64)
         }
         Header { version: Some(newer), .. } if newer > latest => {
             Err(Error::bad(format!("{shown} has version {newer}, and this release reads up to {latest}"))
-                .help("upgrade Shardwright, or partition the model again"))
+                .help("upgrade Shardwright, or partition the model again, into a new folder"))
         }
         Header { version: Some(1..), .. } => Ok(()),
         _ => Err(damaged(path, "it has no valid `version`")),

@@ -135,8 +135,10 @@ fn spec(planned: &PlanView<'_>, value: ValueId, layout: &Layout) -> Result<Strin
     let refuse = |why: &str| {
         let node = planned.graph.node(value);
         let (what, lies) = (format!("`{}` ({}, {ty})", node.path(), node.op()), layout.text(ty, mesh));
-        Err(Error::bad(format!("JAX cannot express this plan, because {what} lies as {lies}\n  {why}"))
-            .help("use a --mesh whose axes divide that dim, or its heads; or keep it whole with --style or --mark"))
+        Err(Error::bad(format!("JAX cannot express this plan, because {what} lies as {lies}\n  {why}")).help(
+            "use a --mesh whose axes divide that dim, or its heads; or keep it whole with --style or --mark; \
+             --recipe ddp keeps every weight whole",
+        ))
     };
     if layout.reduction().is_some() {
         return refuse("a PartitionSpec cannot leave a sum pending");

@@ -4,14 +4,15 @@ use serde_json::{Map, Value};
 use shardwright_base::Error;
 use shardwright_ir::layer_of;
 
-use crate::PlanView;
 use crate::torch::{Applied, Lies, Site, Split, Styled};
+use crate::{PlanView, Target};
 
 pub(crate) fn tp_plan(planned: &PlanView<'_>) -> Result<String, Error> {
     let (mesh, applied) = (planned.program.mesh(), Applied::new(planned.clone()));
     let cannot = |why: &str| Error::bad(format!("a `tp_plan` cannot express this plan: {why}"));
     if planned.graph.sizes().is_empty() || planned.sizes.is_none() {
-        return Err(cannot("it is not for a transformers language model").help("export it to torch or jax"));
+        let help = if planned.target == Target::Native { "export it to jax" } else { "export it to torch" };
+        return Err(cannot("it is not for a transformers language model").help(help));
     }
     // Whatever is in the way, the one piece of advice removes all that could be.
     let trains = planned.plan.training.is_some();
