@@ -3,6 +3,7 @@
 mod advice;
 mod explain;
 mod exports;
+mod help;
 mod hints;
 mod partitions;
 mod plan_files;
