@@ -1,6 +1,7 @@
 """A parallelized model beside a plain one."""
 
 import copy
+import re
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from torch.testing import assert_close
 
 SLOW_DEVICES = Path(__file__).with_name("slow-devices.toml")
 Refused = partial(pytest.raises, shardwright.BadInputError)
+
+
+def advises(advice):
+    return Refused(match=f"(?s)help: .*{re.escape(advice)}")
 
 
 def whole(tensor):

@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+import advice
 import architectures
 import checkpoints
 import loops
@@ -249,6 +250,7 @@ OTHERS = {
         *loops.ON_TWO,
         *trainers.ON_TWO,
         *checkpoints.ON_TWO,
+        *advice.ON_TWO,
     ],
     3: [],
     4: [pytorch_runs_the_exported_module, *loops.ON_FOUR, *checkpoints.ON_FOUR],
