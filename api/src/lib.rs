@@ -65,8 +65,8 @@ pub use {
     shardwright_passes::{Pass, Program},
     shardwright_planner::{HintReport, Hints, RecipeReport, SearchProgress, Style, inputs::Tensors},
     shardwright_report::{
-        Alternative, AxisReport, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime,
-        ModuleCost, Obstacle, PhaseReport, Report, TargetReport, TrainingReport, Why,
+        Alternative, AxisReport, Change, CollectiveCause, Comparison, Decision, Degrees, Explanation, KindMemory,
+        KindTime, ModuleCost, Obstacle, PhaseReport, Report, TargetReport, TrainingReport, Why,
     },
     shardwright_search::{TrainOptions, ZeroStage},
     shardwright_store::{load_tensors, save_tensors},

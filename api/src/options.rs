@@ -8,7 +8,8 @@ use std::time::Duration;
 use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
-use shardwright_planner::{Effort, Request, Sizes};
+use shardwright_planner::{Campaign, Effort, Request, Sizes};
+use shardwright_search::FixedDegrees;
 
 use crate::{Device, Error, Hints, PlanFile, SearchProgress, Target, Tensors, TrainOptions, machine};
 
@@ -24,6 +25,15 @@ pub struct Options {
     pub cluster: Option<Cluster>,
     /// Fixes the mesh, and with it the number of ranks. Without it the mesh is searched.
     pub mesh: Option<Mesh>,
+    /// Fixes the degree of data parallelism, which splits the batch. `dp`, `cp` and `tp` multiply to the number of ranks,
+    /// and those that are not given are searched.
+    pub dp: Option<usize>,
+    /// Fixes the degree of context parallelism, which splits the sequence.
+    pub cp: Option<usize>,
+    /// Fixes the degree of tensor parallelism, which splits the weights of every layer.
+    pub tp: Option<usize>,
+    /// Whether tensor parallelism splits the sequence between the projections. Without it that is searched.
+    pub sequence_parallel: Option<bool>,
     /// The number of sequences. The default is 1.
     pub batch: Option<usize>,
     /// The longest prompt, in tokens. The default is 2048, or as much as the model allows.
@@ -36,7 +46,7 @@ pub struct Options {
     pub inputs: Option<Tensors>,
     /// The compute type. The default is f32 on a CPU and bf16 on a GPU.
     pub dtype: Option<DType>,
-    /// Bytes for everything on one rank. The default is the device's memory.
+    /// Bytes for everything on one rank. The default is what a process can use of the device's memory.
     pub memory: Option<u64>,
     /// Bytes for the weights on one rank, in the type that they are held in.
     pub param_memory: Option<u64>,
@@ -67,7 +77,11 @@ pub struct Options {
     pub time_limit: Option<Duration>,
     /// The engine that is to carry the plan out.
     pub target: Target,
-    /// A saved plan, in place of all the above. A generation may still set `max_new_tokens`.
+    /// The tokens of a whole run of training, so that the report gives its days.
+    pub tokens: Option<u64>,
+    /// The price of one device for an hour, so that the report gives the cost.
+    pub price: Option<f64>,
+    /// A saved plan, in place of all the above but `tokens` and `price`. A generation may still set `max_new_tokens`.
     pub plan: Option<PlanFile>,
     /// The threads that search. The default is one a core. The plan does not depend on it.
     pub threads: Option<usize>,
@@ -85,6 +99,8 @@ impl Options {
         Ok(Request {
             cluster,
             mesh: self.mesh.clone(),
+            degrees: self.degrees(),
+            is_local: self.cluster.is_none(),
             sizes: self.sizes(),
             dtype: self.dtype.unwrap_or(usual_dtype),
             memory: self.memory,
@@ -95,6 +111,35 @@ impl Options {
             target: self.target,
             effort: self.effort(),
         })
+    }
+
+    fn degrees(&self) -> FixedDegrees {
+        FixedDegrees { dp: self.dp, cp: self.cp, tp: self.tp, sequence_parallel: self.sequence_parallel }
+    }
+
+    /// The ranks that the degrees come to, if they fix that: those that are not given count as 1 unless a count is given.
+    fn ranks_by_degrees(&self) -> Option<usize> {
+        let is_open = self.ranks.is_none() && self.cluster.is_none() && self.mesh.is_none();
+        let product = self.degrees().given().map(|(_, degree)| degree).reduce(usize::saturating_mul)?;
+        let usual = machine::ranks(None, self.device.unwrap_or_default()).ok()?.devices();
+        let is_complete = self.degrees().given().count() == 3;
+        (is_open && product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product)
+    }
+
+    /// Fails unless `tokens` and `price` suit a plan.
+    pub(crate) fn campaign(&self, trains_on_tokens: bool) -> Result<Campaign, Error> {
+        if self.price.is_some_and(|price| !price.is_finite() || price < 0.0) {
+            return Err(
+                Error::bad("the price must be a number that is not negative").help("give one such as --price 2.5")
+            );
+        }
+        if (self.tokens.is_some() || self.price.is_some()) && !trains_on_tokens {
+            let flag = if self.tokens.is_some() { "--tokens" } else { "--price" };
+            return Err(
+                Error::bad(format!("{flag} applies only to training a language model")).help("add --train, or drop it")
+            );
+        }
+        Ok(Campaign { tokens: self.tokens, price: self.price })
     }
 
     pub(crate) fn sizes(&self) -> Sizes {
@@ -119,7 +164,7 @@ impl Options {
             let cause = format!("the mesh {mesh} has {} ranks, but {ranks} were asked for", mesh.ranks());
             return Err(Error::bad(cause).help("drop --ranks: the mesh fixes the count"));
         }
-        let count = by_mesh.or(self.ranks);
+        let count = by_mesh.or(self.ranks).or_else(|| self.ranks_by_degrees());
         let Some(cluster) = &self.cluster else { return machine::ranks(count, self.device.unwrap_or_default()) };
         self.device.map_or(Ok(()), |device| device.check_runs("--cluster", cluster))?;
         if self.ranks.is_some() && !cluster.is_cpu() {
@@ -158,6 +203,10 @@ impl Options {
             ("--ranks", self.ranks.is_some()),
             ("--cluster", self.cluster.is_some()),
             ("--mesh", self.mesh.is_some()),
+            ("--dp", self.dp.is_some()),
+            ("--cp", self.cp.is_some()),
+            ("--tp", self.tp.is_some()),
+            ("--sequence-parallel", self.sequence_parallel.is_some()),
             ("--batch", self.batch.is_some()),
             ("--seq", self.seq.is_some()),
             ("--max-new-tokens", self.max_new_tokens.is_some()),
@@ -168,6 +217,7 @@ impl Options {
             ("--zero", train.zero.is_some()),
             ("--recompute", train.recompute.is_some()),
             ("--accumulate", train.accumulate.is_some()),
+            ("--micro-batch", train.micro_batch.is_some()),
             ("--optimizer", train.optimizer != Optimizer::default() && Some(train.optimizer) != stored),
             ("--recipe", self.recipe.is_some()),
             ("--style, --mark and --hints", !self.hints.is_empty()),

@@ -23,13 +23,17 @@ pub(crate) fn plan_stored(
     checkpoint: Option<&Checkpoint>,
 ) -> Result<planner::Planned, Error> {
     let inputs = options.inputs.as_ref();
+    let trains =
+        options.train.is_some() || options.plan.as_ref().is_some_and(|file| matches!(file.0.optimizer(), Ok(Some(_))));
+    let campaign = options.campaign(trains && model.is_language_model())?;
     if !model.is_language_model() {
         return plan_forward(model, options, inputs, checkpoint);
     }
-    match &options.plan {
+    let planned = match &options.plan {
         Some(file) => options.check_beside(&file.0).and_then(|()| file.0.for_model(model, checkpoint)),
         None => planner::plan_language(model, &options.request()?, inputs, checkpoint),
-    }
+    };
+    Ok(planner::Planned { campaign, ..planned? })
 }
 
 /// Plans a forward pass of any model, or loads `options.plan`. Any inputs give its dims, or must suit the saved plan.
@@ -69,6 +73,12 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
         return Err(Error::bad("batch, seq, max_new_tokens, dtype and recipe apply only to a model")
             .help("a graph has its own sizes and types, and takes pins in place of a recipe"));
     }
+    let by_replica = options.train.as_ref().and_then(|train| train.micro_batch);
+    if options.dp.or(options.cp).or(options.tp).or(by_replica).is_some() || options.sequence_parallel.is_some() {
+        return Err(Error::bad("dp, cp, tp, sequence_parallel and micro_batch apply only to a model")
+            .help("a graph does not say which of its dims is the batch, so give it a mesh and pins"));
+    }
+    options.campaign(false)?;
     if !options.dims.is_empty() || options.inputs.is_some() {
         return Err(Error::bad("dims and inputs apply only to a model").help("a graph has its own sizes"));
     }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use shardwright::ir::{DType, Mesh, Optimizer, Recompute};
 use shardwright::{Device, Options, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes};
 
@@ -30,6 +31,18 @@ pub(crate) struct Planning {
     /// Fix the mesh, as in dp=8,tp=8, and with it the rank count [default: searched]
     #[arg(long)]
     mesh: Option<Mesh>,
+    /// Fix the degree of data parallelism; dp x cp x tp is the rank count [default: searched]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    dp: Option<usize>,
+    /// Fix the degree of context parallelism, which splits the sequence [default: searched in training]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    cp: Option<usize>,
+    /// Fix the degree of tensor parallelism [default: searched]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    tp: Option<usize>,
+    /// Whether tensor parallelism splits the sequence between the projections [default: searched]
+    #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    sequence_parallel: Option<bool>,
     /// Sequences or samples in a batch [default: 1, or the number of prompts]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
@@ -45,7 +58,7 @@ pub(crate) struct Planning {
     /// The compute type: f32, bf16 or f16 [default: f32 on a CPU, bf16 on a GPU]
     #[arg(long)]
     dtype: Option<DType>,
-    /// Budget per rank for everything. GB is 10^9; GiB and g are 2^30 [default: the device's]
+    /// Budget per rank for everything. GB is 10^9; GiB and g are 2^30 [default: what a process can use of the device's]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, allow_hyphen_values = true)]
     memory: Option<u64>,
     /// Budget per rank for the weights alone
@@ -63,6 +76,9 @@ pub(crate) struct Planning {
     /// Micro-batches in a training step; it must divide the batch [default: searched]
     #[arg(long, value_name = "K", value_parser = positive)]
     accumulate: Option<usize>,
+    /// Sequences in one replica's micro-batch, in place of --accumulate [default: searched]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    micro_batch: Option<usize>,
     /// The optimizer to train with [default: adamw]
     #[arg(long, value_name = "adamw|sgd")]
     pub(crate) optimizer: Option<Optimizer>,
@@ -77,6 +93,12 @@ pub(crate) struct Planning {
     /// Keep to plans that this engine can carry out [default: native]
     #[arg(long, value_name = "native|torch")]
     target: Option<Target>,
+    /// Also report the days to train on so many tokens, as in 15T or 300B
+    #[arg(long, value_name = "N", value_parser = token_count, allow_negative_numbers = true)]
+    tokens: Option<u64>,
+    /// Also report the cost, at this price for one GPU-hour
+    #[arg(long, value_name = "PRICE", value_parser = price, allow_negative_numbers = true)]
+    price: Option<f64>,
     /// Use a saved plan in place of the other planning flags
     #[arg(long, value_name = "FILE")]
     plan: Option<PathBuf>,
@@ -109,6 +131,7 @@ impl Planning {
             ("--zero", self.zero.is_some()),
             ("--recompute", self.recompute.is_some()),
             ("--accumulate", self.accumulate.is_some()),
+            ("--micro-batch", self.micro_batch.is_some()),
             ("--optimizer", self.optimizer.is_some()),
         ];
         if let Some((flag, _)) = given.iter().find(|flag| flag.1 && !train) {
@@ -118,6 +141,7 @@ impl Planning {
         options.zero = self.zero.clone().and_then(|zero| zero.0);
         options.recompute = self.recompute.clone().and_then(|recompute| recompute.0);
         (options.accumulate, options.optimizer) = (self.accumulate, self.optimizer.unwrap_or_default());
+        options.micro_batch = self.micro_batch;
         Ok(train.then_some(options))
     }
 
@@ -137,6 +161,22 @@ impl Planning {
             }
             options.cluster = Some(cluster.with_devices(mesh.ranks()).map_err(shardwright::Error::from)?);
         }
+        // A preset with no count is one node, unless the degrees need more.
+        let by_degrees = [self.dp, self.cp, self.tp].into_iter().flatten().fold(1, usize::saturating_mul);
+        if let (Some(spec), Some(cluster), None) = (&self.cluster, &options.cluster, &self.mesh)
+            && !std::path::Path::new(spec).is_file()
+            && !spec.contains(':')
+            && (!cluster.devices().is_multiple_of(by_degrees)
+                || [self.dp, self.cp, self.tp].iter().all(Option::is_some))
+        {
+            options.cluster = Some(cluster.with_devices(by_degrees).map_err(shardwright::Error::from)?);
+        }
+        options.dp = self.dp;
+        options.cp = self.cp;
+        options.tp = self.tp;
+        options.sequence_parallel = self.sequence_parallel;
+        options.tokens = self.tokens;
+        options.price = self.price;
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;
         options.hints = self.hints.hints()?;
         options.target = self.target.unwrap_or_default();
@@ -169,4 +209,17 @@ fn dim(text: &str) -> Result<(String, usize), &'static str> {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().trim_end_matches('s').parse().ok();
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("it must be 0 or more seconds")
+}
+
+fn token_count(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().replace('_', "").to_ascii_uppercase();
+    let suffixes = [("K", 1e3), ("M", 1e6), ("B", 1e9), ("G", 1e9), ("T", 1e12), ("", 1.0)];
+    let scaled = |(suffix, scale): (&str, f64)| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * scale);
+    let count = suffixes.into_iter().find_map(scaled).filter(|count| (1.0..=1e18).contains(count));
+    count.map(|count| count.round() as u64).ok_or("it must be a count from 1 to 1e18, such as 15T, 300B or 2e9")
+}
+
+fn price(text: &str) -> Result<f64, &'static str> {
+    let price = text.trim().trim_start_matches('$').parse().ok();
+    price.filter(|price: &f64| price.is_finite() && *price >= 0.0).ok_or("it must be a number such as 2.5")
 }

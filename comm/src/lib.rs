@@ -23,6 +23,8 @@ mod cluster;
 mod cost;
 mod route;
 
+#[doc(hidden)]
+pub use cluster::usable_gpu_memory;
 pub use cluster::{Cluster, CpuMeasurements};
 pub use cost::{Kernel, Span};
 pub use route::{Hop, Pricer, Router};

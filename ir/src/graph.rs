@@ -215,6 +215,34 @@ impl Graph {
         value
     }
 
+    /// A graph of these values alone, which must ascend. Wherever a node or an output reads a value, it reads that value's
+    /// `stand_in` instead. An output is left out if `keeps_output` says so of its position.
+    pub fn subgraph(
+        &self,
+        values: &[ValueId],
+        stand_in: impl Fn(ValueId) -> ValueId,
+        keeps_output: impl Fn(usize) -> bool,
+    ) -> Self {
+        let renumber = |value: ValueId| {
+            let position = values.binary_search(&stand_in(value)).expect("a stand-in is among the values");
+            ValueId(position as u32)
+        };
+        let mut graph = Self { sizes: self.sizes.clone(), ..Self::default() };
+        for &value in values {
+            let mut node = self.node(value).clone();
+            node.operands = node.operands.iter().map(|&operand| renumber(operand)).collect();
+            let operands = node.operands.clone();
+            let user = graph.nodes.add_node(node);
+            for (position, operand) in operands.iter().enumerate() {
+                graph.nodes.add_edge(NodeIndex::new(operand.index()), user, position);
+            }
+        }
+        for (_, output) in self.outputs.iter().enumerate().filter(|&(position, _)| keeps_output(position)) {
+            graph.outputs.push(Output { value: renumber(output.value), ..output.clone() });
+        }
+        graph
+    }
+
     /// Whether a value is weights or state, which persist from run to run outside the arena and outside any cache.
     pub fn is_persistent(&self, value: ValueId) -> bool {
         matches!(self.node(self.storage(value)).op(), Op::Parameter | Op::State)

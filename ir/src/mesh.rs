@@ -112,6 +112,12 @@ impl Mesh {
         self.axes.iter().map(|axis| axis.1).product()
     }
 
+    /// Whether any rank runs on another device than that of its own number.
+    #[doc(hidden)]
+    pub fn has_device_order(&self) -> bool {
+        self.order.is_some()
+    }
+
     /// The device that a rank runs on.
     pub fn device(&self, rank: usize) -> usize {
         self.order.as_ref().map_or(rank, |order| order[rank])

@@ -1,7 +1,7 @@
 //! The graphs of a language model, and the limits on their sizes.
 
 use shardwright_base::ensure;
-use shardwright_ir::{DType, Graph, Mesh, Pin};
+use shardwright_ir::{DType, Graph, Mesh, Pin, ValueId};
 
 use crate::error::Result;
 use crate::recipe::Roles;
@@ -94,6 +94,18 @@ impl Decoder {
     /// The graph alone.
     pub fn into_graph(self) -> Graph {
         self.graph
+    }
+
+    /// The inputs whose dim 0 is the batch.
+    #[doc(hidden)]
+    pub fn batch_inputs(&self) -> &[ValueId] {
+        &self.roles.batch_inputs
+    }
+
+    /// The inputs whose dim 1 is the sequence. Only a built-in language model has any.
+    #[doc(hidden)]
+    pub fn sequence_inputs(&self) -> &[ValueId] {
+        &self.roles.sequence_inputs
     }
 
     /// A recipe as constraints on the search. The mesh needs the axes that the recipe names.

@@ -1,6 +1,6 @@
 //! The layers that model families are made of. They choose each weight's type, and record its role.
 
-use shardwright_ir::{Builder, DType, Size, ValueId, Weights};
+use shardwright_ir::{Builder, DType, Op, Size, ValueId, Weights};
 
 use crate::error::Result;
 use crate::recipe::{Role, Roles};
@@ -82,6 +82,9 @@ impl Net<'_> {
             // A tied table may be stored twice.
             checkpoint.check(&graph, |name| name == HEAD)?;
         }
+        roles.batch_inputs = graph.values().filter(|&value| *graph.node(value).op() == Op::Input).collect();
+        roles.sequence_inputs =
+            roles.batch_inputs.iter().copied().filter(|&input| graph.ty(input).dims() > 1).collect();
         Ok(Decoder { graph, roles })
     }
 

@@ -66,6 +66,9 @@ pub(crate) struct Roles {
     pub(crate) parameters: Vec<(ValueId, Role)>,
     /// The values that data parallelism splits by dim 0: the results of the heavy ops, the caches and the losses.
     pub(crate) batched: Vec<ValueId>,
+    /// The inputs whose dim 0 is the batch, and those whose dim 1 is the sequence.
+    pub(crate) batch_inputs: Vec<ValueId>,
+    pub(crate) sequence_inputs: Vec<ValueId>,
     /// Whether nothing is known of how its layers pair up, which tensor parallelism needs.
     is_plain: bool,
 }
@@ -94,7 +97,8 @@ impl Roles {
             batched = inputs.to_vec();
         }
         let role = |weight| (weight, if graph.ty(weight).elements() <= 1 { Role::Scalar } else { Role::Whole });
-        Self { parameters: graph.parameters().map(role).collect(), batched, is_plain: true }
+        let parameters = graph.parameters().map(role).collect();
+        Self { parameters, batched, batch_inputs: inputs.to_vec(), sequence_inputs: Vec::new(), is_plain: true }
     }
 
     pub(crate) fn pins(&self, recipe: Recipe, mesh: &Mesh) -> Result<Vec<Pin>> {

@@ -161,13 +161,17 @@ fn first_fit(order: &[usize], rooms: &[Room], neighbours: &[Vec<usize>]) -> Vec<
         taken.extend(
             neighbours[index].iter().filter_map(|&other| offsets[other].map(|start| (start, rooms[other].size))),
         );
-        taken.sort_unstable();
-        let mut offset = rooms[index].floor;
-        for &(start, size) in &taken {
-            if offset + rooms[index].size <= start {
+        let Room { size, floor: mut offset } = rooms[index];
+        // A buffer that is in the way rules out every offset below its end.
+        loop {
+            let tried = offset;
+            for &(start, taken) in &taken {
+                let is_in_the_way = start < offset + size && offset < start + taken;
+                offset = if is_in_the_way { start + taken } else { offset };
+            }
+            if offset == tried {
                 break;
             }
-            offset = offset.max(start + size);
         }
         offsets[index] = Some(offset);
     }

@@ -49,9 +49,15 @@ impl Program {
     }
 
     pub(crate) fn push(&mut self, value: ValueId, action: Action, inputs: &[usize], outputs: &[usize]) {
-        let (inputs, outputs, part) = (inputs.into(), outputs.into(), Part::Forward);
-        let (when, background, dilution) = (When::Always, false, 1.0);
-        self.instructions.push(Instruction { value, action, inputs, outputs, part, when, background, dilution });
+        self.instructions.push(Instruction {
+            value,
+            action,
+            inputs: inputs.into(),
+            outputs: outputs.into(),
+            part: Part::Forward,
+            when: When::Always,
+            background: false,
+        });
     }
 
     /// Adds an instruction with one output, and returns that.

@@ -27,6 +27,7 @@
 //! ```
 
 mod arena;
+mod blocks;
 mod check;
 mod compile;
 mod emit;
@@ -45,6 +46,8 @@ pub use train::{Pass, Pipeline};
 #[doc(hidden)]
 pub use {
     arena::padded,
+    blocks::{Block, blocks},
+    overlap::{FABRICS, fabric_of},
     time::node_seconds,
-    train::{Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
+    train::{BUCKET_BYTES, Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
 };

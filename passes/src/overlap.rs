@@ -1,12 +1,11 @@
 //! The time of a whole program, in which a GPU gathers weights and reduces gradients while it computes.
 //!
-//! `step_seconds` simulates the two streams. The search needs a sum, so `objective` charges background work only a
-//! share of its time. Without background work, as in inference and on a CPU, both are the plain sum.
+//! `step_seconds` simulates the two streams. Without background work, as in inference and on a CPU, it is a plain sum.
 
-use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Error, Phase};
+use shardwright_comm::{Cluster, Hop, Pricer};
+use shardwright_ir::{Error, Move, Phase};
 
-use crate::{Action, Instruction, Part, Program};
+use crate::{Action, Instruction, Program};
 
 /// One simulated run.
 struct Run {
@@ -19,8 +18,6 @@ struct Run {
 /// An instruction on the second stream.
 struct Sent {
     index: usize,
-    /// For a collective, whether it crosses nodes.
-    fabric: Option<bool>,
     end: f64,
 }
 
@@ -35,22 +32,40 @@ impl Run {
     }
 }
 
+/// The links within a node, and the network between nodes.
+pub const FABRICS: usize = 2;
+
+/// The fabric that a hop's collective uses, if it has one.
+pub fn fabric_of(pricer: &Pricer<'_>, hop: &Hop<'_>) -> Option<usize> {
+    matches!(hop.kind, Move::Collective(_)).then(|| usize::from(pricer.crosses_nodes(hop.axes)))
+}
+
+/// Which of a step's micro-batches a run is.
+#[derive(Clone, Copy)]
+struct Place {
+    is_first: bool,
+    is_last: bool,
+}
+
+/// A simulated phase.
+struct Simulated {
+    /// The seconds of each instruction in one run.
+    seconds: Vec<f64>,
+    /// Each instruction's share of all its runs.
+    exposed: Vec<f64>,
+    /// By how much contention stretches the phase.
+    stretch: f64,
+}
+
 impl Program {
     /// The predicted seconds of a whole step. In training, a phase repeats once for each micro-batch. Fails if the
     /// cluster is smaller than the mesh.
     pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
         let phase = |phase: &Phase| {
-            let seconds = self.seconds(cluster, &phase.sizes)?;
             if self.step.is_none() {
-                return Ok(phase.repeats as f64 * seconds.iter().sum::<f64>());
+                return Ok(phase.repeats as f64 * self.seconds(cluster, &phase.sizes)?.iter().sum::<f64>());
             }
-            let pricer = Pricer::new(cluster, &self.mesh, &[])?;
-            let run = |is_first, is_last| self.simulate(&pricer, &seconds, [is_first, is_last]).clock[seconds.len()];
-            Ok(match phase.repeats {
-                0 => 0.0,
-                1 => run(true, true),
-                repeats => run(true, false) + (repeats - 2) as f64 * run(false, false) + run(false, true),
-            })
+            Ok(self.exposed_seconds(cluster, phase)?.iter().sum::<f64>())
         };
         phases.iter().map(phase).sum()
     }
@@ -60,45 +75,70 @@ impl Program {
     ///
     /// Background work is charged only the time by which it holds up the main stream, and a wait is charged nothing.
     pub fn exposed_seconds(&self, cluster: &Cluster, phase: &Phase) -> Result<Vec<f64>, Error> {
-        let (seconds, pricer) = (self.seconds(cluster, &phase.sizes)?, Pricer::new(cluster, &self.mesh, &[])?);
-        let runs = match phase.repeats {
-            0 => Vec::new(),
-            1 => vec![([true, true], 1)],
-            repeats => vec![([true, false], 1), ([false, false], repeats - 2), ([false, true], 1)],
-        };
-        let mut totals = vec![0.0; seconds.len()];
-        for (place, times) in runs {
-            let exposed = self.simulate(&pricer, &seconds, place).exposed;
-            totals.iter_mut().zip(exposed).for_each(|(total, exposed)| *total += times as f64 * exposed);
-        }
-        Ok(totals)
+        Ok(self.simulate_phase(cluster, phase)?.exposed)
     }
 
     /// For one of a phase's repeats, the seconds from its start at which the main stream comes to each instruction, and
     /// then at which it ends. Fails if the cluster is smaller than the mesh.
     pub fn clock(&self, cluster: &Cluster, phase: &Phase, repeat: usize) -> Result<Vec<f64>, Error> {
-        let (seconds, pricer) = (self.seconds(cluster, &phase.sizes)?, Pricer::new(cluster, &self.mesh, &[])?);
-        Ok(self.simulate(&pricer, &seconds, [repeat == 0, repeat >= phase.repeats.saturating_sub(1)]).clock)
+        let Simulated { seconds, stretch, .. } = self.simulate_phase(cluster, phase)?;
+        let place = Place { is_first: repeat == 0, is_last: repeat >= phase.repeats.saturating_sub(1) };
+        Ok(self.simulate(cluster, &seconds, place).clock.into_iter().map(|time| time * stretch).collect())
     }
 
-    /// What the search minimises: the sum over a step's instructions, with background work at a discount.
-    pub fn objective(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
-        match &self.step {
-            Some(step) => Ok(self.charge(&Pricer::new(cluster, &self.mesh, phases)?.training(true), step.exposure)),
-            None => self.step_seconds(cluster, phases),
+    fn simulate_phase(&self, cluster: &Cluster, phase: &Phase) -> Result<Simulated, Error> {
+        let seconds = self.seconds(cluster, &phase.sizes)?;
+        let place = |is_first, is_last| Place { is_first, is_last };
+        let runs = match phase.repeats {
+            0 => Vec::new(),
+            1 => vec![(place(true, true), 1)],
+            repeats => vec![(place(true, false), 1), (place(false, false), repeats - 2), (place(false, true), 1)],
+        };
+        let mut exposed = vec![0.0; seconds.len()];
+        for (place, times) in runs {
+            for (total, own) in exposed.iter_mut().zip(self.simulate(cluster, &seconds, place).exposed) {
+                *total += times as f64 * own;
+            }
+        }
+        let uncontended: f64 = exposed.iter().sum();
+        if uncontended == 0.0 || cluster.is_cpu() || self.step.is_none() {
+            return Ok(Simulated { seconds, exposed, stretch: 1.0 });
+        }
+        let pricer = Pricer::new(cluster, &self.mesh, &[])?;
+        self.add_contention(&pricer, &seconds, phase.repeats, uncontended, &mut exposed);
+        Ok(Simulated { seconds, stretch: exposed.iter().sum::<f64>() / uncontended, exposed })
+    }
+
+    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet. Ranks drift, so one in
+    /// the background is taken to meet the main stream's for the share of the step that those take. It is charged for that.
+    fn add_contention(
+        &self,
+        pricer: &Pricer<'_>,
+        seconds: &[f64],
+        repeats: usize,
+        uncontended: f64,
+        exposed: &mut [f64],
+    ) {
+        let traffic = |(one, seconds): (&Instruction, &f64)| {
+            Some((fabric_of(pricer, &self.hop(one)?)?, one.when.times(repeats) as f64 * seconds))
+        };
+        let traffic: Vec<Option<(usize, f64)>> = self.instructions.iter().zip(seconds).map(traffic).collect();
+        let mut busy_share = [0.0; FABRICS];
+        for (one, traffic) in self.instructions.iter().zip(&traffic) {
+            if let Some((fabric, seconds)) = traffic.filter(|_| !one.background) {
+                busy_share[fabric] += seconds / uncontended;
+            }
+        }
+        for ((one, traffic), exposed) in self.instructions.iter().zip(traffic).zip(exposed) {
+            if let Some((fabric, seconds)) = traffic.filter(|_| one.background) {
+                *exposed += seconds * busy_share[fabric];
+            }
         }
     }
 
-    pub(crate) fn charge(&self, pricer: &Pricer<'_>, non_overlapped_share: f64) -> f64 {
-        let charge = |instruction: &Instruction, phase: &Phase| {
-            // After the update there is no compute left to hide behind.
-            let share =
-                if instruction.background && instruction.part != Part::Update { non_overlapped_share } else { 1.0 };
-            share
-                * instruction.when.times(phase.repeats) as f64
-                * self.price(pricer, instruction, &phase.sizes, instruction.dilution)
-        };
-        pricer.phases().iter().flat_map(|phase| self.instructions.iter().map(move |one| charge(one, phase))).sum()
+    /// What the search minimises, which is [`step_seconds`](Self::step_seconds).
+    pub fn objective(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
+        self.step_seconds(cluster, phases)
     }
 
     /// The predicted seconds of each instruction in one run, when the run-time sizes have these values. Fails if the
@@ -124,13 +164,10 @@ impl Program {
     }
 
     /// One run. Background work starts once it is issued and its stream is free.
-    ///
-    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet. The background
-    /// one is charged for that.
-    fn simulate(&self, pricer: &Pricer<'_>, seconds: &[f64], [is_first, is_last]: [bool; 2]) -> Run {
-        let fabric = |one: &Instruction| one.collective().and(self.hop(one)).map(|hop| pricer.crosses_nodes(hop.axes));
+    fn simulate(&self, cluster: &Cluster, seconds: &[f64], Place { is_first, is_last }: Place) -> Run {
+        let mut sent: Vec<Sent> = Vec::new();
         // For each buffer, the place in `sent` of the instruction that wrote it.
-        let (mut sent, mut writers) = (Vec::<Sent>::new(), vec![None; self.buffers.len()]);
+        let mut writers = vec![None; self.buffers.len()];
         let mut run = Run { clock: Vec::with_capacity(seconds.len() + 1), exposed: vec![0.0; seconds.len()] };
         let drained = |sent: &[Sent], now: f64| sent.last().map_or(now, |last| last.end.max(now));
         let mut now = 0.0;
@@ -139,23 +176,15 @@ impl Program {
             if !one.when.includes(is_first, is_last) {
                 continue;
             }
-            if one.background && !pricer.cluster().is_cpu() {
+            if one.background && !cluster.is_cpu() {
                 one.outputs.iter().for_each(|&output| writers[output] = Some(sent.len()));
-                sent.push(Sent { index, fabric: fabric(one), end: drained(&sent, now) + seconds });
+                sent.push(Sent { index, end: drained(&sent, now) + seconds });
             } else if matches!(one.action, Action::Wait) {
                 let awaited = one.inputs.iter().filter_map(|&input| writers[input]);
                 now = run.stall(&sent, now, awaited.fold(now, |now, writer| sent[writer].end.max(now)));
             } else {
-                let (done, own) = (sent.partition_point(|other| other.end <= now), fabric(one));
-                let (mut shared, mut start) = (0.0, now);
-                for other in sent[done..].iter_mut().filter(|_| own.is_some()) {
-                    let met = if other.fabric == own { (other.end.min(now + seconds) - start).max(0.0) } else { 0.0 };
-                    run.exposed[other.index] += met;
-                    shared += met;
-                    (start, other.end) = (other.end, other.end + shared);
-                }
                 run.exposed[index] = seconds;
-                now += seconds + shared;
+                now += seconds;
             }
         }
         let end = run.stall(&sent, now, drained(&sent, now));

@@ -177,8 +177,6 @@ pub struct Instruction {
     pub when: When,
     /// Whether a device with a second stream runs it there, in order, while the others go on until a [`Action::Wait`].
     pub background: bool,
-    /// The objective charges its collective as a share of one that moves so many times its bytes.
-    pub(crate) dilution: f64,
 }
 
 /// A weight that a program trains, with its buffers.
@@ -209,7 +207,7 @@ pub struct TrainingStep {
     pub squares: usize,
     /// The first instruction after the forward pass.
     pub(crate) backward_start: usize,
-    /// The share of its time that the objective charges for background work.
+    /// Always 1: the objective charges in full the time by which background work holds up the step.
     pub exposure: f64,
 }
 
@@ -250,6 +248,15 @@ impl Program {
     /// The mesh that it runs on.
     pub fn mesh(&self) -> &Mesh {
         &self.mesh
+    }
+
+    /// Gives the axes other names. A mesh of another shape or device order is ignored.
+    #[doc(hidden)]
+    pub fn rename_axes(&mut self, mesh: &Mesh) {
+        let has_same_devices = || (0..mesh.ranks()).all(|rank| mesh.device(rank) == self.mesh.device(rank));
+        if mesh.axes().eq(self.mesh.axes()) && has_same_devices() {
+            self.mesh = mesh.clone();
+        }
     }
 
     /// The run-time sizes.

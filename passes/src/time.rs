@@ -1,6 +1,6 @@
 //! The predicted time of ops and instructions. Work is counted on the largest shard, which sets the pace.
 
-use shardwright_comm::{Cluster, Kernel, Pricer};
+use shardwright_comm::{Kernel, Pricer};
 use shardwright_ir::{Collective, DType, Graph, Layout, LocalTensor, Op, Shape, TensorType, ValueId, Work};
 use smallvec::SmallVec;
 
@@ -89,16 +89,6 @@ impl Access<'_> {
     fn elements(&self, sizes: &[usize]) -> f64 {
         self.shape(sizes).iter().product::<usize>() as f64
     }
-}
-
-/// The seconds of a node's op in training if one device ran all of it, with no casts.
-pub(crate) fn unsplit_seconds(cluster: &Cluster, graph: &Graph, value: ValueId) -> f64 {
-    let whole = Layout::replicated();
-    let access = |ty| Access { ty, layout: &whole, dtype: TensorType::dtype(ty), cold: false };
-    let tensors: SmallVec<[_; 5]> = graph.types(value).into_iter().map(access).collect();
-    let mut kernel = kernel(graph.node(value).op(), &tensors, &[]);
-    kernel.training = true;
-    cluster.kernel_seconds(&kernel)
 }
 
 /// The kernel of an op, on its operands and its result.

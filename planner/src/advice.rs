@@ -8,28 +8,39 @@ use shardwright_search::Search;
 use shardwright_targets::{Target, torch};
 
 use crate::hints::{BoundHints, Resolved, culprits};
+use crate::meshes::Freedom;
 use crate::round::{Planner, Round};
 use crate::{Request, Task};
 
 /// When nothing fits, clusters of up to so many times the devices are tried for the advice.
 const LARGEST_GROWTH: usize = 1024;
 
-/// Why no round has a plan, told of the round with the smallest one. That has the most micro-batches, or else only one,
-/// which needs no f32 sums of gradients.
+/// Why no round has a plan, told of the round with the smallest one. That is the last that has a mesh, or else the first,
+/// which may need no f32 sums of gradients.
 pub(crate) fn no_plan(request: &Request, counts: &[usize], round: impl Fn(usize) -> Result<Round, Error>) -> Error {
     let advice = || {
-        let mut ends = vec![counts[0], counts[counts.len() - 1]];
-        ends.dedup();
-        let mut rounds = ends.into_iter().map(&round).collect::<Result<Vec<_>, _>>()?;
-        let peak = |round: &Round| {
-            let hints = BoundHints::new(&request.hints, round.graph()).ok()?;
-            Planner { round, hints: &hints, request }
-                .smallest_on(&round.task.cluster, usize::MAX)
-                .map(|least| least.peak)
-        };
-        rounds.sort_by_cached_key(|round| peak(round).unwrap_or(u64::MAX));
-        let hints = BoundHints::new(&request.hints, rounds[0].graph())?;
-        Ok(Planner { round: &rounds[0], hints: &hints, request }.failure(None))
+        // Each with its position, and the peak of its smallest plan.
+        let mut ends: Vec<(usize, Round, Option<u64>)> = Vec::new();
+        for positions in [Vec::from_iter(0..counts.len()), Vec::from_iter((0..counts.len()).rev())] {
+            for position in positions {
+                if ends.iter().any(|end| end.0 == position) {
+                    break;
+                }
+                let round = round(counts[position])?;
+                let hints = BoundHints::new(&request.hints, round.graph())?;
+                let planner = Planner { round: &round, is_first_round: position == 0, hints: &hints, request };
+                if !planner.requested_meshes(&request.cluster, Freedom::Roles)?.is_empty() {
+                    let smallest =
+                        (counts.len() > 1).then(|| planner.smallest_on(&request.cluster, usize::MAX)).flatten();
+                    ends.push((position, round, smallest.map(|memory| memory.peak)));
+                    break;
+                }
+            }
+        }
+        let smallest = ends.iter().min_by_key(|end| end.2.unwrap_or(u64::MAX));
+        let (position, round, _) = smallest.ok_or_else(|| Error::bad("there is no mesh to search"))?;
+        let hints = BoundHints::new(&request.hints, round.graph())?;
+        Ok(Planner { round, is_first_round: *position == 0, hints: &hints, request }.failure(None))
     };
     advice().unwrap_or_else(|error: Error| error)
 }
@@ -42,7 +53,7 @@ impl Planner<'_> {
 
     /// The smallest plan on the first so many meshes of a cluster.
     fn smallest_on(&self, cluster: &Cluster, meshes: usize) -> Option<Memory> {
-        let mut candidates = self.candidates(&self.resolved(cluster).ok()?, |_| true).ok()?;
+        let mut candidates = self.requested(cluster, Freedom::Roles).ok()?;
         candidates.truncate(meshes);
         self.search(cluster).ok()?.smallest(&candidates, &self.limits()).ok()
     }
@@ -50,14 +61,15 @@ impl Planner<'_> {
     /// Why a search failed, naming the hints without which it would not have. `conflict` is what the search itself said.
     pub(crate) fn failure(&self, conflict: Option<Error>) -> Error {
         let cluster = &self.round.task.cluster;
-        let explained =
-            self.search(cluster).and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster)?)));
+        let explained = self
+            .search(cluster)
+            .and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster, Freedom::Roles)?)));
         explained.unwrap_or_else(|error| error)
     }
 
     fn blame(&self, conflict: Option<Error>, search: &Search<'_>, resolved: &[Resolved<'_>]) -> Error {
         let smallest = |keep: &dyn Fn(usize) -> bool| -> Result<Memory, Error> {
-            Ok(search.smallest(&self.candidates(resolved, keep)?, &self.limits())?)
+            Ok(search.smallest(&self.candidates(resolved, Freedom::Roles, keep)?, &self.limits())?)
         };
         let count = self.request.hints.list().len();
         if let Ok(least) = smallest(&|_| true) {
@@ -106,7 +118,7 @@ impl Planner<'_> {
             |bytes: u64| if bytes < 1 << 24 { bytes.to_string() } else { format!("{}MiB", bytes.div_ceil(1 << 20)) };
         let both = flag != "--memory" && smallest.peak > *memory;
         let also = if both { format!(" --memory {}", size(smallest.peak)) } else { String::new() };
-        let possible = if both { smallest.peak } else { needed } <= cluster.memory();
+        let possible = if both { smallest.peak } else { needed } <= self.request.usable_memory(cluster);
         let raise = possible.then(|| format!("{flag} {}{also} would fit", size(needed)));
         let grow = self.ranks_that_fit(smallest).map(|ranks| format!("{ranks} ranks would fit"));
         let help = match (raise, grow) {
@@ -139,8 +151,8 @@ impl Planner<'_> {
     fn ranks_that_fit(&self, smallest: &Memory) -> Option<usize> {
         let Task { cluster, memory, param_memory, .. } = &self.round.task;
         // More ranks on one machine share the same memory.
-        if self.request.mesh.is_some() || (cluster.is_cpu() && self.request.memory.is_none() && smallest.peak > *memory)
-        {
+        let has_fixed_ranks = self.request.mesh.is_some() || self.request.degrees.given().count() == 3;
+        if has_fixed_ranks || (cluster.is_cpu() && self.request.memory.is_none() && smallest.peak > *memory) {
             return None;
         }
         let excess = ((smallest.peak - smallest.arena) / memory.max(&1))

@@ -8,7 +8,7 @@ use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_targets::Target;
 
 use crate::inputs::Tensors;
-use crate::round::{Built, Round};
+use crate::round::Round;
 use crate::workload::{Workload, micro_batches, one_run};
 use crate::{Dims, Effort, Hints, Planned, Request, Sizes, Task, rounds, targeted};
 
@@ -36,9 +36,7 @@ pub fn plan_forward(
         let (shape, decoder) = Dims::bind(model, &request.sizes, inputs)?.build(request.dtype, checkpoint)?;
         let Some(train) = &request.train else {
             let task = Task::new(model.name(), Workload::Forward(shape), one_run(), request);
-            return rounds::plan(request, &[1], |_| {
-                Ok(Round { built: Built::Model(decoder.clone()), task: task.clone() })
-            });
+            return rounds::plan(request, &[1], |_| Ok(Round::of_model(decoder.clone(), task.clone())));
         };
         let batch = shape.dims.get("batch").copied().unwrap_or(1);
         rounds::plan(request, &train.micro_batch_counts(batch, request.cluster.devices())?, |count| {
@@ -46,8 +44,11 @@ pub fn plan_forward(
             for batch in shape.dims.values_mut() {
                 *batch /= count;
             }
-            let built = Built::Model(model.forward(&shape, None)?);
-            Ok(Round { built, task: Task::new(model.name(), Workload::Forward(shape), micro_batches(count), request) })
+            let decoder = model.forward(&shape, None)?;
+            Ok(Round::of_model(
+                decoder,
+                Task::new(model.name(), Workload::Forward(shape), micro_batches(count), request),
+            ))
         })
     })
 }
@@ -74,6 +75,8 @@ pub fn plan_beside(
     let request = Request {
         cluster: task.cluster.clone(),
         mesh: Some(program.mesh().clone()),
+        degrees: Default::default(),
+        is_local: false,
         sizes: Sizes::default(),
         dtype: sizes.dtype,
         memory: Some(task.memory),
@@ -84,6 +87,12 @@ pub fn plan_beside(
         target,
         effort: effort.clone(),
     };
-    let task = Task { workload: Workload::Forward(shape), phases: one_run(), target, ..task.clone() };
-    rounds::plan(&request, &[1], |_| Ok(Round { built: Built::Own(graph.clone(), pins.clone()), task: task.clone() }))
+    let task = Task {
+        workload: Workload::Forward(shape),
+        phases: one_run(),
+        target,
+        inputs: Default::default(),
+        ..task.clone()
+    };
+    rounds::plan(&request, &[1], |_| Ok(Round::of_graph(graph.clone(), pins.clone(), task.clone())))
 }

@@ -3,7 +3,7 @@
 use shardwright_base::Error;
 use shardwright_ir::{Graph, Phase, Pin};
 
-use crate::round::{Built, Round};
+use crate::round::Round;
 use crate::workload::{Workload, micro_batches, one_run};
 use crate::{Planned, Request, Task, rounds};
 
@@ -19,7 +19,5 @@ pub fn plan_graph(graph: &Graph, phases: &[Phase], pins: &[Pin], request: &Reque
         (None, _) => phases.to_vec(),
     };
     let task = Task::new("graph", Workload::Graph, phases, request);
-    rounds::plan(request, &[count], |_| {
-        Ok(Round { built: Built::Own(graph.clone(), pins.to_vec()), task: task.clone() })
-    })
+    rounds::plan(request, &[count], |_| Ok(Round::of_graph(graph.clone(), pins.to_vec(), task.clone())))
 }

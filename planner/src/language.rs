@@ -4,7 +4,7 @@ use shardwright_base::Error;
 use shardwright_models::{Checkpoint, Model};
 
 use crate::inputs::Tensors;
-use crate::round::{Built, Round};
+use crate::round::Round;
 use crate::workload::{GenerationSizes, TrainingSizes, Workload, micro_batches};
 use crate::{Planned, Request, Task, rounds, targeted};
 
@@ -21,14 +21,14 @@ pub fn plan_language(
             let sizes = GenerationSizes::new(model, request, inputs)?;
             return rounds::plan(request, &[1], |_| {
                 let task = Task::new(model.name(), Workload::Generate(sizes), sizes.phases(), request);
-                Ok(Round { built: Built::Model(sizes.decoder(model, checkpoint)?), task })
+                Ok(Round::of_model(sizes.decoder(model, checkpoint)?, task))
             });
         };
         let whole = TrainingSizes::new(model, request, inputs)?;
         rounds::plan(request, &train.micro_batch_counts(whole.batch, request.cluster.devices())?, |count| {
             let sizes = TrainingSizes { micro_batches: count, ..whole };
             let task = Task::new(model.name(), Workload::Train(sizes), micro_batches(count), request);
-            Ok(Round { built: Built::Model(sizes.decoder(model, checkpoint)?), task })
+            Ok(Round::of_model(sizes.decoder(model, checkpoint)?, task))
         })
     })
 }

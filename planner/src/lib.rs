@@ -6,6 +6,7 @@
 //! This crate is internal. Its items are promised only as `shardwright` exports them.
 
 mod advice;
+mod degrees;
 mod dims;
 pub mod fold;
 mod forward;
@@ -13,6 +14,7 @@ mod graph;
 mod hints;
 pub mod inputs;
 mod language;
+mod meshes;
 mod pins;
 mod planned;
 mod request;
@@ -28,7 +30,7 @@ pub use forward::{check_forward, plan_beside, plan_forward};
 pub use graph::plan_graph;
 pub use hints::{Hint, HintReport, Hints, Style};
 pub use language::plan_language;
-pub use planned::{Planned, RecipeReport, SearchResult};
-pub use request::{Effort, Request, SearchProgress, Sizes};
+pub use planned::{Planned, RecipeReport, Roles, SearchResult};
+pub use request::{Campaign, Effort, Request, SearchProgress, Sizes};
 pub use task::Task;
 pub use workload::{GenerationSizes, TrainingSizes, Workload};

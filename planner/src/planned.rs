@@ -2,15 +2,17 @@
 
 use serde::Serialize;
 use shardwright_base::Error;
-use shardwright_ir::{Graph, Pin, Plan};
+use shardwright_ir::{Axis, Graph, Pin, Plan};
 use shardwright_models::{Decoder, Recipe};
 use shardwright_passes::Program;
-use shardwright_search::{Candidate, Search, ZeroPin};
+use shardwright_search::{AxisRole, Candidate, Parallelism, Search, ZeroPin};
 use shardwright_targets::torch::Applied;
 use shardwright_targets::{PlanView, Target};
 
 use crate::hints::{BoundHints, HintReport, Hints};
+use crate::meshes::roles_by_name;
 use crate::pins::base_pins;
+use crate::request::Campaign;
 use crate::task::Task;
 
 /// A checked plan that fits its budgets. `shardwright::Planned` wraps it.
@@ -24,10 +26,23 @@ pub struct Planned {
     pub plan: Plan,
     /// The pins that the plan was held to, on its own mesh.
     pub pins: Vec<Pin>,
+    /// The roles that its axes were held to.
+    pub roles: Roles,
     /// The program that every rank runs.
     pub program: Program,
     /// What the search learnt beside the plan.
     pub result: SearchResult,
+    /// The run whose days and cost its report gives.
+    pub campaign: Campaign,
+}
+
+/// What the axes of a plan's mesh may do.
+#[derive(Clone, Debug, Default)]
+pub struct Roles {
+    /// The role of each. With none, every axis may do anything.
+    pub axes: Vec<AxisRole>,
+    /// Whether tensor parallelism was held to split the sequence, or not to.
+    pub sequence_parallel: Option<bool>,
 }
 
 /// What the search learnt beside the plan.
@@ -101,9 +116,16 @@ impl Planned {
         self.task.search(&self.graph, &self.task.cluster)
     }
 
+    /// What its axes really do.
+    pub fn parallelism(&self) -> Parallelism {
+        Parallelism::of(&self.graph, &self.plan, &self.task.inputs)
+    }
+
     /// The plan's mesh, under its pins and some more.
     pub fn candidate(&self, more: &[Pin]) -> Result<[Candidate; 1], Error> {
         let mut candidate = self.task.candidate(self.program.mesh(), [&self.pins, more].concat())?;
+        candidate.roles.clone_from(&self.roles.axes);
+        candidate.sequence_parallel = self.roles.sequence_parallel;
         if self.task.target == Target::Torch && self.plan.training.is_some() {
             let stage = Applied::new(self.view())?.zero_stage();
             candidate.zero.get_or_insert(ZeroPin::new(stage, None));
@@ -120,6 +142,16 @@ impl Planned {
         let resolved = bound.resolve(mesh, base).map_err(within)?;
         resolved.check(&self.plan)?;
         self.pins = resolved.pins(|_| true);
+        let could_have_roles = self.plan.training.is_some() && !self.task.inputs.batch.is_empty();
+        if could_have_roles && target == Target::Native && recipe.is_none() {
+            // A plan file does not say whether its axes kept to their names, and one of the first release need not have.
+            let by_name = roles_by_name(mesh, &bound.axes());
+            let parallelism = self.parallelism();
+            let keeps_to = |(axis, &role): (Axis, &AxisRole)| {
+                role == AxisRole::Free || axis.size() == 1 || parallelism.role(axis) == Some(role)
+            };
+            self.roles.axes = if mesh.axes().zip(&by_name).all(keeps_to) { by_name } else { Vec::new() };
+        }
         self.result.outcomes = resolved.outcomes();
         self.result.hints = hints;
         Ok(())

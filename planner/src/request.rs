@@ -9,7 +9,7 @@ use std::time::Duration;
 use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh};
 use shardwright_models::Recipe;
-use shardwright_search::{TrainOptions, ZeroStage};
+use shardwright_search::{FixedDegrees, TrainOptions, ZeroStage};
 use shardwright_targets::Target;
 
 use crate::Hints;
@@ -21,12 +21,16 @@ pub struct Request {
     pub cluster: Cluster,
     /// The mesh, unless it is searched.
     pub mesh: Option<Mesh>,
+    /// The degrees of parallelism that were given.
+    pub degrees: FixedDegrees,
     /// The sizes that were given.
     pub sizes: Sizes,
     /// The compute type.
     pub dtype: DType,
-    /// Bytes for everything on one rank. The default is the device's memory.
+    /// Bytes for everything on one rank. The default is what a process can use of the device's.
     pub memory: Option<u64>,
+    /// Whether the cluster is this machine, whose memory already leaves out what the driver and NCCL need.
+    pub is_local: bool,
     /// Bytes for the weights on one rank.
     pub param_memory: Option<u64>,
     /// Set for a training step.
@@ -45,6 +49,35 @@ impl Request {
     pub(crate) fn zero(&self) -> Option<&ZeroStage> {
         self.train.as_ref().and_then(|train| train.zero.as_ref())
     }
+
+    pub(crate) fn micro_batch(&self) -> Option<usize> {
+        self.train.as_ref().and_then(|train| train.micro_batch)
+    }
+
+    /// Whether nothing but the mesh and the sizes constrains the plan.
+    pub(crate) fn leaves_the_plan_open(&self) -> bool {
+        self.hints.is_empty() && self.recipe.is_none() && self.zero().is_none() && !self.degrees.any()
+    }
+
+    /// Whether the user speaks of the plan in degrees, so that its axes must have those roles.
+    pub(crate) fn asks_for_roles(&self) -> bool {
+        self.degrees.any() || self.micro_batch().is_some()
+    }
+
+    /// The bytes of a rank that a process on this cluster can give to tensors.
+    pub(crate) fn usable_memory(&self, cluster: &Cluster) -> u64 {
+        let usable = if self.is_local { cluster.memory() } else { cluster.usable_memory() };
+        if cluster.is_cpu() { usable } else { self.target.beside_its_allocator(usable) }
+    }
+}
+
+/// A whole run of training, whose days and cost a report can give.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Campaign {
+    /// The tokens to train on.
+    pub tokens: Option<u64>,
+    /// The price of one device for an hour.
+    pub price: Option<f64>,
 }
 
 /// The sizes that the user has given. A model has a default for each of the others.

@@ -4,15 +4,16 @@ use shardwright_base::Error;
 use shardwright_comm::Cluster;
 use shardwright_ir::{Graph, Mesh, Pin};
 use shardwright_models::{Decoder, Recipe};
-use shardwright_search::{Candidate, Limits, MeshChoice, MeshFamily, Search, ZeroStage};
+use shardwright_search::{Candidate, Limits, Search, data_degree};
 use shardwright_targets::{Target, torch};
 
 use crate::hints::{BoundHints, Resolved};
+use crate::meshes::Freedom;
 use crate::pins::{base_pins, zero_stage_of};
 use crate::request::Request;
 use crate::task::Task;
 
-pub(crate) enum Built {
+enum Built {
     Model(Decoder),
     /// A graph of the user's own, with its pins.
     Own(Graph, Vec<Pin>),
@@ -20,11 +21,19 @@ pub(crate) enum Built {
 
 /// One graph to search. Training has one for each number of micro-batches.
 pub(crate) struct Round {
-    pub(crate) built: Built,
+    built: Built,
     pub(crate) task: Task,
 }
 
 impl Round {
+    pub(crate) fn of_model(decoder: Decoder, task: Task) -> Self {
+        Self { task: task.labelled_by(&decoder), built: Built::Model(decoder) }
+    }
+
+    pub(crate) fn of_graph(graph: Graph, pins: Vec<Pin>, task: Task) -> Self {
+        Self { built: Built::Own(graph, pins), task }
+    }
+
     pub(crate) fn graph(&self) -> &Graph {
         match &self.built {
             Built::Model(decoder) => decoder.graph(),
@@ -47,6 +56,8 @@ impl Round {
 /// Turns the request into one round's candidates.
 pub(crate) struct Planner<'a> {
     pub(crate) round: &'a Round,
+    /// Whether no round has fewer micro-batches.
+    pub(crate) is_first_round: bool,
     pub(crate) hints: &'a BoundHints<'a>,
     pub(crate) request: &'a Request,
 }
@@ -65,88 +76,79 @@ impl<'a> Planner<'a> {
         limits
     }
 
-    fn mesh_choice<'c>(&'c self, recipe: Option<Recipe>, cluster: &'c Cluster) -> MeshChoice<'c> {
-        let Request { train, hints, target, .. } = self.request;
-        let family = match recipe {
-            Some(Recipe::Ddp | Recipe::Fsdp) => MeshFamily::DataParallel,
-            Some(Recipe::Tp) => MeshFamily::TensorParallel,
-            Some(_) => MeshFamily::DataOverTensor,
-            None if *target == Target::Torch => MeshFamily::FixedRoles,
-            None => MeshFamily::Free,
-        };
-        MeshChoice { cluster, family, trains: train.is_some(), zero: self.request.zero(), has_hints: !hints.is_empty() }
-    }
-
-    /// The user's mesh, or else those that suit a recipe or none.
-    fn meshes(&self, recipe: Option<Recipe>) -> Result<Vec<Mesh>, Error> {
-        match &self.request.mesh {
-            Some(mesh) => Ok(vec![mesh.clone()]),
-            None => Ok(self.mesh_choice(recipe, &self.round.task.cluster).meshes()?),
-        }
-    }
-
     fn recipe(&self, recipe: Option<Recipe>) -> Option<(&'a Decoder, Recipe)> {
         if let Built::Model(decoder) = &self.round.built { recipe.map(|recipe| (decoder, recipe)) } else { None }
     }
 
-    /// A recipe alone, on each mesh that suits it.
+    /// A recipe alone, on each mesh that suits it. A graph's own pins still hold, and so does the size of a micro-batch.
     pub(crate) fn of_recipe(&self, recipe: Recipe) -> Result<Vec<Candidate>, Error> {
         let of_model = self.recipe(Some(recipe)).ok_or_else(|| Error::bad("only a model has recipes"))?;
-        let zero = self.request.train.is_some().then(|| zero_stage_of(recipe));
-        self.meshes(Some(recipe))?.into_iter().map(|mesh| self.by_hand(Some(of_model), zero.as_ref(), mesh)).collect()
-    }
-
-    /// A ZeRO stage alone, on each of the usual meshes.
-    pub(crate) fn of_zero_stage(&self, stage: u8) -> Result<Vec<Candidate>, Error> {
-        let zero = ZeroStage::new(stage);
-        self.meshes(None)?.into_iter().map(|mesh| self.by_hand(None, Some(&zero), mesh)).collect()
-    }
-
-    /// A mesh under a recipe and a stage, whatever the user asked for. A graph's own pins still hold.
-    fn by_hand(
-        &self,
-        recipe: Option<(&Decoder, Recipe)>,
-        zero: Option<&ZeroStage>,
-        mesh: Mesh,
-    ) -> Result<Candidate, Error> {
-        let mut candidate = Candidate::new(mesh);
-        let base = base_pins(self.round.graph(), recipe, zero, &candidate.mesh, self.round.task.target)?;
-        candidate.pins = [&base, self.round.pins()].concat();
-        candidate.zero = zero.map(|zero| zero.on(&candidate.mesh)).transpose()?;
-        Ok(candidate)
+        // The recipe that the user follows is priced at the user's own stage.
+        let own_stage = self.round.task.zero().filter(|_| self.request.recipe == Some(recipe)).cloned();
+        let zero = self.request.train.is_some().then(|| own_stage.unwrap_or(zero_stage_of(recipe)));
+        let mut candidates = Vec::new();
+        for mesh in self.recipe_meshes(recipe)? {
+            let micro_batch = self.request.micro_batch().map(|sequences| sequences.saturating_mul(data_degree(&mesh)));
+            if micro_batch.is_some() && micro_batch != self.round.task.workload.batch_of_one_run() {
+                continue;
+            }
+            let mut candidate = Candidate::new(mesh);
+            let mesh = &candidate.mesh;
+            candidate.pins =
+                base_pins(self.round.graph(), Some(of_model), zero.as_ref(), mesh, self.round.task.target)?;
+            candidate.zero = zero.as_ref().map(|zero| zero.on(mesh)).transpose()?;
+            candidate.roles = self.recipe_roles(recipe, mesh);
+            candidates.push(candidate);
+        }
+        Ok(candidates)
     }
 
     pub(crate) fn resolve(&self, mesh: &Mesh) -> Result<Resolved<'a>, Error> {
-        let (recipe, zero) = (self.recipe(self.request.recipe), self.round.task.zero());
-        self.hints.resolve(mesh, base_pins(self.round.graph(), recipe, zero, mesh, self.round.task.target)?)
+        let recipe = self.recipe(self.request.recipe);
+        let task = &self.round.task;
+        self.hints.resolve(mesh, base_pins(self.round.graph(), recipe, task.zero(), mesh, task.target)?)
     }
 
     /// The user's recipe and hints, on each mesh to search.
-    pub(crate) fn resolved(&self, cluster: &Cluster) -> Result<Vec<Resolved<'a>>, Error> {
-        if let Some(mesh) = &self.request.mesh {
-            return Ok(vec![self.resolve(mesh)?]);
+    pub(crate) fn resolved(&self, cluster: &Cluster, freedom: Freedom) -> Result<Vec<Resolved<'a>>, Error> {
+        let meshes = self.requested_meshes(cluster, freedom)?;
+        if let Some(first) = meshes.first().filter(|_| self.request.mesh.is_none()) {
+            self.hints.check_axes_are_searched(first)?;
         }
-        let meshes = self.mesh_choice(self.request.recipe, cluster).meshes_with_axes(&self.hints.axes())?;
-        self.hints.check_axes_are_searched(&meshes[0])?;
         meshes.iter().map(|mesh| self.resolve(mesh)).collect()
     }
 
     /// `keep` picks among the hints, by their place.
-    pub(crate) fn candidate(&self, resolved: &Resolved<'_>, keep: impl Fn(usize) -> bool) -> Result<Candidate, Error> {
-        self.round.task.candidate(resolved.mesh(), [&resolved.pins(keep), self.round.pins()].concat())
+    pub(crate) fn candidate(
+        &self,
+        resolved: &Resolved<'_>,
+        freedom: Freedom,
+        keep: impl Fn(usize) -> bool,
+    ) -> Result<Candidate, Error> {
+        let mut candidate =
+            self.round.task.candidate(resolved.mesh(), [&resolved.pins(keep), self.round.pins()].concat())?;
+        candidate.roles = self.requested_roles(resolved.mesh(), freedom);
+        candidate.sequence_parallel = self.request.degrees.sequence_parallel;
+        Ok(candidate)
     }
 
     pub(crate) fn candidates(
         &self,
         resolved: &[Resolved<'_>],
+        freedom: Freedom,
         keep: impl Fn(usize) -> bool,
     ) -> Result<Vec<Candidate>, Error> {
-        let candidates =
-            resolved.iter().map(|resolved| self.candidate(resolved, &keep)).collect::<Result<Vec<_>, _>>()?;
+        let candidates = resolved.iter().map(|resolved| self.candidate(resolved, freedom, &keep));
+        let candidates = candidates.collect::<Result<Vec<_>, _>>()?;
         let task = &self.round.task;
         Ok(match task.micro_batches().filter(|_| task.target == Target::Torch) {
             Some(count) => candidates.into_iter().flat_map(|one| torch::at_each_zero_stage(one, count)).collect(),
             None => candidates,
         })
+    }
+
+    /// What the user has asked for, with every hint.
+    pub(crate) fn requested(&self, cluster: &Cluster, freedom: Freedom) -> Result<Vec<Candidate>, Error> {
+        self.candidates(&self.resolved(cluster, freedom)?, freedom, |_| true)
     }
 }

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use shardwright_base::Error;
 use shardwright_models::Recipe;
-use shardwright_search::{Candidate, Chosen, Found, PricedRecipe, Rounds, Scope, Search};
+use shardwright_search::{Candidate, Chosen, Found, Parallelism, PricedRecipe, Rounds, Scope, Search};
 
 use crate::advice;
 use crate::hints::BoundHints;
-use crate::planned::{Planned, RecipeReport, SearchResult};
-use crate::request::Request;
+use crate::meshes::Freedom;
+use crate::planned::{Planned, RecipeReport, Roles, SearchResult};
+use crate::request::{Campaign, Request};
 use crate::round::{Planner, Round};
 
 type Lazy<T> = OnceLock<Result<T, Error>>;
@@ -34,14 +35,31 @@ impl<'a> LazyRounds<'a> {
             Ok((hints, search.interruptible(self.request.effort.interrupt.clone())))
         };
         let (hints, search) = self.searches[index].get_or_init(start).as_ref().map_err(Clone::clone)?;
-        Ok((Planner { round, hints, request: self.request }, search))
+        Ok((Planner { round, is_first_round: index == 0, hints, request: self.request }, search))
+    }
+
+    /// Fails unless some mesh has as many replicas as a given size of micro-batch calls for.
+    fn check_micro_batch(&self) -> Result<(), Error> {
+        let Some(sequences) = self.request.micro_batch() else { return Ok(()) };
+        for round in 0..self.counts.len() {
+            if !self.get(round)?.0.requested_meshes(&self.request.cluster, Freedom::Roles)?.is_empty() {
+                return Ok(());
+            }
+        }
+        let batch = self.get(0)?.0.round.task.workload.batch_of_one_run().unwrap_or(1) * self.counts[0];
+        let cause =
+            format!("--micro-batch {sequences} x dp x --accumulate is not the batch of {batch} on any mesh here");
+        Err(Error::bad(cause).help("drop --micro-batch to have it searched"))
     }
 
     fn choose(&self) -> Result<Option<Chosen>, Error> {
         let effort = &self.request.effort;
         let deadline = effort.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         let progress = |done, total| effort.progress.report(done, total);
-        let mut limits = self.get(0)?.0.limits();
+        let (planner, _) = self.get(0)?;
+        planner.check_degrees()?;
+        self.check_micro_batch()?;
+        let mut limits = planner.limits();
         limits.deadline = deadline;
         limits.progress = Some(&progress);
         shardwright_search::choose(self, &limits)
@@ -53,12 +71,22 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
         self.counts.len()
     }
 
+    fn fixes_micro_batches(&self) -> bool {
+        self.request.micro_batch().is_some()
+    }
+
+    fn searches_meshes(&self) -> bool {
+        self.request.mesh.is_none()
+    }
+
     fn recipes(&self) -> usize {
         Recipe::ALL.len()
     }
 
     fn is_unconstrained(&self) -> bool {
-        self.request.hints.is_empty() && self.request.recipe.is_none() && self.request.zero().is_none()
+        let request = self.request;
+        let names_roles = request.mesh.is_some() && self.get(0).is_ok_and(|(planner, _)| planner.assumes_roles());
+        request.leaves_the_plan_open() && !names_roles
     }
 
     fn search(&self, round: usize) -> Result<&Search<'a>, Error> {
@@ -67,9 +95,11 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
 
     fn candidates(&self, round: usize, scope: Scope) -> Result<Vec<Candidate>, Error> {
         let (planner, _) = self.get(round)?;
+        let cluster = &planner.round.task.cluster;
         match scope {
-            Scope::Requested => planner.candidates(&planner.resolved(&planner.round.task.cluster)?, |_| true),
-            Scope::ZeroStage(stage) => planner.of_zero_stage(stage),
+            Scope::Requested => planner.requested(cluster, Freedom::Roles),
+            Scope::WithoutRoles if planner.assumes_roles() => planner.requested(cluster, Freedom::AnyAxisAnything),
+            Scope::WithoutRoles => Ok(Vec::new()),
             Scope::Recipe(recipe) => planner.of_recipe(Recipe::ALL[recipe]),
         }
     }
@@ -91,17 +121,24 @@ pub(crate) fn plan(
     if request.effort.is_interrupted() {
         return Err(Error::failed("the search was interrupted"));
     }
-    let Some(Chosen { best, recipes }) = chosen? else { return Err(advice::no_plan(request, counts, make)) };
+    let Some(Chosen { mut best, roles: best_roles, recipes }) = chosen? else {
+        return Err(advice::no_plan(request, counts, make));
+    };
     let recipes = recipes.into_iter().map(|priced| recipe_report(&priced, &best)).collect();
 
     let count = best.plan.training.map_or(1, |training| training.accumulation);
     let made = counts.iter().position(|&other| other == count).and_then(|index| rounds[index].take());
     let round = made.unwrap_or_else(|| make(count))?;
     let hints = BoundHints::new(&request.hints, round.graph())?;
-    let planner = Planner { round: &round, hints: &hints, request };
+    let planner = Planner { round: &round, is_first_round: true, hints: &hints, request };
+    if request.mesh.is_none() && request.leaves_the_plan_open() && planner.assumes_roles() && best_roles.is_empty() {
+        name_axes_by_their_work(&mut best, &round);
+    }
     let resolved = planner.resolve(best.program.mesh())?;
     resolved.check(&best.plan)?;
-    let pins = planner.candidate(&resolved, |_| true)?.pins;
+    planner.check_degrees_of(&best.plan)?;
+    let pins = planner.candidate(&resolved, Freedom::Roles, |_| true)?.pins;
+    let roles = Roles { axes: best_roles, sequence_parallel: request.degrees.sequence_parallel };
     let result = SearchResult {
         objective: best.objective,
         step_seconds: best.step_seconds,
@@ -114,7 +151,24 @@ pub(crate) fn plan(
         outcomes: resolved.outcomes(),
     };
     let (graph, task) = round.into_parts();
-    Ok(Planned { graph, task, pins, plan: best.plan, program: best.program, result })
+    Ok(Planned {
+        graph,
+        task,
+        pins,
+        roles,
+        plan: best.plan,
+        program: best.program,
+        result,
+        campaign: Campaign::default(),
+    })
+}
+
+/// Axes that were free to do anything were named before it was known what they would do.
+fn name_axes_by_their_work(found: &mut Found, round: &Round) {
+    if let Some(mesh) = Parallelism::of(round.graph(), &found.plan, &round.task.inputs).named(found.program.mesh()) {
+        found.program.rename_axes(&mesh);
+        found.plan.stages[0].mesh = mesh;
+    }
 }
 
 fn recipe_report(PricedRecipe { recipe, found, fits }: &PricedRecipe, best: &Found) -> RecipeReport {

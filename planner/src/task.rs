@@ -5,7 +5,8 @@ use std::sync::Arc;
 use shardwright_base::Error;
 use shardwright_comm::Cluster;
 use shardwright_ir::{Graph, Mesh, Phase, Pin, Training};
-use shardwright_search::{Candidate, Limits, Search, TrainOptions, ZeroStage};
+use shardwright_models::Decoder;
+use shardwright_search::{Candidate, LabelledInputs, Limits, Search, TrainOptions, ZeroStage};
 use shardwright_targets::Target;
 use shardwright_targets::torch::Sites;
 
@@ -13,7 +14,7 @@ use crate::pins::zero_stage_of;
 use crate::request::Request;
 use crate::workload::Workload;
 
-/// What one graph is planned for. A plan file stores all of it.
+/// What one graph is planned for. A plan file stores it.
 #[derive(Clone, Debug)]
 pub struct Task {
     /// The model's name.
@@ -34,6 +35,8 @@ pub struct Task {
     pub train: Option<TrainOptions>,
     /// The engine that is to carry the plan out.
     pub target: Target,
+    /// The inputs that have the batch and the sequence. They follow from the model, and are not stored.
+    pub inputs: LabelledInputs,
 }
 
 impl Task {
@@ -48,11 +51,20 @@ impl Task {
             workload,
             phases,
             cluster: request.cluster.clone(),
-            memory: request.memory.unwrap_or(request.cluster.memory()),
+            memory: request.memory.unwrap_or(request.usable_memory(&request.cluster)),
             param_memory: request.param_memory,
             train,
             target: request.target,
+            inputs: LabelledInputs::default(),
         }
+    }
+
+    /// The same task, for this graph of a model.
+    #[must_use]
+    pub fn labelled_by(self, decoder: &Decoder) -> Self {
+        let inputs =
+            LabelledInputs { batch: decoder.batch_inputs().to_vec(), sequence: decoder.sequence_inputs().to_vec() };
+        Self { inputs, ..self }
     }
 
     /// The sizes and the type that a model was planned for, as one line.
@@ -69,6 +81,7 @@ impl Task {
             }
             None => Search::new(graph, cluster, &self.phases),
         };
+        let search = search.labelled(self.inputs.clone());
         if self.target != Target::Torch {
             return Ok(search);
         }

@@ -164,7 +164,7 @@ impl TrainingSizes {
         ensure!(
             request.sizes.max_new_tokens.is_none(),
             "--max-new-tokens conflicts with --train";
-            "a training step decodes nothing"
+            "drop --max-new-tokens: a training step decodes nothing"
         );
         ensure!((1..=MAX_BATCH).contains(&batch), "the batch is {batch}, but must be from 1 to {MAX_BATCH}");
         let seq = dims.get("tokens").unwrap_or(DEFAULT_SEQ.min(model.max_positions()));

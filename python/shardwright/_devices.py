@@ -15,15 +15,12 @@ from ._errors import refusal
 if TYPE_CHECKING:
     import torch
 
-# As for the command's own ranks, the driver and NCCL get this much of a GPU, but never over an eighth.
-_RESERVE = 6 << 30
-
 
 @dataclass
 class LocalGpus:
     name: str
     count: int
-    usable_bytes: int
+    total_bytes: int
 
 
 def processes() -> int | None:
@@ -48,7 +45,7 @@ def local_gpus() -> LocalGpus | None:
         warnings.warn(f"this host has {ranks} processes and GPUs for {count}, so the plan is for CPUs", stacklevel=3)
         return None
     first = torch.cuda.get_device_properties(0)
-    return LocalGpus(first.name, ranks, first.total_memory - min(_RESERVE, first.total_memory // 8))
+    return LocalGpus(first.name, ranks, first.total_memory)
 
 
 def device_type_for(model: torch.nn.Module, is_planned_for_cpu: bool, asked: str | None) -> str:

@@ -43,6 +43,11 @@ class Plan:
         return {axis["name"]: axis["size"] for axis in self._report["mesh"]}
 
     @property
+    def degrees(self) -> dict[str, int]:
+        """`dp`, `cp`, `tp`, `ep` and `pp`, by what the axes really do."""
+        return dict(self._report["degrees"])
+
+    @property
     def step_seconds(self) -> float:
         """The predicted time of a step."""
         return float(self._report["step_seconds"])

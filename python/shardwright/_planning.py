@@ -27,6 +27,10 @@ def plan(
     ranks: int | None = None,
     cluster: str | os.PathLike[str] | None = None,
     mesh: str | Mapping[str, int] | None = None,
+    dp: int | None = None,
+    cp: int | None = None,
+    tp: int | None = None,
+    sequence_parallel: bool | None = None,
     batch: int | None = None,
     seq: int | None = None,
     max_new_tokens: int | None = None,
@@ -38,6 +42,7 @@ def plan(
     zero: int | str | None = None,
     recompute: Literal["none", "selective", "full", "auto"] | None = None,
     accumulate: int | None = None,
+    micro_batch: int | None = None,
     optimizer: Literal["adamw", "sgd"] | None = None,
     recipe: Literal["ddp", "fsdp", "tp", "fsdp+tp"] | None = None,
     hints: str | os.PathLike[str] | None = None,
@@ -45,6 +50,8 @@ def plan(
     marks: Mapping[str, str | tuple[Any, ...]] | None = None,
     time_limit: float | None = None,
     target: Literal["torch", "native"] | None = None,
+    tokens: float | str | None = None,
+    price: float | None = None,
 ) -> Plan:
     """Finds the fastest plan. It reads no weights and needs no GPU, releases the GIL, and obeys Ctrl-C.
 
@@ -64,9 +71,10 @@ def plan(
     gpus = local_gpus() if ranks is None and cluster is None else None
     if ranks is None and cluster is None and mesh is None:
         ranks = processes()
-    if described.summed_loss and accumulate not in (None, 1):
-        raise refusal(f"{described.summed_loss}, so micro-batches would change it", "drop accumulate, or take the mean")
-    if train and described.mixes_samples and accumulate is None:
+    if described.summed_loss and (accumulate not in (None, 1) or micro_batch is not None):
+        keyword = "accumulate" if micro_batch is None else "micro_batch"
+        raise refusal(f"{described.summed_loss}, so micro-batches would change it", f"drop {keyword}, or take the mean")
+    if train and described.mixes_samples and accumulate is None and micro_batch is None:
         accumulate = 1
     if isinstance(mesh, Mapping):
         mesh = ",".join(f"{axis}={size}" for axis, size in mesh.items())
@@ -74,6 +82,10 @@ def plan(
         "ranks": ranks,
         "cluster": cluster,
         "mesh": mesh,
+        "dp": dp,
+        "cp": cp,
+        "tp": tp,
+        "sequence-parallel": sequence_parallel,
         "batch": batch,
         "seq": seq,
         "max-new-tokens": max_new_tokens,
@@ -83,11 +95,14 @@ def plan(
         "zero": zero,
         "recompute": recompute,
         "accumulate": accumulate,
+        "micro-batch": micro_batch,
         "optimizer": optimizer,
         "recipe": recipe,
         "hints": hints,
         "time-limit": time_limit,
         "target": target,
+        "tokens": tokens,
+        "price": price,
     }
     flags = [f"--{flag}={_text(value)}" for flag, value in options.items() if value is not None]
     for flag, pairs in (("dim", dims), ("style", styles), ("mark", marks)):

@@ -117,7 +117,7 @@ impl Planned {
 struct LocalGpus {
     name: String,
     count: usize,
-    usable_bytes: u64,
+    total_bytes: u64,
 }
 
 /// Plans the model of this name, or of this description, under the flags of `shardwright plan`. With no cluster among
@@ -147,11 +147,11 @@ fn plan(
         if options.cluster.is_none() {
             let ranks = options.mesh.as_ref().map(|mesh| mesh.ranks()).or(options.ranks);
             options.cluster = Some(match gpus {
-                Some(LocalGpus { name, count, usable_bytes }) => {
+                Some(LocalGpus { name, count, total_bytes }) => {
                     // The flag counts CPU ranks, and conflicts with any other cluster.
                     options.ranks = None;
                     let ranks = ranks.unwrap_or(count);
-                    shardwright::these_gpus(&name, ranks, count.min(ranks), usable_bytes)?
+                    shardwright::these_gpus(&name, ranks, count.min(ranks), total_bytes)?
                 }
                 None => {
                     let cores = || std::thread::available_parallelism().map_or(1, usize::from);

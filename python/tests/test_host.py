@@ -100,7 +100,7 @@ def test_outside_a_job_every_gpu_is_planned_for(host, monkeypatch):
     monkeypatch.delenv("WORLD_SIZE")
     monkeypatch.delenv("LOCAL_WORLD_SIZE")
     assert planned_for(shardwright.plan("llama-3.1-8b")) == "4 x A100-SXM4-40GB"
-    with pytest.raises(shardwright.NoFitError, match="35.0 GiB"):
+    with pytest.raises(shardwright.NoFitError, match="33.5 GiB"):
         shardwright.plan("llama-3.1-70b", mesh="tp=2")
 
 

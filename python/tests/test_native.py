@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import shardwright
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -147,3 +148,13 @@ def test_the_line_that_converts_a_table_keeps_its_text(command, tmp_path):
     subprocess.run(shlex.quote(sys.executable) + line.replace("FILE", "a.csv"), shell=True, check=True, cwd=tmp_path)
     records = [json.loads(line) for line in (tmp_path / "data.jsonl").read_text().splitlines()]
     assert records == [{"prompt": "one, two", "completion": "007"}, {"prompt": "None", "completion": "a\nb"}]
+
+
+def test_degrees_and_a_whole_run_are_keywords():
+    sizes = {"train": True, "cluster": "h100:8", "batch": 16, "seq": 512}
+    plan = shardwright.plan("llama-3.2-1b", **sizes, tp=2, micro_batch=2, tokens=1e9, price=2.5)
+    assert plan.degrees == {"dp": 4, "cp": 1, "tp": 2, "ep": 1, "pp": 1}
+    assert (plan.report["micro_batch"], plan.report["training"]["accumulation"]) == (2, 2)
+    assert plan.report["cost"] == pytest.approx(plan.report["days"] * 24 * 8 * 2.5)
+    native = shardwright.plan("llama-3.2-1b", **sizes, dp=2, cp=2, sequence_parallel=False, target="native")
+    assert [native.degrees[name] for name in ("dp", "cp", "tp")] == [2, 2, 2]

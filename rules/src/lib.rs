@@ -21,8 +21,16 @@
 
 mod choice;
 mod demand;
+mod labels;
 mod memo;
+mod roles;
 mod strategy;
 
 pub use memo::Rules;
 pub use strategy::Strategy;
+// What the search builds on. These are no promise to other crates.
+#[doc(hidden)]
+pub use {
+    labels::{Label, Labels},
+    roles::{AxisRole, Roles},
+};

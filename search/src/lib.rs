@@ -25,15 +25,21 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod budget;
-mod incumbents;
+mod choice;
+mod degrees;
+mod fit;
+mod fold;
+mod index;
+mod jobs;
 mod meshes;
 mod outer;
+mod parallelism;
+mod preference;
+mod regularity;
 mod request;
 mod restriction;
 mod search;
 mod space;
-mod step_budget;
 mod training;
 
 pub use meshes::meshes;
@@ -45,7 +51,12 @@ pub use training::{TrainOptions, ZeroStage};
 // What the planner and the targets build on. These are no promise to other crates.
 #[doc(hidden)]
 pub use {
+    choice::{Chosen, PricedRecipe, Rounds, Scope, choose},
+    degrees::{FixedDegrees, RoleMeshes, data_degree, role_of},
     meshes::{MeshChoice, MeshFamily},
-    outer::{Chosen, PricedRecipe, Rounds, Scope, choose},
+    parallelism::Parallelism,
+    regularity::zero_stages,
     restriction::{Passage, Restriction},
+    search::LabelledInputs,
+    shardwright_rules::AxisRole,
 };

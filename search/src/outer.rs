@@ -1,230 +1,390 @@
-//! The outer loop: a branch and bound over numbers of micro-batches and meshes, and the final choice of plan.
+//! The outer branch and bound, over meshes and numbers of micro-batches. It always works on what has the lowest bound.
 //!
-//! A round is one graph: training has one for each number of micro-batches, and inference has just one. The plan that is
-//! returned, and its lower bound, are settled here and nowhere above.
+//! A *round* is one graph: training has one for each number of micro-batches, and inference has just one. More micro-batches
+//! only save activations, so a mesh goes on to the next round only if it could win with those left out.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::sync::Mutex;
 
-use shardwright_base::{Error, deadline};
-use shardwright_ir::Mesh;
+use hashbrown::HashSet;
+use shardwright_base::deadline;
+use shardwright_base::parallel::{self, lock};
+use shardwright_ir::{Error, Mesh};
 
-use crate::incumbents::{Incumbents, OpenJobs};
+use crate::fit::{Budgets, Finalist, Fit, ROUNDING, Turn};
+use crate::jobs::Job;
 use crate::{Candidate, Found, Limits, Search};
 
-/// More micro-batches are not tried on a mesh where they could gain less than this share of the objective.
+/// So many jobs take a turn at once. The number is fixed, so that the result does not depend on the threads.
+const WAVE: usize = 4;
+/// A job's turn lasts until its bound is this share above that of the best job that waits.
+const PATIENCE: f64 = 0.01;
+/// More micro-batches are not tried on a mesh where they could gain less than this share of the step.
 const LEAST_GAIN: f64 = 1e-3;
+/// A regular plan is preferred to one that is at most this share faster.
+pub(crate) const REGULAR_MARGIN: f64 = 5e-3;
 
-/// Above this share of background work in the objective, compute overlaps too little for the objective to be trusted.
-const MOST_NON_OVERLAPPED: f64 = 0.15;
-
-/// The plans that one branch and bound is over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// Those that meet the user's recipe, hints and ZeRO stage.
-    Requested,
-    /// Those with this ZeRO stage for every weight.
-    ZeroStage(u8),
-    /// Those of the recipe with this number.
-    Recipe(usize),
-}
-
-/// The rounds of one request, by their number. A round need not be built until it is asked for.
-pub trait Rounds<'a>: Sync {
-    /// How many there are. Each has more micro-batches than the one before.
+/// The graphs that one branch and bound is over, each with more micro-batches than the one before.
+pub(crate) trait RoundSource<'a>: Sync {
     fn count(&self) -> usize;
 
-    /// How many recipes are priced beside the search.
-    fn recipes(&self) -> usize;
+    /// Whether each mesh belongs to one round alone, so that all rounds are searched from the start.
+    fn has_meshes_of_one_round(&self) -> bool {
+        false
+    }
 
-    /// Whether the user has left the plan open, so that a plan of any scope may be returned.
-    fn is_unconstrained(&self) -> bool;
-
-    /// A round's search.
-    fn search(&self, round: usize) -> Result<&Search<'a>, Error>;
+    /// A round's search, or none if it cannot be made.
+    fn search(&self, round: usize) -> Option<&Search<'a>>;
 
     /// A round's meshes, each with its pins.
-    fn candidates(&self, round: usize, scope: Scope) -> Result<Vec<Candidate>, Error>;
-
-    /// The error for the user, when the requested pins contradict each other in the first round.
-    fn explain(&self, conflict: Error) -> Error;
+    fn candidates(&self, round: usize) -> Vec<Candidate>;
 }
 
-/// A recipe's best plan within the budgets, or else beyond them.
-#[derive(Debug)]
-pub struct PricedRecipe {
-    /// Its number.
-    pub recipe: usize,
-    /// The plan.
-    pub found: Found,
-    /// Whether that fits.
-    pub fits: bool,
+pub(crate) struct OneRound<'r, 'a> {
+    pub(crate) search: &'r Search<'a>,
+    pub(crate) candidates: &'r [Candidate],
 }
 
-/// What the outer loop settles on.
-#[derive(Debug)]
-pub struct Chosen {
-    /// The fastest plan.
-    pub best: Found,
-    /// Each recipe that the meshes have the axes for.
-    pub recipes: Vec<PricedRecipe>,
+impl<'a> RoundSource<'a> for OneRound<'_, 'a> {
+    fn count(&self) -> usize {
+        1
+    }
+
+    fn search(&self, _: usize) -> Option<&Search<'a>> {
+        Some(self.search)
+    }
+
+    fn candidates(&self, _: usize) -> Vec<Candidate> {
+        self.candidates.to_vec()
+    }
 }
 
-/// The fastest plan of any round, or none if nothing fits.
-pub fn choose<'a>(rounds: &dyn Rounds<'a>, limits: &Limits<'_>) -> Result<Option<Chosen>, Error> {
-    let requested = OuterLoop { rounds, limits: *limits };
-    let silent = OuterLoop { rounds, limits: Limits { progress: None, ..*limits } };
-    // A helper prices one recipe after another beside the search, which joins in once it is done.
-    let recipes: Vec<OnceLock<Option<PricedRecipe>>> = (0..rounds.recipes()).map(|_| OnceLock::new()).collect();
-    let next_recipe = AtomicUsize::new(0);
-    let price_recipes = || loop {
-        let recipe = next_recipe.fetch_add(1, Ordering::Relaxed);
-        let Some(price) = recipes.get(recipe) else { break };
-        price.get_or_init(|| silent.price(recipe));
-    };
-    let (searched, mut alternatives) = thread::scope(|scope| {
-        if limits.threads != Some(1) {
-            // A thread that cannot start leaves its work to this one.
-            let _ = thread::Builder::new().spawn_scoped(scope, price_recipes);
-        }
-        let searched = requested.branch_and_bound(Scope::Requested);
-        let mut alternatives = Vec::new();
-        match &searched {
-            Ok(Some(found)) if rounds.is_unconstrained() => alternatives = silent.at_fixed_zero_stages(found),
-            Ok(Some(_)) => {}
-            // Without a plan, nobody reads the recipes' prices.
-            Ok(None) | Err(_) => next_recipe.store(recipes.len(), Ordering::Relaxed),
-        }
-        price_recipes();
-        (searched, alternatives)
-    });
-    let Some(mut best) = searched? else { return Ok(None) };
-    let recipes: Vec<PricedRecipe> = recipes.into_iter().filter_map(|price| price.into_inner().flatten()).collect();
+/// A job of one round.
+pub(crate) struct Task<'r, 'a> {
+    pub(crate) round: usize,
+    pub(crate) search: &'r Search<'a>,
+    pub(crate) job: Job,
+    /// Whether its mesh may go on to the next round.
+    has_successor: bool,
+    state: State<'a>,
+    /// The least seconds of its ops alone, once it has been started. With tied axes, no other bound holds for all its plans.
+    pub(crate) compute_bound: f64,
+}
 
-    // A search that is cut short or bounded may miss a plan that a recipe finds. But recipes are priced without the
-    // hints and the ZeRO stage, so that they show what those gain or cost, and may well break them.
-    let is_eligible = |priced: &&PricedRecipe| priced.fits && rounds.is_unconstrained();
-    let may_win = |found: &&Found| found.step_seconds < best.step_seconds;
-    alternatives.extend(recipes.iter().filter(is_eligible).map(|priced| &priced.found).filter(may_win).cloned());
-    for found in alternatives {
-        if found.step_seconds < best.step_seconds * (1.0 - 1e-9) {
-            best = Found { lower_bound: best.lower_bound.min(found.objective), timed_out: best.timed_out, ..found };
+enum State<'a> {
+    /// It has not been started, and none of its plans takes less than this.
+    Waiting(f64),
+    Open(Box<Fit<'a>>),
+    /// Its bound is too high for any of its plans to matter.
+    Closed(f64),
+    /// Its pins cannot be met.
+    Conflict(Error),
+}
+
+/// A mesh that has yet to go on to this round.
+struct Successor {
+    round: usize,
+    mesh: Mesh,
+    bound: f64,
+}
+
+pub(crate) struct Outer<'r, 'a> {
+    source: &'r dyn RoundSource<'a>,
+    pub(crate) limits: Limits<'r>,
+    pub(crate) budgets: Budgets,
+    pub(crate) tasks: Vec<Task<'r, 'a>>,
+    /// The candidates of each round that has been reached.
+    candidates: Vec<Vec<Candidate>>,
+    successors: Vec<Successor>,
+    reached: HashSet<(usize, Mesh)>,
+    is_untied: bool,
+    to_beat: f64,
+    /// The best plans, each with the position of its task.
+    pub(crate) finalists: Vec<(usize, Finalist)>,
+    pub(crate) timed_out: bool,
+}
+
+impl<'a> Task<'_, 'a> {
+    pub(crate) fn fit(&self) -> Option<&Fit<'a>> {
+        if let State::Open(fit) = &self.state { Some(fit) } else { None }
+    }
+
+    pub(crate) fn bound(&self) -> f64 {
+        match &self.state {
+            State::Waiting(bound) | State::Closed(bound) => *bound,
+            State::Open(fit) => fit.bound(),
+            State::Conflict(_) => f64::INFINITY,
         }
     }
-    Ok(Some(Chosen { best, recipes }))
+
+    /// Its bound, if more work on it could beat the incumbent.
+    fn promise(&self, incumbent: f64) -> Option<f64> {
+        match &self.state {
+            State::Waiting(bound) => (*bound < incumbent).then_some(*bound),
+            State::Open(fit) => fit.promise(incumbent),
+            State::Closed(_) | State::Conflict(_) => None,
+        }
+    }
+
+    fn take_turn(&mut self, budgets: Budgets, turn: Turn) -> Result<Option<Finalist>, Error> {
+        self.search.check_not_interrupted()?;
+        if matches!(self.state, State::Waiting(_)) {
+            self.state = self
+                .search
+                .open(&self.job, budgets, self.has_successor)
+                .map_or_else(State::Conflict, |fit| State::Open(Box::new(fit)));
+        }
+        let State::Open(fit) = &mut self.state else { return Ok(None) };
+        self.compute_bound = fit.space.compute_bound();
+        let space = fit.space.clone();
+        fit.advance(turn, &|chain| self.search.lower(&space, &self.job, chain))
+    }
 }
 
-struct OuterLoop<'r, 'a> {
-    rounds: &'r dyn Rounds<'a>,
-    limits: Limits<'r>,
-}
+impl<'r, 'a> Outer<'r, 'a> {
+    /// Searches until no task could beat the best plan. Fails if no candidate's pins can be met.
+    pub(crate) fn run(source: &'r dyn RoundSource<'a>, limits: &Limits<'r>) -> Result<Self, Error> {
+        Self::run_below(source, limits, f64::INFINITY)
+    }
 
-/// A round whose meshes have had their relaxations solved.
-struct OpenRound {
-    round: usize,
-    jobs: OpenJobs,
-}
+    /// As [`run`](Self::run), for a plan that takes less than so many seconds.
+    pub(crate) fn run_below(source: &'r dyn RoundSource<'a>, limits: &Limits<'r>, to_beat: f64) -> Result<Self, Error> {
+        let tied = Self::run_with(source, limits, to_beat, false)?;
+        let Some(conflict) = tied.conflict() else { return Ok(tied) };
+        // No way to tie the axes meets the pins, so it is worth the larger tables.
+        let untied =
+            tied.tasks.iter().any(|task| task.job.is_tied()).then(|| Self::run_with(source, limits, to_beat, true));
+        untied.transpose()?.filter(|untied| untied.conflict().is_none()).ok_or(conflict)
+    }
 
-/// What a mesh's objective is at least in any later round, with the gain that would make one worth opening.
-struct Floor {
-    mesh: Mesh,
-    objective: f64,
-}
+    fn run_with(
+        source: &'r dyn RoundSource<'a>,
+        limits: &Limits<'r>,
+        to_beat: f64,
+        is_untied: bool,
+    ) -> Result<Self, Error> {
+        let search = source.search(0).ok_or_else(|| Error::new("there is no graph to search"))?;
+        let mut outer = Self {
+            source,
+            limits: *limits,
+            budgets: search.budgets(limits),
+            tasks: Vec::new(),
+            candidates: Vec::new(),
+            successors: Vec::new(),
+            reached: HashSet::new(),
+            is_untied,
+            to_beat,
+            finalists: Vec::new(),
+            timed_out: false,
+        };
+        for round in 0..if source.has_meshes_of_one_round() { source.count() } else { 1 } {
+            let candidates = source.candidates(round);
+            if let Some(search) = source.search(round).filter(|_| !candidates.is_empty()) {
+                outer.add_tasks(round, search, search.jobs(&candidates, is_untied)?, 0.0);
+            }
+            outer.candidates.push(candidates);
+        }
+        if outer.tasks.is_empty() {
+            return Err(Error::new("there is no mesh to search"));
+        }
+        while let Some(wave) = outer.next_wave() {
+            outer.take_turns(&wave)?;
+        }
+        if outer.incumbent().is_infinite() {
+            outer.try_the_smallest_plans()?;
+        }
+        outer.limits.progress.inspect(|progress| progress(outer.tasks.len(), outer.tasks.len()));
+        Ok(outer)
+    }
 
-impl OuterLoop<'_, '_> {
-    /// It always does what has the lowest bound: to fit a mesh of some round into the budget, or to open the next round.
-    fn branch_and_bound(&self, scope: Scope) -> Result<Option<Found>, Error> {
-        let mut incumbents = Incumbents::default();
-        let mut open: Vec<OpenRound> = Vec::new();
-        let mut next = 0;
-        loop {
-            let best = incumbents.objective().unwrap_or(f64::INFINITY);
-            let floors = open.last().map(OpenRound::floors).unwrap_or_default();
-            let floor = floors.iter().map(|floor| floor.objective).reduce(f64::min).unwrap_or(0.0);
-            let bounded = open.iter_mut().filter_map(|open| Some((open.jobs.bound(&incumbents)?, open)));
-            let likeliest = bounded.min_by(|a, b| a.0.total_cmp(&b.0));
-            // Out of time, any plan comes before a better one.
-            let hurries = deadline::has_passed(self.limits.deadline) && (likeliest.is_some() || best.is_finite());
-            let has_more = next < self.rounds.count();
-            let could_gain = has_more && floor < likeliest.as_ref().map_or(best, |(bound, _)| *bound);
-            if could_gain && !hurries {
-                let is_promising =
-                    |mesh: &Mesh| floors.iter().any(|floor| floor.mesh == *mesh && floor.objective < best);
-                open.extend(self.open(next, scope, &mut incumbents, |mesh| next == 0 || is_promising(mesh))?);
-                next += 1;
-            } else if let Some((_, OpenRound { round, jobs })) = likeliest {
-                self.rounds.search(*round)?.fit_next(&mut incumbents, jobs, &self.limits)?;
-            } else {
-                let Some(mut found) = incumbents.into_best() else { return Ok(None) };
-                let unopened_bound = floor / (1.0 + LEAST_GAIN);
-                if has_more && unopened_bound < found.lower_bound * (1.0 - 1e-9) {
-                    found.lower_bound = unopened_bound;
-                }
-                found.timed_out |= could_gain;
-                return Ok(Some(found));
+    fn add_tasks(&mut self, round: usize, search: &'r Search<'a>, jobs: Vec<Job>, bound: f64) {
+        let has_successor = round + 1 < self.source.count() && !self.source.has_meshes_of_one_round();
+        self.tasks.extend(jobs.into_iter().map(|job| Task {
+            round,
+            search,
+            job,
+            has_successor,
+            state: State::Waiting(bound),
+            compute_bound: 0.0,
+        }));
+    }
+
+    /// The first task's conflict, if all have one.
+    fn conflict(&self) -> Option<Error> {
+        let mut conflicts =
+            self.tasks.iter().map(|task| if let State::Conflict(error) = &task.state { Some(error) } else { None });
+        conflicts.clone().all(|conflict| conflict.is_some()).then(|| conflicts.next().flatten().cloned()).flatten()
+    }
+
+    /// The seconds of the best plan so far.
+    pub(crate) fn incumbent(&self) -> f64 {
+        self.finalists.iter().map(|(_, finalist)| finalist.found.step_seconds).fold(self.to_beat, f64::min)
+    }
+
+    /// The tasks that could beat the incumbent, each with its bound, the lowest first.
+    fn promising(&self) -> Vec<(f64, usize)> {
+        let incumbent = self.incumbent();
+        let promise = |(position, task): (usize, &Task<'_, '_>)| Some((task.promise(incumbent)?, position));
+        let mut promising: Vec<(f64, usize)> = self.tasks.iter().enumerate().filter_map(promise).collect();
+        promising.sort_by(|a, b| a.0.total_cmp(&b.0));
+        // Rounding must not decide between two spellings of one plan, so the earlier candidate goes first.
+        if let Some(&(least, _)) = promising.first() {
+            let ties = promising.partition_point(|&(bound, _)| bound <= least * (1.0 + ROUNDING));
+            promising[..ties].sort_by_key(|&(_, position)| position);
+        }
+        promising
+    }
+
+    /// The tasks to work on next, each with how far it may go.
+    fn next_wave(&mut self) -> Option<Vec<(usize, Turn)>> {
+        let incumbent = self.incumbent();
+        let turn = Turn { incumbent, yield_at: f64::INFINITY, may_lower: true, deadline: self.limits.deadline };
+        if deadline::has_passed(self.limits.deadline) {
+            let could_gain = self.successors.iter().any(|successor| successor.bound * (1.0 + LEAST_GAIN) < incumbent);
+            self.timed_out |= could_gain || !self.promising().is_empty();
+            if incumbent.is_finite() {
+                return None;
+            }
+            // Any plan comes before a better one, and the most micro-batches are the likeliest to fit.
+            self.open_successors(f64::INFINITY);
+            let urgency =
+                |&(_, position): &(f64, usize)| (self.tasks[position].round, self.tasks[position].fit().is_some());
+            let likeliest = self.promising().into_iter().rev().max_by_key(urgency)?;
+            return Some(vec![(likeliest.1, turn)]);
+        }
+        let lowest = self.promising().first().map_or(f64::INFINITY, |&(bound, _)| bound);
+        self.open_successors(lowest.min(incumbent) / (1.0 + LEAST_GAIN));
+        let promising = self.promising();
+        let &(lowest, leader) = promising.first()?;
+        if lowest == 0.0 {
+            // Each gets its first bound.
+            let first = Turn { yield_at: 0.0, may_lower: false, ..turn };
+            let unbounded =
+                promising.iter().filter(|&&(bound, position)| bound == 0.0 && self.tasks[position].fit().is_none());
+            let wave: Vec<(usize, Turn)> = unbounded.map(|&(_, position)| (position, first)).collect();
+            if !wave.is_empty() {
+                return Some(wave);
+            }
+        }
+        let has_work = |&&(_, position): &&(f64, usize)| !self.tasks[position].fit().is_some_and(Fit::waits_to_lower);
+        let followers = promising[1..].iter().filter(has_work).take(WAVE - 1);
+        let followers: Vec<usize> =
+            followers.take_while(|(bound, _)| *bound < lowest * (1.0 + PATIENCE)).map(|pair| pair.1).collect();
+        let waiting = promising[1..].iter().filter(|(_, position)| !followers.contains(position)).map(|pair| pair.0);
+        let yield_at = waiting.fold(f64::INFINITY, f64::min) * (1.0 + PATIENCE);
+        // The leader lowers a plan only once no other has a lower bound.
+        let is_solved = self.tasks[leader].fit().is_some_and(Fit::waits_to_lower);
+        let followers = followers.into_iter().map(|position| (position, Turn { yield_at, may_lower: false, ..turn }));
+        Some([(leader, Turn { yield_at, may_lower: is_solved, ..turn })].into_iter().chain(followers).collect())
+    }
+
+    /// Takes the meshes whose bounds are below `most` on to their next rounds.
+    fn open_successors(&mut self, most: f64) {
+        let successors: Vec<Successor> = self.successors.extract_if(.., |successor| successor.bound < most).collect();
+        for Successor { round, mesh, bound } in successors {
+            if !self.reached.insert((round, mesh.clone())) {
+                continue;
+            }
+            if round == self.candidates.len() {
+                self.candidates.push(self.source.candidates(round));
+            }
+            let candidates: Vec<Candidate> =
+                self.candidates[round].iter().filter(|candidate| candidate.mesh == mesh).cloned().collect();
+            // A mark may suit one size of micro-batch and not another.
+            if let Some(search) = self.source.search(round) {
+                self.add_tasks(round, search, search.jobs(&candidates, self.is_untied).unwrap_or_default(), bound);
             }
         }
     }
 
-    /// Solves the relaxation of each of a round's meshes that `is_wanted`.
-    fn open(
-        &self,
-        round: usize,
-        scope: Scope,
-        incumbents: &mut Incumbents,
-        is_wanted: impl Fn(&Mesh) -> bool,
-    ) -> Result<Option<OpenRound>, Error> {
-        let search = self.rounds.search(round)?;
-        let jobs = self.rounds.candidates(round, scope).and_then(|mut candidates| {
-            candidates.retain(|candidate| is_wanted(&candidate.mesh));
-            search.relax(incumbents, candidates, &self.limits).map_err(|conflict| match (round, scope) {
-                (0, Scope::Requested) => self.rounds.explain(conflict.into()),
-                _ => conflict.into(),
-            })
-        });
-        match jobs {
-            Ok(jobs) => Ok(Some(OpenRound { round, jobs })),
-            Err(error) if round == 0 => Err(error),
-            // A mark may suit one size of micro-batch and not another.
-            Err(_) => Ok(None),
-        }
-    }
-
-    /// Where collectives outweigh compute, the objective misjudges how much of them overlaps. So the plans of fixed ZeRO
-    /// stages, which keep one axis for data parallelism, get their chance at the shortest step too.
-    fn at_fixed_zero_stages(&self, searched: &Found) -> Vec<Found> {
-        let program = &searched.program;
-        let overlaps_little = program.training().is_some_and(|step| step.exposure > MOST_NON_OVERLAPPED);
-        // A plan that fills its budget has had to give up what those stages keep, and they would be slow to rule out.
-        let has_room = self.limits.memory.is_none_or(|memory| program.memory().peak < memory - memory / 20);
-        if program.is_for_cpu() || !overlaps_little || !has_room || deadline::has_passed(self.limits.deadline) {
-            return Vec::new();
-        }
-        // Stage 1 differs from 2 only over several micro-batches, and the recipes stand for stage 3.
-        let has_several = searched.plan.training.is_some_and(|training| training.accumulation > 1);
-        let stages: &[u8] = if has_several { &[2, 1] } else { &[2] };
-        stages.iter().filter_map(|&stage| self.branch_and_bound(Scope::ZeroStage(stage)).ok().flatten()).collect()
-    }
-
-    /// A recipe that the mesh has no axes for has no price.
-    fn price(&self, recipe: usize) -> Option<PricedRecipe> {
-        if let Some(found) = self.branch_and_bound(Scope::Recipe(recipe)).ok()? {
-            return Some(PricedRecipe { recipe, found, fits: true });
-        }
-        let unlimited = Limits { memory: Some(u64::MAX), param_memory: None, ..self.limits };
-        let candidates = self.rounds.candidates(0, Scope::Recipe(recipe)).ok()?;
-        let found = self.rounds.search(0).ok()?.best(&candidates, &unlimited).ok()?;
-        Some(PricedRecipe { recipe, found, fits: false })
-    }
-}
-
-impl OpenRound {
-    fn floors(&self) -> Vec<Floor> {
-        let floor = |(candidate, bound): (&Candidate, f64)| Floor {
-            mesh: candidate.mesh.clone(),
-            objective: bound * (1.0 + LEAST_GAIN),
+    fn take_turns(&mut self, wave: &[(usize, Turn)]) -> Result<(), Error> {
+        let budgets = self.budgets;
+        let limits = self.limits;
+        let total = self.tasks.len();
+        let started = Mutex::new(self.tasks.iter().filter(|task| !matches!(task.state, State::Waiting(_))).count());
+        let tasks: Vec<Mutex<&mut Task<'r, 'a>>> = self.tasks.iter_mut().map(Mutex::new).collect();
+        let take_turn = |&(position, turn): &(usize, Turn)| {
+            let mut task = lock(&tasks[position]);
+            if matches!(task.state, State::Waiting(_)) {
+                if !turn.may_lower && deadline::has_passed(turn.deadline) {
+                    return Ok(None);
+                }
+                let mut started = lock(&started);
+                limits.progress.inspect(|progress| progress(*started, total));
+                *started += 1;
+            }
+            task.take_turn(budgets, turn)
         };
-        self.jobs.floors().map(floor).collect()
+        let results = parallel::map(wave, limits.threads, take_turn);
+        drop(tasks);
+        for (&(position, _), result) in wave.iter().zip(results) {
+            self.finalists.extend(result?.map(|finalist| (position, finalist)));
+            let task = &mut self.tasks[position];
+            let floor = if let State::Open(fit) = &mut task.state { fit.take_floor() } else { None };
+            if let Some(bound) = floor {
+                self.successors.push(Successor { round: task.round + 1, mesh: task.job.candidate.mesh.clone(), bound });
+            }
+        }
+        self.drop_what_cannot_matter();
+        Ok(())
+    }
+
+    fn drop_what_cannot_matter(&mut self) {
+        let most = self.incumbent() * (1.0 + REGULAR_MARGIN);
+        self.finalists.retain(|(_, finalist)| finalist.found.step_seconds <= most);
+        for task in self.tasks.iter_mut().filter(|task| task.fit().is_some() && task.bound() >= most) {
+            task.state = State::Closed(task.bound());
+        }
+    }
+
+    /// Where nothing has been found and nothing proves that there is no plan, the smallest may still fit.
+    fn try_the_smallest_plans(&mut self) -> Result<(), Error> {
+        let open: Vec<usize> = (0..self.tasks.len()).filter(|&position| self.tasks[position].fit().is_some()).collect();
+        let last_resort = |&position: &usize| {
+            let task = &self.tasks[position];
+            task.fit().map_or(Ok(None), |fit| task.search.last_resort(fit, &task.job, self.budgets))
+        };
+        let results = parallel::map(&open, self.limits.threads, last_resort);
+        for (position, result) in open.into_iter().zip(results) {
+            self.finalists.extend(result?.map(|finalist| (position, finalist)));
+        }
+        Ok(())
+    }
+
+    /// No plan of any round and any candidate that fits takes less.
+    pub(crate) fn lower_bound(&self) -> f64 {
+        let of_task = |task: &Task<'_, '_>| {
+            let bound = if task.job.is_tied() && task.compute_bound > 0.0 { task.compute_bound } else { task.bound() };
+            if bound > 0.0 { bound } else { task.search.rough_bound(&task.job.candidate.mesh) }
+        };
+        let unreached = self
+            .successors
+            .iter()
+            .filter(|successor| !self.reached.contains(&(successor.round, successor.mesh.clone())));
+        let unstarted = self.tasks.iter().find(|task| task.bound() == 0.0);
+        let tasks = self.tasks.iter().filter(|task| task.bound() > 0.0).chain(unstarted);
+        tasks.map(of_task).chain(unreached.map(|successor| successor.bound)).fold(self.incumbent(), f64::min)
+    }
+
+    /// The task of the fastest plan.
+    pub(crate) fn leader(&self) -> Option<&Task<'r, 'a>> {
+        Some(&self.tasks[self.finalists[self.fastest_position()?].0])
+    }
+
+    /// A plan with the bound that holds over all that was searched.
+    pub(crate) fn with_bound(&self, found: Found) -> Found {
+        let bound = self.lower_bound();
+        let is_optimal = bound * (1.0 + 2.0 * ROUNDING) >= found.step_seconds;
+        Found { lower_bound: if is_optimal { found.step_seconds } else { bound }, timed_out: self.timed_out, ..found }
+    }
+
+    /// The position of the fastest finalist. Of equals, the one found first wins.
+    pub(crate) fn fastest_position(&self) -> Option<usize> {
+        let most = self.incumbent() * (1.0 + 1e-9);
+        self.finalists.iter().position(|(_, finalist)| finalist.found.step_seconds <= most)
+    }
+
+    pub(crate) fn fastest(mut self) -> Option<Found> {
+        let (_, finalist) = self.finalists.swap_remove(self.fastest_position()?);
+        Some(self.with_bound(finalist.found))
     }
 }

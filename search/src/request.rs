@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use shardwright_ir::{Axis, Error, Mesh, Pin, Plan};
 use shardwright_passes::Program;
+use shardwright_rules::AxisRole;
 
 /// A mesh to try, and the pins that hold on it.
 #[derive(Clone, Debug)]
@@ -15,8 +16,12 @@ pub struct Candidate {
     pub pins: Vec<Pin>,
     /// In training, the ZeRO stage of every weight. Without it each takes its own.
     pub zero: Option<ZeroPin>,
-    /// No way to tie its axes meets the pins, so it is worth the larger tables.
-    pub(crate) untied: bool,
+    /// The role of each axis. With none, every axis may do anything.
+    #[doc(hidden)]
+    pub roles: Vec<AxisRole>,
+    /// Whether an axis with the role of tensor parallelism splits the sequence between the projections.
+    #[doc(hidden)]
+    pub sequence_parallel: Option<bool>,
 }
 
 /// Holds every weight to one ZeRO stage.
@@ -39,7 +44,7 @@ impl ZeroPin {
 impl Candidate {
     /// A mesh with no pins.
     pub fn new(mesh: Mesh) -> Self {
-        Self { mesh, pins: Vec::new(), zero: None, untied: false }
+        Self { mesh, pins: Vec::new(), zero: None, roles: Vec::new(), sequence_parallel: None }
     }
 }
 
@@ -67,9 +72,9 @@ pub struct Found {
     pub plan: Plan,
     /// Its program.
     pub program: Program,
-    /// The sum over the program's instructions, in every phase, with background work at a discount.
+    /// What the search minimises, which is `step_seconds`.
     pub objective: f64,
-    /// The predicted seconds of a step. Where nothing runs in the background, it equals the objective.
+    /// The predicted seconds of a step.
     pub step_seconds: f64,
     /// No plan on any of the candidates that fits the budgets has a lower objective.
     pub lower_bound: f64,

@@ -1,61 +1,95 @@
-//! The search over the meshes of one graph.
+//! The search for one graph on one cluster.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use shardwright_base::{deadline, parallel};
+use shardwright_base::parallel::{self, lock};
 use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Axis, Demand, Error, Graph, Mesh, Phase, Pin, Recompute, Training};
-use shardwright_passes::{Flow, Memory};
+use shardwright_ir::{Axis, Error, Graph, Mesh, Phase, Plan, Recompute, Training, ValueId};
+use shardwright_passes::{Flow, Memory, Program, node_seconds};
+use shardwright_rules::{AxisRole, Labels, Roles};
 
-use crate::budget::{Budgets, Fit, Fitter, Outcome};
-use crate::incumbents::{Incumbents, JobResult, OpenJobs};
-use crate::space::{PinnedStep, Space};
-use crate::step_budget::{CLOSE, StepFitter};
+use crate::fit::{self, Budgets, Finalist, Fit};
+use crate::fold::{Demands, Ends, Folded, Kind, Layers};
+use crate::jobs::{self, Job};
+use crate::outer::{OneRound, Outer};
+use crate::space::{Chain, Setting, Space, ZeroRule};
 use crate::{Candidate, Found, Limits, Problem, Restriction, SearchError};
 
-/// The most axes of more than one position that a mesh may have in a search.
-const MAX_AXES: usize = 4;
-/// The most ranks in a search. Pricing a collective, and checking one, visit every rank of its group.
-const MAX_RANKS: usize = 1 << 16;
-/// With more such axes than this, they are tied into two groups, in every way, to keep the tables small.
-const FREE_AXES: usize = 3;
-/// The same in training, where each option comes once for each mode of recompute.
-const FREE_AXES_IN_TRAINING: usize = 2;
-/// So many meshes are solved at once when the best so far is what they must beat. The number is fixed, so that the
-/// result does not depend on the threads.
-const WAVE: usize = 2;
-
-/// What a space depends on: the mesh but for its names, the pins that add options, and the ties. A
-/// restriction may go by the names too.
-type SpaceKey = (Vec<Axis>, Vec<usize>, Vec<Pin>, Option<Vec<bool>>, Option<Mesh>);
+/// So many of the latest spaces are kept for the next search, such as that of a recipe on the same mesh.
+const CACHED_SPACES: usize = 4;
 
 /// Searches for plans of one graph on one cluster. Later searches reuse the tables of earlier ones.
 pub struct Search<'a> {
     graph: &'a Graph,
     cluster: &'a Cluster,
     phases: &'a [Phase],
-    /// In training: the backward pass, the step, and the modes that a layer may take.
-    step: Option<(Flow<'a>, Training, Vec<Recompute>)>,
+    step: Option<Step<'a>>,
     restriction: Option<Arc<dyn Restriction + 'a>>,
     interrupt: Option<Arc<AtomicBool>>,
+    inputs: LabelledInputs,
+    layers: OnceLock<Layers>,
+    folds: Mutex<Vec<Arc<Fold>>>,
     spaces: Mutex<Vec<(SpaceKey, LazySpace<'a>)>>,
 }
 
-type LazySpace<'a> = Arc<OnceLock<Result<Space<'a>, Error>>>;
-
-struct Job<'c> {
-    /// The candidate, and its place among those given.
-    place: usize,
-    candidate: &'c Candidate,
-    ties: Option<Vec<bool>>,
+/// What training adds to a search.
+struct Step<'a> {
+    flow: Flow<'a>,
+    training: Training,
+    /// The modes that a layer may take.
+    modes: Vec<Recompute>,
 }
+
+/// The inputs that the roles of a mesh's axes go by.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default)]
+pub struct LabelledInputs {
+    /// Those whose dim 0 is the batch.
+    pub batch: Vec<ValueId>,
+    /// Those whose dim 1 is the sequence.
+    pub sequence: Vec<ValueId>,
+}
+
+/// The graph, folded for one way that pins tell its layers apart.
+struct Fold {
+    kinds: Vec<Kind>,
+    has_stacks: bool,
+    folded: Arc<Folded>,
+    /// Where the batch and the sequence lie in it.
+    labels: OnceLock<[Labels; 2]>,
+}
+
+/// All that a space depends on. Only a restriction goes by the names of the axes.
+#[derive(PartialEq)]
+struct SpaceKey {
+    axes: Vec<Axis>,
+    /// The mesh, if it has a device order or there is a restriction.
+    mesh: Option<Mesh>,
+    kinds: Vec<Kind>,
+    demands: Demands,
+    roles: Vec<AxisRole>,
+    sequence_parallel: Option<bool>,
+    ties: Vec<Option<bool>>,
+}
+
+type LazySpace<'a> = Arc<OnceLock<Result<Arc<Space<'a>>, Error>>>;
 
 impl<'a> Search<'a> {
     /// A search for the least total time over `phases`.
     pub fn new(graph: &'a Graph, cluster: &'a Cluster, phases: &'a [Phase]) -> Self {
-        Self { graph, cluster, phases, step: None, restriction: None, interrupt: None, spaces: Mutex::default() }
+        Self {
+            graph,
+            cluster,
+            phases,
+            step: None,
+            restriction: None,
+            interrupt: None,
+            inputs: LabelledInputs::default(),
+            layers: OnceLock::new(),
+            folds: Mutex::default(),
+            spaces: Mutex::default(),
+        }
     }
 
     /// A search for a training step, whose phases repeat once for each micro-batch. The graph is one micro-batch, and its
@@ -67,31 +101,40 @@ impl<'a> Search<'a> {
         training: Training,
         recompute: Option<Recompute>,
     ) -> Result<Self, Error> {
-        let (flow, repeats) = (Flow::new(graph)?, training.accumulation);
+        let flow = Flow::new(graph)?;
+        let repeats = training.accumulation;
         if !matches!(phases, [phase] if phase.repeats == repeats && repeats > 0) {
             return Err(Error::new(format!("a step of {repeats} micro-batches needs one phase that repeats as often")));
         }
-        if let Some(mode) =
-            recompute.filter(|&mode| mode != Recompute::None && !graph.values().any(|value| flow.is_in_layer(value)))
-        {
+        let has_layers = || graph.values().any(|value| flow.is_in_layer(value));
+        if let Some(mode) = recompute.filter(|&mode| mode != Recompute::None && !has_layers()) {
             let cause = format!("{mode} recompute needs layers, and the graph has none");
             return Err(
                 Error::new(cause).with_help("a layer is a module with a number in its path, such as `layers.3`")
             );
         }
         let modes = recompute.map_or(Recompute::ALL.to_vec(), |mode| vec![mode]);
-        Ok(Self { step: Some((flow, training, modes)), ..Self::new(graph, cluster, phases) })
+        Ok(Self { step: Some(Step { flow, training, modes }), ..Self::new(graph, cluster, phases) })
     }
 
-    /// The same search, among the plans that a restriction allows.
+    /// The same search, among the plans that a restriction allows. It must not have run yet.
     #[doc(hidden)]
     #[must_use]
     pub fn restricted(mut self, restriction: impl Restriction + 'a) -> Self {
-        self.step.iter_mut().for_each(|step| step.2.retain(|&mode| restriction.recomputes(mode)));
-        Self { restriction: Some(Arc::new(restriction)), spaces: Mutex::default(), ..self }
+        if let Some(step) = &mut self.step {
+            step.modes.retain(|&mode| restriction.recomputes(mode));
+        }
+        Self { restriction: Some(Arc::new(restriction)), ..self }
     }
 
-    /// The same search, which tries no further mesh once the flag is set. What it returns then means nothing.
+    /// The same search, in which the axes of a candidate may have roles. It must not have run yet.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn labelled(self, inputs: LabelledInputs) -> Self {
+        Self { inputs, ..self }
+    }
+
+    /// The same search, which fails once the flag is set.
     #[doc(hidden)]
     #[must_use]
     pub fn interruptible(self, interrupt: Option<Arc<AtomicBool>>) -> Self {
@@ -99,238 +142,222 @@ impl<'a> Search<'a> {
     }
 
     /// The fastest plan on any of the candidates. Of equals, the one found first wins.
-    ///
-    /// Every mesh gets one solve, which settles it unless its fastest plan overshoots the budget. Those that are left
-    /// are then fitted in the order of their bounds, for as long as a bound can win.
     pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
-        let mut incumbents = Incumbents::default();
-        let mut open_jobs = self.relax(&mut incumbents, candidates.to_vec(), limits)?;
-        while open_jobs.bound(&incumbents).is_some() {
-            self.fit_next(&mut incumbents, &mut open_jobs, limits)?;
-        }
-        incumbents.into_best().ok_or(SearchError::NoFit)
-    }
-
-    /// Gives each candidate its one solve, against incumbents that other searches may have found for the same work.
-    pub(crate) fn relax(
-        &self,
-        incumbents: &mut Incumbents,
-        candidates: Vec<Candidate>,
-        limits: &Limits<'_>,
-    ) -> Result<OpenJobs, Error> {
-        let jobs = self.jobs(&candidates)?;
-        let (first_job, mut floors) = (incumbents.open(jobs.len()), vec![f64::INFINITY; candidates.len()]);
-        let (mut conflicts, mut open, done) = (Vec::new(), Vec::new(), AtomicUsize::new(0));
-        let places: Vec<usize> = (0..jobs.len()).collect();
-        let (first, rest) = places.split_at(jobs.len().min(WAVE));
-        for wave in [first, rest] {
-            let relax = |&job: &usize| {
-                let mut closer = 0.0;
-                // Another way to tie a mesh's axes has given its bound, and has a plan or may have one.
-                let is_spare =
-                    |other: &usize| jobs[*other].place == jobs[job].place && floors[jobs[job].place].is_finite();
-                if first.iter().any(is_spare) && deadline::has_passed(limits.deadline) {
-                    return Ok((JobResult { outcome: Outcome::TooLarge, untied: None, late: true }, closer));
-                }
-                let result = self.attempt(&jobs[job], limits, incumbents.cutoff(), |fit, budgets, cutoff| {
-                    let outcome = fit.glance(budgets, cutoff)?;
-                    if matches!(outcome, Outcome::Bound(bound) if cutoff.is_none_or(|cutoff| bound < cutoff)) {
-                        closer = fit.bound(budgets, cutoff)?;
-                    }
-                    Ok(outcome)
-                });
-                let done = done.fetch_add(1, Ordering::Relaxed) + 1;
-                limits.progress.inspect(|progress| progress(done, jobs.len()));
-                result.map(|result| (result, closer))
-            };
-            for (&job, result) in wave.iter().zip(parallel::map(wave, limits.threads, relax)) {
-                let Ok((mut result, closer)) = result.map_err(|conflict| conflicts.push(conflict)) else { continue };
-                floors[jobs[job].place] = floors[jobs[job].place].min(result.outcome.bound());
-                if let Outcome::Bound(bound) = result.outcome {
-                    result.outcome = Outcome::of_bound(bound.max(closer));
-                    open.push((bound.max(closer), job));
-                }
-                incumbents.record(first_job + job, result);
-            }
-        }
-        if conflicts.len() == jobs.len() {
-            let untied: Vec<Candidate> =
-                candidates.iter().map(|one| Candidate { untied: true, ..one.clone() }).collect();
-            let is_other = self.jobs(&untied)?.len() != jobs.len();
-            return if is_other { self.relax(incumbents, untied, limits) } else { Err(conflicts.swap_remove(0)) };
-        }
-        open.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Ok(OpenJobs {
-            candidates,
-            floors,
-            open,
-            fitted: 0,
-            first_job,
-            margin: if self.step.is_some() { CLOSE } else { 0.0 },
-        })
-    }
-
-    /// Fits the likeliest of the open jobs into the budgets. The very first goes alone, since it usually rules the others
-    /// out.
-    pub(crate) fn fit_next(
-        &self,
-        incumbents: &mut Incumbents,
-        open_jobs: &mut OpenJobs,
-        limits: &Limits<'_>,
-    ) -> Result<(), Error> {
-        let (jobs, left) = (self.jobs(&open_jobs.candidates)?, open_jobs.unpruned(incumbents));
-        limits
-            .progress
-            .inspect(|progress| progress(jobs.len() + open_jobs.fitted, jobs.len() + open_jobs.fitted + left.len()));
-        let wave = &left[..left.len().min(if open_jobs.fitted == 0 { 1 } else { WAVE })];
-        let fit = |&(_, job): &(f64, usize)| {
-            self.attempt(&jobs[job], limits, incumbents.cutoff(), |fit, b, cutoff| fit.fastest(b, cutoff))
-        };
-        for (&(_, job), result) in wave.iter().zip(parallel::map(wave, limits.threads, fit)) {
-            incumbents.record(open_jobs.first_job + job, result?);
-        }
-        open_jobs.fitted += wave.len();
-        if open_jobs.bound(incumbents).is_none() {
-            limits.progress.inspect(|progress| progress(jobs.len() + open_jobs.fitted, jobs.len() + open_jobs.fitted));
-        }
-        Ok(())
+        let round = OneRound { search: self, candidates };
+        Outer::run(&round, limits)?.fastest().ok_or(SearchError::NoFit)
     }
 
     /// The memory of the plan with the lowest peak that is found, within `limits.param_memory` if any plan is. A search
     /// with its peak and weights as the budgets succeeds.
     pub fn smallest(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Memory, SearchError> {
-        let weights = self.budgets(limits)[1];
-        let smallest = |job: &Job<'_>| {
-            self.with_space(job, |space| {
-                // Pins may hold the weights above the least that any one of them could be.
-                let fitter = fitter(space, job.candidate, None)?;
-                let found =
-                    fitter.smallest(weights)?.map_or_else(|| fitter.smallest(u64::MAX), |found| Ok(Some(found)))?;
-                Ok(found.map(|found| found.program.memory()))
-            })
+        let budgets = self.budgets(limits);
+        let smallest = |job: &Job| {
+            let fit = self.open(job, budgets, false).ok()?;
+            let finalist = fit.smallest(budgets.parameters, &|chain| self.lower(&fit.space, job, chain)).ok()??;
+            Some(finalist.found.program.memory())
         };
-        let found = parallel::map(&self.jobs(candidates)?, limits.threads, smallest);
-        let found = found.into_iter().filter_map(|found| found.ok().flatten());
-        found.min_by_key(|memory| (memory.parameters.max(weights), memory.peak)).ok_or(SearchError::NoFit)
+        let over = |jobs: Vec<Job>| {
+            let found = parallel::map(&jobs, limits.threads, smallest).into_iter().flatten();
+            found.min_by_key(|memory| (memory.parameters.max(budgets.parameters), memory.peak))
+        };
+        let tied = self.jobs(candidates, false)?;
+        let is_tied = tied.iter().any(Job::is_tied);
+        let untied = || self.jobs(candidates, true).ok().filter(|_| is_tied).and_then(over);
+        over(tied).or_else(untied).ok_or(SearchError::NoFit)
     }
 
-    /// The problem that the solver is given for a candidate: costs in seconds, and the bytes of weights and state.
+    /// The problem of a candidate as the general solver takes it: costs in seconds, with work in the background at its full
+    /// time, and the bytes of weights and state.
     pub fn problem(&self, candidate: &Candidate) -> Result<Problem, SearchError> {
-        let jobs = self.jobs(std::slice::from_ref(candidate))?;
-        Ok(self.with_space(&jobs[0], |space| fitter(space, candidate, None)?.problem())?)
+        let fit = self.open_unfolded(candidate)?;
+        Ok(fit::problem(&fit.space, &fit.allowed)?)
     }
 
-    fn attempt(
-        &self,
-        job: &Job<'_>,
-        limits: &Limits<'_>,
-        cutoff: Option<f64>,
-        fit: impl FnOnce(&dyn Fit, Budgets, Option<f64>) -> Result<Outcome, Error>,
-    ) -> Result<JobResult, Error> {
-        self.with_space(job, |space| {
-            let bound = space.compute_bound();
-            let late = deadline::has_passed(limits.deadline);
-            if let Some(cutoff) = cutoff.filter(|&cutoff| late || bound >= cutoff) {
-                return Ok(JobResult { outcome: Outcome::Bound(bound), untied: None, late: bound < cutoff });
-            }
-            let outcome = fit(&*fitter(space, job.candidate, limits.deadline)?, self.budgets(limits), cutoff)?;
-            Ok(JobResult { outcome, untied: job.ties.is_some().then_some(bound), late: false })
-        })
+    /// Every plan that the search could return for a candidate, unless there are more than so many ways to choose. A test
+    /// compares the search with the best of them.
+    #[doc(hidden)]
+    pub fn every_plan(&self, candidate: &Candidate, most: usize) -> Result<Option<Vec<Plan>>, Error> {
+        let job = self.jobs(std::slice::from_ref(candidate), true)?.swap_remove(0);
+        let fit = self.open(&job, self.budgets(&Limits::default()), false)?;
+        let plan = |chain: &Chain| fit.space.plan(self.graph, self.layers(), &candidate.mesh, chain);
+        fit.space.every_chain(&fit.allowed, most).map(|chains| chains.iter().map(plan).collect()).transpose()
     }
 
-    fn budgets(&self, limits: &Limits<'_>) -> Budgets {
-        [limits.memory.unwrap_or(self.cluster.memory()), limits.param_memory.unwrap_or(u64::MAX)]
-    }
-
-    fn with_space<R>(&self, job: &Job<'_>, work: impl FnOnce(&Space<'a>) -> Result<R, Error>) -> Result<R, Error> {
-        let Candidate { mesh, pins, .. } = job.candidate;
-        if self.interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed)) {
-            return Err(Error::new("the search was interrupted"));
-        }
-        self.restriction.iter().try_for_each(|restriction| restriction.admits(mesh))?;
-        let pricer = Pricer::new(self.cluster, mesh, self.phases)?.training(self.step.is_some());
-        let shaping: Vec<Pin> = pins.iter().filter(|pin| Space::is_shaped_by(self.graph, pin)).cloned().collect();
-        let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
-        let named = self.restriction.as_ref().map(|_| mesh.clone());
-        let key = (mesh.axes().collect(), devices, shaping.clone(), job.ties.clone(), named);
-        let cell = {
-            let mut spaces = self.spaces.lock().unwrap_or_else(PoisonError::into_inner);
-            let place = spaces.iter().position(|(known, _)| *known == key).unwrap_or(spaces.len());
-            if place == spaces.len() {
-                spaces.push((key, Arc::default()));
-            }
-            spaces[place].1.clone()
-        };
-        let build = || {
-            let (ties, restriction) = (job.ties.clone(), self.restriction.clone());
-            let mut space = Space::new(self.graph, pricer, mesh, &shaping, ties, restriction, self.step.is_some());
-            self.step.iter().try_for_each(|(flow, training, modes)| space.train(flow, *training, modes))?;
-            Ok(space)
-        };
-        work(cell.get_or_init(build).as_ref().map_err(Clone::clone)?)
-    }
-
-    fn jobs<'c>(&self, candidates: &'c [Candidate]) -> Result<Vec<Job<'c>>, Error> {
-        if candidates.is_empty() {
-            return Err(Error::new("there is no mesh to search"));
-        }
-        let mut jobs = Vec::new();
-        for (place, candidate) in candidates.iter().enumerate() {
-            let mesh = &candidate.mesh;
-            Pricer::new(self.cluster, mesh, self.phases)?;
-            if mesh.ranks() > MAX_RANKS {
-                let cause = format!("{} ranks are more than the limit of {MAX_RANKS} in a search", mesh.ranks());
-                return Err(Error::new(cause).with_help("plan for one replica's share of the devices"));
-            }
-            candidate.pins.iter().try_for_each(|pin| self.check(pin, mesh))?;
-            if candidate.zero.is_some_and(|zero| zero.stage > 3 || zero.axis.is_some_and(|axis| !mesh.contains(axis))) {
-                return Err(Error::new(format!("ZeRO needs a stage from 0 to 3, and an axis of {mesh}")));
-            }
-            let wide: Vec<Axis> = mesh.axes().filter(|axis| axis.size() > 1).collect();
-            if wide.len() > MAX_AXES {
-                let cause =
-                    format!("the mesh {mesh} has {} axes above size 1, and the limit is {MAX_AXES}", wide.len());
-                return Err(Error::new(cause).with_help("merge axes that play one role"));
-            }
-            let free = if self.step.is_some() && !candidate.untied { FREE_AXES_IN_TRAINING } else { FREE_AXES };
-            if wide.len() <= free || self.restriction.is_some() {
-                jobs.push(Job { place, candidate, ties: None });
-                continue;
-            }
-            for set in 1..1usize << (wide.len() - 1) {
-                let group = |axis| wide.iter().position(|&other| other == axis).is_some_and(|at| set >> at & 1 == 1);
-                jobs.push(Job { place, candidate, ties: Some(mesh.axes().map(group).collect()) });
-            }
-        }
-        Ok(jobs)
-    }
-
-    fn check(&self, pin: &Pin, mesh: &Mesh) -> Result<(), Error> {
-        if pin.value.index() >= self.graph.values().len() {
-            return Err(Error::new("a pin names a value of another graph"));
-        }
-        let suits = match &pin.demand {
-            Demand::Layout(layout) => layout.suits(self.graph.ty(pin.value), mesh),
-            Demand::Held(axis, _) | Demand::Reached(axis, _) | Demand::Read(axis, _) | Demand::Chunked(axis, _) => {
-                mesh.contains(*axis) && axis.is_whole()
-            }
-            _ => false,
-        };
-        let foreign = || format!("the pin on {} was not made for its shape on {mesh}", self.graph.describe(pin.value));
-        if suits { Ok(()) } else { Err(Error::new(foreign())) }
+    fn open_unfolded(&self, candidate: &Candidate) -> Result<Fit<'a>, Error> {
+        let job = self.jobs(std::slice::from_ref(candidate), false)?.swap_remove(0);
+        let demands = Demands::new(self.graph, &candidate.pins);
+        let kinds = self.layers().kinds(self.graph, &demands);
+        let space = self.build(&job, &demands.that_add_options(self.graph), &self.fold(&kinds, false))?;
+        let space = space.ok_or_else(|| Error::new("a graph with no stacks has no layer to solve apart"))?;
+        self.fit(Arc::new(space), &job, &demands, self.budgets(&Limits::default()), false)
     }
 }
 
-fn fitter<'s>(
-    space: &'s Space<'_>,
-    candidate: &'s Candidate,
-    deadline: Option<Instant>,
-) -> Result<Box<dyn Fit + 's>, Error> {
-    let pinned = space.pinned(&candidate.mesh, &candidate.pins)?;
-    Ok(match &space.step {
-        Some(step) => {
-            Box::new(StepFitter { pinned: PinnedStep::new(pinned, step, &candidate.pins, candidate.zero)?, deadline })
+impl<'a> Search<'a> {
+    pub(crate) fn budgets(&self, limits: &Limits<'_>) -> Budgets {
+        Budgets {
+            memory: limits.memory.unwrap_or(self.cluster.memory()),
+            parameters: limits.param_memory.unwrap_or(u64::MAX),
         }
-        None => Box::new(Fitter { pinned, deadline }),
-    })
+    }
+
+    /// With `is_untied`, as many axes stay free as can at all.
+    pub(crate) fn jobs(&self, candidates: &[Candidate], is_untied: bool) -> Result<Vec<Job>, Error> {
+        if candidates.is_empty() {
+            return Err(Error::new("there is no mesh to search"));
+        }
+        let free_axes = match (&self.restriction, &self.step) {
+            (Some(_), _) => usize::MAX,
+            (None, Some(_)) if !is_untied => jobs::FREE_AXES_IN_TRAINING,
+            (None, _) => jobs::FREE_AXES,
+        };
+        let mut all = Vec::new();
+        for candidate in candidates {
+            Pricer::new(self.cluster, &candidate.mesh, self.phases)?;
+            jobs::check(self.graph, candidate)?;
+            all.extend(jobs::of(candidate, free_axes));
+        }
+        Ok(all)
+    }
+
+    pub(crate) fn check_not_interrupted(&self) -> Result<(), Error> {
+        let is_interrupted = self.interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
+        if is_interrupted { Err(Error::new("the search was interrupted")) } else { Ok(()) }
+    }
+
+    /// Starts on a job. Fails if its pins cannot be met.
+    pub(crate) fn open(&self, job: &Job, budgets: Budgets, finds_floor: bool) -> Result<Fit<'a>, Error> {
+        self.check_not_interrupted()?;
+        let candidate = &job.candidate;
+        self.restriction.iter().try_for_each(|restriction| restriction.admits(&candidate.mesh))?;
+        let demands = Demands::new(self.graph, &candidate.pins);
+        self.fit(self.space(job, &demands)?, job, &demands, budgets, finds_floor)
+    }
+
+    fn fit(
+        &self,
+        space: Arc<Space<'a>>,
+        job: &Job,
+        demands: &Demands,
+        budgets: Budgets,
+        finds_floor: bool,
+    ) -> Result<Fit<'a>, Error> {
+        let candidate = &job.candidate;
+        let context_axes = candidate.roles.iter().enumerate().filter(|(_, role)| **role == AxisRole::Context);
+        let also_along = context_axes.map(|(axis, _)| 1 << axis).sum();
+        let zero = candidate.zero.filter(|_| self.step.is_some()).map(|pin| ZeroRule { pin, also_along });
+        let allowed = space.allowed(&candidate.mesh, demands, zero)?;
+        Ok(Fit::new(space, allowed, budgets, finds_floor))
+    }
+
+    /// The program of a chain, with its time and no bound yet.
+    pub(crate) fn lower(&self, space: &Space<'_>, job: &Job, chain: &Chain) -> Result<Found, Error> {
+        let plan = space.plan(self.graph, self.layers(), &job.candidate.mesh, chain)?;
+        let program = Program::new(self.graph, &plan, self.cluster)?;
+        let step_seconds = program.step_seconds(self.cluster, self.phases)?;
+        Ok(Found { plan, program, objective: step_seconds, step_seconds, lower_bound: 0.0, timed_out: false })
+    }
+
+    /// A job's smallest plan, if that fits.
+    pub(crate) fn last_resort(&self, fit: &Fit<'_>, job: &Job, budgets: Budgets) -> Result<Option<Finalist>, Error> {
+        let mut parameter_budgets = vec![budgets.parameters, u64::MAX];
+        parameter_budgets.dedup();
+        for parameters in parameter_budgets {
+            let smallest = fit.smallest(parameters, &|chain| self.lower(&fit.space, job, chain))?;
+            if let Some(finalist) = smallest.filter(|finalist| budgets.hold(&finalist.found)) {
+                return Ok(Some(finalist));
+            }
+        }
+        Ok(None)
+    }
+
+    /// No plan on so many ranks takes less, since even shares of the heavy ops' forward pass do not.
+    pub(crate) fn rough_bound(&self, mesh: &Mesh) -> f64 {
+        let Ok(pricer) = Pricer::new(self.cluster, mesh, self.phases) else { return 0.0 };
+        let whole = |value: ValueId| {
+            let operands = vec![Default::default(); self.graph.node(value).operands().len()];
+            node_seconds(&pricer, self.graph, value, &operands, &Default::default())
+        };
+        let heavy = self.graph.values().filter(|&value| self.graph.node(value).op().is_heavy());
+        heavy.map(whole).sum::<f64>() / mesh.ranks() as f64
+    }
+
+    /// Whether a plan's equal layers have equal layouts, its weights one ZeRO stage, and its layers that compute again are
+    /// a run.
+    #[doc(hidden)]
+    pub fn is_regular(&self, plan: &Plan) -> bool {
+        crate::regularity::is_regular(self.graph, self.layers(), plan)
+    }
+
+    fn layers(&self) -> &Layers {
+        let flow = self.step.as_ref().map(|step| &step.flow);
+        self.layers.get_or_init(|| Layers::new(self.graph, flow, self.restriction.as_deref()))
+    }
+
+    fn fold(&self, kinds: &[Kind], has_stacks: bool) -> Arc<Fold> {
+        let mut folds = lock(&self.folds);
+        if let Some(fold) = folds.iter().find(|fold| fold.kinds == kinds && fold.has_stacks == has_stacks) {
+            return Arc::clone(fold);
+        }
+        let ends = if self.step.is_some() { Ends::TRAINING } else { Ends::INFERENCE };
+        let folded = Arc::new(Folded::new(self.graph, self.layers(), kinds, has_stacks.then_some(ends)));
+        let fold = Arc::new(Fold { kinds: kinds.to_vec(), has_stacks, folded, labels: OnceLock::new() });
+        folds.push(Arc::clone(&fold));
+        fold
+    }
+
+    fn space(&self, job: &Job, demands: &Demands) -> Result<Arc<Space<'a>>, Error> {
+        let Candidate { mesh, roles, sequence_parallel, .. } = &*job.candidate;
+        let kinds = self.layers().kinds(self.graph, demands);
+        let demands = demands.that_add_options(self.graph);
+        let key = SpaceKey {
+            axes: mesh.axes().collect(),
+            mesh: (self.restriction.is_some() || mesh.has_device_order()).then(|| mesh.clone()),
+            kinds: kinds.clone(),
+            demands: demands.clone(),
+            roles: roles.clone(),
+            sequence_parallel: *sequence_parallel,
+            ties: job.ties.clone(),
+        };
+        let cell = {
+            let mut spaces = lock(&self.spaces);
+            let known = spaces.iter().position(|(other, _)| *other == key);
+            let entry = known.map_or_else(|| (key, Arc::default()), |position| spaces.remove(position));
+            spaces.insert(0, entry);
+            spaces.truncate(CACHED_SPACES);
+            Arc::clone(&spaces[0].1)
+        };
+        let build = || {
+            // A layer with too many options to be solved apart is left to the general solver, which bounds its tables.
+            for has_stacks in [true, false] {
+                if let Some(space) = self.build(job, &demands, &self.fold(&kinds, has_stacks))? {
+                    return Ok(Arc::new(space));
+                }
+            }
+            Err(Error::new("a graph with no stacks has no layer to solve apart"))
+        };
+        cell.get_or_init(build).clone()
+    }
+
+    fn build(&self, job: &Job, demands: &Demands, fold: &Fold) -> Result<Option<Space<'a>>, Error> {
+        let candidate = &job.candidate;
+        let label = |inputs: &[ValueId], dim: usize| {
+            let inputs: Vec<ValueId> = inputs.iter().filter_map(|&input| fold.folded.find(input)).collect();
+            Labels::new(&fold.folded.graph, &inputs, dim)
+        };
+        let has_roles = candidate.roles.iter().any(|&role| role != AxisRole::Free);
+        let labels = has_roles
+            .then(|| fold.labels.get_or_init(|| [label(&self.inputs.batch, 0), label(&self.inputs.sequence, 1)]));
+        let sequence_parallel = candidate.sequence_parallel;
+        Space::new(Setting {
+            folded: Arc::clone(&fold.folded),
+            pricer: Pricer::new(self.cluster, &candidate.mesh, self.phases)?.training(self.step.is_some()),
+            demands,
+            roles: labels.map(|[batch, sequence]| Roles { axes: &candidate.roles, sequence_parallel, batch, sequence }),
+            ties: &job.ties,
+            restriction: self.restriction.clone(),
+            training: self.step.as_ref().map(|step| step.training),
+            modes: self.step.as_ref().map_or(&[Recompute::None], |step| &step.modes),
+        })
+    }
 }

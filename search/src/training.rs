@@ -18,6 +18,8 @@ pub struct TrainOptions {
     pub recompute: Option<Recompute>,
     /// The number of micro-batches in a step, which must divide the batch.
     pub accumulate: Option<usize>,
+    /// The sequences in one replica's micro-batch, which is another way to give `accumulate`.
+    pub micro_batch: Option<usize>,
     /// The optimizer, whose state takes memory.
     pub optimizer: Optimizer,
 }
@@ -95,11 +97,23 @@ impl TrainOptions {
     /// The numbers of micro-batches to try, ascending, each at least half again the last.
     ///
     /// Those that leave a micro-batch as easy to share among the ranks come first, so that later ones are only slower.
+    /// With `micro_batch`, there is one for each number of replicas.
     #[doc(hidden)]
     pub fn micro_batch_counts(&self, batch: usize, ranks: usize) -> Result<Vec<usize>, Error> {
         let divisors = |number: usize| {
             (1..=number.isqrt()).filter(move |&d| number.is_multiple_of(d)).flat_map(move |d| [d, number / d])
         };
+        if let Some(sequences) = self.micro_batch.filter(|_| self.accumulate.is_none()) {
+            if sequences == 0 || !batch.is_multiple_of(sequences) {
+                let cause = format!("a batch of {batch} cannot be cut into micro-batches of {sequences}");
+                return Err(Error::bad(cause).help("use a --micro-batch that divides it, such as 1"));
+            }
+            let replicas = divisors(ranks).filter(|replicas| (batch / sequences).is_multiple_of(*replicas));
+            let mut counts: Vec<usize> = replicas.map(|replicas| batch / sequences / replicas).collect();
+            counts.sort_unstable();
+            counts.dedup();
+            return Ok(counts);
+        }
         if let Some(count) = self.accumulate {
             if count == 0 || !batch.is_multiple_of(count) {
                 let cause = format!("a batch of {batch} cannot be cut into {count} equal micro-batches");

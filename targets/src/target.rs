@@ -24,3 +24,15 @@ impl FromStr for Target {
         Ok(shardwright_ir::names::parse("target", text)?)
     }
 }
+
+#[doc(hidden)]
+impl Target {
+    /// How many of a GPU's free bytes its tensors can have, once its allocator has its slack.
+    pub fn beside_its_allocator(self, free: u64) -> u64 {
+        match self {
+            Self::Native => free,
+            // PyTorch's reserves 1.04 times what is allocated, at the median of published runs.
+            Self::Torch => free - free / 26,
+        }
+    }
+}

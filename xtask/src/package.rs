@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use crate::shell::{python, root, run, target};
 
-pub(crate) const PACKAGES: &[&str] = &["accelerate", "jax", "maturin", "peft", "pytest", "torch", "transformers"];
+pub(crate) const PACKAGES: &[&str] =
+    &["accelerate", "jax", "maturin", "onnx", "peft", "pytest", "torch", "transformers"];
 
 /// Installs the wheel into a folder for `PYTHONPATH`, and returns that.
 pub(crate) fn unpack(wheel: &Path) -> Result<PathBuf> {

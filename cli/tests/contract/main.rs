@@ -1,10 +1,13 @@
 //! The command's contract, through the binary: what it prints where, and its exit status.
 
 mod advice;
+mod degrees;
 mod explain;
 mod exports;
 mod help;
 mod hints;
+mod monotony;
+mod old_plans;
 mod partitions;
 mod plan_files;
 mod refusals;

@@ -6,13 +6,15 @@ mod hardware;
 mod keys;
 mod presets;
 mod section;
+mod usable;
 
 use std::fmt;
 
-use shardwright_ir::Error;
+use shardwright_ir::{DType, Error};
 
 pub use cpu::CpuMeasurements;
 pub(crate) use hardware::{Cpu, Device, Gpu, Link, Network, Processor};
+pub use usable::usable_gpu_memory;
 
 const MAX_DEVICES: usize = 1 << 20;
 
@@ -65,6 +67,16 @@ impl Cluster {
     /// Whether the devices are the cores of one machine.
     pub fn is_cpu(&self) -> bool {
         matches!(self.device.processor, Processor::Cpu(_))
+    }
+
+    /// The FLOPs that one device does in a second of matmuls in this type. For a GPU it is the datasheet's rate.
+    #[doc(hidden)]
+    pub fn peak_flops(&self, dtype: DType) -> f64 {
+        match &self.device.processor {
+            Processor::Gpu(gpu) if matches!(dtype, DType::Bf16 | DType::F16) => gpu.matmul_flops,
+            Processor::Gpu(gpu) => gpu.f32_flops,
+            Processor::Cpu(cpu) => cpu.matmul_flops,
+        }
     }
 }
 

@@ -7,7 +7,7 @@
 use hashbrown::{HashMap, HashSet};
 use shardwright_ir::{Axis, Collective, Layout, Mesh, Move, Split, TensorType};
 
-/// With more mesh axes than this, the lattice holds only what lies above the given layouts.
+/// With more mesh axes than this, the lattice is always narrow.
 const FULL_LATTICE_AXES: usize = 3;
 
 /// A set of the mesh's axes of more than one position, by their place among those.
@@ -36,10 +36,11 @@ pub(super) struct Lattice {
 }
 
 impl Lattice {
-    /// A lattice that holds every one of `wanted`, which must suit the type and the mesh.
-    pub(super) fn new(ty: &TensorType, mesh: &Mesh, wanted: &[Layout]) -> Self {
+    /// A lattice that holds every one of `wanted`, which must suit the type and the mesh. If it `is_narrow`, it holds
+    /// only what lies above those.
+    pub(super) fn new(ty: &TensorType, mesh: &Mesh, wanted: &[Layout], is_narrow: bool) -> Self {
         let axes: Vec<Axis> = mesh.axes().filter(|axis| axis.size() > 1).collect();
-        let allowed = (axes.len() > FULL_LATTICE_AXES).then(|| ancestors(ty, wanted));
+        let allowed = (is_narrow || axes.len() > FULL_LATTICE_AXES).then(|| ancestors(ty, wanted));
         let start = Layout::replicated();
         let mut lattice = Self { axes, layouts: vec![start.clone()], index: [(start, 0)].into(), edges: Vec::new() };
         let splits = lattice.vocabulary(ty, wanted);

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use shardwright_ir::{Axis, Collective, Error, Layout, Mesh, Move, Phase};
 
 use super::Hop;
@@ -17,6 +17,13 @@ pub struct Pricer<'a> {
     training: bool,
     /// For each set of axes, the distinct ways in which its groups lie on the nodes.
     spans: Mutex<HashMap<Vec<Axis>, Vec<Span>>>,
+}
+
+impl Clone for Pricer<'_> {
+    fn clone(&self) -> Self {
+        let spans = Mutex::new(self.spans.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        Self { mesh: self.mesh.clone(), spans, ..*self }
+    }
 }
 
 impl<'a> Pricer<'a> {
@@ -99,11 +106,23 @@ impl<'a> Pricer<'a> {
     /// Groups differ when the mesh does not line up with the nodes, as `tp=3` on nodes of 8. The slowest sets the pace.
     fn spans_of(&self, axes: &[Axis]) -> Vec<Span> {
         let mesh = &self.mesh;
-        let leaders = (0..mesh.ranks()).filter(|&rank| axes.iter().all(|&axis| mesh.coordinate(rank, axis) == 0));
+        let parts = mesh.axes().filter_map(|whole| {
+            let mut used = axes.iter().filter(|axis| axis.index() == whole.index());
+            match (used.next(), used.next()) {
+                (None, _) => Some(whole),
+                (Some(half), None) => half.complement(),
+                (Some(_), Some(_)) => None,
+            }
+        });
+        let leaders = mesh.group(0, &parts.collect::<Vec<Axis>>()).into_iter();
         // Without a device order, groups are shifts of one another, and a shift by whole nodes changes nothing.
-        let (in_order, mut seen) = ((0..mesh.ranks()).all(|rank| mesh.device(rank) == rank), HashSet::new());
+        let mut seen = vec![false; self.cluster.devices_per_node()];
+        let is_new = |leader: &usize| {
+            let place = leader % seen.len();
+            mesh.has_device_order() || !std::mem::replace(&mut seen[place], true)
+        };
         let mut spans = Vec::new();
-        for leader in leaders.filter(|leader| !in_order || seen.insert(leader % self.cluster.devices_per_node())) {
+        for leader in leaders.filter(is_new) {
             let span = self.cluster.span(mesh.group(leader, axes).into_iter().map(|rank| mesh.device(rank)));
             if !spans.contains(&span) {
                 spans.push(span);

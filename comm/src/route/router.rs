@@ -62,10 +62,23 @@ impl Router {
         layouts: Vec<Layout>,
         cost: impl Fn(&Hop<'_>) -> f64,
     ) -> Result<Self, Error> {
+        Self::through(false, ty, mesh, layouts, cost)
+    }
+
+    /// As [`new`](Self::new). If it `is_narrow`, a route passes only through layouts that the given ones refine, which
+    /// makes the router much quicker to build on a mesh of several axes.
+    #[doc(hidden)]
+    pub fn through(
+        is_narrow: bool,
+        ty: &TensorType,
+        mesh: &Mesh,
+        layouts: Vec<Layout>,
+        cost: impl Fn(&Hop<'_>) -> f64,
+    ) -> Result<Self, Error> {
         if !layouts.iter().all(|layout| layout.suits(ty, mesh)) {
             return Err(Error::new(format!("a layout was not made for {ty} on {mesh}")));
         }
-        let lattice = Lattice::new(ty, mesh, &layouts);
+        let lattice = Lattice::new(ty, mesh, &layouts, is_narrow);
         let price = |(from, edges): (&Layout, &Vec<Edge>)| {
             let hops = edges.iter().map(|e| Hop { ty, kind: e.kind, axes: &e.axes, from, to: &lattice.layouts[e.to] });
             hops.map(|hop| cost(&hop).max(0.0)).collect()

@@ -1,16 +1,12 @@
 //! Which GPU each rank gets.
 
+use shardwright_comm::usable_gpu_memory;
 use shardwright_cuda::kernels::WORKSPACE_BYTES;
 use shardwright_cuda::{Blas, Gpu};
 use shardwright_ir::{self as ir, Mesh};
 
 use crate::Error;
 use crate::job::Job;
-
-/// What is left of a GPU for the driver's context and cuBLAS's kernels; and with NCCL, which takes about 0.7 GB for each
-/// of up to six communicators. It is never over an eighth of the GPU.
-const RESERVE: u64 = 1 << 30;
-const RESERVE_WITH_NCCL: u64 = 6 << 30;
 
 /// The GPUs that ranks would run on. In a job it is the same on every rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,20 +24,20 @@ pub struct Gpus {
 
 /// The GPUs for so many ranks: by default one for each GPU of this machine, or for each process of the job.
 pub fn local_gpus(ranks: Option<usize>) -> Result<Gpus, Error> {
-    let usable = |gpu: &Gpu, sharers: usize, reserve: u64| {
-        let share = (gpu.memory() - reserve.min(gpu.memory() / 8)) / sharers as u64;
+    let usable = |gpu: &Gpu, sharers: usize, uses_nccl: bool| {
+        let share = usable_gpu_memory(gpu.memory(), uses_nccl) / sharers as u64;
         share.saturating_sub((WORKSPACE_BYTES + Blas::WORKSPACE_BYTES + super::copies::LANDING_BYTES) as u64).max(1)
     };
     let Some(job) = Job::current()? else {
         let all = Gpu::all().map_err(Error::Device)?;
         let ranks = ranks.unwrap_or(all.len()).max(1);
-        let reserve = if (2..=all.len()).contains(&ranks) { RESERVE_WITH_NCCL } else { RESERVE };
+        let uses_nccl = (2..=all.len()).contains(&ranks);
         let memory =
-            all.iter().take(ranks).map(|gpu| usable(gpu, ranks.div_ceil(all.len()), reserve)).min().unwrap_or(1);
+            all.iter().take(ranks).map(|gpu| usable(gpu, ranks.div_ceil(all.len()), uses_nccl)).min().unwrap_or(1);
         return Ok(Gpus { name: all[0].name().to_owned(), ranks, ranks_per_host: ranks, memory_per_rank: memory });
     };
     let gpu = in_job(job)?;
-    let numbers = [usable(gpu, 1, RESERVE_WITH_NCCL), job.local_ranks().len() as u64].map(u64::to_le_bytes);
+    let numbers = [usable(gpu, 1, true), job.local_ranks().len() as u64].map(u64::to_le_bytes);
     let all = job.all_gather("GPUs", &[numbers.as_flattened(), gpu.name().as_bytes()].concat())?;
     let each = |index: usize| all.iter().map(move |bytes| u64::from_le_bytes(bytes.as_chunks().0[index]));
     Ok(Gpus {

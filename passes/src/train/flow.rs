@@ -1,10 +1,10 @@
 //! What a graph's backward pass needs, whatever the plan: which values have gradients, which tensors are saved, and what
 //! each layer would compute again. The search prices from these answers, and the passes emit from them.
 
-use std::ops::Range;
-
-use shardwright_ir::{DType, Error, Graph, Op, Recompute, TensorType, ValueId, layer_of};
+use shardwright_ir::{DType, Error, Graph, Op, Recompute, TensorType, ValueId};
 use smallvec::SmallVec;
+
+use crate::blocks::{Block, blocks};
 
 /// For each value, whether the loss depends on a weight through it. Fails if the graph cannot be trained.
 pub(crate) fn trained_values(graph: &Graph) -> Result<Vec<bool>, Error> {
@@ -49,15 +49,6 @@ pub(crate) fn trained_values(graph: &Graph) -> Result<Vec<bool>, Error> {
     Ok(flows)
 }
 
-/// Neighbouring nodes: a layer, or what lies between layers. Weights are gathered and reduced a block at a time.
-#[derive(Clone, Debug)]
-struct Block {
-    values: Range<usize>,
-    is_layer: bool,
-    /// The elements of the trained weights that it is the first to read.
-    weights: usize,
-}
-
 /// The backward pass of a graph.
 #[derive(Clone, Debug)]
 pub struct Flow<'a> {
@@ -66,6 +57,8 @@ pub struct Flow<'a> {
     flows: Vec<bool>,
     blocks: Vec<Block>,
     block_of: Vec<usize>,
+    /// For each block, the elements of the trained weights that it is the first to read.
+    block_weights: Vec<usize>,
     /// For each op, the tensors that its backward reads: its operands by position, and then its result.
     saved: Vec<SmallVec<[usize; 5]>>,
     /// Whether a value has several users, or one in another block.
@@ -78,8 +71,8 @@ impl<'a> Flow<'a> {
     /// Fails if the graph cannot be trained.
     pub fn new(graph: &'a Graph) -> Result<Self, Error> {
         let (values, flows) = (graph.values().collect(), trained_values(graph)?);
-        let (blocks, block_of, saved, shared, rerun) = Default::default();
-        let mut flow = Self { graph, values, flows, blocks, block_of, saved, shared, rerun };
+        let (blocks, block_of, block_weights, saved, shared, rerun) = Default::default();
+        let mut flow = Self { graph, values, flows, blocks, block_of, block_weights, saved, shared, rerun };
         flow.find_blocks();
         for value in graph.values() {
             let (op, count) = (graph.node(value).op(), graph.node(value).operands().len());
@@ -94,22 +87,15 @@ impl<'a> Flow<'a> {
         Ok(flow)
     }
 
-    /// A source joins the block of the op before it, since only ops say where a layer begins.
     fn find_blocks(&mut self) {
-        let mut current = None;
-        for value in self.graph.values() {
-            let node = self.graph.node(value);
-            let layer = layer_of(node.path()).map(|(prefix, number, _)| (prefix, number));
-            if self.blocks.is_empty() || (layer != current && (layer.is_some() || !node.op().is_source())) {
-                self.blocks.push(Block { values: value.index()..value.index(), is_layer: layer.is_some(), weights: 0 });
-                current = layer;
-            }
-            self.block_of.push(self.blocks.len() - 1);
-            self.blocks[self.block_of[value.index()]].values.end += 1;
+        self.blocks = blocks(self.graph);
+        for (index, block) in self.blocks.iter().enumerate() {
+            self.block_of.extend(block.values.clone().map(|_| index));
         }
+        self.block_weights = vec![0; self.blocks.len()];
         for weight in self.graph.parameters().filter(|weight| self.flows[weight.index()]) {
             let block = self.first_block(weight);
-            self.blocks[block].weights += self.graph.ty(weight).elements();
+            self.block_weights[block] += self.graph.ty(weight).elements();
         }
     }
 
@@ -241,11 +227,6 @@ impl<'a> Flow<'a> {
         self.blocks[self.block_of(value)].is_layer
     }
 
-    /// The elements of the weights that each block is the first to read.
-    pub(crate) fn block_weights(&self) -> impl Iterator<Item = usize> {
-        self.blocks.iter().map(|block| block.weights)
-    }
-
     /// The first block that reads a weight. Its gradient is complete after that block's backward.
     pub fn first_block(&self, weight: ValueId) -> usize {
         self.graph.users(weight).map(|(user, _)| self.block_of(user)).min().unwrap_or(0)
@@ -253,7 +234,7 @@ impl<'a> Flow<'a> {
 
     /// How many times larger than a weight are all those that travel with it.
     pub fn dilution(&self, weight: ValueId) -> f64 {
-        self.blocks[self.first_block(weight)].weights.max(1) as f64 / self.graph.ty(weight).elements().max(1) as f64
+        self.block_weights[self.first_block(weight)].max(1) as f64 / self.graph.ty(weight).elements().max(1) as f64
     }
 
     /// Where ZeRO 3 gathers a weight: each block that reads it, and whether that block's backward gathers it again. The

@@ -16,7 +16,7 @@ pub use self::flow::Flow;
 pub(crate) use self::flow::trained_values;
 pub use self::gradients::gradient_layout;
 pub use self::price::{StepPricer, WeightCost};
-pub use self::weight::is_bucketed;
+pub use self::weight::{BUCKET_BYTES, is_bucketed};
 use self::weight::{Weight, finish};
 use crate::lower::Lowering;
 use crate::{Instruction, Part};
@@ -77,7 +77,6 @@ pub struct Pipeline<'a> {
     training: Training,
     accumulation: usize,
     scales_loss: bool,
-    non_overlapped_share: f64,
     done: Pass,
 }
 
@@ -110,7 +109,7 @@ impl<'a> Pipeline<'a> {
             let (stored, local) = (lowering.nodes[value.index()].held?, sums[value.index()]?);
             let plain = || Route::new(gradient.result.from.clone(), finish(&gradient.result.from));
             let reduce = if gradient.zero.is_some() { plain() } else { gradient.result.clone() };
-            let (name, dilution) = (graph.node(value).path().to_owned(), price::dilution(&flow, cluster, value));
+            let name = graph.node(value).path().to_owned();
             Some(Weight {
                 value,
                 name,
@@ -121,12 +120,10 @@ impl<'a> Pipeline<'a> {
                 source: None,
                 stage: 0,
                 gather: Vec::new(),
-                dilution,
             })
         };
         Ok(Self {
             weights: graph.parameters().filter_map(weight).collect(),
-            non_overlapped_share: price::non_overlapped_share(&flow, cluster, lowering.stage.mesh.ranks()),
             training: Training::new(optimizer, 1),
             scales_loss: false,
             done: Pass::Partition,

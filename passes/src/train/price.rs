@@ -1,54 +1,45 @@
-//! What the pieces of a training step add to the objective. Each is emitted into a scratch program by the code that
-//! emits the real one, so what is priced is what runs.
+//! What the pieces of a training step cost. Each is emitted into a scratch program by the code that emits the real one,
+//! so what is priced is what runs.
 
-use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Collective, DType, GradientPlan, Layout, Training, ValueId};
+use shardwright_comm::Pricer;
+use shardwright_ir::{DType, GradientPlan, Layout, Training, ValueId};
 use smallvec::SmallVec;
 
 use super::Flow;
 use super::weight::{Weight, finish};
-use crate::time::unsplit_seconds;
-use crate::{Action, Program, Source, padded};
+use crate::{Action, Buffer, FABRICS, Instruction, Program, Source, When, fabric_of, padded};
 
-/// The share of its time that background work costs even with ample compute to hide behind: the first gather and the
-/// last reduction have none, and a slow one makes its block wait.
-const LEAST_NON_OVERLAPPED: f64 = 0.1;
-
-/// The share of its time that the objective charges for background work.
-///
-/// It is the share of plain FSDP's collectives that one micro-batch's compute could not hide. So it depends on the
-/// model, the micro-batch and the cluster, and on no budget or layout. A CPU has one stream, and hides nothing.
-pub(super) fn non_overlapped_share(flow: &Flow<'_>, cluster: &Cluster, ranks: usize) -> f64 {
-    let graph = flow.graph();
-    if cluster.is_cpu() || ranks == 1 {
-        return 1.0;
-    }
-    let heavy = graph.values().filter(|&value| graph.node(value).op().is_heavy());
-    let compute = heavy.map(|value| unsplit_seconds(cluster, graph, value)).sum::<f64>() / ranks as f64;
-    let width = graph.parameters().map(|weight| graph.ty(weight).dtype().bytes()).min().unwrap_or(0);
-    let span = cluster.span(0..ranks);
-    let gather = |elements: usize| cluster.collective_seconds(Collective::AllGather, (elements * width) as u64, span);
-    // Both sides are a third of a step's. Where they are equal, about a quarter shows, as blocks differ.
-    let overlapped = 0.75 * compute / flow.block_weights().filter(|&elements| elements > 0).map(gather).sum::<f64>();
-    (1.0 - overlapped).max(LEAST_NON_OVERLAPPED)
-}
-
-/// A GPU issues a block's collectives as one grouped call. A CPU's have little latency to share.
-pub(super) fn dilution(flow: &Flow<'_>, cluster: &Cluster, weight: ValueId) -> f64 {
-    if cluster.is_cpu() { 1.0 } else { flow.dilution(weight) }
-}
-
-/// What one way to keep a weight costs.
-#[derive(Clone, Copy, Debug)]
+/// What one way to keep a weight costs. Seconds are totals over the micro-batches of a step.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct WeightCost {
-    /// Its gathers, its gradient's reduction and its update, over a step.
-    pub seconds: f64,
+    /// At ZeRO stages 1 and 2, the seconds to gather it on the first micro-batch.
+    pub refresh: f64,
+    /// At stage 3, the seconds to gather it for one block's forward or backward.
+    pub gather: f64,
+    /// The seconds to accumulate and reduce its gradient on every micro-batch.
+    pub reduce: f64,
+    /// The seconds to reduce its gradient on the last micro-batch.
+    pub last_reduce: f64,
+    /// The seconds of the optimizer.
+    pub update: f64,
+    /// The seconds to gather it beside the optimizer, if it has no master to be refreshed from.
+    pub update_gather: f64,
+    /// For each fabric, the seconds of `gather` that are collectives over it.
+    pub gather_traffic: [f64; FABRICS],
+    /// The same for the rest of its seconds.
+    pub other_traffic: [f64; FABRICS],
     /// Its persistent bytes, padded: the weight, its gradient and the optimizer's state.
-    pub state: u64,
+    pub persistent_bytes: u64,
     /// The bytes of the weight alone.
-    pub stored: u64,
-    /// The bytes of the arena that its copies and its gradient take while its block's backward runs.
-    pub transient: u64,
+    pub stored_bytes: u64,
+    /// At stage 3, the bytes of a gathered copy.
+    pub gathered_bytes: u64,
+    /// The bytes that a gather or a refresh needs while it is under way, beside its result.
+    pub gathering_bytes: u64,
+    /// The bytes of one micro-batch's gradient, unless those are persistent.
+    pub gradient_bytes: u64,
+    /// The bytes that the reduction needs while it is under way, beside the gradient.
+    pub reducing_bytes: u64,
 }
 
 /// Prices the pieces of one graph's training step on one mesh.
@@ -57,27 +48,26 @@ pub struct StepPricer<'a> {
     flow: &'a Flow<'a>,
     pricer: &'a Pricer<'a>,
     training: Training,
-    non_overlapped_share: f64,
     scratch: Program,
 }
 
 impl<'a> StepPricer<'a> {
-    /// The pricer's phases must repeat once for each micro-batch.
+    /// The pricer must have one phase, which is a micro-batch.
     pub fn new(flow: &'a Flow<'a>, pricer: &'a Pricer<'a>, training: Training) -> Self {
-        let (cluster, mesh) = (pricer.cluster(), pricer.mesh());
-        let (non_overlapped_share, scratch) =
-            (non_overlapped_share(flow, cluster, mesh.ranks()), Program::empty(mesh, cluster.is_cpu()));
-        Self { flow, pricer, training, non_overlapped_share, scratch }
+        let scratch = Program::empty(pricer.mesh(), pricer.cluster().is_cpu());
+        Self { flow, pricer, training, scratch }
     }
 
-    /// How many times larger than a weight's collective is the call that it goes out in.
+    /// How many times larger than a weight's collective is the call that it goes out in. A GPU issues those of a block
+    /// as one grouped call, and a CPU one by one.
     pub fn dilution(&self, weight: ValueId) -> f64 {
-        dilution(self.flow, self.pricer.cluster(), weight)
+        if self.pricer.cluster().is_cpu() { 1.0 } else { self.flow.dilution(weight) }
     }
 
-    /// An op's backward, with its operands and its result in these layouts.
+    /// The seconds of an op's backward, with its operands and its result in these layouts.
     pub fn backward(&mut self, value: ValueId, layouts: &[&Layout]) -> f64 {
-        let (graph, program) = (self.flow.graph(), &mut self.scratch);
+        let graph = self.flow.graph();
+        let program = &mut self.scratch;
         let tensor = |(&tensor, layout): (&ValueId, &&Layout)| {
             let buffer = program.buffer(graph.ty(tensor), layout, None);
             program.buffers[buffer].cold = graph.is_persistent(tensor);
@@ -90,69 +80,144 @@ impl<'a> StepPricer<'a> {
         self.settle()
     }
 
-    /// Adding one more user's gradient to those of a value, in this layout.
+    /// The seconds to add one more user's gradient to those of a value, in this layout.
     pub fn addition(&mut self, value: ValueId, layout: &Layout) -> f64 {
         let [sum, term] = [(); 2].map(|()| self.scratch.buffer(self.flow.graph().ty(value), layout, None));
         self.scratch.add_gradient(self.flow, value, sum, term);
         self.settle()
     }
 
-    /// What every plan pays: the loss's own gradient, and the all-reduce of the gradients' norm.
-    pub fn overhead(&mut self) -> f64 {
-        let (flow, program) = (self.flow, &mut self.scratch);
-        program.seed(flow);
-        let squares = program.squares(flow.graph().ty(flow.loss()));
-        program.convert(flow.loss(), squares, &finish(&program.buffers[squares].layout), None);
-        program.mark_update(1);
+    /// The seconds to write the loss's own gradient.
+    pub fn seed(&mut self) -> f64 {
+        self.scratch.seed(self.flow);
         self.settle()
     }
 
-    /// A weight under this plan for its gradient.
-    pub fn weight(&mut self, value: ValueId, plan: &GradientPlan) -> WeightCost {
-        let dilution = self.dilution(value);
-        let (flow, program, training) = (self.flow, &mut self.scratch, self.training);
-        let (ty, read) = (flow.graph().ty(value), plan.result.from.resolved());
-        let (stage, gather) =
-            plan.zero.as_ref().map_or((0, Vec::new()), |zero| (zero.stage, zero.gather.steps.clone()));
-        let layout = if stage == 3 { plan.result.to() } else { &read };
-        let stored = program.buffer(ty, layout, Some(Source::Parameter(String::new())));
-        let (local, master) = (program.buffer(ty, &plan.result.from, None), ty.dtype() != DType::F32);
-        let (name, reduce) = (String::new(), plan.result.clone());
-        let mut weight = Weight { value, name, stored, local, reduce, master, source: None, stage, gather, dilution };
-        program.refresh(&mut weight);
-
-        let terms = program.terms(&weight, training);
-        let gradient = match weight.bucket_step(program) {
-            Some(step) => program.reduce_bucket(&[(&weight, terms)], &step.axes, training)[0],
-            None => program.reduce(&weight, terms, None, training),
-        };
-        let size = |buffer: &crate::Buffer| padded(buffer.layout.local_bytes(&buffer.ty, &[]));
-        let in_arena =
-            program.buffers.iter().enumerate().filter(|(index, one)| one.source.is_none() && one.owner == *index);
-        // One block's gradients are being reduced while the next one's are computed, from weights that were prefetched.
-        let mut transient: u64 = in_arena.map(|(_, buffer)| size(buffer)).sum();
-        transient += if stage >= 2 { size(&program.buffers[local]) } else { 0 };
-        if stage == 3 {
-            transient += 2 * size(&program.buffers[local]);
-            for _ in 0..flow.gathers(value).iter().map(|&(_, again)| 1 + usize::from(again)).sum() {
-                program.gather(&weight, stored, None);
-            }
-        }
-        let (update, squares) = (program.instructions.len(), program.squares(flow.graph().ty(flow.loss())));
-        program.emit(value, Action::Square { restart: false }, &[gradient], squares);
-        if let (_, Some(shard)) = program.update(&weight, gradient, squares, training) {
-            program.gather(&weight, shard, Some(stored));
-        }
-        program.mark_update(update);
-        let state = program.buffers.iter().filter(|buffer| buffer.source.is_some()).map(size).sum();
-        WeightCost { state, transient, stored: layout.local_bytes(ty, &[]), seconds: self.settle() }
+    /// The seconds to all-reduce the gradients' norm.
+    pub fn norm(&mut self) -> f64 {
+        let loss = self.flow.loss();
+        let program = &mut self.scratch;
+        let squares = program.squares(self.flow.graph().ty(loss));
+        program.convert(loss, squares, &finish(&program.buffers[squares].layout), None);
+        program.mark_update(0);
+        self.settle()
     }
 
-    /// The charge for all that has been emitted, which is then forgotten.
+    /// A weight under this plan for its gradient. Its collectives go out in calls of `dilution` times their bytes.
+    pub fn weight(&mut self, value: ValueId, plan: &GradientPlan, dilution: f64) -> WeightCost {
+        let mut weight = self.declare(value, plan);
+        let mut cost = WeightCost::default();
+        let stored = &self.scratch.buffers[weight.stored];
+        cost.stored_bytes = stored.layout.local_bytes(&stored.ty, &[]);
+        self.price_gather(&mut weight, dilution, &mut cost);
+        let gradient = self.price_reduction(&weight, dilution, &mut cost);
+        self.price_update(&weight, gradient, dilution, &mut cost);
+        cost.persistent_bytes = self.scratch.buffers.iter().filter(|buffer| buffer.source.is_some()).map(room).sum();
+        self.scratch.buffers.clear();
+        cost
+    }
+
+    fn declare(&mut self, value: ValueId, plan: &GradientPlan) -> Weight {
+        let ty = self.flow.graph().ty(value);
+        let stage = plan.zero.as_ref().map_or(0, |zero| zero.stage);
+        let read = plan.result.from.resolved();
+        let stored = if stage == 3 { plan.result.to() } else { &read };
+        Weight {
+            value,
+            name: String::new(),
+            stored: self.scratch.buffer(ty, stored, Some(Source::Parameter(String::new()))),
+            local: self.scratch.buffer(ty, &plan.result.from, None),
+            reduce: plan.result.clone(),
+            master: ty.dtype() != DType::F32,
+            source: None,
+            stage,
+            gather: plan.zero.as_ref().map(|zero| zero.gather.steps.clone()).unwrap_or_default(),
+        }
+    }
+
+    fn price_gather(&mut self, weight: &mut Weight, dilution: f64, cost: &mut WeightCost) {
+        let first_buffer = self.scratch.buffers.len();
+        if weight.stage == 3 {
+            let copy = self.scratch.gather(weight, weight.stored, None);
+            cost.gathered_bytes = room(&self.scratch.buffers[copy]);
+            cost.gather = self.seconds(dilution, |_| true);
+            self.add_traffic(dilution, &mut cost.gather_traffic);
+        } else {
+            self.scratch.refresh(weight);
+            cost.refresh = self.seconds(dilution, |_| true);
+            self.add_traffic(dilution, &mut cost.other_traffic);
+        }
+        cost.gathering_bytes = self.arena_bytes_from(first_buffer) - cost.gathered_bytes;
+        self.scratch.instructions.clear();
+    }
+
+    /// Returns the buffer that the update reads.
+    fn price_reduction(&mut self, weight: &Weight, dilution: f64, cost: &mut WeightCost) -> usize {
+        let first_buffer = self.scratch.buffers.len();
+        let terms = self.scratch.terms(weight, self.training);
+        let gradient = if let Some(step) = weight.bucket_step(&self.scratch) {
+            // A bucket goes out at another time than its members' blocks, so its bytes and its traffic are not counted.
+            self.scratch.reduce_bucket(&[(weight, terms)], &step.axes, self.training)[0]
+        } else {
+            let gradient = self.scratch.reduce(weight, terms, None, self.training);
+            cost.reducing_bytes = self.arena_bytes_from(first_buffer);
+            self.add_traffic(dilution, &mut cost.other_traffic);
+            gradient
+        };
+        let local = &self.scratch.buffers[weight.local];
+        cost.gradient_bytes = if local.source.is_none() { room(local) } else { 0 };
+        cost.reduce = self.seconds(dilution, |instruction| instruction.when == When::Always);
+        cost.last_reduce = self.seconds(dilution, |instruction| instruction.when == When::Last);
+        self.scratch.instructions.clear();
+        gradient
+    }
+
+    fn price_update(&mut self, weight: &Weight, gradient: usize, dilution: f64, cost: &mut WeightCost) {
+        let program = &mut self.scratch;
+        let squares = program.squares(self.flow.graph().ty(self.flow.loss()));
+        program.emit(weight.value, Action::Square { restart: false }, &[gradient], squares);
+        if let (_, Some(shard)) = program.update(weight, gradient, squares, self.training) {
+            program.gather(weight, shard, Some(weight.stored));
+        }
+        program.mark_update(0);
+        cost.update = self.seconds(dilution, |instruction| !instruction.background);
+        cost.update_gather = self.seconds(dilution, |instruction| instruction.background);
+        self.add_traffic(dilution, &mut cost.other_traffic);
+        self.scratch.instructions.clear();
+    }
+
+    fn add_traffic(&self, dilution: f64, traffic: &mut [f64; FABRICS]) {
+        let fabric = |instruction: &Instruction| fabric_of(self.pricer, &self.scratch.hop(instruction)?);
+        for (own, traffic) in traffic.iter_mut().enumerate() {
+            *traffic += self.seconds(dilution, |instruction| fabric(instruction) == Some(own));
+        }
+    }
+
+    fn arena_bytes_from(&self, first_buffer: usize) -> u64 {
+        let buffers = self.scratch.buffers.iter().enumerate().skip(first_buffer);
+        let owners = buffers.filter(|(index, buffer)| buffer.source.is_none() && buffer.owner == *index);
+        owners.map(|(_, buffer)| room(buffer)).sum()
+    }
+
+    /// The seconds of some of the instructions so far, over a step.
+    fn seconds(&self, dilution: f64, is_counted: impl Fn(&Instruction) -> bool) -> f64 {
+        let sizes = &self.pricer.phases()[0].sizes;
+        let over_a_step = |instruction: &Instruction| {
+            let runs = instruction.when.times(self.training.accumulation);
+            runs as f64 * self.scratch.price(self.pricer, instruction, sizes, dilution)
+        };
+        self.scratch.instructions.iter().filter(|instruction| is_counted(instruction)).map(over_a_step).sum()
+    }
+
+    /// The seconds of all that has been emitted, which is then forgotten.
     fn settle(&mut self) -> f64 {
-        let seconds = self.scratch.charge(self.pricer, self.non_overlapped_share);
+        let seconds = self.seconds(1.0, |_| true);
         self.scratch.instructions.clear();
         self.scratch.buffers.clear();
         seconds
     }
+}
+
+fn room(buffer: &Buffer) -> u64 {
+    padded(buffer.layout.local_bytes(&buffer.ty, &[]))
 }

@@ -19,7 +19,7 @@ struct Bucket {
 impl Pipeline<'_> {
     /// The program that the passes so far have made.
     pub fn finish(self) -> Result<Program, Error> {
-        let Self { lowering, flow, mut slots, weights, training, scales_loss, non_overlapped_share, .. } = self;
+        let Self { lowering, flow, mut slots, weights, training, scales_loss, .. } = self;
         let (mut program, blocks) = (lowering.program, flow.blocks());
         program.instructions.reserve(slots.iter().map(|slot| 2 * slot.work.len()).sum::<usize>() + 8 * weights.len());
         let mut complete = vec![Vec::new(); slots.len()];
@@ -83,14 +83,7 @@ impl Pipeline<'_> {
         program.mark_update(update);
 
         let weights = trained.into_iter().flatten().collect();
-        program.step = Some(TrainingStep {
-            training,
-            scales_loss,
-            weights,
-            squares,
-            backward_start,
-            exposure: non_overlapped_share,
-        });
+        program.step = Some(TrainingStep { training, scales_loss, weights, squares, backward_start, exposure: 1.0 });
         program.memory = arena::place(&mut program)?;
         Ok(program)
     }

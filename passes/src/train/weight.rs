@@ -17,7 +17,7 @@ use crate::{Action, Instruction, Part, Program, Source, Trained, When, padded};
 /// A vector of at most so many elements is small.
 const SMALL: usize = 1 << 16;
 /// A bucket of small gradients goes out once it has so many bytes, or at the end of the backward pass.
-pub(super) const BUCKET_BYTES: usize = 4 << 20;
+pub const BUCKET_BYTES: usize = 4 << 20;
 
 /// Whether a weight is so small that its gradient should be all-reduced in a bucket with others.
 pub fn is_bucketed(ty: &TensorType) -> bool {
@@ -42,18 +42,9 @@ pub(super) struct Weight {
     pub(super) stage: u8,
     /// From the layout of the optimizer's state to the one that the weight is read in.
     pub(super) gather: Vec<Step>,
-    /// How many times larger are all the weights that travel with it.
-    pub(super) dilution: f64,
 }
 
 impl Weight {
-    /// Marks instructions as this weight's background work.
-    pub(super) fn send(&self, instructions: &mut [Instruction], when: When) {
-        for instruction in instructions {
-            (instruction.background, instruction.when, instruction.dilution) = (true, when, self.dilution);
-        }
-    }
-
     pub(super) fn is_reduced_once(&self) -> bool {
         self.stage < 2
     }
@@ -70,6 +61,14 @@ impl Weight {
     }
 }
 
+/// Marks instructions as background work, on some of the micro-batches.
+fn send(instructions: &mut [Instruction], when: When) {
+    for instruction in instructions {
+        instruction.background = true;
+        instruction.when = when;
+    }
+}
+
 /// The all-reduce that finishes a pending sum, if anything is pending.
 pub(super) fn finish(layout: &Layout) -> Vec<Step> {
     let step = Step::new(Move::Collective(Collective::AllReduce), layout.pending().to_vec(), layout.resolved());
@@ -81,7 +80,7 @@ impl Program {
     pub(super) fn terms(&mut self, weight: &Weight, training: Training) -> usize {
         let start = self.instructions.len();
         let terms = if weight.is_reduced_once() { self.keep(weight, weight.local, training) } else { weight.local };
-        weight.send(&mut self.instructions[start..], When::Always);
+        send(&mut self.instructions[start..], When::Always);
         terms
     }
 
@@ -114,7 +113,7 @@ impl Program {
             let home = self.view(terms, &self.buffers[terms].ty.clone(), weight.reduce.to());
             self.emit(weight.value, Action::Sum, &[reduced], home)
         };
-        weight.send(&mut self.instructions[start..], weight.reduces());
+        send(&mut self.instructions[start..], weight.reduces());
         gradient
     }
 
@@ -149,9 +148,7 @@ impl Program {
             self.emit(weight.value, Action::Sum, &[terms], view);
         }
         let reduced = self.convert(first.value, bucket, &finish(&pending), None);
-        first.send(&mut self.instructions[start..], first.reduces());
-        // At a full bucket's rate, so that each member's charge does not depend on the others.
-        self.instructions[start..].iter_mut().for_each(|one| one.dilution = BUCKET_BYTES as f64 / bytes.max(1) as f64);
+        send(&mut self.instructions[start..], first.reduces());
         let rest = |(index, &(weight, terms))| {
             let view = place(self, reduced, index, true);
             self.reduce(weight, terms, Some(view), training)
@@ -193,7 +190,7 @@ impl Program {
         let rounded = self.cast(weight.value, master, ty.dtype());
         self.buffers[rounded].cold = true;
         self.convert(weight.value, rounded, &weight.gather, Some(weight.stored));
-        weight.send(&mut self.instructions[start..], When::First);
+        send(&mut self.instructions[start..], When::First);
         weight.source = Some(master);
     }
 
@@ -201,7 +198,7 @@ impl Program {
     pub(super) fn gather(&mut self, weight: &Weight, shard: usize, into: Option<usize>) -> usize {
         let start = self.instructions.len();
         let whole = self.convert(weight.value, shard, &weight.gather, into);
-        weight.send(&mut self.instructions[start..], When::Always);
+        send(&mut self.instructions[start..], When::Always);
         whole
     }
 

@@ -50,6 +50,10 @@ fn nearest<'a>(typed: &str, paths: impl Iterator<Item = &'a str>) -> Option<Stri
             own if own.split('_').any(|word| word == wanted) => 0,
             own => strsim::osa_distance(&wanted, &own),
         };
-        LAST_SEGMENT_WEIGHT * typos + strsim::osa_distance(&typed, &path)
+        // `...` stands for any segments before those that were typed, so they are no part of the distance.
+        let typed_end = typed.strip_prefix("...");
+        let segments = typed_end.map_or(usize::MAX, |end| end.split('.').count());
+        let start = path.rmatch_indices('.').nth(segments - 1).map_or(0, |(dot, _)| dot + 1);
+        LAST_SEGMENT_WEIGHT * typos + strsim::osa_distance(typed_end.unwrap_or(&typed), &path[start..])
     })
 }

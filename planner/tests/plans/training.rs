@@ -70,19 +70,15 @@ fn a_tighter_budget_recomputes_and_splits_only_what_it_must() {
     let reports = [120, 60, 50, 42, 34].map(within);
     let recomputed =
         |report: &Report| report.training.as_ref().unwrap().recompute.values().filter(|mode| *mode != "none").count();
-    let gathered =
-        |report: &Report| report.training.as_ref().unwrap().zero.values().filter(|&&stage| stage == 3).count();
-    assert_eq!((recomputed(&reports[0]), gathered(&reports[0])), (0, 0), "{}", reports[0]);
+    assert_eq!(recomputed(&reports[0]), 0, "{}", reports[0]);
     for pair in reports.windows(2) {
         let [looser, tighter] = pair else { unreachable!() };
-        assert!(tighter.objective >= looser.lower_bound && tighter.objective > reports[0].objective, "{tighter}");
+        assert!(tighter.objective >= looser.lower_bound && recomputed(tighter) >= recomputed(looser), "{tighter}");
         assert!(tighter.objective <= 1.02 * tighter.lower_bound, "{tighter}");
     }
-    for (report, gib) in reports.iter().zip([0, 60, 50, 42, 34]) {
-        assert!(
-            report.peak_bytes as f64 >= 0.97 * (gib << 30_u64) as f64,
-            "it gave up speed for room that it left\n{report}"
-        );
+    for report in reports.iter().filter(|report| recomputed(report) > 0) {
+        let fills_its_budget = report.peak_bytes as f64 >= 0.97 * report.budget_bytes as f64;
+        assert!(fills_its_budget, "it gave up speed for room that it left\n{report}");
     }
     assert!(reports.iter().any(|report| (1..32).contains(&recomputed(report))));
 }
@@ -99,8 +95,14 @@ fn a_batch_that_does_not_fit_is_cut_into_micro_batches() {
 }
 
 #[test]
-fn gradients_are_reduced_once_a_step_where_memory_allows() {
-    let options = on("a100-80g:16", "dp=16", [128, 512], |train| train.accumulate = Some(8));
+fn gradients_are_reduced_once_a_step_unless_compute_hides_more() {
+    let mut options = on("a100-80g:16", "dp=16", [128, 512], |train| train.accumulate = Some(8));
+    let (_, overlapped) = planned("llama-3.2-1b", &options);
+    let mut once = options.clone();
+    once.train.as_mut().unwrap().zero = Some(ZeroStage::new(1));
+    assert!(overlapped.step_seconds < planned("llama-3.2-1b", &once).1.step_seconds, "{overlapped}");
+
+    options.cluster = Some(Cluster::cpu(16, 80 << 30).unwrap());
     let (_, report) = planned("llama-3.2-1b", &options);
     let stages = report.training.as_ref().unwrap().zero.iter().filter(|weight| weight.0.contains("proj"));
     assert!(stages.into_iter().all(|weight| *weight.1 <= 1), "{report}");

@@ -18,11 +18,12 @@ use self::svg::escape;
 use crate::explain::ledger::Ledger;
 use crate::explain::text::share;
 use crate::explain::{Explanation, explain_from, setting_of};
+use crate::summary::answer;
 
 /// Should a name ever escape its escaping, the browser still runs and fetches nothing.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
-/// The plan as one planned-contained HTML page. Its curve of time against memory takes up to a dozen searches.
+/// The plan as one self-contained HTML page. Its curve of time against memory takes up to a dozen searches.
 pub fn html(planned: &Planned) -> Result<String, Error> {
     let ledger = Ledger::new(planned)?;
     let explanation = explain_from(planned, &ledger)?;
@@ -37,7 +38,8 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
     let curve = card("curve", "Step time against memory budget", memory::curve(planned)?);
     let layer = card("layer", "Layouts in a layer", layer::section(planned));
     let memory = card("memory", "Memory over the step", memory::section(&ledger, &explanation)?);
-    let mut body = match &explanation.plan.training {
+    let mut body = card("answer", "The plan", answer_table(planned, &explanation));
+    body += &match &explanation.plan.training {
         // Training is mostly a matter of what fits, so memory comes before layouts.
         Some(training) => {
             let choices = card("choices", "ZeRO and recompute by layer", choices::section(training));
@@ -64,6 +66,12 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
         setting = escape(&setting_of(planned)),
         tiles = header_tiles(planned, &explanation),
     ))
+}
+
+fn answer_table(planned: &Planned, explanation: &Explanation) -> String {
+    let row = |(label, line): (&str, String)| format!("<tr><th>{label}</th><td>{}</td></tr>\n", escape(&line));
+    let rows: String = answer(planned, &explanation.plan).into_iter().map(row).collect();
+    format!("<table>\n{rows}</table>")
 }
 
 fn header_tiles(planned: &Planned, explanation: &Explanation) -> String {

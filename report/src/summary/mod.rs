@@ -1,7 +1,10 @@
 //! What a plan does and costs, as data.
 
+mod answer;
 mod text;
+mod throughput;
 mod training;
+mod warnings;
 
 use std::collections::BTreeMap;
 
@@ -10,9 +13,11 @@ use shardwright_base::Error;
 use shardwright_ir::{Collective, Role, ValueId};
 use shardwright_passes::Instruction;
 use shardwright_planner::{HintReport, Planned, RecipeReport};
+use shardwright_search::{AxisRole, Parallelism};
 use shardwright_targets::Target;
 use shardwright_targets::torch::{Applied, Calls};
 
+pub(crate) use self::answer::answer;
 pub(crate) use self::text::columns;
 pub use self::training::TrainingReport;
 
@@ -30,9 +35,30 @@ pub struct Report {
     pub parameters: u64,
     /// The mesh's axes, major first.
     pub mesh: Vec<AxisReport>,
+    /// The degrees of parallelism, by what the axes really do.
+    pub degrees: Degrees,
+    /// Whether equal layers have equal layouts, all weights have one ZeRO stage, and the layers that recompute are a run.
+    pub regular: bool,
+    /// In training, the sequences or samples in one replica's micro-batch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub micro_batch: Option<usize>,
+    /// In training a language model, the tokens that one device gets through in a second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_per_second_per_gpu: Option<f64>,
+    /// In training, the model's FLOPs as a share of the devices' peak. What is recomputed does not count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mfu: Option<f64>,
+    /// The days that training on `Options::tokens` takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub days: Option<f64>,
+    /// What those cost at `Options::price`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<f64>,
+    /// What to know before acting on the figures.
+    pub warnings: Vec<String>,
     /// The seconds of one step: all its phases, with the collectives that overlap compute simulated.
     pub step_seconds: f64,
-    /// The sum that the search minimised, in seconds. Nothing overlaps in inference, so it equals `step_seconds`.
+    /// What the search minimised, which is `step_seconds`.
     pub objective: f64,
     /// No plan on the meshes tried that fits the budgets and meets the pins has a lower objective.
     pub lower_bound: f64,
@@ -43,6 +69,8 @@ pub struct Report {
     pub target: Option<TargetReport>,
     /// The phases of a step.
     pub phases: Vec<PhaseReport>,
+    /// The most that a rank may allocate.
+    pub budget_bytes: u64,
     /// All that a rank allocates.
     pub peak_bytes: u64,
     /// Its weights.
@@ -71,6 +99,30 @@ pub struct Report {
     pub unsplittable: Vec<String>,
     #[serde(skip)]
     text: String,
+}
+
+/// How the matmuls with weights are split. The degrees multiply to the number of ranks, `ep` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Degrees {
+    /// Data parallelism: replicas that split the batch, or repeat each other's work.
+    pub dp: usize,
+    /// Context parallelism, which splits the sequence.
+    pub cp: usize,
+    /// Tensor parallelism, which splits the weights as ops read them.
+    pub tp: usize,
+    /// Expert parallelism. No plan has any, so it is 1.
+    pub ep: usize,
+    /// Pipeline stages. Every plan has one.
+    pub pp: usize,
+}
+
+impl Degrees {
+    fn new(parallelism: &Parallelism, ranks: usize) -> Self {
+        let cp = parallelism.parts(AxisRole::Context);
+        let tp = parallelism.parts(AxisRole::Tensor);
+        Self { dp: ranks / cp / tp, cp, tp, ep: 1, pp: 1 }
+    }
 }
 
 /// What a target's limits cost.
@@ -141,17 +193,28 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         (task.target == Target::Torch).then(|| Applied::new(planned.view()).map(|one| Calls::new(&one))).transpose()?;
     let count = |kind| calls.as_ref().map_or_else(|| program.count(kind), |calls| calls.count(kind));
     let target = TargetReport { name: task.target.to_string(), native_step_seconds: result.native_step_seconds };
+    let parallelism = planned.parallelism();
+    let samples_in_a_run = planned.view().batch.filter(|_| plan.training.is_some());
     let mut report = Report {
         model: task.name.clone(),
         cluster: task.cluster.to_string(),
         parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
         mesh: mesh.axes().map(|axis| AxisReport { name: mesh.name(axis), size: axis.size() }).collect(),
+        degrees: Degrees::new(&parallelism, mesh.ranks()),
+        regular: planned.search()?.is_regular(plan),
+        micro_batch: samples_in_a_run.map(|samples| samples.div_ceil(parallelism.parts(AxisRole::Data))),
+        tokens_per_second_per_gpu: throughput::tokens_per_second_per_gpu(planned),
+        mfu: throughput::mfu(planned, &parallelism),
+        days: throughput::days(planned),
+        cost: planned.campaign.tokens.and_then(|tokens| throughput::cost(planned, tokens)),
+        warnings: warnings::warnings(planned, &parallelism),
         step_seconds: result.step_seconds,
         objective: result.objective,
         lower_bound: result.lower_bound,
         timed_out: result.timed_out,
         target: (task.target != Target::Native).then_some(target),
         phases,
+        budget_bytes: task.memory,
         peak_bytes: memory.peak,
         parameter_bytes: memory.parameters,
         state_bytes: memory.parameters + memory.gradients + memory.optimizer,

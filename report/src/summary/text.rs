@@ -1,13 +1,14 @@
 //! A plan as one screen of text.
 
 use shardwright_comm::{format_bytes, format_seconds};
-use shardwright_ir::{Layout, Mesh, Op, TensorType};
-use shardwright_planner::{Planned, RecipeReport, memory_breakdown};
+use shardwright_ir::{Layout, Mesh, Op, Split, TensorType};
+use shardwright_planner::fold::{Folded, fold};
+use shardwright_planner::{Planned, RecipeReport};
 use shardwright_targets::torch::Calls;
 
 use super::Report;
+use super::answer::answer;
 use super::training::{collective_rows, zero_text};
-use shardwright_planner::fold::{Folded, fold};
 
 /// The most rows of weights, and of collectives, that are listed.
 const MOST_ROWS: usize = 24;
@@ -15,10 +16,15 @@ const MOST_ROWS: usize = 24;
 const MOST_NAMES: usize = 3;
 
 pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) -> String {
-    let Planned { task, program, result, .. } = planned;
+    let Planned { task, program, .. } = planned;
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
     text += &format!(" on {}, mesh {}\n", report.cluster, program.mesh());
     text.extend(task.sizes().map(|sizes| format!("{sizes}\n")));
+    text += "\n";
+    text.extend(answer(planned, report).into_iter().map(|(label, line)| format!("{label:<11}{line}\n")));
+    if program.mesh().ranks() > 1 && !report.recipes.is_empty() {
+        text += &format!("\n{}", recipes(report));
+    }
     text += &hints(report);
     text += &format!("\n{}\n{}", tensors(planned), collectives(planned, calls));
     if let ops @ [_, ..] = &report.unsplittable[..] {
@@ -26,58 +32,16 @@ pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) 
         let listed = ops[..ops.len().min(MOST_NAMES)].join(", ");
         text += &format!("\nreplicated, with no way to split: {listed}{more}\n");
     }
-    text.extend(report.training.as_ref().map(|training| format!("\nrecompute  {}", training.recompute_text())));
+    text.trim_end().to_owned()
+}
 
-    let budget = format_bytes(task.memory);
-    text += &format!("\nper rank   {} (of {budget})\n", memory_breakdown(&program.memory()));
-    let phase = |phase: &super::PhaseReport| match phase.repeats {
-        1 => format!("{} {}", phase.name, format_seconds(phase.seconds)),
-        repeats => format!("{} {repeats} x {}", phase.name, format_seconds(phase.seconds)),
+fn recipes(report: &Report) -> String {
+    let row = |recipe: &RecipeReport| {
+        let ratio = format!("{:.2}x", recipe.step_seconds / report.step_seconds);
+        let peak = format_bytes(recipe.peak_bytes) + if recipe.fits { "" } else { ", does not fit" };
+        vec![recipe.name.clone(), recipe.mesh.clone(), format_seconds(recipe.step_seconds), ratio, peak]
     };
-    let phases: Vec<String> = report.phases.iter().map(phase).collect();
-    let phases = if phases.len() > 1 { format!(": {}", phases.join(", ")) } else { String::new() };
-    let rate = task.workload.training().map(|workload| {
-        let tokens = workload.batch as f64 * workload.seq as f64 / report.step_seconds;
-        let waiting = report.phases[0].collective_seconds / report.phases[0].seconds;
-        format!(": {} tokens a second, {:.0}% of it in collectives", count(tokens.round() as u64), 100.0 * waiting)
-    });
-    text += &format!("predicted  {} a step{}\n", format_seconds(report.step_seconds), rate.unwrap_or(phases));
-    let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
-    let quality = match gap {
-        f64::INFINITY => "no bound is known".to_owned(),
-        50.0.. => format!("at most {:.1}x the optimum", (10.0 + gap / 10.0).ceil() / 10.0),
-        gap if gap > 0.0 => format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0),
-        _ => "optimal".to_owned(),
-    };
-    let under = match (&result.recipe, report.hints.is_empty()) {
-        (Some(recipe), true) => format!(" under the recipe {recipe}"),
-        (Some(recipe), false) => format!(" under the recipe {recipe} and the hints"),
-        (None, false) => " under the hints".to_owned(),
-        (None, true) => String::new(),
-    };
-    let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
-    text += &format!("search     {quality}{under}{stopped}");
-    if let Some(target) = &report.target {
-        let cost = match target.native_step_seconds.map(|native| (native, report.step_seconds / native)) {
-            Some((_, ..1.005)) => ", whose limits cost nothing here".to_owned(),
-            Some((native, ratio)) => {
-                format!(", whose limits cost {ratio:.2}x: a native plan takes {}", format_seconds(native))
-            }
-            None => String::new(),
-        };
-        text += &format!("\ntarget     {}{cost}", target.name);
-    }
-
-    if program.mesh().ranks() > 1 && !report.recipes.is_empty() {
-        let row = |recipe: &RecipeReport| {
-            let ratio = format!("{:.2}x", recipe.step_seconds / report.step_seconds);
-            let peak = format_bytes(recipe.peak_bytes) + if recipe.fits { "" } else { ", does not fit" };
-            vec![recipe.name.clone(), recipe.mesh.clone(), format_seconds(recipe.step_seconds), ratio, peak]
-        };
-        let rows = table(&["recipe", "mesh", "step", "vs plan", "per rank"], report.recipes.iter().map(row).collect());
-        text += &format!("\n\n{}", rows.trim_end());
-    }
-    text
+    table(&["recipe", "mesh", "step", "vs plan", "per rank"], report.recipes.iter().map(row).collect())
 }
 
 /// The hints by number, and then their notes. Every note is shown, since each says that a hint does less than it reads.
@@ -108,10 +72,20 @@ fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
         let ty = TensorType::new(dtype, shape).ok()?;
         let name = folded.path + if tied { " (tied)" } else { "" };
         let bytes = format_bytes(layout.local_bytes(&ty, &[]) * folded.count as u64);
-        Some([name, layout.text(&ty, mesh), shards(layout, &ty, mesh), bytes].into_iter().chain(zero).collect())
+        Some([name, split_in_words(layout, mesh), shards(layout, &ty, mesh), bytes].into_iter().chain(zero).collect())
     });
-    let header = ["tensor", "layout", "shards", "per rank", "ZeRO"];
+    let header = ["tensor", "split", "shard", "per rank", "ZeRO"];
     table(&header[..if plan.training.is_some() { 5 } else { 4 }], rows.collect())
+}
+
+/// `whole`, or each dim that is split with its axes, major first: `dim 0 over dp, tp`.
+fn split_in_words(layout: &Layout, mesh: &Mesh) -> String {
+    let of_dim = |splits: &[Split]| {
+        let axes: Vec<String> = splits.iter().map(|split| mesh.name(split.axis)).collect();
+        format!("dim {} over {}", splits[0].dim, axes.join(", "))
+    };
+    let dims: Vec<String> = layout.splits().chunk_by(|a, b| a.dim == b.dim).map(of_dim).collect();
+    if dims.is_empty() { "whole".to_owned() } else { dims.join("; ") }
 }
 
 /// The local shape. An uneven dim shows each share, as in `384+192 x 576`, or the largest if there are many.
@@ -137,11 +111,11 @@ fn collectives(Planned { graph, plan, program, .. }: &Planned, calls: Option<&Ca
         return if rows.is_empty() {
             "no collectives\n".into()
         } else {
-            table(&[title, "over", "of", "at most"], rows)
+            table(&[title, "over", "carrying", "largest"], rows)
         };
     }
     if program.training().is_some() {
-        return table(&["collectives in a step", "over", "of", "at most"], collective_rows(graph, program));
+        return table(&["collectives in a step", "over", "carrying", "largest"], collective_rows(graph, program));
     }
     let rows = program.instructions().iter().filter_map(|instruction| {
         let (kind, hop, node) = (instruction.collective()?, program.hop(instruction)?, graph.node(instruction.value));
@@ -157,7 +131,7 @@ fn collectives(Planned { graph, plan, program, .. }: &Planned, calls: Option<&Ca
     if rows.is_empty() {
         "no collectives\n".into()
     } else {
-        table(&["collectives in a run", "over", "of", "at most"], rows)
+        table(&["collectives in a run", "over", "carrying", "largest"], rows)
     }
 }
 
@@ -180,7 +154,7 @@ pub(crate) fn columns(header: &[&str], mut rows: Vec<Vec<String>>) -> String {
     rows.iter().map(line).collect()
 }
 
-fn count(count: u64) -> String {
+pub(super) fn count(count: u64) -> String {
     let unit = [(1e12, "T"), (1e9, "B"), (1e6, "M")].into_iter().find(|unit| count as f64 >= unit.0);
     unit.map_or(count.to_string(), |(scale, name)| format!("{:.1}{name}", count as f64 / scale))
 }

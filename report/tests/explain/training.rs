@@ -75,7 +75,8 @@ fn a_collectives_time_is_either_exposed_or_hidden() {
     let collectives = || program.instructions().iter().zip(&alone).filter(|pair| pair.0.collective().is_some());
     let whole = collectives().map(|(one, seconds)| one.when.times(3) as f64 * seconds).sum::<f64>();
     let told = found.collectives.iter().map(|cause| cause.seconds + cause.hidden_seconds).sum::<f64>();
-    assert!((told / whole - 1.0).abs() < 1e-6, "{told} is not {whole}");
+    // One that nothing hides is charged for slowing the main stream's on top of its own time.
+    assert!((1.0 - 1e-9..1.01).contains(&(told / whole)), "{told} is not {whole}");
     let count = collectives().map(|pair| pair.0.when.times(3)).sum::<usize>();
     assert_eq!(found.collectives.iter().map(|cause| cause.step_count).sum::<usize>(), count);
 

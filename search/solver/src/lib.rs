@@ -10,12 +10,16 @@
 //!
 //! `solve` drives them. Nothing depends on a hash map's order, on the vector width or, without a deadline, on time.
 //!
+//! Beside it stand two small tools of the search: `transfer` solves one layer for every pair of boundary layouts, and
+//! `linear` finds Lagrange multipliers.
+//!
 //! This crate is internal. Its items are promised only as `shardwright-search` exports them.
 
 mod beam;
 mod hubs;
 mod json;
 mod kernel;
+mod linear;
 mod moves;
 mod order;
 mod pass;
@@ -27,7 +31,10 @@ mod solution;
 mod solve;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod walk;
 
+pub use linear::{LinearProgram, LinearSolution};
 pub use problem::{Choice, Problem, ProblemError};
 pub use solution::{Solution, SolveSettings, Unsolved};
+pub use transfer::{Transfer, TransferTable};

@@ -1,129 +1,308 @@
-//! Every plan for one graph on one mesh, in the solver's terms.
+//! Every plan for one folded graph on one mesh.
 //!
-//! A variable is an op (its options are strategies), a weight or state (its stored layouts), an output, or a value
-//! with several users (the layout that it is held in, so that one conversion serves them all). A link charges the
-//! cheapest route between two variables' layouts. Inputs have no variable, since a rank can take any slice of one;
-//! that is also what keeps the positions, which every layer reads, from tying the layers together.
+//! A *variable* is one decision: an op's strategy, the layout that a weight or state is stored in, that of an output, or
+//! the one that a value with several users is held in, so that one conversion serves them all. In training, its options
+//! also say in which layouts gradients lie, and a weight's ZeRO stage. A *link* between two variables takes the cheapest
+//! route between their layouts. Inputs have no variable, since a rank can take any slice of one.
 //!
-//! Variables that are alike share one menu and links one table, so the work here does not grow with the layers.
+//! Variables that are alike share one domain of options, and links share tables.
 
-mod build;
-mod crowds;
-mod needs;
+mod allowed;
+mod buffers;
+mod calls;
+mod domains;
+mod enumerate;
+mod links;
+mod liveness;
 mod plan;
-mod problem;
-mod step;
+mod pool;
+mod timeline;
+mod usage;
+mod variables;
+mod weights;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use hashbrown::HashMap;
-use shardwright_comm::{Pricer, Router};
-use shardwright_ir::{Error, Graph, Layout, Mesh, TensorType, ValueId};
+use index_vec::IndexVec;
+use shardwright_comm::Pricer;
+use shardwright_ir::{Error, GradientPlan, Graph, Mesh, Recompute, Training, ValueId};
+pub(crate) use shardwright_passes::FABRICS;
+use shardwright_passes::{Flow, WeightCost};
+use shardwright_rules::Roles;
+use shardwright_solver::Transfer;
+use smallvec::SmallVec;
 
-use self::needs::Needs;
-pub(crate) use self::problem::{Aim, Pinned};
-pub(crate) use self::step::{Counting, PinnedStep, StepSpace};
-use crate::{Choice, Restriction};
+pub(crate) use self::allowed::{Allowed, ZeroRule};
+pub(crate) use self::buffers::{Buffer, Size};
+use self::links::Table;
+pub(crate) use self::plan::Chain;
+use self::pool::{LayoutId, Pool, PoolId};
+pub(crate) use self::timeline::{Moment, Timeline};
+pub(crate) use self::usage::Usage;
+use crate::Restriction;
+use crate::fold::{BlockId, Demands, Folded};
+use crate::index::index_type;
 
-/// The solver sees an op on a pending sum as dearer by this share. Putting a reduction off often costs exactly nothing,
+index_type!(pub(crate) VariableId);
+index_type!(pub(crate) DomainId);
+index_type! {
+    /// An option within its domain.
+    pub(crate) OptionId
+}
+index_type!(pub(crate) TableId);
+index_type! {
+    /// A variable as one block numbers it. Equal blocks number theirs alike.
+    pub(crate) Local
+}
+index_type! {
+    /// A link within its block.
+    pub(crate) LinkId
+}
+
+/// The option of a [shared](Member::is_shared) variable that is still open. A link from it costs the least that it could.
+pub(crate) const UNDECIDED: OptionId = OptionId::new(u32::MAX as usize);
+
+/// The search sees an op on a pending sum as dearer by this share. Putting a reduction off often costs exactly nothing,
 /// and rounding would otherwise choose the layer where it starts.
 pub(crate) const TIE_BREAK: f64 = 1e-7;
 
-/// The layouts of one type that any option uses.
-struct Pool<'a> {
-    ty: &'a TensorType,
-    layouts: Vec<Layout>,
-    index: HashMap<Layout, usize>,
+/// One way to decide a variable. Seconds are totals over a step.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct VariableOption {
+    /// The layout of each of its tensors, which are its *ports*: an op's operands, if any, and last the result.
+    layouts: SmallVec<[LayoutId; 5]>,
+    /// For each port, the layout of its gradient, if it has one.
+    gradients: SmallVec<[Option<LayoutId>; 5]>,
+    /// The value is saved for the backward pass as it is produced, and not as it is held. Its op and its holder agree.
+    regathers: bool,
+    /// For a view of a value that its own op saves, whether that is converted on the way. The view then has bytes of its own.
+    is_copy: Option<bool>,
+    forward: f64,
+    backward: f64,
+    /// The seconds to add one more user's gradient to its value's.
+    addition: f64,
+    /// The bytes that last from run to run, and those of them that are weights.
+    persistent: u64,
+    parameters: u64,
+    weight: Option<Arc<WeightOption>>,
 }
 
-impl Pool<'_> {
-    fn intern(&mut self, layout: Layout) -> usize {
-        *self.index.entry(layout).or_insert_with_key(|layout| {
-            self.layouts.push(layout.clone());
-            self.layouts.len() - 1
-        })
+/// How a weight is trained.
+#[derive(Debug)]
+struct WeightOption {
+    plan: GradientPlan,
+    /// The layout that it is stored in, by which pins judge it.
+    stored: LayoutId,
+    /// The mesh axes that ZeRO splits it along, a bit for each.
+    zero_axes: usize,
+    cost: WeightCost,
+    /// How many times larger than its collectives the calls are that they are priced in.
+    dilution: f64,
+}
+
+impl WeightOption {
+    fn stage(&self) -> u8 {
+        self.plan.zero.as_ref().map_or(0, |zero| zero.stage)
     }
 }
 
-/// One of a variable's tensors: its type's pool, and its layout there under each option.
-struct Port {
-    pool: usize,
-    layouts: Vec<usize>,
-}
-
 /// The options of a variable.
-struct Menu {
-    /// Seconds, and bytes that last from run to run.
-    choices: Arc<[Choice]>,
-    /// Bytes of the arena that are certain to be in use at once under each option.
-    working: Vec<u64>,
-    /// The operands, if any, and last the result.
-    ports: Vec<Port>,
-    /// The least seconds of any strategy, including those that a wide mesh leaves out.
-    least_seconds: f64,
+#[derive(Debug)]
+pub(crate) struct Domain {
+    /// The pool of each port.
+    pools: SmallVec<[PoolId; 5]>,
+    pub(crate) options: IndexVec<OptionId, VariableOption>,
+    /// The least seconds of any strategy, including those that tied axes leave out, over the least of those offered.
+    untied_share: f64,
 }
 
-struct Variable {
+impl Domain {
+    fn result_port(&self) -> usize {
+        self.pools.len() - 1
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Variable {
     value: ValueId,
-    menu: usize,
+    pub(crate) domain: DomainId,
+    pub(crate) block: BlockId,
 }
 
-/// A port of a variable.
-type End = (usize, usize);
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct TableKey {
-    /// Menus and ports.
-    from: End,
-    to: End,
-    /// The op updates the value in place, so nothing may convert it.
-    fixed: bool,
-    /// The value lasts between runs, so only a converted copy of it is in the arena.
-    lasting: bool,
-    /// Which of the restriction's rules holds.
-    rule: u8,
+/// A variable that a block decides or reads.
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub(crate) variable: VariableId,
+    pub(crate) domain: DomainId,
+    /// Whether the block decides it. Otherwise an earlier block does.
+    pub(crate) is_own: bool,
+    /// Whether a layer of a stack reads it beside its entry, as it may a mask. It is decided after the layers.
+    pub(crate) is_shared: bool,
+    /// For each mode of recompute, whether its op runs again.
+    reruns: [bool; 3],
+    /// How many gradients the block adds to its value's.
+    additions: u32,
+    /// For a weight that is trained, how often ZeRO 3 gathers it for this block: for the forward, and for the backward.
+    gathers: u32,
 }
 
-struct Link {
-    from: usize,
-    to: usize,
-    table: usize,
+/// The conversion of one variable's result for a port of another, and that of its gradient on the way back.
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub(crate) from: Local,
+    pub(crate) to: Local,
+    table: TableId,
+    /// For each mode of recompute, how often the backward pass converts the value again.
+    repeats: [u8; 3],
 }
 
-/// What takes most of the time to make, and is not needed for a mesh that a bound rules out.
-struct Routes {
-    routers: Vec<Router>,
-    tables: Vec<Arc<[f64]>>,
+/// The decisions of one block, and what they cost.
+#[derive(Debug, Default)]
+pub(crate) struct BlockSpace {
+    pub(crate) members: IndexVec<Local, Member>,
+    /// The links that end in its own variables.
+    pub(crate) links: IndexVec<LinkId, Link>,
+    /// The modes of recompute that it may take, the fastest first.
+    pub(crate) modes: SmallVec<[Recompute; 3]>,
+    /// For each mode, the buffers that it is certain to have in the arena.
+    buffers: [Vec<Buffer>; 3],
+    /// What it costs under any plan.
+    overhead: Usage,
+    /// Set for a layer of a stack.
+    pub(crate) stacked: Option<Stacked>,
+}
+
+/// How a layer of a stack is solved.
+#[derive(Debug)]
+pub(crate) struct Stacked {
+    pub(crate) entry: Local,
+    pub(crate) exit: Local,
+    pub(crate) transfer: Transfer,
+}
+
+/// All decisions of one block.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BlockPlan {
+    pub(crate) mode: Recompute,
+    pub(crate) options: IndexVec<Local, OptionId>,
+}
+
+/// All that a space is made from.
+pub(crate) struct Setting<'s, 'a> {
+    pub(crate) folded: Arc<Folded>,
+    pub(crate) pricer: Pricer<'a>,
+    /// The demands that add options, on the values of the whole graph.
+    pub(crate) demands: &'s Demands,
+    pub(crate) roles: Option<Roles<'s>>,
+    /// For each axis, its group if it is tied. The axes of one group must do the same.
+    pub(crate) ties: &'s [Option<bool>],
+    pub(crate) restriction: Option<Arc<dyn Restriction + 'a>>,
+    /// Set if it trains.
+    pub(crate) training: Option<Training>,
+    /// The modes of recompute that a layer may take.
+    pub(crate) modes: &'s [Recompute],
 }
 
 pub(crate) struct Space<'a> {
-    graph: &'a Graph,
-    pricer: Pricer<'a>,
-    mesh: Mesh,
+    pub(crate) folded: Arc<Folded>,
+    pub(crate) pricer: Pricer<'a>,
     restriction: Option<Arc<dyn Restriction + 'a>>,
-    pools: Vec<Pool<'a>>,
-    menus: Vec<Menu>,
-    variables: Vec<Variable>,
-    /// For each value, the variable that produces it and the one that holds it. An unpinned input has neither.
-    producers: Vec<Option<usize>>,
-    holders: Vec<Option<usize>>,
-    outputs: Vec<Option<usize>>,
-    links: Vec<Link>,
-    tables: Vec<TableKey>,
-    /// The layouts that pins name in full, for each menu with any.
-    exact: HashMap<usize, Vec<Layout>>,
-    /// Set if it trains.
-    pub(crate) step: Option<StepSpace>,
-    routes: OnceLock<Result<Routes, Error>>,
-    /// Found only once a budget binds.
-    needs: OnceLock<Result<Needs, Error>>,
+    pub(crate) training: Option<Training>,
+    /// Whether routes pass only through layouts that the options refine.
+    has_narrow_routes: bool,
+    pools: IndexVec<PoolId, Pool>,
+    pub(crate) domains: IndexVec<DomainId, Domain>,
+    pub(crate) variables: IndexVec<VariableId, Variable>,
+    /// For each value, the variable that produces it and the one that holds it. An input has neither, unless it is pinned.
+    producers: Vec<Option<VariableId>>,
+    holders: Vec<Option<VariableId>>,
+    outputs: Vec<Option<VariableId>>,
+    tables: IndexVec<TableId, Table>,
+    pub(crate) blocks: IndexVec<BlockId, BlockSpace>,
+    pub(crate) timeline: Timeline,
+    pub(crate) seconds_per_persistent_byte: f64,
 }
 
-impl Space<'_> {
-    /// No plan on this mesh takes less, since its ops alone do not.
-    pub(crate) fn compute_bound(&self) -> f64 {
-        let forward = || self.variables.iter().map(|variable| self.menus[variable.menu].least_seconds).sum();
-        self.step.as_ref().map_or_else(forward, |step| step.compute_bound(self))
+/// A graph of at most so many nodes is small. Its search goes on until it has the optimum, and takes milliseconds.
+const SMALL_GRAPH: usize = 16;
+
+impl<'a> Space<'a> {
+    /// The space, or none if a layer of a stack has too many options to be solved apart from the rest.
+    pub(crate) fn new(setting: Setting<'_, 'a>) -> Result<Option<Self>, Error> {
+        let folded = Arc::clone(&setting.folded);
+        let flow = setting.training.map(|_| Flow::new(&folded.graph)).transpose()?;
+        let mut space = Self {
+            timeline: Timeline::new(&folded, flow.is_some()),
+            folded: setting.folded,
+            pricer: setting.pricer,
+            restriction: setting.restriction,
+            training: setting.training,
+            has_narrow_routes: setting.roles.is_some(),
+            pools: IndexVec::new(),
+            domains: IndexVec::new(),
+            variables: IndexVec::new(),
+            producers: vec![None; folded.graph.values().len()],
+            holders: vec![None; folded.graph.values().len()],
+            outputs: vec![None; folded.graph.outputs().len()],
+            tables: IndexVec::new(),
+            blocks: folded.blocks.iter().map(|_| BlockSpace::default()).collect(),
+            seconds_per_persistent_byte: 0.0,
+        };
+        let context = variables::Context {
+            folded: &folded,
+            flow: flow.as_ref(),
+            demands: setting.demands,
+            roles: setting.roles,
+            ties: setting.ties,
+        };
+        variables::add(&mut space, &context)?;
+        if !links::add(&mut space, flow.as_ref(), setting.modes)? {
+            return Ok(None);
+        }
+        liveness::add(&mut space, flow.as_ref());
+        space.seconds_per_persistent_byte = space.find_seconds_per_persistent_byte();
+        Ok(Some(space))
+    }
+
+    fn graph(&self) -> &Graph {
+        &self.folded.graph
+    }
+
+    fn mesh(&self) -> &Mesh {
+        self.pricer.mesh()
+    }
+
+    pub(crate) fn is_small(&self) -> bool {
+        self.graph().values().len() <= SMALL_GRAPH
+    }
+
+    /// Whether weights are gathered, and gradients reduced, while other work goes on.
+    pub(crate) fn overlaps(&self) -> bool {
+        self.training.is_some() && !self.pricer.cluster().is_cpu()
+    }
+
+    /// Whether a plan of one block is also one of the other.
+    pub(crate) fn are_interchangeable(&self, a: BlockId, b: BlockId) -> bool {
+        let domains = |block: BlockId| self.blocks[block].members.iter().map(|member| member.domain);
+        let are_equal_layers =
+            self.folded.blocks[a].kind == self.folded.blocks[b].kind && self.blocks[a].stacked.is_some();
+        a == b || (are_equal_layers && domains(a).eq(domains(b)))
+    }
+
+    /// The variables that layers of a stack read beside their entries.
+    pub(crate) fn shared_variables(&self) -> Vec<VariableId> {
+        let members = self.blocks.iter().flat_map(|block| &block.members);
+        let mut shared: Vec<VariableId> =
+            members.filter(|member| member.is_shared).map(|member| member.variable).collect();
+        shared.sort_unstable();
+        shared.dedup();
+        shared
+    }
+
+    /// The bytes of the value that a variable holds, under one option.
+    pub(crate) fn held_bytes(&self, variable: VariableId, option: OptionId) -> u64 {
+        let domain = self.domain(variable);
+        self.pools[domain.pools[domain.result_port()]].bytes(domain.options[option].layouts[domain.result_port()])
     }
 
     /// What the restriction says, or true if there is none.
@@ -131,33 +310,21 @@ impl Space<'_> {
         self.restriction.as_deref().is_none_or(ask)
     }
 
-    fn menu(&self, variable: usize) -> &Menu {
-        &self.menus[self.variables[variable].menu]
+    fn domain(&self, variable: VariableId) -> &Domain {
+        &self.domains[self.variables[variable].domain]
     }
 
-    fn port(&self, (menu, port): End) -> &Port {
-        &self.menus[menu].ports[port]
+    pub(crate) fn option(&self, member: &Member, option: OptionId) -> &VariableOption {
+        &self.domains[member.domain].options[option]
+    }
+}
+
+impl BlockSpace {
+    pub(crate) fn local(&self, variable: VariableId) -> Option<Local> {
+        self.members.position(|member| member.variable == variable)
     }
 
-    fn routes(&self) -> Result<&Routes, Error> {
-        let router = |pool: &Pool<'_>| {
-            let router = Router::new(pool.ty, &self.mesh, pool.layouts.clone(), |hop| self.pricer.hop(hop));
-            if self.restriction.is_some() { router.map(Router::direct) } else { router }
-        };
-        let find = || {
-            let routers: Vec<Router> = self.pools.iter().map(router).collect::<Result<_, _>>()?;
-            let table = |key: &TableKey| {
-                let (from, to) = (self.port(key.from), self.port(key.to));
-                let layouts = &self.pools[from.pool].layouts;
-                let cost = |a: usize, b: usize| {
-                    let is_allowed =
-                        self.allows(|limit| limit.converts(key.rule, &layouts[a], &layouts[b], &self.mesh));
-                    if is_allowed && (!key.fixed || a == b) { routers[from.pool].cost(a, b) } else { f64::INFINITY }
-                };
-                from.layouts.iter().flat_map(|&a| to.layouts.iter().map(move |&b| cost(a, b))).collect()
-            };
-            Ok(Routes { tables: self.tables.iter().map(table).collect(), routers })
-        };
-        self.routes.get_or_init(find).as_ref().map_err(Clone::clone)
+    pub(crate) fn buffers(&self, mode: Recompute) -> &[Buffer] {
+        &self.buffers[mode as usize]
     }
 }

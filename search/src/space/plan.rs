@@ -1,17 +1,15 @@
-//! From the solver's choices to a plan.
+//! From a plan for each block to a plan of the whole graph.
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use shardwright_ir::{Error, Layout, Move, NodePlan, Output, Plan, Route, Step, ValueId};
-use shardwright_passes::Program;
-use smallvec::SmallVec;
+use shardwright_ir::{Error, GradientPlan, Graph, Layout, Mesh, Move, NodePlan, Plan, Route, Step, ValueId};
 
-use super::{Pinned, Space};
-use crate::Found;
+use super::{BlockPlan, Space, VariableId, VariableOption};
+use crate::fold::{BlockId, Layers};
 
-/// A route by its pool and two layouts there. With no start, it is an input that is sliced as needed.
-type Leg = (usize, Option<usize>, usize);
+/// A plan for each block of the whole graph, in order.
+pub(crate) type Chain = Vec<Arc<BlockPlan>>;
 
 /// How an op gets an input in the layout that it needs: by taking that slice, and deferring it if need be.
 pub(super) fn input_route(layout: &Layout) -> Route {
@@ -19,58 +17,98 @@ pub(super) fn input_route(layout: &Layout) -> Route {
     Route::new(layout.resolved(), defer.into_iter().collect())
 }
 
-impl Pinned<'_, '_> {
-    pub(crate) fn plan(&self, choices: &[usize]) -> Result<Plan, Error> {
-        let space = self.space;
-        let routers = &space.routes()?.routers;
-        let layout = |variable: usize, port: usize| {
-            let port = &space.menu(variable).ports[port];
-            (port.pool, port.layouts[choices[variable]])
-        };
-        let result = |variable: usize| layout(variable, space.menu(variable).ports.len() - 1);
-        let leg =
-            |value: ValueId, (pool, to): (usize, usize)| (pool, space.holders[value.index()].map(|h| result(h).1), to);
-        let route = |&(pool, from, to): &Leg| match from {
-            None => Ok(input_route(&space.pools[pool].layouts[to])),
-            Some(from) => routers[pool].route(from, to).ok_or_else(|| Error::new("the solver chose a missing route")),
-        };
-        let whole = || Route::new(Layout::replicated(), Vec::new());
+fn whole() -> Route {
+    Route::new(Layout::replicated(), Vec::new())
+}
 
-        let mut known: HashMap<SmallVec<[Leg; 5]>, Arc<NodePlan>> = HashMap::new();
-        let mut nodes = Vec::new();
-        for value in space.graph.values() {
-            let mut legs = SmallVec::new();
-            if let (Some(producer), Some(holder)) = (space.producers[value.index()], space.holders[value.index()]) {
-                let operands = space.graph.node(value).operands().iter().enumerate();
-                legs.extend(operands.map(|(port, &operand)| leg(operand, layout(producer, port))));
-                legs.push((result(holder).0, Some(result(producer).1), result(holder).1));
+/// The options of the variables that one block decides or reads.
+struct Chosen<'c, 'a> {
+    space: &'c Space<'a>,
+    options: HashMap<VariableId, &'c VariableOption>,
+}
+
+impl<'a> Space<'a> {
+    /// The plan of the whole graph, of which `layers` are the blocks. No option may be undecided.
+    pub(crate) fn plan(&self, graph: &Graph, layers: &Layers, mesh: &Mesh, chain: &Chain) -> Result<Plan, Error> {
+        let unsplit = Arc::new(NodePlan::new(Vec::new(), whole()));
+        let mut nodes = vec![unsplit; graph.values().len()];
+        let mut outputs = vec![whole(); graph.outputs().len()];
+        let mut known: HashMap<(BlockId, &BlockPlan), Vec<Arc<NodePlan>>> = HashMap::new();
+        for ((layer, &block), plan) in layers.blocks.iter().zip(&self.folded.chain).zip(chain) {
+            if !known.contains_key(&(block, &**plan)) {
+                let chosen = self.chosen(block, plan);
+                let members = self.folded.blocks[block].members.iter();
+                let plans = members.map(|&value| chosen.node(value, plan).map(Arc::new)).collect::<Result<_, _>>()?;
+                known.insert((block, plan), plans);
             }
-            if !known.contains_key(&legs) {
-                let mut routes = legs.iter().map(route).collect::<Result<Vec<_>, _>>()?;
-                let result = routes.pop().unwrap_or_else(whole);
-                known.insert(legs.clone(), Arc::new(NodePlan::new(routes, result)));
+            for (member, node) in layer.members.iter().zip(&known[&(block, &**plan)]) {
+                nodes[member.index()] = Arc::clone(node);
             }
-            nodes.push(known[&legs].clone());
+            for (&output, &own) in layer.outputs.iter().zip(&self.folded.blocks[block].outputs) {
+                let Some(variable) = self.outputs[own] else { continue };
+                let decider = self.variables[variable].block;
+                let plan = if decider == block { plan } else { &chain[chain.len() - 1] };
+                outputs[output] = self.chosen(decider, plan).route(self.graph().outputs()[own].value, variable, 0)?;
+            }
         }
-        let output = |(output, variable): (&Output, &Option<usize>)| {
-            variable.map_or_else(|| Ok(whole()), |variable| route(&leg(output.value, result(variable))))
-        };
-        let outputs = space.graph.outputs().iter().zip(&space.outputs).map(output).collect::<Result<_, _>>()?;
-        Ok(Plan::new(self.mesh.clone(), nodes, outputs))
+        let mut plan = Plan::new(mesh.clone(), nodes, outputs);
+        plan.training = self.training;
+        Ok(plan)
     }
 
-    pub(crate) fn lower(&self, choices: &[usize]) -> Result<Found, Error> {
-        self.space.lower(self.plan(choices)?)
+    fn chosen<'c>(&'c self, block: BlockId, plan: &BlockPlan) -> Chosen<'c, 'a> {
+        let members = self.blocks[block].members.iter().zip(&plan.options);
+        Chosen {
+            space: self,
+            options: members.map(|(member, &option)| (member.variable, self.option(member, option))).collect(),
+        }
     }
 }
 
-impl Space<'_> {
-    /// A plan with its program and its times, and no bound yet.
-    pub(super) fn lower(&self, plan: Plan) -> Result<Found, Error> {
-        let (cluster, phases) = (self.pricer.cluster(), self.pricer.phases());
-        let program = Program::new(self.graph, &plan, cluster)?;
-        let objective = program.objective(cluster, phases)?;
-        let step_seconds = if plan.training.is_some() { program.step_seconds(cluster, phases)? } else { objective };
-        Ok(Found { plan, program, objective, step_seconds, lower_bound: 0.0, timed_out: false })
+impl Chosen<'_, '_> {
+    fn node(&self, value: ValueId, plan: &BlockPlan) -> Result<NodePlan, Error> {
+        let space = self.space;
+        let Some((producer, holder)) = space.producers[value.index()].zip(space.holders[value.index()]) else {
+            return Ok(NodePlan::new(Vec::new(), whole()));
+        };
+        let operands = space.graph().node(value).operands();
+        let routes = operands.iter().enumerate().map(|(port, &operand)| self.route(operand, producer, port));
+        let pool = &space.pools[space.domain(producer).pools[operands.len()]];
+        let held = self.options[&holder].layouts[space.domain(holder).result_port()];
+        let option = self.options[&producer];
+        let mut node =
+            NodePlan::new(routes.collect::<Result<_, _>>()?, pool.route(option.layouts[operands.len()], held)?);
+        if !space.graph().node(value).op().is_source() {
+            node.recompute = plan.mode;
+        }
+        if let Some(weight) = &option.weight {
+            node.gradient = Some(weight.plan.clone());
+        } else if let Some((summed, read)) = self.summed(value).zip(option.gradients[operands.len()]) {
+            let mut routes = Vec::new();
+            for (port, &operand) in operands.iter().enumerate() {
+                let ends = option.gradients[port].zip(self.summed(operand));
+                let pool = &space.pools[space.domain(producer).pools[port]];
+                routes.push(ends.map(|(given, summed)| pool.route(given, summed)).transpose()?);
+            }
+            let mut gradient = GradientPlan::new(routes, pool.route(summed, read)?);
+            gradient.regathers = option.regathers;
+            node.gradient = Some(gradient);
+        }
+        Ok(node)
+    }
+
+    /// The layout in which a value's gradients are added up.
+    fn summed(&self, value: ValueId) -> Option<super::pool::LayoutId> {
+        *self.options[&self.space.holders[value.index()]?].gradients.last()?
+    }
+
+    /// The route from the layout that a value is held in to a port that reads it.
+    fn route(&self, value: ValueId, reader: VariableId, port: usize) -> Result<Route, Error> {
+        let pool = &self.space.pools[self.space.domain(reader).pools[port]];
+        let read = self.options[&reader].layouts[port];
+        match self.space.holders[value.index()] {
+            Some(holder) => pool.route(self.options[&holder].layouts[self.space.domain(holder).result_port()], read),
+            None => Ok(input_route(&pool.layouts[read])),
+        }
     }
 }

@@ -13,7 +13,9 @@ use shardwright_comm::{Cluster, format_bytes};
 use shardwright_ir::{Graph, Op, Optimizer, Phase, Training};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
-use shardwright_planner::{GenerationSizes, Hints, Planned, RecipeReport, SearchResult, Task, TrainingSizes, Workload};
+use shardwright_planner::{
+    Campaign, GenerationSizes, Hints, Planned, RecipeReport, Roles, SearchResult, Task, TrainingSizes, Workload,
+};
 use shardwright_search::TrainOptions;
 use shardwright_targets::Target;
 
@@ -178,6 +180,7 @@ impl PlanFile {
         };
         let mut planned = self.unpinned(decoder.graph().clone())?;
         let recipe = self.0.search.recipe.as_deref().map(str::parse).transpose()?;
+        planned.task = planned.task.labelled_by(&decoder);
         planned.pin(recipe.map(|recipe| (&decoder, recipe)), target, self.hints())?;
         planned.task.name = model.name().to_owned();
         planned.task.description = model.description();
@@ -249,8 +252,18 @@ impl PlanFile {
             param_memory: *param_memory,
             train,
             target: self.target()?,
+            inputs: Default::default(),
         };
-        Ok(Planned { graph, task, pins: Vec::new(), plan, program, result })
+        Ok(Planned {
+            graph,
+            task,
+            pins: Vec::new(),
+            roles: Roles::default(),
+            plan,
+            program,
+            result,
+            campaign: Campaign::default(),
+        })
     }
 }
 

@@ -209,6 +209,10 @@ impl Restriction for Sites<'_> {
                 "use only the axis `tp`; or if that is a batch norm, make it a SyncBatchNorm or put it in eval mode; \
                  or if it is a loss that sums, take the mean, and mask with `ignore_index`",
             ),
+            (None, Some(_)) if mesh.axis("cp").is_ok_and(|axis| axis.size() > 1) => refuse(
+                "PyTorch's plans have no context parallelism, and `cp` cannot split this micro-batch".into(),
+                "plan again with --target torch, and with no axis `cp`",
+            ),
             (None, Some(batch)) => refuse(
                 format!("{} ranks cannot share a micro-batch of {batch} equally", axes.replicas()),
                 "use a --batch that they divide, or name the axis `tp` for tensor parallelism",

@@ -14,6 +14,7 @@ fn on_styles() {
                 "did you mean `model.layers.*.self_attn.q_proj`",
                 "model.layers.*.self_attn.q_proj=colwise",
             ],
+            ["...q_prj=colwise", "self_attn.q_proj`", "...q_proj=colwise"],
             ["...q_proj=columns", "use colwise", "...q_proj=colwise"],
             ["...mlp=colwise", "as in model.layers.*.mlp.up_proj", "model.layers.*.mlp.up_proj=colwise"],
             ["...q_proj.weight=colwise", "A style goes on a module", "...q_proj=colwise"],

@@ -82,7 +82,7 @@ fn assert_consistent(found: &Found, limits: &Limits<'_>, cluster: &Cluster, phas
 
 #[test]
 fn the_search_agrees_with_brute_force_under_any_budget() {
-    let (graphs, budgets, misses) = (Cell::new(0), Cell::new(0), Cell::new(0));
+    let graphs = Cell::new(0);
     for_cases(200, |dice| {
         let mesh = dice.mesh(&["a=2", "a=3", "a=4", "a=2,b=2"]);
         let (graph, cluster) = (large_graph(dice, 1 + dice.below(3)), cluster(dice, mesh.ranks()));
@@ -112,21 +112,13 @@ fn the_search_agrees_with_brute_force_under_any_budget() {
                     found.objective
                 }
             };
-            // Weights add up, so the search is exact for them. The arena does not, and there it may miss the best plan,
-            // or miss every plan below the peak that it reports as the smallest.
-            if memory == u64::MAX {
-                assert!(objective <= optimum * SLACK, "{objective} > {optimum} with {weights:?} on {mesh}\n{graph}");
-            } else if objective.is_infinite() {
-                let smallest = search.smallest(&candidates, &limits).unwrap();
-                assert!(memory < smallest.peak, "{smallest:?} fits {memory} on {mesh}\n{graph}");
-            } else {
-                budgets.update(|count| count + 1);
-                misses.update(|count| count + usize::from(objective > optimum * 1.01));
-            }
+            assert!(
+                objective <= optimum * SLACK,
+                "{objective} > {optimum} in {memory}, {weights:?} on {mesh}\n{graph}"
+            );
         }
     });
     assert!(graphs.get() >= 50, "only {graphs:?} graphs were small enough");
-    assert!(20 * misses.get() <= budgets.get(), "{misses:?} of {budgets:?} are over 1% from the optimum");
 }
 
 #[test]

@@ -14,7 +14,8 @@ use shardwright_search::{Candidate, Search};
 use crate::shell::{python, run, shared, target, tool};
 use crate::targets::{Targets, median, status_bytes};
 
-const GIB: f64 = (1u64 << 30) as f64;
+const MIB: f64 = (1u64 << 20) as f64;
+const GIB: f64 = 1024.0 * MIB;
 
 /// A Llama's hidden size, MLP size, heads, KV heads, vocabulary, and whether its embedding is tied.
 type Shape = (usize, usize, usize, usize, usize, bool);
@@ -36,7 +37,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     command("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=2,c=4,d=4 --batch 16")?;
     let [shallow, deep] = [32, 320].map(|layers| command(&config(&folder, MEDIUM, layers)?.to_string_lossy(), on_64));
     let (shallow, deep) = (shallow?, deep?);
-    targets.at_most("ten times the layers: times the seconds", deep[0] / shallow[0], 10.0);
+    targets.at_most("ten times the layers: times the seconds", deep[0] / shallow[0], 3.0);
     targets.at_most("ten times the layers: times the memory", deep[1] / shallow[1], 10.0);
     gaps(targets)?;
     training(targets)?;
@@ -52,8 +53,8 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
 /// Training steps: the two with targets, and then some whose budget makes the search weigh micro-batches too.
 fn training(targets: &mut Targets) -> Result<()> {
     let cases = [
-        ("llama-3.1-8b", "--cluster h100:64 --mesh dp=8,tp=8 --batch 16", Some(0.15)),
-        ("llama-3.1-405b", "--cluster h100:4096 --batch 512", Some(10.0)),
+        ("llama-3.1-8b", "--cluster h100:64 --mesh dp=8,tp=8 --batch 16", Some((0.15, 1024.0))),
+        ("llama-3.1-405b", "--cluster h100:4096 --batch 512", Some((1.2, 256.0))),
         ("llama-3.1-8b", "--cluster h100:8 --batch 512", None),
         ("llama-3.1-70b", "--cluster h100:64 --batch 128", None),
         ("llama-3.1-405b", "--cluster h100:512 --batch 1024", None),
@@ -62,12 +63,16 @@ fn training(targets: &mut Targets) -> Result<()> {
         let flags = format!("--train {flags} --seq 8192");
         let ([seconds, bytes], gap) = (command(model, &flags)?, training_gap(model, &flags)?.context("nothing fits")?);
         println!("{:>21}  gap {gap:.2}%", "");
-        if let Some(most) = target {
+        if let Some((most, mebibytes)) = target {
             targets.at_most(&format!("training {model}: seconds over {most}"), seconds / most, 1.0);
-            targets.at_most(&format!("training {model}: memory over 1 GiB"), bytes / GIB, 1.0);
+            targets.at_most(&format!("training {model}: memory over {mebibytes} MiB"), bytes / MIB / mebibytes, 1.0);
             targets.at_most(&format!("training {model}: gap in %"), gap, 1.0);
         }
     }
+    let limit = 0.2;
+    let flags = format!("--train --cluster h100:512 --batch 1024 --seq 8192 --time-limit {limit}");
+    let [seconds, _] = command("llama-3.1-405b", &flags)?;
+    targets.at_most("seconds past --time-limit over 0.5", (seconds - limit) / 0.5, 1.0);
     for flags in ["--cluster h100:8 --mesh dp=8", "--cluster h100:64 --mesh dp=8,tp=8"] {
         print!("gap by --memory, training llama-3.1-8b {flags} --batch 16 --seq 8192:");
         for gib in [80, 56, 40, 28, 20, 14, 10, 7, 5, 3] {
@@ -125,7 +130,9 @@ fn gaps(targets: &mut Targets) -> Result<()> {
         let mut options = Options::default();
         (options.cluster, options.mesh, options.batch) =
             (Some(Cluster::preset(cluster)?), Some(mesh.parse()?), Some(batch));
+        let start = Instant::now();
         let loose = shardwright::plan(&model, &options)?.report()?;
+        let loose_seconds = start.elapsed().as_secs_f64();
         for (flag, unbound) in [("--memory", loose.peak_bytes), ("--param-memory", loose.parameter_bytes)] {
             let (mut worst, mut slowest, mut budgets) = (0.0, 0.0, 0);
             for step in 0.. {
@@ -140,6 +147,11 @@ fn gaps(targets: &mut Targets) -> Result<()> {
             }
             println!("{slowest:7.3} s at most over {budgets:2} values of {flag}: {name} on {mesh} at batch {batch}");
             targets.at_most(&format!("{name} on {mesh} under {flag}: worst gap in %"), 100.0 * worst, 1.0);
+            targets.at_most(
+                &format!("{name} on {mesh} under {flag}: times the loose time"),
+                slowest / loose_seconds,
+                3.0,
+            );
         }
     }
     Ok(())

@@ -1,0 +1,100 @@
+//! Holds a request, and then its plan, to the degrees and the micro-batch that the user has fixed.
+
+use shardwright_base::Error;
+use shardwright_ir::Plan;
+use shardwright_models::Recipe;
+use shardwright_search::{AxisRole, Parallelism};
+use shardwright_targets::Target;
+
+use crate::meshes::is_named;
+use crate::round::Planner;
+
+impl Planner<'_> {
+    /// Fails on degrees that the model or the target has no way to take.
+    pub(crate) fn check_degrees(&self) -> Result<(), Error> {
+        let request = self.request;
+        let degrees = request.degrees;
+        degrees.check(request.cluster.devices())?;
+        let task = &self.round.task;
+        if degrees.cp.is_some_and(|cp| cp > 1) && request.target != Target::Native {
+            let cause = format!("the target {} has no context parallelism", request.target);
+            return Err(Error::bad(cause).help("drop --cp, or use --target native"));
+        }
+        if degrees.cp.is_some_and(|cp| cp > 1) && task.inputs.sequence.is_empty() {
+            let cause = format!("--cp splits a language model's sequences, and {} is not built in as one", task.name);
+            return Err(Error::bad(cause).help("drop --cp"));
+        }
+        if request.asks_for_roles() && !self.has_labels() && degrees.dp.is_some_and(|dp| dp > 1) {
+            let cause = format!("--dp splits the batch, and no input of {} starts with a dynamic batch dim", task.name);
+            return Err(Error::bad(cause).help("drop --dp, or export the model with a dynamic batch"));
+        }
+        self.check_sequence_parallelism()?;
+        match &request.mesh {
+            Some(mesh) if !degrees.are_those_of(mesh) => {
+                let cause = format!("the mesh {mesh} conflicts with {}", degrees.flags());
+                Err(Error::bad(cause).help("drop --mesh, or the degrees"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_sequence_parallelism(&self) -> Result<(), Error> {
+        let request = self.request;
+        let Some(is_on) = request.degrees.sequence_parallel else { return Ok(()) };
+        let obstacle = if is_named("tp", &self.hints.axes()) {
+            "a hint along `tp`, which frees that axis".to_owned()
+        } else if let Some(recipe @ (Recipe::Ddp | Recipe::Fsdp)) = request.recipe {
+            format!("the recipe {recipe}, which has no tensor parallelism")
+        } else if let Some(mesh) = request.mesh.as_ref().filter(|mesh| mesh.axis("tp").is_err()) {
+            format!("the mesh {mesh}, which has no axis `tp`")
+        } else if is_on && request.target != Target::Native {
+            format!("the target {}, under which only the search turns it on", request.target)
+        } else {
+            return Ok(());
+        };
+        Err(Error::bad(format!("--sequence-parallel conflicts with {obstacle}")).help("drop --sequence-parallel"))
+    }
+
+    /// A recipe or a hint overrides an axis's role, and a free axis has none. So only the plan shows what came of the flags.
+    pub(crate) fn check_degrees_of(&self, plan: &Plan) -> Result<(), Error> {
+        let request = self.request;
+        let task = &self.round.task;
+        if !request.asks_for_roles() {
+            return Ok(());
+        }
+        let parallelism = Parallelism::of(self.round.graph(), plan, &task.inputs);
+        if !parallelism.reads_weights() {
+            return Ok(());
+        }
+        let cp = parallelism.parts(AxisRole::Context);
+        let tp = parallelism.parts(AxisRole::Tensor);
+        let dp = plan.stages[0].mesh.ranks() / cp / tp;
+        let fixed = request.degrees;
+        let is_met = |(given, found): (Option<usize>, usize)| given.is_none_or(|given| given == found);
+        let overriders = match (request.recipe, request.hints.is_empty()) {
+            (Some(recipe), true) => Some(format!("the recipe {recipe}")),
+            (Some(recipe), false) => Some(format!("the recipe {recipe} and the hints")),
+            (None, false) => Some("the hints".to_owned()),
+            (None, true) => None,
+        };
+        if let Some(overriders) = overriders
+            && ![(fixed.dp, dp), (fixed.cp, cp), (fixed.tp, tp)].into_iter().all(is_met)
+        {
+            let flags = fixed.flags();
+            let cause =
+                format!("under {overriders} the plan is dp {dp} x cp {cp} x tp {tp}, which conflicts with {flags}");
+            return Err(Error::bad(cause).help(format!("drop {flags}, or {overriders}")));
+        }
+        let samples = task.workload.batch_of_one_run().unwrap_or(1);
+        let found = samples.div_ceil(parallelism.parts(AxisRole::Data));
+        match request.micro_batch().filter(|&given| given != found) {
+            Some(given) => {
+                let cause = format!(
+                    "--micro-batch {given} cannot be kept: the plan is dp {dp} x cp {cp} x tp {tp}, and gives a replica {found}"
+                );
+                Err(Error::bad(cause).help("use --accumulate in its place"))
+            }
+            None => Ok(()),
+        }
+    }
+}

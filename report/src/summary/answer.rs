@@ -1,0 +1,150 @@
+//! The lines that the report and the page open with: the plan in the usual terms, and what it costs.
+
+use std::collections::BTreeMap;
+
+use shardwright_comm::{format_bytes, format_seconds};
+use shardwright_planner::{Planned, memory_breakdown};
+
+use super::text::count;
+use super::training::zero_text;
+use super::{Degrees, PhaseReport, Report, TargetReport, throughput};
+
+/// A label, and what stands beside it.
+pub(crate) type Line = (&'static str, String);
+
+/// The tokens whose cost is given where a run's are not.
+const BILLION: u64 = 1_000_000_000;
+
+pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
+    let mut lines = vec![("degrees", degrees(report))];
+    if let Some(training) = &report.training {
+        lines.push(("ZeRO", zero(planned)));
+        lines.extend(micro_batches(planned, report, training.accumulation).map(|text| ("batch", text)));
+        lines.push(("recompute", training.recompute_text()));
+    }
+    lines.push(("predicted", step(planned, report)));
+    lines.extend(rates(planned, report).map(|rates| ("rate", rates)));
+    lines.extend(whole_run(planned, report).map(|run| ("run", run)));
+    let used = memory_breakdown(&planned.program.memory());
+    lines.push(("per rank", format!("{used} (of {})", format_bytes(report.budget_bytes))));
+    lines.push(("headroom", headroom(planned, report)));
+    lines.push(("search", quality(planned, report)));
+    lines.extend(report.target.as_ref().map(|target| ("target", target_cost(target, report))));
+    lines.extend(report.warnings.iter().map(|warning| ("warning", warning.clone())));
+    lines
+}
+
+fn degrees(report: &Report) -> String {
+    let Degrees { dp, cp, tp, .. } = report.degrees;
+    let irregular = if report.regular { "" } else { "; not regular: layers or weights differ" };
+    format!("dp {dp} x cp {cp} x tp {tp}{irregular}")
+}
+
+/// The stage of the most weights, with the axes that carry it.
+fn zero(Planned { graph, plan, program, .. }: &Planned) -> String {
+    let mut elements: BTreeMap<String, f64> = BTreeMap::new();
+    for weight in graph.parameters() {
+        let node = &plan.stages[0].nodes[weight.index()];
+        if node.gradient.is_some() {
+            *elements.entry(zero_text(node, program.mesh())).or_default() += graph.ty(weight).elements() as f64;
+        }
+    }
+    let total: f64 = elements.values().sum();
+    let Some((stage, most)) = elements.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) else { return "none".to_owned() };
+    match (100.0 * most / total).round() {
+        100.0.. => format!("stage {stage}"),
+        percent => format!("stage {stage}, for {percent}% of the parameters"),
+    }
+}
+
+fn micro_batches(planned: &Planned, report: &Report, count: usize) -> Option<String> {
+    let size = report.micro_batch?;
+    let samples = planned.view().batch?;
+    let plural = if count == 1 { "" } else { "es" };
+    Some(if size * report.degrees.dp == samples {
+        format!("{count} micro-batch{plural} of {size} on each replica")
+    } else {
+        format!("{count} micro-batch{plural} of {samples} in all, with at most {size} on a replica")
+    })
+}
+
+fn step(planned: &Planned, report: &Report) -> String {
+    let step = format!("{} a step", format_seconds(report.step_seconds));
+    if let Some(sizes) = planned.task.workload.training() {
+        let tokens = sizes.batch as f64 * sizes.seq as f64 / report.step_seconds;
+        let waiting = 100.0 * report.phases[0].collective_seconds / report.phases[0].seconds;
+        return format!("{step}: {} tokens a second, {waiting:.0}% of it in collectives", count(tokens.round() as u64));
+    }
+    let phase = |phase: &PhaseReport| match phase.repeats {
+        1 => format!("{} {}", phase.name, format_seconds(phase.seconds)),
+        repeats => format!("{} {repeats} x {}", phase.name, format_seconds(phase.seconds)),
+    };
+    let phases: Vec<String> = report.phases.iter().map(phase).collect();
+    if phases.len() > 1 { format!("{step}: {}", phases.join(", ")) } else { step }
+}
+
+fn rates(planned: &Planned, report: &Report) -> Option<String> {
+    let mfu = format!("MFU {:.1}%", 100.0 * report.mfu?);
+    let Some(tokens) = report.tokens_per_second_per_gpu else { return Some(mfu) };
+    Some(format!("{} tokens/s/{}, {mfu}", amount(tokens), device(planned)))
+}
+
+fn whole_run(planned: &Planned, report: &Report) -> Option<String> {
+    let tokens = planned.campaign.tokens.unwrap_or(BILLION);
+    let time = report.days.map(|days| match days {
+        1.0.. => format!("take {days:.1} days"),
+        _ => format!("take {} hours", amount(24.0 * days)),
+    });
+    let cost = throughput::cost(planned, tokens).zip(planned.campaign.price);
+    let cost = cost.map(|(cost, price)| format!("cost {} at {price} a {}-hour", amount(cost), device(planned)));
+    let parts: Vec<String> = time.into_iter().chain(cost).collect();
+    (!parts.is_empty()).then(|| format!("{} tokens {}", count(tokens), parts.join(", and ")))
+}
+
+fn headroom(planned: &Planned, report: &Report) -> String {
+    let cluster = &planned.task.cluster;
+    let in_budget = format!("{} of the budget", format_bytes(report.budget_bytes.saturating_sub(report.peak_bytes)));
+    let capacity = format_bytes(cluster.memory());
+    match cluster.memory().checked_sub(report.peak_bytes) {
+        _ if cluster.is_cpu() || cluster.memory() == report.budget_bytes => in_budget,
+        Some(left) => format!("{in_budget}, and {} of the GPU's {capacity}", format_bytes(left)),
+        None => format!("{in_budget}, but the GPU has only {capacity}"),
+    }
+}
+
+fn quality(planned: &Planned, report: &Report) -> String {
+    let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
+    let quality = match gap {
+        f64::INFINITY => "no bound is known".to_owned(),
+        50.0.. => format!("at most {:.1}x the optimum", (10.0 + gap / 10.0).ceil() / 10.0),
+        gap if gap > 0.0 => format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0),
+        _ => "optimal".to_owned(),
+    };
+    let under = match (&planned.result.recipe, report.hints.is_empty()) {
+        (Some(recipe), true) => format!(" under the recipe {recipe}"),
+        (Some(recipe), false) => format!(" under the recipe {recipe} and the hints"),
+        (None, false) => " under the hints".to_owned(),
+        (None, true) => String::new(),
+    };
+    let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
+    format!("{quality}{under}{stopped}")
+}
+
+fn target_cost(target: &TargetReport, report: &Report) -> String {
+    let cost = match target.native_step_seconds.map(|native| (native, report.step_seconds / native)) {
+        Some((_, ..1.005)) => ", whose limits cost nothing here".to_owned(),
+        Some((native, ratio)) => {
+            format!(", whose limits cost {ratio:.2}x: a native plan takes {}", format_seconds(native))
+        }
+        None => String::new(),
+    };
+    format!("{}{cost}", target.name)
+}
+
+fn device(planned: &Planned) -> &'static str {
+    if planned.task.cluster.is_cpu() { "rank" } else { "GPU" }
+}
+
+fn amount(amount: f64) -> String {
+    if amount < 100.0 { format!("{amount:.2}") } else { count(amount.round() as u64) }
+}

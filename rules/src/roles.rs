@@ -1,0 +1,151 @@
+//! Roles of mesh axes. An axis with a role has few choices for an op, so the product over several axes stays small.
+
+use shardwright_ir::{Axis, Graph, Layout, Mesh, Op, Role, Signature, TensorType, ValueId};
+
+use crate::choice::{Choice, Cut, choices};
+use crate::labels::{Labels, OpFactor};
+use crate::strategy::{Strategy, combine};
+
+/// What a mesh axis is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AxisRole {
+    /// Anything.
+    Free,
+    /// Data parallelism: it splits the batch.
+    Data,
+    /// Context parallelism: it splits the sequence, or anything but the batch in an op that needs a sequence whole.
+    Context,
+    /// Tensor parallelism: it splits the weights of the heavy ops, and anything but the batch elsewhere.
+    Tensor,
+}
+
+/// The roles of a mesh's axes in one graph.
+#[derive(Clone, Copy, Debug)]
+pub struct Roles<'a> {
+    /// The role of each axis.
+    pub axes: &'a [AxisRole],
+    /// Whether tensor parallelism splits the sequence between the heavy ops. Without it, it may or may not.
+    pub sequence_parallel: Option<bool>,
+    /// Where the batch lies.
+    pub batch: &'a Labels,
+    /// Where the sequence lies.
+    pub sequence: &'a Labels,
+}
+
+/// All that the roles need to know of one op.
+struct Labelled {
+    signature: Signature,
+    batch: Vec<OpFactor>,
+    sequence: Vec<OpFactor>,
+    is_heavy: bool,
+    /// The positions of the operands that are weights.
+    weights: Vec<usize>,
+}
+
+impl Roles<'_> {
+    /// Every strategy of a node in which each axis keeps to its role.
+    pub fn strategies(&self, graph: &Graph, value: ValueId, mesh: &Mesh) -> Vec<Strategy> {
+        let op = self.label(graph, value);
+        let types = graph.types(value);
+        let offer = |axis: Axis| (axis, self.choices(&op, &types, axis));
+        let mut axes: Vec<(Axis, Vec<Choice>)> = mesh.axes().map(offer).collect();
+        let mut strategies = combine(&op.signature, &types, &axes);
+        if op.needs_a_whole_sequence() && self.axes.contains(&AxisRole::Context) {
+            // An all-to-all cuts the heads that tensor parallelism has left to a rank, so there its axis is the minor one.
+            axes.sort_by_key(|(axis, _)| self.axes[axis.index()] == AxisRole::Context);
+            for strategy in combine(&op.signature, &types, &axes) {
+                if !strategies.contains(&strategy) {
+                    strategies.push(strategy);
+                }
+            }
+        }
+        strategies
+    }
+
+    /// Whether a layout splits a value only as the roles allow. It may leave the value whole along any axis.
+    pub fn admits(&self, value: ValueId, layout: &Layout) -> bool {
+        layout.splits().iter().all(|split| {
+            let splits = |labels: &Labels| {
+                labels.of(value).is_some_and(|label| (label.dim, label.outer) == (split.dim, split.outer))
+            };
+            match self.axes[split.axis.index()] {
+                AxisRole::Free => true,
+                AxisRole::Data => splits(self.batch),
+                AxisRole::Context => splits(self.sequence),
+                AxisRole::Tensor => !splits(self.batch),
+            }
+        })
+    }
+
+    fn label(&self, graph: &Graph, value: ValueId) -> Labelled {
+        let signature = graph.signature(value);
+        let node = graph.node(value);
+        let is_weight = |&position: &usize| *graph.node(graph.storage(node.operands()[position])).op() == Op::Parameter;
+        Labelled {
+            batch: self.batch.factors(graph, value, &signature),
+            sequence: self.sequence.factors(graph, value, &signature),
+            is_heavy: node.op().is_heavy(),
+            weights: (0..node.operands().len()).filter(is_weight).collect(),
+            signature,
+        }
+    }
+
+    fn choices(&self, op: &Labelled, types: &[&TensorType], axis: Axis) -> Vec<Choice> {
+        let all = choices(&op.signature, types, axis);
+        let keeps_the_batch = |choice: &Choice| !cuts_any(choice, &op.batch);
+        match self.axes[axis.index()] {
+            AxisRole::Free => all,
+            AxisRole::Data => op.splitting_only(&op.batch, all),
+            AxisRole::Context if op.needs_a_whole_sequence() => all.into_iter().filter(keeps_the_batch).collect(),
+            AxisRole::Context => op.splitting_only(&op.sequence, all),
+            AxisRole::Tensor => self.tensor_choices(op, all.into_iter().filter(keeps_the_batch).collect()),
+        }
+    }
+
+    fn tensor_choices(&self, op: &Labelled, mut choices: Vec<Choice>) -> Vec<Choice> {
+        let splits_sequence = |choice: &Choice| cuts_any(choice, &op.sequence);
+        if op.is_heavy && !op.weights.is_empty() {
+            keep_if_any(&mut choices, |choice| op.splits_a_weight(choice) && !splits_sequence(choice));
+        } else if self.sequence_parallel == Some(false) {
+            choices.retain(|choice| !splits_sequence(choice));
+        } else if self.sequence_parallel == Some(true) && !op.is_heavy && choices.iter().any(splits_sequence) {
+            choices.retain(|choice| matches!(choice, Choice::Split(_)));
+        }
+        choices
+    }
+}
+
+impl Labelled {
+    fn needs_a_whole_sequence(&self) -> bool {
+        self.sequence.iter().any(|label| self.signature.factors()[label.factor].role == Role::Whole)
+    }
+
+    fn splits_a_weight(&self, choice: &Choice) -> bool {
+        let indexes_a_weight = |cut: &Cut| self.signature.uses(cut.factor).any(|used| self.weights.contains(&used.0));
+        matches!(choice, Choice::Split(cuts) if cuts.iter().any(indexes_a_weight))
+    }
+
+    /// The plain split of a labelled factor. An op without one replicates, or passes a pending sum on.
+    fn splitting_only(&self, factors: &[OpFactor], mut choices: Vec<Choice>) -> Vec<Choice> {
+        let is_plain = |choice: &Choice| {
+            matches!(choice, Choice::Split(cuts) if cuts.len() == 1 && cuts[0].axis.is_whole())
+                && cuts_any(choice, factors)
+        };
+        match choices.iter().position(is_plain) {
+            Some(position) => vec![choices.swap_remove(position)],
+            None => choices.into_iter().filter(|choice| !matches!(choice, Choice::Split(_))).collect(),
+        }
+    }
+}
+
+fn cuts_any(choice: &Choice, factors: &[OpFactor]) -> bool {
+    let is_labelled = |cut: &Cut| factors.contains(&OpFactor { factor: cut.factor, outer: cut.outer });
+    matches!(choice, Choice::Split(cuts) if cuts.iter().any(is_labelled))
+}
+
+/// Keeps the wanted choices, unless there is none.
+fn keep_if_any(choices: &mut Vec<Choice>, is_wanted: impl Fn(&Choice) -> bool) {
+    if choices.iter().any(&is_wanted) {
+        choices.retain(is_wanted);
+    }
+}

@@ -1,0 +1,236 @@
+//! The final choice of plan: among the search's finalists, the regular plans near them, and the recipes.
+//!
+//! The plan that is returned, and its lower bound, are settled here and nowhere above.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use shardwright_base::Error;
+
+use crate::outer::{OneRound, Outer, RoundSource, Task};
+use crate::preference::preferred;
+use crate::{AxisRole, Candidate, Found, Limits, Search};
+
+/// A plan whose axes keep to their roles is preferred to one that is at most this share faster.
+const FREEDOM_MARGIN: f64 = 9e-3;
+/// Where a step takes at most this share more than its ops alone, dropping the roles was never seen to gain 1%.
+const COLLECTIVES_TO_IGNORE: f64 = 0.02;
+
+/// The plans that one branch and bound is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Those that meet the user's recipe, hints, degrees and ZeRO stage.
+    Requested,
+    /// The same with axes that may do anything, where the request has roles that the user did not ask for.
+    WithoutRoles,
+    /// Those of the recipe with this number.
+    Recipe(usize),
+}
+
+/// The rounds of one request, by their number. A round need not be built until it is asked for.
+pub trait Rounds<'a>: Sync {
+    /// How many there are. Each has more micro-batches than the one before.
+    fn count(&self) -> usize;
+
+    /// Whether each requested mesh belongs to one round alone, as when the size of a replica's micro-batch is given.
+    fn fixes_micro_batches(&self) -> bool;
+
+    /// Whether the user has left the mesh open.
+    fn searches_meshes(&self) -> bool;
+
+    /// How many recipes are priced beside the search.
+    fn recipes(&self) -> usize;
+
+    /// Whether the user has left the plan open, so that a plan of any scope may be returned.
+    fn is_unconstrained(&self) -> bool;
+
+    /// A round's search.
+    fn search(&self, round: usize) -> Result<&Search<'a>, Error>;
+
+    /// A round's meshes, each with its pins. There are none in a scope that does not apply.
+    fn candidates(&self, round: usize, scope: Scope) -> Result<Vec<Candidate>, Error>;
+
+    /// The error for the user, when the requested pins contradict each other in the first round.
+    fn explain(&self, conflict: Error) -> Error;
+}
+
+/// A recipe's best plan within the budgets, or else beyond them.
+#[derive(Debug)]
+pub struct PricedRecipe {
+    /// Its number.
+    pub recipe: usize,
+    /// The plan.
+    pub found: Found,
+    /// Whether that fits.
+    pub fits: bool,
+}
+
+/// What the search settles on.
+#[derive(Debug)]
+pub struct Chosen {
+    /// The fastest plan, or a regular one that is nearly as fast.
+    pub best: Found,
+    /// The roles that the axes of its mesh were searched with.
+    pub roles: Vec<AxisRole>,
+    /// Each recipe that the meshes have the axes for.
+    pub recipes: Vec<PricedRecipe>,
+}
+
+struct Scoped<'r, 'a> {
+    rounds: &'r dyn Rounds<'a>,
+    scope: Scope,
+    /// The rounds that are searched, and the candidates of the first.
+    range: Range<usize>,
+    first_candidates: Vec<Candidate>,
+}
+
+impl<'r, 'a> Scoped<'r, 'a> {
+    fn new(rounds: &'r dyn Rounds<'a>, scope: Scope, only_round: Option<usize>) -> Result<Self, Error> {
+        let range = only_round.map_or(0..rounds.count(), |round| round..round + 1);
+        rounds.search(range.start)?;
+        Ok(Self { rounds, scope, first_candidates: rounds.candidates(range.start, scope)?, range })
+    }
+}
+
+impl<'a> RoundSource<'a> for Scoped<'_, 'a> {
+    fn count(&self) -> usize {
+        self.range.len()
+    }
+
+    fn has_meshes_of_one_round(&self) -> bool {
+        self.rounds.fixes_micro_batches()
+    }
+
+    fn search(&self, round: usize) -> Option<&Search<'a>> {
+        self.rounds.search(self.range.start + round).ok()
+    }
+
+    fn candidates(&self, round: usize) -> Vec<Candidate> {
+        if round == 0 {
+            self.first_candidates.clone()
+        } else {
+            self.rounds.candidates(self.range.start + round, self.scope).unwrap_or_default()
+        }
+    }
+}
+
+/// The plan to return for a request, or none if nothing fits.
+pub fn choose<'a>(rounds: &dyn Rounds<'a>, limits: &Limits<'_>) -> Result<Option<Chosen>, Error> {
+    let recipes = Recipes::new(rounds, limits);
+    let best = thread::scope(|scope| {
+        if limits.threads != Some(1) {
+            // A thread that cannot start leaves its work to this one.
+            let _ = thread::Builder::new().spawn_scoped(scope, || recipes.price_in_order());
+        }
+        let best = best_of_any_scope(rounds, limits, &recipes);
+        recipes.stop();
+        best
+    })?;
+    Ok(best.map(|Winner { found, roles }| Chosen { best: found, roles, recipes: recipes.into_priced() }))
+}
+
+/// The plan that one scope comes to, with the roles that its axes were searched with.
+struct Winner {
+    found: Found,
+    roles: Vec<AxisRole>,
+}
+
+impl Winner {
+    fn of(outer: &Outer<'_, '_>, recipes: &Recipes<'_, '_>) -> Result<Option<Self>, Error> {
+        if outer.finalists.is_empty() {
+            return Ok(None);
+        }
+        let Some(found) = preferred(outer, recipes.fastest_eligible())? else { return Ok(None) };
+        let mut candidates = outer.tasks.iter().map(|task| &task.job.candidate);
+        let candidate = candidates.find(|candidate| candidate.mesh == *found.program.mesh());
+        Ok(Some(Self { roles: candidate.map(|candidate| candidate.roles.clone()).unwrap_or_default(), found }))
+    }
+}
+
+/// The requested scope's plan, unless one whose axes may do anything is clearly faster, or alone fits.
+fn best_of_any_scope<'a>(
+    rounds: &dyn Rounds<'a>,
+    limits: &Limits<'_>,
+    recipes: &Recipes<'_, '_>,
+) -> Result<Option<Winner>, Error> {
+    let requested = Scoped::new(rounds, Scope::Requested, None)?;
+    let searched = Outer::run(&requested, limits);
+    let winner = searched.as_ref().map_or(Ok(None), |outer| Winner::of(outer, recipes))?;
+    let to_beat = winner.as_ref().map_or(f64::INFINITY, |winner| winner.found.step_seconds / (1.0 + FREEDOM_MARGIN));
+    let leader = searched.as_ref().ok().and_then(Outer::leader);
+    if leader.is_none_or(|leader| rounds.searches_meshes() && could_gain_without_roles(leader, to_beat))
+        && let Ok(without_roles) = Scoped::new(rounds, Scope::WithoutRoles, leader.map(|leader| leader.round))
+        && let Ok(outer) = Outer::run_below(&without_roles, &Limits { progress: None, ..*limits }, to_beat)
+        && let Some(mut free) = Winner::of(&outer, recipes)?
+    {
+        let bound_with_roles = searched.as_ref().map_or(f64::INFINITY, Outer::lower_bound);
+        free.found.lower_bound = free.found.lower_bound.min(bound_with_roles);
+        return Ok(Some(free));
+    }
+    searched.map(|_| winner).map_err(|conflict| rounds.explain(conflict.into()))
+}
+
+/// Where collectives take much of a step, it can pay for one axis to split the batch in some ops and the weights in others.
+fn could_gain_without_roles(leader: &Task<'_, '_>, to_beat: f64) -> bool {
+    // Two free axes were never seen to beat a plan that has a use for all three roles.
+    let roles = &leader.job.candidate.roles;
+    let has_every_role = [AxisRole::Data, AxisRole::Context, AxisRole::Tensor].iter().all(|role| roles.contains(role));
+    !has_every_role && to_beat > leader.compute_bound * (1.0 + COLLECTIVES_TO_IGNORE)
+}
+
+/// The recipes' prices. A helper finds them beside the search, which joins in from the other end once it needs them.
+struct Recipes<'r, 'a> {
+    rounds: &'r dyn Rounds<'a>,
+    limits: Limits<'r>,
+    priced: Vec<OnceLock<Option<PricedRecipe>>>,
+    is_stopped: AtomicBool,
+}
+
+impl<'r, 'a> Recipes<'r, 'a> {
+    fn new(rounds: &'r dyn Rounds<'a>, limits: &Limits<'r>) -> Self {
+        let priced = (0..rounds.recipes()).map(|_| OnceLock::new()).collect();
+        Self { rounds, limits: Limits { progress: None, ..*limits }, priced, is_stopped: AtomicBool::new(false) }
+    }
+
+    fn get(&self, recipe: usize) -> Option<&PricedRecipe> {
+        self.priced[recipe].get_or_init(|| price(self.rounds, recipe, &self.limits)).as_ref()
+    }
+
+    fn price_in_order(&self) {
+        for recipe in (0..self.priced.len()).take_while(|_| !self.is_stopped.load(Ordering::Relaxed)) {
+            self.get(recipe);
+        }
+    }
+
+    /// Without a plan, nobody reads the prices.
+    fn stop(&self) {
+        self.is_stopped.store(true, Ordering::Relaxed);
+    }
+
+    /// A recipe may lie outside the roles, or be missed by a search that is cut short. But recipes are priced without the
+    /// user's constraints, so that they show what those gain or cost, and may well break them.
+    fn fastest_eligible(&self) -> Option<&Found> {
+        let all: Vec<&PricedRecipe> = (0..self.priced.len()).rev().filter_map(|recipe| self.get(recipe)).collect();
+        let eligible = all.into_iter().rev().filter(|priced| priced.fits && self.rounds.is_unconstrained());
+        eligible.map(|priced| &priced.found).min_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds))
+    }
+
+    fn into_priced(self) -> Vec<PricedRecipe> {
+        self.priced.into_iter().filter_map(|priced| priced.into_inner().flatten()).collect()
+    }
+}
+
+/// A recipe that the mesh has no axes for has no price.
+fn price(rounds: &dyn Rounds<'_>, recipe: usize, limits: &Limits<'_>) -> Option<PricedRecipe> {
+    let scoped = Scoped::new(rounds, Scope::Recipe(recipe), None).ok()?;
+    if let Some(found) = preferred(&Outer::run(&scoped, limits).ok()?, None).ok()? {
+        return Some(PricedRecipe { recipe, found, fits: true });
+    }
+    let unlimited = Limits { memory: Some(u64::MAX), param_memory: None, ..*limits };
+    let (round, candidates) =
+        (0..scoped.count()).map(|round| (round, scoped.candidates(round))).find(|pair| !pair.1.is_empty())?;
+    let first_round = OneRound { search: scoped.search(round)?, candidates: &candidates };
+    Some(PricedRecipe { recipe, found: Outer::run(&first_round, &unlimited).ok()?.fastest()?, fits: false })
+}

@@ -1,0 +1,236 @@
+//! The linear constraints that a step's time and its memory are the maxima of.
+
+use std::ops::Range;
+
+use index_vec::{IndexVec, index_vec};
+
+use crate::fold::BlockId;
+use crate::space::{Chain, Moment, Space, Usage};
+
+/// With more blocks than this, those in the middle are bounded only together, or the multipliers would be slow to settle.
+const MOST_BLOCKS_APART: usize = 12;
+/// So many blocks at each end are then still bounded apart.
+const ENDS_APART: usize = 3;
+
+/// All that a plan of the whole graph adds up to.
+#[derive(Clone, Debug)]
+pub(super) struct Load {
+    /// For each block, the sum over all that it stands for.
+    pub(super) blocks: IndexVec<BlockId, Usage>,
+    /// The bytes of the arena that are alive at each moment.
+    pub(super) live: IndexVec<Moment, f64>,
+}
+
+/// A price for each part of a [`Load`].
+#[derive(Clone, Debug)]
+pub(super) struct Prices {
+    pub(super) blocks: IndexVec<BlockId, Usage>,
+    /// Only the moments that have one.
+    pub(super) moments: Vec<(Moment, f64)>,
+}
+
+/// A part of a step in which work in the background can hide behind that of the main stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pass {
+    /// The forward pass of the first micro-batch, and those of the others.
+    FirstForward,
+    LaterForward,
+    /// The backward pass of the last micro-batch, and those of the others.
+    LastBackward,
+    EarlierBackward,
+    Update,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Constraint {
+    /// These blocks hold the step up by at least as much as the work beside them outlasts their own.
+    Overlap(Pass, Range<BlockId>),
+    /// What is alive at this moment fits the budget.
+    Peak(Moment),
+    /// The persistent bytes leave room for the least arena that a branch allows.
+    Persistent,
+    /// The weights fit their budget.
+    Parameters,
+    /// The collectives in the background over this fabric take no longer than a branch allows.
+    Traffic(usize),
+}
+
+impl Load {
+    pub(super) fn zero(space: &Space<'_>) -> Self {
+        Self { blocks: index_vec![Usage::default(); space.blocks.len()], live: index_vec![0.0; space.timeline.len()] }
+    }
+
+    /// The load of a chain, or none if that is not allowed.
+    pub(super) fn of(space: &Space<'_>, chain: &Chain) -> Option<Self> {
+        let mut load = Self::zero(space);
+        let mut changes: IndexVec<Moment, f64> = index_vec![0.0; space.timeline.len() + 1];
+        for share in super::pricing::shares(space, chain) {
+            let count = share.count as f64;
+            load.blocks[share.block].add_scaled(&space.usage(share.block, share.plan)?, count);
+            let block = &space.blocks[share.block];
+            for buffer in block.buffers(share.plan.mode) {
+                let bytes = count * space.bytes(block, share.plan, buffer.size) as f64;
+                for span in &buffer.spans {
+                    changes[span.moments.start] += span.share * bytes;
+                    changes[span.moments.end] -= span.share * bytes;
+                }
+            }
+        }
+        let mut alive = 0.0;
+        for (live, change) in load.live.iter_mut().zip(changes) {
+            alive += change;
+            *live = alive;
+        }
+        Some(load)
+    }
+
+    pub(super) fn add_scaled(&mut self, other: &Self, factor: f64) {
+        for (ours, theirs) in self.blocks.iter_mut().zip(&other.blocks) {
+            ours.add_scaled(theirs, factor);
+        }
+        for (ours, theirs) in self.live.iter_mut().zip(&other.live) {
+            *ours += factor * theirs;
+        }
+    }
+
+    pub(super) fn cost(&self, prices: &Prices) -> f64 {
+        let blocks: f64 = self.blocks.iter().zip(&prices.blocks).map(|(usage, prices)| usage.dot(prices)).sum();
+        blocks + prices.moments.iter().map(|&(moment, price)| price * self.live[moment]).sum::<f64>()
+    }
+
+    pub(super) fn total(&self) -> Usage {
+        let mut total = Usage::default();
+        self.blocks.iter().for_each(|&usage| total += usage);
+        total
+    }
+
+    pub(super) fn persistent(&self) -> f64 {
+        self.blocks.iter().map(|usage| usage.persistent).sum()
+    }
+
+    pub(super) fn parameters(&self) -> f64 {
+        self.blocks.iter().map(|usage| usage.parameters).sum()
+    }
+
+    /// The first moment at which the most is alive.
+    pub(super) fn fullest_moment(&self) -> Moment {
+        let moments = self.live.iter_enumerated().rev();
+        moments.max_by(|a, b| a.1.total_cmp(b.1)).map_or(Moment::new(0), |(moment, _)| moment)
+    }
+
+    pub(super) fn peak(&self) -> f64 {
+        self.persistent() + self.live[self.fullest_moment()]
+    }
+}
+
+impl Prices {
+    pub(super) fn zero(space: &Space<'_>) -> Self {
+        Self { blocks: index_vec![Usage::default(); space.blocks.len()], moments: Vec::new() }
+    }
+
+    /// The seconds that nothing can hide: the main stream's, and those in the background before the first block and after it.
+    pub(super) fn of_serial_seconds(space: &Space<'_>) -> Self {
+        let main = Usage { forward: 1.0, backward: 1.0, update: 1.0, ..Usage::default() };
+        let mut blocks = index_vec![if space.overlaps() { main } else { Usage::every_second(1.0) }; space.blocks.len()];
+        if space.overlaps() {
+            blocks[BlockId::new(0)] +=
+                Usage { refresh: 1.0, gather: 1.0, reduce: 1.0, last_reduce: 1.0, ..Usage::default() };
+        }
+        Self { blocks, moments: Vec::new() }
+    }
+
+    pub(super) fn add_scaled(&mut self, other: &Self, factor: f64) {
+        for (ours, theirs) in self.blocks.iter_mut().zip(&other.blocks) {
+            ours.add_scaled(theirs, factor);
+        }
+        self.moments.extend(other.moments.iter().map(|&(moment, price)| (moment, factor * price)));
+    }
+}
+
+impl Constraint {
+    /// The constraints on overlap that are worth stating for a space.
+    pub(super) fn overlaps(space: &Space<'_>) -> Vec<Self> {
+        let Some(training) = space.training.filter(|_| space.overlaps()) else { return Vec::new() };
+        let blocks = &space.folded.blocks;
+        let all = BlockId::new(0)..blocks.next_idx();
+        let is_apart = |block: BlockId| {
+            let is_near_an_end = block.index() < ENDS_APART || block.index() + ENDS_APART >= blocks.len();
+            !blocks[block].is_folded && (blocks.len() <= MOST_BLOCKS_APART || is_near_an_end)
+        };
+        // What a folded layer's neighbours hide of it is known only for all of them together.
+        let mut forward: Vec<Range<BlockId>> =
+            blocks.indices().filter(|&block| is_apart(block)).map(|block| block..block + 1).collect();
+        let mut backward = forward.clone();
+        let ids: Vec<BlockId> = blocks.indices().collect();
+        for middle in ids.chunk_by(|&a, &b| is_apart(a) == is_apart(b)).filter(|run| !is_apart(run[0])) {
+            let before = middle[0] - 1;
+            let after = middle[middle.len() - 1] + 1;
+            forward.push(before..after);
+            backward.push(before..after + 1);
+        }
+        let has_several = training.accumulation > 1;
+        let mut constraints = vec![Self::Overlap(Pass::Update, all)];
+        for range in forward {
+            constraints.extend(has_several.then(|| Self::Overlap(Pass::LaterForward, range.clone())));
+            constraints.push(Self::Overlap(Pass::FirstForward, range));
+        }
+        for range in backward {
+            constraints.extend(has_several.then(|| Self::Overlap(Pass::EarlierBackward, range.clone())));
+            constraints.push(Self::Overlap(Pass::LastBackward, range));
+        }
+        constraints
+    }
+
+    /// The coefficients of its left side.
+    pub(super) fn coefficients(&self, space: &Space<'_>) -> Prices {
+        let mut prices = Prices::zero(space);
+        match self {
+            Self::Overlap(pass, blocks) => add_overlap(space, *pass, blocks, &mut prices),
+            Self::Peak(_) | Self::Persistent => prices.blocks.iter_mut().for_each(|usage| usage.persistent = 1.0),
+            Self::Parameters => prices.blocks.iter_mut().for_each(|usage| usage.parameters = 1.0),
+            Self::Traffic(fabric) => prices.blocks.iter_mut().for_each(|usage| usage.background_traffic[*fabric] = 1.0),
+        }
+        if let Self::Peak(moment) = self {
+            prices.moments.push((*moment, 1.0));
+        }
+        prices
+    }
+}
+
+/// While a block runs, the weights of the next in time are gathered, and the gradients of the one before are reduced.
+fn add_overlap(space: &Space<'_>, pass: Pass, blocks: &Range<BlockId>, prices: &mut Prices) {
+    let micro_batches = space.training.map_or(1, |training| training.accumulation) as f64;
+    let once = if matches!(pass, Pass::FirstForward | Pass::LastBackward) { 1.0 } else { 0.0 };
+    let share = if once > 0.0 { 1.0 / micro_batches } else { 1.0 - 1.0 / micro_batches };
+    // A folded layer's collectives count only if the layers that it stands for run beside each other.
+    let is_beside = |other: &BlockId| {
+        space.folded.blocks.get(*other).is_some_and(|about| !about.is_folded || blocks.contains(other))
+    };
+    for block in space.blocks.indices().filter(|block| blocks.contains(block)) {
+        let later = Some(block + 1).filter(is_beside);
+        let earlier = block.index().checked_sub(1).map(BlockId::new).filter(is_beside);
+        match pass {
+            Pass::FirstForward | Pass::LaterForward => {
+                prices.blocks[block].forward = -share;
+                if let Some(later) = later {
+                    prices.blocks[later].gather = share;
+                    prices.blocks[later].refresh = once;
+                }
+            }
+            Pass::LastBackward | Pass::EarlierBackward => {
+                prices.blocks[block].backward = -share;
+                if let Some(later) = later {
+                    prices.blocks[later].reduce = share;
+                    prices.blocks[later].last_reduce = once;
+                }
+                if let Some(earlier) = earlier {
+                    prices.blocks[earlier].regather = share;
+                }
+            }
+            Pass::Update => {
+                prices.blocks[block].update = -1.0;
+                prices.blocks[block].update_gather = 1.0;
+            }
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! The fastest plan of one space within a memory budget, and a bound on it.
+//!
+//! Neither the time of a step nor its memory is a sum. A block takes the longer of its own work and the collectives beside
+//! it, and memory is the most that is alive at any moment. But each is a maximum of sums, and so a set of linear
+//! `constraints`.
+//!
+//! 1. The `relaxation` puts Lagrange multipliers on those. `pricing` finds the cheapest plan at any multipliers exactly,
+//!    which gives the lower bound, and a plan for each block that no other beats at those prices.
+//! 2. Those plans make up each block's `frontier`, and the `chain` DP picks one of them for each layer.
+//! 3. The result is lowered, and counts only on the true peak and the simulated step of its program.
+//! 4. Where a gap is left, `branching` splits the space in two, and each half is solved again.
+
+mod branching;
+mod cells;
+mod chain;
+mod constraints;
+mod contention;
+mod frontier;
+mod pricing;
+mod realise;
+mod regular;
+mod relaxation;
+mod smallest;
+mod subspace;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use shardwright_base::deadline;
+use shardwright_ir::Error;
+
+pub(crate) use self::chain::Chooser;
+pub(crate) use self::pricing::problem;
+use self::realise::Attempts;
+use self::relaxation::{Progress, Relaxation};
+use crate::Found;
+use crate::space::{Allowed, Chain, Space};
+
+/// Plans this close, as a share of their time, differ only by rounding and by the breaking of ties.
+pub(crate) const ROUNDING: f64 = 1e-6;
+/// A space is not worth solving for less than this share of the step, unless its graph is small.
+const LEAST_GAIN: f64 = 1e-3;
+/// A gap of this share is not worth branching for. It is about what one layer's choice makes of a deep model's step.
+const SETTLED_GAP: f64 = 5e-3;
+/// More micro-batches make a step no faster, but that one sequence needs no packing for a collective. That was seen to save up
+/// to a seventh of the collectives' time.
+const PACKING_SHARE: f64 = 0.2;
+/// The most relaxations that are solved for one space whose graph is not small.
+const MOST_NODES: usize = 16;
+/// The same for a small graph. Where only the arena's gaps tell plans apart, proving the best takes a node for each plan.
+const MOST_NODES_IF_SMALL: usize = 384;
+
+/// Branching ends after so many nodes that each leave more than this share of the gap. That gap then lies in the folded
+/// layers' mix of plans, which no branch splits.
+const MOST_FRUITLESS_NODES: usize = 2;
+const FRUITLESS: f64 = 0.85;
+
+/// Bytes on one rank.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budgets {
+    pub(crate) memory: u64,
+    pub(crate) parameters: u64,
+}
+
+impl Budgets {
+    pub(crate) fn hold(self, found: &Found) -> bool {
+        let memory = found.program.memory();
+        memory.peak <= self.memory && memory.parameters <= self.parameters
+    }
+}
+
+/// Makes the program of a chain, and simulates it.
+pub(crate) type Lower<'l> = &'l dyn Fn(&Chain) -> Result<Found, Error>;
+
+/// A plan that fits, with the choices that it was made from.
+#[derive(Clone, Debug)]
+pub(crate) struct Finalist {
+    pub(crate) chain: Chain,
+    pub(crate) found: Found,
+}
+
+/// How far one turn of a [`Fit`] may go.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Turn {
+    /// The seconds of the best plan so far, or infinity.
+    pub(crate) incumbent: f64,
+    /// Once its bound is above this, another space is more promising.
+    pub(crate) yield_at: f64,
+    /// Whether it may lower a plan, which takes much longer than a relaxation does.
+    pub(crate) may_lower: bool,
+    pub(crate) deadline: Option<Instant>,
+}
+
+/// The branch and bound over one space, which goes on a turn at a time.
+pub(crate) struct Fit<'a> {
+    pub(crate) space: Arc<Space<'a>>,
+    pub(crate) allowed: Allowed,
+    budgets: Budgets,
+    /// The parts of the space that could still hold a better plan.
+    open: Vec<Relaxation>,
+    /// The least bound of all other parts.
+    closed_bound: f64,
+    solved_nodes: usize,
+    /// The seconds between the incumbent and the bound after the latest node, and how many nodes have left that much as it was.
+    gap: f64,
+    fruitless_nodes: usize,
+    contention_splits: usize,
+    /// In training, the bound with activations left out. It holds for any larger number of micro-batches too.
+    floor: Option<f64>,
+    pub(crate) attempts: Attempts,
+}
+
+impl<'a> Fit<'a> {
+    /// If it `finds_floor`, it starts by bounding the plans with more micro-batches too.
+    pub(crate) fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, finds_floor: bool) -> Self {
+        let mut root = Relaxation::new(&space, allowed.clone(), budgets);
+        root.counts_activations = !finds_floor;
+        Self {
+            space,
+            allowed,
+            budgets,
+            open: vec![root],
+            closed_bound: f64::INFINITY,
+            solved_nodes: 0,
+            gap: f64::INFINITY,
+            fruitless_nodes: 0,
+            contention_splits: 0,
+            floor: None,
+            attempts: Attempts::default(),
+        }
+    }
+
+    /// No plan of the space that fits takes less. It is infinite if none fits.
+    pub(crate) fn bound(&self) -> f64 {
+        self.open_bound().min(self.closed_bound)
+    }
+
+    fn open_bound(&self) -> f64 {
+        self.open.iter().map(|node| node.bound).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The bound of the most promising part, if that could still beat the incumbent.
+    pub(crate) fn promise(&self, incumbent: f64) -> Option<f64> {
+        Some(self.open_bound()).filter(|&bound| bound < self.cutoff(incumbent))
+    }
+
+    fn cutoff(&self, incumbent: f64) -> f64 {
+        let gain = match self.solved_nodes {
+            _ if self.space.is_small() => ROUNDING,
+            0 if self.space.training.is_none() => ROUNDING,
+            0 => LEAST_GAIN,
+            _ => SETTLED_GAP,
+        };
+        incumbent / (1.0 + gain)
+    }
+
+    /// Whether its next turn can do nothing but lower a plan.
+    pub(crate) fn waits_to_lower(&self) -> bool {
+        self.open.iter().min_by(|a, b| a.bound.total_cmp(&b.bound)).is_some_and(Relaxation::is_solved)
+    }
+
+    /// The bound for more micro-batches. It is given once, as soon as it is known.
+    pub(crate) fn take_floor(&mut self) -> Option<f64> {
+        self.floor.take()
+    }
+
+    /// Works on the most promising part, and returns any plan that beats the incumbent.
+    pub(crate) fn advance(&mut self, turn: Turn, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+        let lowest = (0..self.open.len()).min_by(|&a, &b| self.open[a].bound.total_cmp(&self.open[b].bound));
+        let Some(mut node) = lowest.map(|position| self.open.remove(position)) else { return Ok(None) };
+        let cutoff = self.cutoff(turn.incumbent);
+        while !node.is_solved() {
+            let progress = node.improve(&self.space)?;
+            if progress == Progress::Infeasible {
+                return Ok(None);
+            }
+            if !node.counts_activations && (progress == Progress::Converged || node.bound >= cutoff) {
+                let traffic: f64 = node.mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
+                self.floor = Some(node.bound - PACKING_SHARE * traffic);
+                node.count_activations(&self.space);
+            }
+            let is_late = turn.incumbent.is_finite() && deadline::has_passed(turn.deadline);
+            if node.bound >= cutoff || node.bound > turn.yield_at || is_late {
+                self.open.push(node);
+                return Ok(None);
+            }
+        }
+        let may_split = self.contention_splits < MOST_NODES && !deadline::has_passed(turn.deadline);
+        if let Some(halves) = may_split.then(|| branching::split_by_contention(&self.space, &node)).flatten() {
+            self.contention_splits += 1;
+            self.open.extend(halves);
+            return Ok(None);
+        }
+        if !turn.may_lower {
+            self.open.push(node);
+            return Ok(None);
+        }
+        let finalist = self.round(&node, turn.incumbent, lower)?;
+        self.solved_nodes += 1;
+        let incumbent = finalist.as_ref().map_or(turn.incumbent, |finalist| finalist.found.step_seconds);
+        let gap = incumbent - node.bound;
+        self.fruitless_nodes += usize::from(gap.is_finite() && gap > FRUITLESS * self.gap);
+        self.gap = gap;
+        let nodes = self.solved_nodes + self.open.len();
+        let may_branch = if self.space.is_small() {
+            nodes < MOST_NODES_IF_SMALL
+        } else {
+            nodes < MOST_NODES && self.fruitless_nodes < MOST_FRUITLESS_NODES
+        };
+        let children =
+            (may_branch && node.bound < self.cutoff(incumbent)).then(|| branching::split(&self.space, &node));
+        match children.flatten() {
+            Some(children) => self.open.extend(children),
+            // It is one plan, whose true time and memory are known.
+            None if node.allowed.is_one_plan() && self.space.is_small() => {}
+            None => self.closed_bound = self.closed_bound.min(node.bound),
+        }
+        Ok(finalist)
+    }
+
+    /// Makes a plan of a solved relaxation, which may mix several.
+    fn round(&mut self, node: &Relaxation, incumbent: f64, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+        let least_gain = if self.space.is_small() || !incumbent.is_finite() { ROUNDING } else { LEAST_GAIN };
+        if let Some(chain) = node.single_plan(&self.space).filter(|chain| !self.attempts.lowered.contains(chain)) {
+            let found = lower(&chain)?;
+            self.attempts.lowered.push(chain.clone());
+            if self.budgets.hold(&found) {
+                return Ok((found.step_seconds < incumbent).then_some(Finalist { chain, found }));
+            }
+        }
+        let choosers = Chooser::for_fastest(&self.space, node)?;
+        let seconds = |chooser: &Chooser<'_>| {
+            chooser.choose(self.budgets).filter(|proposal| proposal.fits).map(|proposal| proposal.seconds)
+        };
+        let mut ranked: Vec<(f64, &Chooser<'_>)> = match &choosers[..] {
+            [only] => vec![(0.0, only)],
+            several => several.iter().filter_map(|chooser| Some((seconds(chooser)?, chooser))).collect(),
+        };
+        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for (_, chooser) in ranked {
+            if let Some(finalist) =
+                chooser.realise(self.budgets, incumbent / (1.0 + least_gain), lower, &mut self.attempts)?
+            {
+                return Ok(Some(finalist));
+            }
+        }
+        Ok(None)
+    }
+}

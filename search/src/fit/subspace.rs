@@ -1,0 +1,136 @@
+//! Some of one block's plans, and the cost of each of their options at given prices.
+
+use std::sync::Arc;
+
+use index_vec::IndexVec;
+use shardwright_ir::Recompute;
+
+use super::constraints::Prices;
+use crate::fold::BlockId;
+use crate::space::{Allowed, BlockPlan, Buffer, LinkId, Local, OptionId, Size, Space, UNDECIDED};
+
+/// The plans of a block in one mode that take only these options, and no banned pair of them.
+#[derive(Clone, Debug)]
+pub(super) struct Subspace {
+    pub(super) block: BlockId,
+    pub(super) mode: Recompute,
+    pub(super) options: IndexVec<Local, Arc<[OptionId]>>,
+    /// For some links, the pairs of options that are banned, in ascending order.
+    pub(super) banned: Vec<(LinkId, Arc<[[OptionId; 2]]>)>,
+}
+
+/// A cost for each option of each member, and for each pair of options of each link.
+pub(super) struct Costs {
+    pub(super) members: Vec<Vec<f64>>,
+    pub(super) links: Vec<Vec<f64>>,
+}
+
+impl Subspace {
+    pub(super) fn new(space: &Space<'_>, allowed: &Allowed, block: BlockId, mode: Recompute) -> Self {
+        let about = &space.blocks[block];
+        let mut options: IndexVec<Local, Arc<[OptionId]>> = IndexVec::new();
+        for (local, member) in about.members.iter_enumerated() {
+            options.push(match &about.stacked {
+                _ if member.is_shared => [UNDECIDED].into(),
+                // Any other layer of the stack may come before it.
+                Some(stacked) if stacked.entry == local => space.domains[member.domain].options.indices().collect(),
+                _ => Arc::clone(&allowed.options[member.variable]),
+            });
+        }
+        Self { block, mode, options, banned: Vec::new() }
+    }
+
+    pub(super) fn position(&self, local: Local, option: OptionId) -> Option<usize> {
+        self.options[local].binary_search(&option).ok()
+    }
+
+    pub(super) fn banned_pairs(&self, link: LinkId) -> &[[OptionId; 2]] {
+        self.banned.iter().find(|(other, _)| *other == link).map_or(&[], |(_, pairs)| pairs)
+    }
+
+    pub(super) fn contains(&self, space: &Space<'_>, plan: &BlockPlan) -> bool {
+        let is_banned = |(link, pairs): &(LinkId, Arc<[[OptionId; 2]]>)| {
+            let link = &space.blocks[self.block].links[*link];
+            pairs.binary_search(&[plan.options[link.from], plan.options[link.to]]).is_ok()
+        };
+        plan.options.iter_enumerated().all(|(local, &option)| self.position(local, option).is_some())
+            && !self.banned.iter().any(is_banned)
+    }
+
+    /// The plan that takes the option at each of these positions.
+    pub(super) fn plan(&self, positions: impl IntoIterator<Item = usize>) -> BlockPlan {
+        let options = self.options.iter().zip(positions).map(|(options, position)| options[position]);
+        BlockPlan { mode: self.mode, options: options.collect() }
+    }
+
+    pub(super) fn costs(&self, space: &Space<'_>, prices: &Prices) -> Costs {
+        let block = &space.blocks[self.block];
+        let own_prices = &prices.blocks[self.block];
+        let mut costs = Costs { members: Vec::new(), links: Vec::new() };
+        for (member, options) in block.members.iter().zip(&self.options) {
+            let usages = options.iter().map(|&option| space.member_usage(member, option, self.mode));
+            costs
+                .members
+                .push(usages.map(|usage| usage.map_or(f64::INFINITY, |usage| usage.dot(own_prices))).collect());
+        }
+        for link in &block.links {
+            let sources = &self.options[link.from];
+            let targets = &self.options[link.to];
+            let mut table = Vec::with_capacity(sources.len() * targets.len());
+            for &source in sources.iter() {
+                space.price_link(link, self.mode, own_prices, source, targets, &mut table);
+            }
+            costs.links.push(table);
+        }
+        for (id, pairs) in &self.banned {
+            let link = &block.links[*id];
+            for &[source, target] in pairs.iter() {
+                if let Some((row, column)) = self.position(link.from, source).zip(self.position(link.to, target)) {
+                    costs.links[id.index()][row * self.options[link.to].len() + column] = f64::INFINITY;
+                }
+            }
+        }
+        for buffer in block.buffers(self.mode).iter().filter(|_| !prices.moments.is_empty()) {
+            let price = price_of(buffer, prices);
+            if price > 0.0 {
+                self.charge(space, buffer.size, price, &mut costs);
+            }
+        }
+        costs
+    }
+
+    fn charge(&self, space: &Space<'_>, size: Size, price: f64, costs: &mut Costs) {
+        let block = &space.blocks[self.block];
+        match size {
+            Size::Member(local, size) => {
+                for (cost, &option) in costs.members[local.index()].iter_mut().zip(self.options[local].iter()) {
+                    *cost += price * space.member_bytes(&block.members[local], option, size) as f64;
+                }
+            }
+            Size::Link(id, size) => {
+                let link = &block.links[id];
+                for (cost, [source, target]) in costs.links[id.index()].iter_mut().zip(self.pairs(link.from, link.to)) {
+                    if cost.is_finite() {
+                        *cost += price * space.link_bytes(link, source, target, size) as f64;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Every pair of options of two members, in ascending order.
+    pub(super) fn pairs(&self, from: Local, to: Local) -> impl Iterator<Item = [OptionId; 2]> {
+        self.options[from].iter().flat_map(move |&source| self.options[to].iter().map(move |&target| [source, target]))
+    }
+}
+
+/// The price of one byte of a buffer.
+pub(super) fn price_of(buffer: &Buffer, prices: &Prices) -> f64 {
+    let mut total = 0.0;
+    for span in &buffer.spans {
+        for (moment, price) in &prices.moments {
+            total += if span.moments.contains(moment) { span.share * price } else { 0.0 };
+        }
+    }
+    total
+}

@@ -1,0 +1,58 @@
+//! A candidate's pins, by the node that they bind.
+
+use shardwright_ir::{Demand, Graph, Op, Pin, ValueId};
+
+/// One of a node's tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Port {
+    /// An operand, as the op reads it.
+    Operand(usize),
+    /// Its value, as it is held.
+    Held,
+}
+
+/// A demand on one tensor of one node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct NodeDemand {
+    pub(crate) node: ValueId,
+    pub(crate) port: Port,
+    pub(crate) demand: Demand,
+}
+
+/// Demands in the order of their nodes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Demands(Vec<NodeDemand>);
+
+impl Demands {
+    pub(crate) fn new(graph: &Graph, pins: &[Pin]) -> Self {
+        let mut demands = Vec::with_capacity(pins.len());
+        for pin in pins {
+            let on = |node: ValueId, port: Port| NodeDemand { node, port, demand: pin.demand.clone() };
+            if matches!(pin.demand, Demand::Read(..)) {
+                demands.extend(pin.readers(graph).map(|(user, operand)| on(user, Port::Operand(operand))));
+            } else {
+                demands.push(on(pin.value, Port::Held));
+            }
+        }
+        demands.sort_by_key(|demand| demand.node);
+        Self(demands)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn on(&self, node: ValueId) -> impl Iterator<Item = (Port, &Demand)> {
+        let from_the_node = &self.0[self.0.partition_point(|demand| demand.node < node)..];
+        from_the_node.iter().take_while(move |demand| demand.node == node).map(|demand| (demand.port, &demand.demand))
+    }
+
+    /// The demands that add options to a search. All others only rule options out.
+    pub(crate) fn that_add_options(&self, graph: &Graph) -> Self {
+        let adds_options = |demand: &&NodeDemand| {
+            *graph.node(demand.node).op() == Op::Input
+                || matches!(demand.demand, Demand::Layout(_) | Demand::Reached(..))
+        };
+        Self(self.0.iter().filter(adds_options).cloned().collect())
+    }
+}

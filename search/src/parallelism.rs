@@ -1,0 +1,139 @@
+//! What a plan's axes really do, whatever their names, and how much of the cluster that keeps busy.
+
+use shardwright_ir::{Axis, Graph, Layout, LocalTensor, Mesh, NodePlan, Op, Plan, TensorType, ValueId};
+use shardwright_rules::{AxisRole, Labels};
+
+use crate::LabelledInputs;
+
+/// How a plan splits its matmuls with weights. Where those differ, it is the way that has the most FLOPs.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct Parallelism {
+    /// The axes and sub-axes that split anything, each with what it splits.
+    splits: Vec<(Axis, AxisRole)>,
+    /// The FLOPs that one device would need for the heavy ops of one forward pass.
+    pub forward_flops: f64,
+    /// The part of them that reads no weight, which is attention.
+    pub attention_flops: f64,
+    /// The share of all ranks' matmuls that neither repeats another rank's nor waits for a larger shard.
+    pub busy_share: f64,
+}
+
+impl Parallelism {
+    /// Reads it off a plan.
+    pub fn of(graph: &Graph, plan: &Plan, inputs: &LabelledInputs) -> Self {
+        let stage = &plan.stages[0];
+        let sequence = Labels::new(graph, &inputs.sequence, 1);
+        let is_weight = made_of_weights(graph);
+        let mut ways: Vec<(Vec<(Axis, AxisRole)>, f64)> = Vec::new();
+        let mut attention_flops = 0.0;
+        let mut matmul_flops = 0.0;
+        let mut flops_on_a_rank = 0.0;
+        for value in graph.values().filter(|&value| graph.node(value).op().is_heavy()) {
+            let whole = flops(graph, value, None);
+            if !graph.node(value).operands().iter().any(|operand| is_weight[operand.index()]) {
+                attention_flops += whole;
+                continue;
+            }
+            let node = &*stage.nodes[value.index()];
+            matmul_flops += whole;
+            flops_on_a_rank += flops(graph, value, Some(node));
+            let splits = splits_of(graph, value, node, &is_weight, &sequence);
+            match ways.iter_mut().find(|(known, _)| *known == splits) {
+                Some((_, total)) => *total += whole,
+                None => ways.push((splits, whole)),
+            }
+        }
+        let commonest = ways.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        let flops_on_all_ranks = flops_on_a_rank * stage.mesh.ranks() as f64;
+        Self {
+            splits: commonest.map(|(splits, _)| splits).unwrap_or_default(),
+            forward_flops: matmul_flops + attention_flops,
+            attention_flops,
+            busy_share: if flops_on_all_ranks > 0.0 { matmul_flops / flops_on_all_ranks } else { 1.0 },
+        }
+    }
+
+    /// Whether any heavy op reads a weight. If none does, the plan has no degrees to speak of.
+    pub fn reads_weights(&self) -> bool {
+        self.forward_flops > self.attention_flops
+    }
+
+    /// Into how many parts the axes in this role split the work.
+    pub fn parts(&self, role: AxisRole) -> usize {
+        self.splits.iter().filter(|(_, own)| *own == role).map(|(axis, _)| axis.size()).product()
+    }
+
+    /// What a whole axis does, unless its halves differ. One that splits nothing holds replicas.
+    pub fn role(&self, axis: Axis) -> Option<AxisRole> {
+        let own: Vec<_> = self.splits.iter().filter(|(other, _)| other.index() == axis.index()).collect();
+        let role = own.first().map_or(AxisRole::Data, |(_, role)| *role);
+        let parts: usize = own.iter().map(|(part, _)| part.size()).product();
+        let is_all_of_it = parts == axis.size() || role == AxisRole::Data;
+        (is_all_of_it && own.iter().all(|(_, other)| *other == role)).then_some(role)
+    }
+
+    /// The mesh with each axis named for what it does, if there are such names.
+    pub fn named(&self, mesh: &Mesh) -> Option<Mesh> {
+        let roles: Vec<AxisRole> = mesh.axes().map(|axis| self.role(axis)).collect::<Option<_>>()?;
+        let name = |axis: Axis| {
+            let role = roles[axis.index()];
+            let name = match role {
+                AxisRole::Context => "cp",
+                AxisRole::Tensor => "tp",
+                AxisRole::Data | AxisRole::Free => "dp",
+            };
+            let has_inner_axis = roles[axis.index() + 1..].contains(&role);
+            (if has_inner_axis { format!("{name}_outer") } else { name.to_owned() }, axis.size())
+        };
+        let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
+        Mesh::new(mesh.axes().map(name)).ok()?.with_device_order(devices).ok()
+    }
+}
+
+/// For each value, whether it is a weight or is computed from weights alone.
+fn made_of_weights(graph: &Graph) -> Vec<bool> {
+    let mut is_weight: Vec<bool> = Vec::with_capacity(graph.values().len());
+    for node in graph.values().map(|value| graph.node(value)) {
+        let reads_only_weights = node.operands().iter().all(|operand| is_weight[operand.index()]);
+        is_weight.push(*node.op() == Op::Parameter || (!node.operands().is_empty() && reads_only_weights));
+    }
+    is_weight
+}
+
+/// An op's FLOPs on the rank with the largest shards, or with no plan on one device.
+fn flops(graph: &Graph, value: ValueId, plan: Option<&NodePlan>) -> f64 {
+    let whole = Layout::replicated();
+    let layout = |position: usize| match plan {
+        Some(plan) => plan.operands.get(position).map_or(&plan.result.from, |route| route.to()),
+        None => &whole,
+    };
+    let types: Vec<&TensorType> = graph.types(value).into_iter().collect();
+    let local = |position: usize| LocalTensor {
+        whole: types[position],
+        shape: layout(position).local_shape(types[position], &[]),
+    };
+    let tensors: Vec<LocalTensor<'_>> = (0..types.len()).map(local).collect();
+    graph.node(value).op().work(&tensors, &[]).flops
+}
+
+fn splits_of(
+    graph: &Graph,
+    value: ValueId,
+    plan: &NodePlan,
+    is_weight: &[bool],
+    sequence: &Labels,
+) -> Vec<(Axis, AxisRole)> {
+    let operands = graph.node(value).operands().iter().zip(&plan.operands);
+    let weights = operands.filter(|(operand, _)| is_weight[operand.index()]);
+    let of_weights = weights.flat_map(|(_, route)| route.to().splits()).map(|split| (split.axis, AxisRole::Tensor));
+    let of_result = plan.result.from.splits().iter().map(|split| {
+        let is_sequence = sequence.of(value).is_some_and(|label| (label.dim, label.outer) == (split.dim, split.outer));
+        (split.axis, if is_sequence { AxisRole::Context } else { AxisRole::Data })
+    });
+    let mut splits: Vec<(Axis, AxisRole)> = of_weights.chain(of_result).collect();
+    // The sort is stable, so an axis that splits a weight and the result stays one of tensor parallelism.
+    splits.sort_by_key(|&(axis, _)| axis);
+    splits.dedup_by_key(|&mut (axis, _)| axis);
+    splits
+}

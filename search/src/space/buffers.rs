@@ -1,0 +1,166 @@
+//! Buffers whose lives are the same under every plan, and whose sizes each depend on one variable or one link.
+
+use std::ops::Range;
+
+use shardwright_passes::padded;
+use smallvec::{SmallVec, smallvec};
+
+use super::{BlockPlan, BlockSpace, Link, LinkId, Local, Member, Moment, OptionId, Space, UNDECIDED};
+use crate::fold::BlockId;
+
+/// A size that one variable decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemberSize {
+    /// The tensor at a port.
+    Tensor(usize),
+    /// Its copy in f32, which a CPU computes on.
+    Widened(usize),
+    /// Its gradient.
+    Gradient(usize),
+    /// A weight's gathered copy, at ZeRO stage 3.
+    Gathered,
+    /// What a weight's first gather needs while it is under way.
+    Gathering,
+    /// The same for a later one, which only stage 3 has.
+    Regathering,
+    /// A weight's gradient on one micro-batch.
+    WeightGradient,
+    /// What the reduction of that needs while it is under way.
+    Reducing,
+}
+
+/// A size that the two ends of a link decide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkSize {
+    /// The converted copy, if there is any conversion.
+    Copy { is_gradient: bool },
+    /// What the conversion needs beside its source, which it may be the last to read.
+    Converting { is_gradient: bool, frees_source: bool },
+    /// The value as it is saved for the backward pass: as it is held, or as it is produced if it is regathered.
+    Saved,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Size {
+    Member(Local, MemberSize),
+    Link(LinkId, LinkSize),
+}
+
+/// Moments at which a buffer counts towards a constraint of the whole folded graph.
+#[derive(Clone, Debug)]
+pub(crate) struct Span {
+    pub(crate) moments: Range<Moment>,
+    /// A folded layer's own moments stand for the mean over its layers, so there each layer counts only its share.
+    pub(crate) share: f64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Buffer {
+    pub(crate) size: Size,
+    pub(crate) life: Range<Moment>,
+    pub(crate) spans: SmallVec<[Span; 2]>,
+}
+
+impl Space<'_> {
+    pub(super) fn buffer(&self, block: BlockId, size: Size, life: Range<Moment>) -> Buffer {
+        let timeline = &self.timeline;
+        let about = &self.folded.blocks[block];
+        // What is alive at the turn stays while all later layers run. Anything else meets only a few, and none can tell which.
+        let is_carried = life.contains(&timeline.turn) || life.start == timeline.end;
+        let mut whole: SmallVec<[Range<Moment>; 2]> = smallvec![life.clone()];
+        if about.is_folded && !is_carried {
+            whole.clear();
+        } else if about.is_folded || !is_carried {
+            let folded = self.folded.blocks.iter().zip(&timeline.slots).filter(|(block, _)| block.is_folded);
+            for gap in folded.flat_map(|(_, slots)| slots.all()) {
+                let around =
+                    |part: &Range<Moment>| [part.start..part.end.min(gap.start), part.start.max(gap.end)..part.end];
+                whole = whole.iter().flat_map(around).filter(|part| part.start < part.end).collect();
+            }
+        }
+        let mut spans: SmallVec<[Span; 2]> = whole.into_iter().map(|moments| Span { moments, share: 1.0 }).collect();
+        if about.is_folded {
+            let inside = timeline.slots[block].all().map(|slot| life.start.max(slot.start)..life.end.min(slot.end));
+            let share = 1.0 / about.count as f64;
+            spans
+                .extend(inside.into_iter().filter(|part| part.start < part.end).map(|moments| Span { moments, share }));
+        }
+        Buffer { size, life, spans }
+    }
+
+    pub(crate) fn member_bytes(&self, member: &Member, option: OptionId, size: MemberSize) -> u64 {
+        if option == UNDECIDED {
+            return 0;
+        }
+        let pool = |port: usize| &self.pools[self.domains[member.domain].pools[port]];
+        let option = self.option(member, option);
+        let weight = || option.weight.as_ref().map(|weight| weight.cost).unwrap_or_default();
+        match size {
+            MemberSize::Tensor(port) => pool(port).bytes(option.layouts[port]),
+            MemberSize::Widened(port) => padded(2 * pool(port).local_bytes(option.layouts[port])),
+            MemberSize::Gradient(port) => option.gradients[port].map_or(0, |layout| pool(port).bytes(layout)),
+            MemberSize::Gathered => weight().gathered_bytes,
+            MemberSize::Regathering if weight().gathered_bytes == 0 => 0,
+            MemberSize::Gathering | MemberSize::Regathering => weight().gathering_bytes,
+            MemberSize::WeightGradient => weight().gradient_bytes,
+            MemberSize::Reducing => weight().reducing_bytes,
+        }
+    }
+
+    pub(crate) fn link_bytes(&self, link: &Link, from: OptionId, to: OptionId, size: LinkSize) -> u64 {
+        if from == UNDECIDED {
+            return 0;
+        }
+        let ends = self.link_ends(link, from, to);
+        let pool = ends.pool;
+        let converted = |is_gradient: bool| if is_gradient { ends.gradient } else { ends.value };
+        match size {
+            LinkSize::Copy { is_gradient: false } if ends.is_of_a_copy => pool.bytes(ends.read),
+            LinkSize::Copy { is_gradient } => converted(is_gradient).map_or(0, |[_, target]| pool.bytes(target)),
+            LinkSize::Converting { is_gradient, frees_source } => {
+                converted(is_gradient).map_or(0, |[source, target]| {
+                    let conversion = pool.conversion(&self.pricer, source, target);
+                    let freed = if frees_source { pool.bytes(source) } else { 0 };
+                    conversion.first_bytes.max(conversion.later_bytes.saturating_sub(freed))
+                })
+            }
+            LinkSize::Saved => {
+                pool.bytes(ends.value.filter(|_| ends.regathers).map_or(ends.read, |[produced, _]| produced))
+            }
+        }
+    }
+
+    /// The bytes of one of a block's buffers under a plan.
+    pub(crate) fn bytes(&self, block: &BlockSpace, plan: &BlockPlan, size: Size) -> u64 {
+        match size {
+            Size::Member(local, size) => self.member_bytes(&block.members[local], plan.options[local], size),
+            Size::Link(link, size) => {
+                let link = &block.links[link];
+                self.link_bytes(link, plan.options[link.from], plan.options[link.to], size)
+            }
+        }
+    }
+
+    /// At each of some moments, the bytes that one block has alive under a plan.
+    pub(crate) fn live_bytes(&self, block: BlockId, plan: &BlockPlan, moments: &Range<Moment>) -> Vec<u64> {
+        let block = &self.blocks[block];
+        let offset = |moment: Moment| moment.index() - moments.start.index();
+        let mut changes = vec![0_u64; offset(moments.end) + 1];
+        for buffer in block.buffers(plan.mode) {
+            let first = buffer.life.start.max(moments.start);
+            let end = buffer.life.end.min(moments.end);
+            if first < end {
+                let bytes = self.bytes(block, plan, buffer.size);
+                changes[offset(first)] = changes[offset(first)].wrapping_add(bytes);
+                changes[offset(end)] = changes[offset(end)].wrapping_sub(bytes);
+            }
+        }
+        changes.pop();
+        let mut alive = 0_u64;
+        for change in &mut changes {
+            alive = alive.wrapping_add(*change);
+            *change = alive;
+        }
+        changes
+    }
+}

@@ -1,0 +1,89 @@
+//! The true seconds of a block's collectives in the background, once all its weights are decided.
+//!
+//! A GPU issues those of one kind over the same axes as one call, whose latency they share. An option is priced as if all of
+//! the block's weights were in that call, which is the least that it can cost.
+
+use shardwright_comm::Hop;
+use shardwright_ir::{DType, Route, TensorType};
+use shardwright_passes::{fabric_of, is_bucketed};
+
+use super::{BlockPlan, Space, Usage};
+use crate::fold::BlockId;
+
+/// One weight's gather or reduction.
+struct Transfer<'t> {
+    route: &'t Route,
+    ty: TensorType,
+    /// The dilution that its option is priced at.
+    dilution: f64,
+    /// One second of it on one micro-batch, as it adds to the block's usage.
+    unit: Usage,
+    /// Only those that agree in these two can share a call.
+    is_once: bool,
+    is_gather: bool,
+}
+
+impl Space<'_> {
+    /// What a block's calls take beyond the sum over its options.
+    pub(crate) fn lone_call_usage(&self, block: BlockId, plan: &BlockPlan) -> Usage {
+        let transfers = self.transfers(block, plan);
+        let hops = || {
+            transfers.iter().flat_map(|transfer| {
+                transfer.route.hops().map(move |(from, step)| (transfer, Hop::new(&transfer.ty, from, step)))
+            })
+        };
+        let mut extra = Usage::default();
+        for (transfer, hop) in hops() {
+            let Some(fabric) = fabric_of(&self.pricer, &hop) else { continue };
+            let shares_the_call = |(other, theirs): &(&Transfer<'_>, Hop<'_>)| {
+                (other.is_once, other.is_gather, theirs.kind, theirs.axes)
+                    == (transfer.is_once, transfer.is_gather, hop.kind, hop.axes)
+            };
+            let call_bytes: u64 = hops().filter(shares_the_call).map(|(_, theirs)| theirs.bytes(&[])).sum();
+            let dilution = call_bytes.max(1) as f64 / hop.bytes(&[]).max(1) as f64;
+            let seconds =
+                self.pricer.hop_among(&hop, &[], dilution) - self.pricer.hop_among(&hop, &[], transfer.dilution);
+            extra.add_scaled(&transfer.unit, seconds);
+            extra.background_traffic[fabric] += seconds * transfer.unit.dot(&Usage::every_second(1.0));
+        }
+        extra
+    }
+
+    fn transfers(&self, block: BlockId, plan: &BlockPlan) -> Vec<Transfer<'_>> {
+        let Some(training) = self.training.filter(|_| self.overlaps()) else { return Vec::new() };
+        let micro_batches = training.accumulation as f64;
+        let mut transfers = Vec::new();
+        for (member, &option) in
+            self.blocks[block].members.iter().zip(&plan.options).filter(|(member, _)| member.is_own)
+        {
+            let Some(weight) = &self.option(member, option).weight else { continue };
+            let ty = &self.pools[self.domains[member.domain].pools[0]].ty;
+            let dilution = weight.dilution;
+            let none = Usage::default();
+            if let Some(zero) = &weight.plan.zero {
+                let regather = if member.gathers > 1 { micro_batches } else { 0.0 };
+                let unit = match zero.stage {
+                    3 => Usage { gather: micro_batches, regather, ..none },
+                    _ if ty.dtype() == DType::F32 => Usage { update_gather: 1.0, ..none },
+                    _ => Usage { refresh: 1.0, ..none },
+                };
+                transfers.push(Transfer {
+                    route: &zero.gather,
+                    ty: ty.clone(),
+                    dilution,
+                    unit,
+                    is_once: zero.stage < 3,
+                    is_gather: true,
+                });
+            }
+            if !is_bucketed(ty) {
+                let is_once = weight.stage() < 2;
+                let unit =
+                    if is_once { Usage { last_reduce: 1.0, ..none } } else { Usage { reduce: micro_batches, ..none } };
+                let ty = if is_once && training.accumulation > 1 { ty.with_dtype(DType::F32) } else { ty.clone() };
+                transfers.push(Transfer { route: &weight.plan.result, ty, dilution, unit, is_once, is_gather: false });
+            }
+        }
+        transfers
+    }
+}

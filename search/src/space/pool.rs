@@ -1,0 +1,112 @@
+//! The layouts that any option gives to tensors of one type, and the routes between them.
+
+use std::sync::OnceLock;
+
+use hashbrown::HashMap;
+use index_vec::IndexVec;
+use shardwright_comm::{Hop, Pricer, Router};
+use shardwright_ir::{Error, Layout, Route, TensorType};
+use shardwright_passes::{FABRICS, fabric_of, padded};
+
+use crate::index::index_type;
+
+index_type!(pub(super) PoolId);
+index_type! {
+    /// A layout within its pool.
+    pub(super) LayoutId
+}
+
+/// What a conversion takes, beside its seconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Conversion {
+    /// The bytes that its first step has in the arena, beside the source.
+    pub(super) first_bytes: u64,
+    /// Those of its largest later step.
+    pub(super) later_bytes: u64,
+    /// The seconds of its collectives over each fabric.
+    pub(super) traffic: [f64; FABRICS],
+}
+
+#[derive(Debug)]
+pub(super) struct Pool {
+    pub(super) ty: TensorType,
+    pub(super) layouts: IndexVec<LayoutId, Layout>,
+    ids: HashMap<Layout, LayoutId>,
+    local_bytes: IndexVec<LayoutId, u64>,
+    /// Set once all layouts are known, if any link needs it.
+    pub(super) router: Option<Router>,
+    /// For each source, a cell for each target. Few are ever needed.
+    conversions: IndexVec<LayoutId, OnceLock<Box<[OnceLock<Conversion>]>>>,
+}
+
+impl Pool {
+    pub(super) fn new(ty: TensorType) -> Self {
+        Self {
+            ty,
+            layouts: IndexVec::new(),
+            ids: HashMap::new(),
+            local_bytes: IndexVec::new(),
+            router: None,
+            conversions: IndexVec::new(),
+        }
+    }
+
+    pub(super) fn intern(&mut self, layout: &Layout) -> LayoutId {
+        if let Some(&id) = self.ids.get(layout) {
+            return id;
+        }
+        self.local_bytes.push(layout.local_bytes(&self.ty, &[]));
+        self.conversions.push(OnceLock::new());
+        let id = self.layouts.push(layout.clone());
+        self.ids.insert(layout.clone(), id);
+        id
+    }
+
+    /// The bytes of the largest shard, without padding.
+    pub(super) fn local_bytes(&self, layout: LayoutId) -> u64 {
+        self.local_bytes[layout]
+    }
+
+    /// The room that the largest shard takes.
+    pub(super) fn bytes(&self, layout: LayoutId) -> u64 {
+        padded(self.local_bytes[layout])
+    }
+
+    /// The seconds of a conversion over a step, or infinity if there is no route.
+    pub(super) fn seconds(&self, from: LayoutId, to: LayoutId) -> f64 {
+        match &self.router {
+            _ if from == to => 0.0,
+            Some(router) => router.cost(from.index(), to.index()),
+            None => f64::INFINITY,
+        }
+    }
+
+    pub(super) fn route(&self, from: LayoutId, to: LayoutId) -> Result<Route, Error> {
+        if from == to {
+            return Ok(Route::new(self.layouts[from].clone(), Vec::new()));
+        }
+        let route = self.router.as_ref().and_then(|router| router.route(from.index(), to.index()));
+        route.ok_or_else(|| Error::new("the search chose a missing route"))
+    }
+
+    pub(super) fn conversion(&self, pricer: &Pricer<'_>, from: LayoutId, to: LayoutId) -> Conversion {
+        let targets = self.conversions[from].get_or_init(|| self.layouts.iter().map(|_| OnceLock::new()).collect());
+        *targets[to.index()].get_or_init(|| {
+            let mut conversion = Conversion::default();
+            for (index, (before, step)) in self.route(from, to).iter().flat_map(Route::hops).enumerate() {
+                let hop = Hop::new(&self.ty, before, step);
+                let [input, output] = [before, &step.to].map(|layout| padded(layout.local_bytes(&self.ty, &[])));
+                let beside_the_input = output + input * u64::from(hop.packs()) + output * u64::from(hop.unpacks());
+                if index == 0 {
+                    conversion.first_bytes = beside_the_input;
+                } else {
+                    conversion.later_bytes = conversion.later_bytes.max(input + beside_the_input);
+                }
+                if let Some(fabric) = fabric_of(pricer, &hop) {
+                    conversion.traffic[fabric] += pricer.hop(&hop);
+                }
+            }
+            conversion
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! The options of a weight that is trained: the layout that its gradient arrives in, and how ZeRO splits it.
+
+use std::sync::Arc;
+
+use shardwright_comm::{Hop, Router};
+use shardwright_ir::{
+    Axis, Collective, Error, GradientPlan, Layout, Move, Route, Split, Step, TensorType, ValueId, Zero,
+};
+use shardwright_passes::{BUCKET_BYTES, WeightCost, is_bucketed, padded};
+use smallvec::smallvec;
+
+use super::domains::{Holding, subsets};
+use super::variables::Builder;
+use super::{VariableOption, WeightOption};
+
+/// A collective of so many bytes has next to no latency for each. Small gradients are priced as a share of one, since
+/// their bucket may go out beside any others.
+const LARGE_CALL_BYTES: f64 = (1_u64 << 32) as f64;
+
+/// A layout that ZeRO could split a weight into.
+struct Shard<'l> {
+    /// Its position among the router's layouts.
+    position: usize,
+    layout: &'l Layout,
+    /// The axes that it adds, a bit for each.
+    axes: usize,
+    bytes: u64,
+    /// Those of its reduction and its gather.
+    seconds: f64,
+}
+
+/// The routes of one weight, from the layout that its gradient arrives in.
+struct Routes<'r> {
+    router: &'r Router,
+    ty: &'r TensorType,
+    /// The positions of the gradient's layout and of the one that ops read, among the router's.
+    arrival: usize,
+    read: usize,
+}
+
+impl Builder<'_, '_> {
+    /// `stored` are the layouts that the weight or its shards may have.
+    pub(super) fn weight_options(
+        &mut self,
+        value: ValueId,
+        stored: &[Layout],
+        holding: &Holding,
+    ) -> Result<Vec<VariableOption>, Error> {
+        let ty = self.context.folded.graph.ty(value);
+        let arrivals = self.arrivals(holding);
+        let dilution = self.dilution(value);
+        let layouts = [stored, &arrivals].concat();
+        let price = |hop: &Hop<'_>| self.pricer.hop_among(hop, &[], dilution);
+        let router = Router::through(self.space.has_narrow_routes, ty, self.pricer.mesh(), layouts, price)?;
+        let mut options = Vec::new();
+        for (index, terms) in arrivals.iter().enumerate() {
+            let Some(read) = stored.iter().position(|layout| *layout == terms.resolved()) else { continue };
+            let routes = Routes { router: &router, ty, arrival: stored.len() + index, read };
+            options.extend(routes.plan(read, 0).map(|plan| self.weight_option(value, plan, 0)));
+            for shard in self.shards(&routes, stored, &holding.pinned) {
+                let plans = (1..=3).filter_map(|stage| routes.plan(shard.position, stage));
+                options.extend(plans.map(|plan| self.weight_option(value, plan, shard.axes)));
+            }
+        }
+        Ok(options)
+    }
+
+    /// The layouts in which the weight's readers leave its gradient.
+    fn arrivals(&self, holding: &Holding) -> Vec<Layout> {
+        let mut arrivals = Vec::new();
+        for reader in &holding.ports {
+            let domain = &self.space.domains[reader.domain];
+            for gradient in domain.options.iter().filter_map(|option| option.gradients[reader.port]) {
+                let layout = &self.space.pools[domain.pools[reader.port]].layouts[gradient];
+                if !arrivals.contains(layout) {
+                    arrivals.push(layout.clone());
+                }
+            }
+        }
+        arrivals
+    }
+
+    /// Of the shards along the same axes, only the smallest and the fastest can win. Pins may ask for others.
+    fn shards<'l>(&self, routes: &Routes<'_>, stored: &'l [Layout], pinned: &[Layout]) -> Vec<Shard<'l>> {
+        let read = &stored[routes.read];
+        let shard = |(position, layout): (usize, &'l Layout)| {
+            let axes = added_axes(read, layout, routes.ty)?;
+            self.space.allows(|limit| limit.shards(read, layout, self.pricer.mesh())).then(|| Shard {
+                position,
+                layout,
+                axes,
+                bytes: layout.local_bytes(routes.ty, &[]),
+                seconds: routes.router.cost(routes.arrival, position) + routes.router.cost(position, routes.read),
+            })
+        };
+        let all = || stored.iter().enumerate().filter_map(shard);
+        let others: Vec<Shard<'l>> = all().collect();
+        let is_offered = |shard: &Shard<'_>| {
+            let beats_it = |other: &Shard<'_>| {
+                let is_no_worse =
+                    other.axes == shard.axes && other.bytes <= shard.bytes && other.seconds <= shard.seconds;
+                is_no_worse
+                    && (other.bytes, other.seconds, other.position) < (shard.bytes, shard.seconds, shard.position)
+            };
+            let mut added = shard.layout.splits().iter().filter(|split| !read.is_split_on(split.axis));
+            let is_as_in_fsdp = shard.axes.is_power_of_two() && added.all(|&split| split == Split::new(0, split.axis));
+            !others.iter().any(beats_it) || is_as_in_fsdp || pinned.contains(shard.layout)
+        };
+        all().filter(is_offered).collect()
+    }
+
+    fn weight_option(&mut self, value: ValueId, plan: GradientPlan, zero_axes: usize) -> VariableOption {
+        let cost = self.weight_cost(value, &plan);
+        let read = self.plain_option(value, &plan.result.from.resolved(), true);
+        let pool = &mut self.space.pools[self.pool_of[value.index()]];
+        let is_stored_split = plan.zero.as_ref().is_some_and(|zero| zero.stage == 3);
+        let stored = if is_stored_split { pool.intern(plan.result.to()) } else { read.layouts[0] };
+        let arrival = pool.intern(&plan.result.from);
+        VariableOption {
+            gradients: smallvec![Some(arrival)],
+            addition: self.addition_seconds(value, &plan.result.from),
+            persistent: cost.persistent_bytes,
+            parameters: cost.stored_bytes,
+            weight: Some(Arc::new(WeightOption { plan, stored, zero_axes, cost, dilution: self.dilution(value) })),
+            ..read
+        }
+    }
+
+    fn addition_seconds(&mut self, value: ValueId, gradient: &Layout) -> f64 {
+        self.step_pricer.as_mut().map_or(0.0, |pricer| pricer.addition(value, gradient))
+    }
+
+    fn weight_cost(&mut self, value: ValueId, plan: &GradientPlan) -> WeightCost {
+        let dilution = self.dilution(value);
+        let ty = self.context.folded.graph.ty(value);
+        let Some(pricer) = &mut self.step_pricer else { return WeightCost::default() };
+        let mut cost = pricer.weight(value, plan, dilution);
+        if !is_bucketed(ty) || plan.result.from.reduction().is_none() {
+            return cost;
+        }
+        let shared = pricer.weight(value, plan, LARGE_CALL_BYTES / ty.elements().max(1) as f64);
+        let is_reduced_once = plan.zero.as_ref().is_none_or(|zero| zero.stage < 2);
+        let bucket_seconds = if is_reduced_once { shared.last_reduce } else { shared.reduce };
+        *(if is_reduced_once { &mut cost.last_reduce } else { &mut cost.reduce }) = 0.0;
+        // A bucket that fills up goes out beside some later block, which may well hide it.
+        if !self.space.overlaps() || !self.can_fill_a_bucket() {
+            cost.update += bucket_seconds;
+        }
+        cost
+    }
+
+    fn can_fill_a_bucket(&self) -> bool {
+        let folded = self.context.folded;
+        let bytes_in_f32 = |&value: &ValueId| {
+            let is_small =
+                self.context.flows(value) && folded.graph.is_persistent(value) && is_bucketed(folded.graph.ty(value));
+            if is_small { padded(4 * folded.graph.ty(value).elements() as u64) } else { 0 }
+        };
+        let blocks =
+            folded.blocks.iter().map(|block| block.count as u64 * block.members.iter().map(bytes_in_f32).sum::<u64>());
+        blocks.sum::<u64>() >= BUCKET_BYTES as u64
+    }
+
+    /// How many times larger than the weight's collective is the call that it goes out in, if all weights of its block are
+    /// split alike. The search of a small graph is exact, so there it is the most that it could be.
+    pub(super) fn dilution(&self, weight: ValueId) -> f64 {
+        let alike = self.step_pricer.as_ref().map_or(1.0, |pricer| pricer.dilution(weight));
+        let elements = self.context.folded.graph.ty(weight).elements().max(1);
+        if self.space.is_small() && self.space.overlaps() { LARGE_CALL_BYTES / elements as f64 } else { alike }
+    }
+
+    /// Each layout, and its plain chunks along any of the axes that it leaves free. The outer axes cut last, so that a
+    /// gather can cross the nodes first, while the shards are small.
+    pub(super) fn chunks_of<'l>(&self, ty: &TensorType, layouts: impl Iterator<Item = &'l Layout>) -> Vec<Layout> {
+        let mut wholes: Vec<Layout> = layouts.map(Layout::resolved).collect();
+        wholes.sort_unstable();
+        wholes.dedup();
+        let mut chunks = Vec::new();
+        for whole in &wholes {
+            let is_free = |&axis: &Axis| axis.size() > 1 && !whole.is_split_on(axis);
+            let free: Vec<Axis> = self.pricer.mesh().axes().rev().filter(is_free).collect();
+            for axes in subsets(&free) {
+                let along = |dim| {
+                    axes.iter().try_fold(whole.clone(), |layout, &axis| layout.with_split(ty, Split::new(dim, axis)))
+                };
+                let mut least_bytes = u64::MAX;
+                // A later dim takes more copying, and is only worth it where the shards come out smaller.
+                for layout in (0..ty.dims()).filter_map(along) {
+                    if layout.local_bytes(ty, &[]) < least_bytes {
+                        least_bytes = layout.local_bytes(ty, &[]);
+                        chunks.push(layout);
+                    }
+                }
+            }
+        }
+        chunks
+    }
+}
+
+impl Routes<'_> {
+    /// The plan at a ZeRO stage, with the optimizer's state in the layout at this position.
+    fn plan(&self, state: usize, stage: u8) -> Option<GradientPlan> {
+        let terms = &self.router.layouts()[self.arrival];
+        let reduce = if terms.reduction().is_some() && is_bucketed(self.ty) {
+            let shared = Step::new(Move::Collective(Collective::AllReduce), terms.pending().to_vec(), terms.resolved());
+            Route::new(terms.clone(), [vec![shared], self.router.route(self.read, state)?.steps].concat())
+        } else {
+            self.router.route(self.arrival, state)?
+        };
+        let mut plan = GradientPlan::new(Vec::new(), reduce);
+        if stage > 0 {
+            plan.zero = Some(Zero::new(stage, self.router.route(state, self.read)?));
+        }
+        Some(plan)
+    }
+}
+
+/// If `finer` cuts the shards of `coarse` further, along axes that it leaves free: a bit for each of those.
+fn added_axes(coarse: &Layout, finer: &Layout, ty: &TensorType) -> Option<usize> {
+    let mut added = finer.splits().iter().filter(|split| !coarse.is_split_on(split.axis.whole()));
+    let axes = added.clone().fold(0, |axes, split| axes | 1 << split.axis.index());
+    // Half an axis cannot finish a pending sum, and would leave the other half a copy.
+    if axes == 0 || added.clone().any(|split| !split.axis.is_whole()) {
+        return None;
+    }
+    let rebuilt = added.try_fold(coarse.clone(), |layout, &split| layout.with_split(ty, split))?;
+    (rebuilt == *finer).then_some(axes)
+}
