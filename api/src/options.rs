@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use shardwright_comm::Cluster;
-use shardwright_ir::{DType, Mesh, Optimizer};
+use shardwright_ir::{ContextComm, DType, Mesh, Optimizer};
 use shardwright_models::Recipe;
 use shardwright_planner::{Campaign, Effort, Request, Sizes};
-use shardwright_search::FixedDegrees;
+use shardwright_search::{FixedDegrees, RoleSettings};
 
 use crate::{Device, Error, Hints, PlanFile, SearchProgress, Target, Tensors, TrainOptions, machine};
 
@@ -34,6 +34,8 @@ pub struct Options {
     pub tp: Option<usize>,
     /// Whether tensor parallelism splits the sequence between the projections. Without it that is searched.
     pub sequence_parallel: Option<bool>,
+    /// In training, how attention gets at the sequence that context parallelism splits. Without it that is searched.
+    pub cp_comm: Option<ContextComm>,
     /// The number of sequences. The default is 1.
     pub batch: Option<usize>,
     /// The longest prompt, in tokens. The default is 2048, or as much as the model allows.
@@ -113,8 +115,9 @@ impl Options {
         })
     }
 
-    fn degrees(&self) -> FixedDegrees {
-        FixedDegrees { dp: self.dp, cp: self.cp, tp: self.tp, sequence_parallel: self.sequence_parallel }
+    pub(crate) fn degrees(&self) -> FixedDegrees {
+        let settings = RoleSettings { sequence_parallel: self.sequence_parallel, cp_comm: self.cp_comm };
+        FixedDegrees { dp: self.dp, cp: self.cp, tp: self.tp, settings }
     }
 
     /// The ranks that the degrees come to, if they fix that: those that are not given count as 1 unless a count is given.
@@ -207,6 +210,7 @@ impl Options {
             ("--cp", self.cp.is_some()),
             ("--tp", self.tp.is_some()),
             ("--sequence-parallel", self.sequence_parallel.is_some()),
+            ("--cp-comm", self.cp_comm.is_some()),
             ("--batch", self.batch.is_some()),
             ("--seq", self.seq.is_some()),
             ("--max-new-tokens", self.max_new_tokens.is_some()),

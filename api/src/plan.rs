@@ -74,8 +74,8 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
             .help("a graph has its own sizes and types, and takes pins in place of a recipe"));
     }
     let by_replica = options.train.as_ref().and_then(|train| train.micro_batch);
-    if options.dp.or(options.cp).or(options.tp).or(by_replica).is_some() || options.sequence_parallel.is_some() {
-        return Err(Error::bad("dp, cp, tp, sequence_parallel and micro_batch apply only to a model")
+    if options.degrees().any() || by_replica.is_some() {
+        return Err(Error::bad("dp, cp, tp, sequence_parallel, cp_comm and micro_batch apply only to a model")
             .help("a graph does not say which of its dims is the batch, so give it a mesh and pins"));
     }
     options.campaign(false)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use shardwright::ir::{DType, Mesh, Optimizer, Recompute};
+use shardwright::ir::{ContextComm, DType, Mesh, Optimizer, Recompute};
 use shardwright::{Device, Options, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes};
 
 use crate::Failure;
@@ -43,6 +43,9 @@ pub(crate) struct Planning {
     /// Whether tensor parallelism splits the sequence between the projections [default: searched]
     #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     sequence_parallel: Option<bool>,
+    /// How attention gets at the sequence that context parallelism splits, in training [default: searched]
+    #[arg(long, value_name = "ring|all-gather|all-to-all")]
+    cp_comm: Option<ContextComm>,
     /// Sequences or samples in a batch [default: 1, or the number of prompts]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
@@ -175,6 +178,7 @@ impl Planning {
         options.cp = self.cp;
         options.tp = self.tp;
         options.sequence_parallel = self.sequence_parallel;
+        options.cp_comm = self.cp_comm;
         options.tokens = self.tokens;
         options.price = self.price;
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;

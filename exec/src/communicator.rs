@@ -12,7 +12,8 @@ pub(crate) struct Exchange<'a> {
     pub(crate) kind: Collective,
     /// How the parts received combine, for an all-reduce or a reduce-scatter.
     pub(crate) reduction: Option<(Reduction, DType)>,
-    /// The ranks that take part, in the same order on each. For a permute, the partner alone.
+    /// The ranks that take part, in the same order on each. For a permute, the rank that is sent to, and then
+    /// the one that is received from, if that is another.
     pub(crate) group: &'a [usize],
     /// Which of a peer's `send_parts` is this rank's.
     pub(crate) position: usize,

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{Collective, DType, Layout, Mesh, Move, Reduction, Shard, Step, TensorType};
+use shardwright_ir::{Axis, Collective, DType, Layout, Mesh, Move, Reduction, Shard, Step, TensorType};
+use shardwright_passes::{Action, Buffer, Instruction, Lane, Program};
 
 use crate::communicator::{Communicator, Exchange, chunk};
 use crate::copy::Transfer;
@@ -91,6 +92,43 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
+    /// One rank's side of an instruction that is a collective.
+    pub(crate) fn of(program: &Program, instruction: &Instruction, rank: usize) -> Self {
+        let (Action::Convert { step, pack, unpack, .. }, Some(kind)) = (&instruction.action, instruction.collective())
+        else {
+            unreachable!("only a collective has peers")
+        };
+        let input = &program.buffers()[instruction.inputs[0]];
+        if instruction.lane() == Lane::Ring {
+            return Self::round_a_ring(
+                input,
+                &program.buffers()[instruction.outputs[0]],
+                step.axes[0],
+                program.mesh(),
+                rank,
+            );
+        }
+        Self::new(kind, (&input.ty, &input.layout, step), [pack.is_some(), unpack.is_some()], program.mesh(), rank)
+    }
+
+    /// Sends a block on along an axis, and gets another from as far back.
+    fn round_a_ring(input: &Buffer, output: &Buffer, axis: Axis, mesh: &Mesh, rank: usize) -> Self {
+        let places = (output.places_travelled() + axis.size() - input.places_travelled()) % axis.size();
+        let further = |places: usize| mesh.moved(rank, axis, (mesh.coordinate(rank, axis) + places) % axis.size());
+        let mut group = vec![further(places), further(axis.size() - places)];
+        group.dedup();
+        let before = |rank: usize| input.shard(mesh, rank);
+        let after = |rank: usize| output.shard(mesh, rank);
+        Self {
+            kind: Collective::Permute,
+            reduction: None,
+            position: 0,
+            sent: Pieces::new(&input.ty, &before(rank), group.iter().copied().map(after), true, false),
+            received: Pieces::new(&input.ty, &after(rank), group.iter().copied().map(before), false, false),
+            group,
+        }
+    }
+
     /// `staged` says whether the program has a buffer to pack into, and one to unpack from.
     pub(crate) fn new(
         kind: Collective,

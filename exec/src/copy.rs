@@ -32,7 +32,16 @@ impl Transfer {
         let runs = |dim| {
             let ranges = common.ranges(dim);
             let starts = positions(from.ranges(dim), ranges).zip(positions(to.ranges(dim), ranges));
-            starts.zip(ranges).map(|((from, to), range)| Run { from, to, length: range.len() }).collect()
+            let mut runs: Vec<Run> = Vec::new();
+            for ((from, to), range) in starts.zip(ranges) {
+                match runs.last_mut() {
+                    Some(last) if (last.from + last.length, last.to + last.length) == (from, to) => {
+                        last.length += range.len();
+                    }
+                    _ => runs.push(Run { from, to, length: range.len() }),
+                }
+            }
+            runs
         };
         Self {
             runs: (0..ty.dims()).map(runs).collect(),
@@ -79,25 +88,33 @@ impl Transfer {
         let [from, to, common] = [&self.from, &self.to, &self.common].map(|extent| extent.shape(sizes));
         let whole = Block { first: [0; 2], dims: Vec::new(), width: self.element_bytes };
         let mut blocks = if common.contains(&0) { Vec::new() } else { vec![whole] };
-        for (dim, runs) in self.runs.iter().enumerate() {
+        for dim in 0..self.runs.len() {
             let strides = [&to, &from].map(|shape| shape[dim + 1..].iter().product::<usize>());
             let scaled = |places: [usize; 2]| [0, 1].map(|side| places[side] * strides[side]);
             let extended = |block: &Block, (run, count, steps): (Run, usize, [usize; 2])| Block {
                 first: [0, 1].map(|side| block.first[side] + scaled([run.to, run.from])[side]),
-                dims: [&block.dims[..], &[(count, scaled(steps)), (run.length.min(common[dim]), strides)]].concat(),
+                dims: [&block.dims[..], &[(count, scaled(steps)), (run.length, strides)]].concat(),
                 width: block.width,
             };
-            let series = series(runs);
+            let series = series(self.first_runs(dim, common[dim]));
             blocks = blocks.iter().flat_map(|block| series.iter().map(move |&one| extended(block, one))).collect();
         }
         blocks
     }
 
+    /// The runs of a dim, cut short after so many indices.
+    fn first_runs(&self, dim: usize, mut left: usize) -> impl Iterator<Item = Run> {
+        self.runs[dim].iter().map_while(move |run| {
+            let length = run.length.min(left);
+            left -= length;
+            (length > 0).then_some(Run { length, ..*run })
+        })
+    }
+
     fn walk(&self, shapes: &[Shape; 3], dims: Range<usize>, at: [usize; 2], emit: &mut dyn FnMut(usize, usize, usize)) {
         let dim = dims.start;
-        for run in &self.runs[dim] {
-            let (from, to) = (at[0] * shapes[0][dim] + run.from, at[1] * shapes[1][dim] + run.to);
-            let length = run.length.min(shapes[2][dim]);
+        for Run { from, to, length } in self.first_runs(dim, shapes[2][dim]) {
+            let (from, to) = (at[0] * shapes[0][dim] + from, at[1] * shapes[1][dim] + to);
             if dims.is_empty() {
                 emit(from, to, length);
             } else {
@@ -116,9 +133,9 @@ pub(crate) struct Block {
 }
 
 /// Runs of one length at even steps: the first, their number, and the steps in the target and in the source.
-fn series(runs: &[Run]) -> Vec<(Run, usize, [usize; 2])> {
+fn series(runs: impl Iterator<Item = Run>) -> Vec<(Run, usize, [usize; 2])> {
     let mut all: Vec<(Run, usize, [usize; 2])> = Vec::new();
-    for &run in runs {
+    for run in runs {
         if let Some((first, count, steps)) = all.last_mut().filter(|last| last.0.length == run.length) {
             let distances = [run.to - first.to, run.from - first.from];
             if *count == 1 || distances == steps.map(|step| step * *count) {

@@ -175,7 +175,7 @@ impl Communicator for Threads {
             // SAFETY: as above.
             Some(terms) => taken = unsafe { self.reduce(&terms, 0..length, receive) }?,
             None => {
-                for (&peer, part) in group.iter().zip(receive_parts) {
+                for (&peer, part) in group.iter().zip(receive_parts).filter(|(_, part)| !part.is_empty()) {
                     // SAFETY: as above.
                     receive[part.clone()].copy_from_slice(unsafe { self.posted(peer, position, part.len()) }?);
                     taken += if peer == self.rank { 0 } else { part.len() as u64 };

@@ -22,6 +22,7 @@
 
 mod builder;
 mod collective;
+mod context_comm;
 mod dtype;
 mod elements;
 mod error;
@@ -43,15 +44,18 @@ mod ty;
 
 pub use builder::{Builder, MAX_NODES, Mask};
 pub use collective::Collective;
+pub use context_comm::ContextComm;
 pub use dtype::DType;
 pub use error::Error;
 pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
+#[doc(hidden)]
+pub use layout::HeldIndices;
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
 pub use module::{Module, layer_of};
 pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unary, Window};
 #[doc(hidden)]
-pub use op::{Foreign, LocalTensor, Work};
+pub use op::{Foreign, LocalTensor, RingAttention, RingFactors, Work};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};

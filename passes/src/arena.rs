@@ -101,6 +101,15 @@ impl Program {
     pub fn lives(&self) -> impl Iterator<Item = (usize, RangeInclusive<usize>)> {
         lives(self).into_iter().map(|life| (life.buffer, life.first..=life.last))
     }
+
+    /// The most bytes of the arena that are in use at once.
+    pub(crate) fn most_alive(&self) -> u64 {
+        let size = |life: &Life| {
+            let buffer = &self.buffers[life.buffer];
+            padded(buffer.layout.local_bytes(&buffer.ty, &[]))
+        };
+        most_alive(&lives(self), size)
+    }
 }
 
 /// The bytes that a buffer takes, and the lowest offset that it may have.

@@ -1,5 +1,7 @@
 //! Adding buffers and instructions to a program.
 
+use std::ops::Range;
+
 use shardwright_comm::Hop;
 use shardwright_ir::{DType, Layout, Mesh, Op, Step, TensorType, ValueId};
 
@@ -23,14 +25,25 @@ impl Program {
 
     pub(crate) fn buffer(&mut self, ty: &TensorType, layout: &Layout, source: Option<Source>) -> usize {
         let (owner, cold) = (self.buffers.len(), source.as_ref().is_some_and(Source::lasts));
-        self.buffers.push(Buffer { ty: ty.clone(), layout: layout.clone(), offset: 0, source, owner, within: 0, cold });
+        self.buffers.push(Buffer {
+            ty: ty.clone(),
+            layout: layout.clone(),
+            offset: 0,
+            source,
+            owner,
+            within: 0,
+            cold,
+            shift: None,
+        });
         owner
     }
 
     /// A new buffer for the same elements as another, in this type.
     pub(crate) fn like(&mut self, other: usize, dtype: DType, source: Option<Source>) -> usize {
-        let Buffer { ty, layout, .. } = &self.buffers[other];
-        self.buffer(&ty.with_dtype(dtype), &layout.clone(), source)
+        let Buffer { ty, layout, shift, .. } = self.buffers[other].clone();
+        let buffer = self.buffer(&ty.with_dtype(dtype), &layout, source);
+        self.buffers[buffer].shift = shift;
+        buffer
     }
 
     /// The bytes of another buffer, seen anew.
@@ -44,6 +57,7 @@ impl Program {
             owner,
             within,
             cold,
+            shift: None,
         });
         self.buffers.len() - 1
     }
@@ -90,6 +104,29 @@ impl Program {
     pub(crate) fn cast(&mut self, value: ValueId, input: usize, dtype: DType) -> usize {
         let output = self.like(input, dtype, None);
         self.emit(value, Action::Compute(Op::Cast(dtype)), &[input], output)
+    }
+
+    /// Waits for some background instructions, if there are any.
+    pub(crate) fn wait(&mut self, issued: Range<usize>) {
+        let issued = &self.instructions[issued];
+        let Some(&Instruction { value, part, when, .. }) = issued.first() else { return };
+        let when = if issued.iter().all(|one| one.when == when) { when } else { When::Always };
+        let mut buffers: Vec<usize> = issued.iter().flat_map(Instruction::touches).collect();
+        buffers.sort_unstable();
+        buffers.dedup();
+        self.push(value, Action::Wait, &buffers, &[]);
+        self.instructions.last_mut().into_iter().for_each(|wait| (wait.part, wait.when) = (part, when));
+    }
+
+    /// A CPU's backward kernels take 16-bit tensors through a copy in f32.
+    pub(crate) fn widened(&mut self, value: ValueId, buffer: usize) -> usize {
+        let narrow = matches!(self.buffers[buffer].ty.dtype(), DType::Bf16 | DType::F16);
+        if self.for_cpu && narrow { self.cast(value, buffer, DType::F32) } else { buffer }
+    }
+
+    /// A buffer in this type, which is the same one if it has that already.
+    pub(crate) fn in_dtype(&mut self, value: ValueId, buffer: usize, dtype: DType) -> usize {
+        if self.buffers[buffer].ty.dtype() == dtype { buffer } else { self.cast(value, buffer, dtype) }
     }
 
     /// Takes out the instructions so far, as belonging to this part of the step.

@@ -34,6 +34,7 @@ mod emit;
 mod lower;
 mod overlap;
 mod program;
+mod ring_attention;
 mod text;
 mod time;
 mod train;
@@ -48,6 +49,7 @@ pub use {
     arena::padded,
     blocks::{Block, blocks},
     overlap::{FABRICS, fabric_of},
-    time::node_seconds,
+    program::Lane,
+    time::{OpCost, RingCost, node_cost},
     train::{BUCKET_BYTES, Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
 };

@@ -14,6 +14,42 @@ pub(crate) struct Lowered {
     pub(crate) tensors: SmallVec<[usize; 5]>,
     /// Its result as it is held. An input has none, but a buffer for each layout that it is read in.
     pub(crate) held: Option<usize>,
+    /// What ring attention saves for its backward, beside its tensors.
+    pub(crate) log_sum_exp: Option<usize>,
+}
+
+impl Lowered {
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = usize> {
+        self.tensors.iter().copied().chain(self.held).chain(self.log_sum_exp)
+    }
+}
+
+/// The buffers that an op has written.
+pub(crate) struct Computed {
+    pub(crate) result: usize,
+    pub(crate) log_sum_exp: Option<usize>,
+}
+
+impl Program {
+    /// Emits an op whose result has bytes of its own, with the casts that a CPU needs around it.
+    pub(crate) fn compute(&mut self, graph: &Graph, value: ValueId, operands: &[usize], layout: &Layout) -> Computed {
+        let node = graph.node(value);
+        let op = node.op();
+        let mut inputs = SmallVec::<[usize; 5]>::from_slice(operands);
+        for (index, (input, &operand)) in inputs.iter_mut().zip(node.operands()).enumerate() {
+            if self.for_cpu && op.is_widened_on_cpu(Some(index), graph.ty(operand).dtype()) {
+                *input = self.cast(operand, *input, DType::F32);
+            }
+        }
+        let dtype = node.ty().dtype();
+        let is_widened = self.for_cpu && op.is_widened_on_cpu(None, dtype);
+        let output = self.buffer(&node.ty().with_dtype(if is_widened { DType::F32 } else { dtype }), layout, None);
+        let log_sum_exp = self.ring_of(op, &inputs).map(|ring| self.ring_forward(value, op, &ring, &inputs, output));
+        if log_sum_exp.is_none() {
+            self.emit(value, Action::Compute(op.clone()), &inputs, output);
+        }
+        Computed { result: self.in_dtype(value, output, dtype), log_sum_exp }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -44,7 +80,8 @@ impl<'a> Lowering<'a> {
         let (op, ty, layout) = (node.op(), node.ty(), &plan.result.from);
         let mut tensors: SmallVec<[usize; 5]> =
             node.operands().iter().zip(&plan.operands).map(|(&v, r)| self.read(v, r)).collect();
-        let (for_cpu, program) = (self.program.for_cpu, &mut self.program);
+        let program = &mut self.program;
+        let mut log_sum_exp = None;
         let produced = match op {
             Op::Input => return,
             Op::Parameter => program.buffer(ty, layout, Some(Source::Parameter(node.path().to_owned()))),
@@ -58,23 +95,15 @@ impl<'a> Lowering<'a> {
                 }
             }
             _ => {
-                let mut inputs = tensors.clone();
-                for (index, (input, &operand)) in inputs.iter_mut().zip(node.operands()).enumerate() {
-                    if for_cpu && op.is_widened_on_cpu(Some(index), graph.ty(operand).dtype()) {
-                        *input = program.cast(operand, *input, DType::F32);
-                    }
-                }
-                let widened = for_cpu && op.is_widened_on_cpu(None, ty.dtype());
-                let output =
-                    program.buffer(&ty.with_dtype(if widened { DType::F32 } else { ty.dtype() }), layout, None);
-                program.emit(value, Action::Compute(op.clone()), &inputs, output);
-                if widened { program.cast(value, output, ty.dtype()) } else { output }
+                let computed = program.compute(graph, value, &tensors, layout);
+                log_sum_exp = computed.log_sum_exp;
+                computed.result
             }
         };
         program.buffers[produced].cold = graph.is_persistent(value);
         tensors.push(produced);
-        self.nodes[value.index()] =
-            Lowered { tensors, held: Some(program.convert(value, produced, &plan.result.steps, None)) };
+        let held = Some(program.convert(value, produced, &plan.result.steps, None));
+        self.nodes[value.index()] = Lowered { tensors, held, log_sum_exp };
     }
 
     pub(crate) fn outputs(&mut self) {

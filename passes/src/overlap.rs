@@ -1,11 +1,11 @@
-//! The time of a whole program, in which a GPU gathers weights and reduces gradients while it computes.
+//! The time of a whole program, in which a GPU gathers weights, reduces gradients and turns rings while it computes.
 //!
-//! `step_seconds` simulates the two streams. Without background work, as in inference and on a CPU, it is a plain sum.
+//! `step_seconds` simulates the streams. Without background work, as in most inference and on a CPU, it is a plain sum.
 
 use shardwright_comm::{Cluster, Hop, Pricer};
 use shardwright_ir::{Error, Move, Phase};
 
-use crate::{Action, Instruction, Program};
+use crate::{Action, Instruction, Lane, Program};
 
 /// One simulated run.
 struct Run {
@@ -15,14 +15,14 @@ struct Run {
     exposed: Vec<f64>,
 }
 
-/// An instruction on the second stream.
+/// An instruction in the background.
 struct Sent {
     index: usize,
     end: f64,
 }
 
 impl Run {
-    /// Charges a wait to whatever the second stream runs meanwhile, all of which stands before what is waited for.
+    /// Charges a wait to whatever one stream runs meanwhile, all of which stands before what is waited for.
     fn stall(&mut self, sent: &[Sent], mut now: f64, until: f64) -> f64 {
         for one in sent[sent.partition_point(|one| one.end <= now)..].iter().take_while(|one| one.end <= until) {
             self.exposed[one.index] += one.end - now;
@@ -62,7 +62,7 @@ impl Program {
     /// cluster is smaller than the mesh.
     pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
         let phase = |phase: &Phase| {
-            if self.step.is_none() {
+            if self.step.is_none() && !self.instructions.iter().any(|one| one.background) {
                 return Ok(phase.repeats as f64 * self.seconds(cluster, &phase.sizes)?.iter().sum::<f64>());
             }
             Ok(self.exposed_seconds(cluster, phase)?.iter().sum::<f64>())
@@ -109,8 +109,9 @@ impl Program {
         Ok(Simulated { seconds, stretch: exposed.iter().sum::<f64>() / uncontended, exposed })
     }
 
-    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet. Ranks drift, so one in
-    /// the background is taken to meet the main stream's for the share of the step that those take. It is charged for that.
+    /// Two collectives at once over the same fabric share it, so each is late by as long as they meet. Ranks drift, so one for
+    /// the weights is taken to meet the main stream's and the rings' for the share of the step that those take. It is
+    /// charged for that.
     fn add_contention(
         &self,
         pricer: &Pricer<'_>,
@@ -125,12 +126,12 @@ impl Program {
         let traffic: Vec<Option<(usize, f64)>> = self.instructions.iter().zip(seconds).map(traffic).collect();
         let mut busy_share = [0.0; FABRICS];
         for (one, traffic) in self.instructions.iter().zip(&traffic) {
-            if let Some((fabric, seconds)) = traffic.filter(|_| !one.background) {
+            if let Some((fabric, seconds)) = traffic.filter(|_| one.lane() != Lane::Weights) {
                 busy_share[fabric] += seconds / uncontended;
             }
         }
         for ((one, traffic), exposed) in self.instructions.iter().zip(traffic).zip(exposed) {
-            if let Some((fabric, seconds)) = traffic.filter(|_| one.background) {
+            if let Some((fabric, seconds)) = traffic.filter(|_| one.lane() == Lane::Weights) {
                 *exposed += seconds * busy_share[fabric];
             }
         }
@@ -147,9 +148,13 @@ impl Program {
     /// On a GPU, neighbouring background collectives of one kind over the same axes are one grouped call, whose time
     /// they share by their bytes.
     pub fn seconds(&self, cluster: &Cluster, sizes: &[usize]) -> Result<Vec<f64>, Error> {
-        let pricer = Pricer::new(cluster, &self.mesh, &[])?.training(self.step.is_some());
+        Ok(self.seconds_by(&Pricer::new(cluster, &self.mesh, &[])?.training(self.step.is_some()), sizes))
+    }
+
+    pub(crate) fn seconds_by(&self, pricer: &Pricer<'_>, sizes: &[usize]) -> Vec<f64> {
+        let is_cpu = pricer.cluster().is_cpu();
         let mut seconds = Vec::with_capacity(self.instructions.len());
-        for batch in self.instructions.chunk_by(|a, b| a.background && b.background && !cluster.is_cpu()) {
+        for batch in self.instructions.chunk_by(|a, b| a.background && a.lane() == b.lane() && !is_cpu) {
             let call = |one| self.hop(one).map(|hop| ((hop.kind, hop.axes, one.when), hop.bytes(sizes)));
             let calls: Vec<_> = if batch.len() > 1 { batch.iter().map(call).collect() } else { Vec::new() };
             for (index, instruction) in batch.iter().enumerate() {
@@ -157,17 +162,22 @@ impl Program {
                     calls.iter().flatten().filter(|call| call.0 == key).map(|call| call.1 as f64).sum::<f64>()
                         / own as f64
                 });
-                seconds.push(self.price(&pricer, instruction, sizes, dilution));
+                seconds.push(self.price(pricer, instruction, sizes, dilution));
             }
         }
-        Ok(seconds)
+        seconds
+    }
+
+    /// The length of one run whose instructions take these seconds each.
+    pub(crate) fn run_seconds(&self, cluster: &Cluster, seconds: &[f64]) -> f64 {
+        self.simulate(cluster, seconds, Place { is_first: true, is_last: true }).exposed.iter().sum()
     }
 
     /// One run. Background work starts once it is issued and its stream is free.
     fn simulate(&self, cluster: &Cluster, seconds: &[f64], Place { is_first, is_last }: Place) -> Run {
-        let mut sent: Vec<Sent> = Vec::new();
-        // For each buffer, the place in `sent` of the instruction that wrote it.
-        let mut writers = vec![None; self.buffers.len()];
+        let mut sent: [Vec<Sent>; Lane::COUNT] = Default::default();
+        // For each buffer, the stream that wrote it in the background, and when that ended.
+        let mut writers: Vec<Option<(usize, f64)>> = vec![None; self.buffers.len()];
         let mut run = Run { clock: Vec::with_capacity(seconds.len() + 1), exposed: vec![0.0; seconds.len()] };
         let drained = |sent: &[Sent], now: f64| sent.last().map_or(now, |last| last.end.max(now));
         let mut now = 0.0;
@@ -177,18 +187,24 @@ impl Program {
                 continue;
             }
             if one.background && !cluster.is_cpu() {
-                one.outputs.iter().for_each(|&output| writers[output] = Some(sent.len()));
-                sent.push(Sent { index, end: drained(&sent, now) + seconds });
+                let lane = one.lane() as usize;
+                let end = drained(&sent[lane], now) + seconds;
+                one.outputs.iter().for_each(|&output| writers[output] = Some((lane, end)));
+                sent[lane].push(Sent { index, end });
             } else if matches!(one.action, Action::Wait) {
                 let awaited = one.inputs.iter().filter_map(|&input| writers[input]);
-                now = run.stall(&sent, now, awaited.fold(now, |now, writer| sent[writer].end.max(now)));
+                if let Some((lane, end)) = awaited.max_by(|a, b| a.1.total_cmp(&b.1)) {
+                    now = run.stall(&sent[lane], now, end.max(now));
+                }
             } else {
                 run.exposed[index] = seconds;
                 now += seconds;
             }
         }
-        let end = run.stall(&sent, now, drained(&sent, now));
-        run.clock.push(end);
+        for sent in &sent {
+            now = run.stall(sent, now, drained(sent, now));
+        }
+        run.clock.push(now);
         run
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use shardwright_comm::Hop;
-use shardwright_ir::{Collective, Layout, Mesh, Move, Op, Optimizer, RunTimeSize, Step, TensorType, Training, ValueId};
+use shardwright_ir::{
+    Axis, Collective, Layout, Mesh, Move, Op, Optimizer, RunTimeSize, Shard, Step, TensorType, Training, ValueId,
+};
 use smallvec::SmallVec;
 
 use crate::Memory;
@@ -51,6 +53,32 @@ pub struct Buffer {
     pub(crate) within: usize,
     /// Whether it holds weights or state, which are too large to stay in a cache.
     pub(crate) cold: bool,
+    /// Set for a block that has travelled round a ring.
+    pub(crate) shift: Option<Shift>,
+}
+
+/// Each rank holds the part that the layout gives to the rank so many places before it on an axis.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shift {
+    pub(crate) axis: Axis,
+    pub(crate) places: usize,
+}
+
+impl Buffer {
+    /// The elements that a rank has in it. For a block on its way round a ring, those are another rank's by the layout.
+    #[doc(hidden)]
+    pub fn shard(&self, mesh: &Mesh, rank: usize) -> Shard {
+        let origin = |Shift { axis, places }| {
+            mesh.moved(rank, axis, (mesh.coordinate(rank, axis) + axis.size() - places) % axis.size())
+        };
+        self.layout.shard(&self.ty, mesh, self.shift.map_or(rank, origin))
+    }
+
+    /// How many places round a ring its block has travelled.
+    #[doc(hidden)]
+    pub fn places_travelled(&self) -> usize {
+        self.shift.map_or(0, |shift| shift.places)
+    }
 }
 
 /// What an instruction does.
@@ -59,7 +87,16 @@ pub struct Buffer {
 pub enum Action {
     /// Runs an op on the rank's own shards.
     Compute(Op),
-    /// Changes the layout of the one input.
+    /// One hop of ring attention. It reads the queries and a block of keys and values, and after the first hop the two outputs
+    /// of the hop before. It writes the result over all blocks so far, and each query's log-sum-exp of their scores.
+    #[doc(hidden)]
+    #[non_exhaustive]
+    AttendBlock {
+        op: Op,
+        /// The pairs of a query and a key that one head of one sequence has on the busiest rank.
+        visible_pairs: f64,
+    },
+    /// Changes the layout of the one input. A permute along one axis passes a block of ring attention on.
     #[non_exhaustive]
     Convert {
         /// The change.
@@ -88,6 +125,9 @@ pub enum Action {
         /// For an embedding, the row of the whole table whose gradient is zero.
         #[doc(hidden)]
         padding_row: Option<usize>,
+        /// Set for one hop of ring attention, whose last saved tensor is the log-sum-exp.
+        #[doc(hidden)]
+        visible_pairs: Option<f64>,
     },
     /// Writes the sum of one or two inputs, element by element, in any floating-point types.
     Sum,
@@ -175,7 +215,7 @@ pub struct Instruction {
     pub part: Part,
     /// The micro-batches that it runs on.
     pub when: When,
-    /// Whether a device with a second stream runs it there, in order, while the others go on until a [`Action::Wait`].
+    /// Whether a GPU runs it on another stream, while the others go on until a [`Action::Wait`].
     pub background: bool,
 }
 
@@ -211,7 +251,34 @@ pub struct TrainingStep {
     pub exposure: f64,
 }
 
+/// Where a GPU runs an instruction. Each stream runs its own in order.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Main,
+    /// The gathers of weights, and the reductions of their gradients.
+    Weights,
+    /// The blocks of ring attention, which must not wait behind the next layer's weights.
+    Ring,
+}
+
+impl Lane {
+    pub const COUNT: usize = 3;
+}
+
 impl Instruction {
+    /// The stream that a GPU runs it on.
+    #[doc(hidden)]
+    pub fn lane(&self) -> Lane {
+        match &self.action {
+            _ if !self.background => Lane::Main,
+            Action::Convert { step, .. } if self.collective() == Some(Collective::Permute) && step.axes.len() == 1 => {
+                Lane::Ring
+            }
+            _ => Lane::Weights,
+        }
+    }
+
     /// The collective that it is, if any.
     pub fn collective(&self) -> Option<Collective> {
         match self.action {

@@ -31,6 +31,7 @@ impl Program {
                 let axes: Vec<String> = step.axes.iter().map(|&axis| self.mesh.name(axis)).collect();
                 format!("{}[{}]", step.kind, axes.join(", "))
             }
+            Action::AttendBlock { .. } => "attend_block".to_owned(),
             Action::Seed => "seed".to_owned(),
             Action::Backward { op, wanted, .. } => format!("{op}_backward{wanted:?}"),
             Action::Sum => "sum".to_owned(),

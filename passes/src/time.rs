@@ -4,7 +4,25 @@ use shardwright_comm::{Kernel, Pricer};
 use shardwright_ir::{Collective, DType, Graph, Layout, LocalTensor, Op, Shape, TensorType, ValueId, Work};
 use smallvec::SmallVec;
 
-use crate::{Action, Instruction, Program};
+use crate::{Action, FABRICS, Instruction, Lane, Program, fabric_of, padded};
+
+/// What an op, or its backward, costs over a whole step.
+#[derive(Clone, Copy, Debug)]
+pub struct OpCost {
+    /// Its seconds, with any by which a ring's transfers hold it up.
+    pub seconds: f64,
+    /// Set if it runs as a ring.
+    pub ring: Option<RingCost>,
+}
+
+/// What a ring needs beyond its seconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RingCost {
+    /// The seconds of its transfers over each fabric.
+    pub traffic: [f64; FABRICS],
+    /// The bytes that it is certain to have alive at once, beside the op's own tensors.
+    pub working_bytes: u64,
+}
 
 /// One tensor of a kernel.
 #[derive(Clone, Copy)]
@@ -15,8 +33,24 @@ struct Access<'a> {
     cold: bool,
 }
 
-/// The seconds that a node's op takes over the whole step, with its operands and result in these layouts.
-pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands: &[Layout], result: &Layout) -> f64 {
+/// What a node's op costs, with its operands and result in these layouts.
+pub fn node_cost(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands: &[Layout], result: &Layout) -> OpCost {
+    let node = graph.node(value);
+    if node.op().ring_axis(operands.iter()).is_none() {
+        return OpCost { seconds: kernel_seconds(pricer, graph, value, operands, result), ring: None };
+    }
+    let mut scratch = Program::empty(pricer.mesh(), pricer.cluster().is_cpu());
+    let mut tensors = Vec::new();
+    for (&operand, layout) in node.operands().iter().zip(operands) {
+        let buffer = scratch.buffer(graph.ty(operand), layout, None);
+        scratch.buffers[buffer].cold = graph.is_persistent(operand);
+        tensors.push(buffer);
+    }
+    tensors.push(scratch.compute(graph, value, &tensors, result).result);
+    scratch.ring_cost(pricer, &tensors)
+}
+
+fn kernel_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands: &[Layout], result: &Layout) -> f64 {
     let node = graph.node(value);
     if node.op().is_source() || (node.op().reuses_operand() && !node.op().updates_in_place()) {
         return 0.0;
@@ -41,6 +75,29 @@ pub fn node_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands
 }
 
 impl Program {
+    /// The cost of a program that is one ring. `tensors` are the buffers that the op would have without one too.
+    pub(crate) fn ring_cost(&self, pricer: &Pricer<'_>, tensors: &[usize]) -> OpCost {
+        let mut ring = RingCost::default();
+        let mut total = 0.0;
+        for phase in pricer.phases() {
+            let seconds = self.seconds_by(pricer, &phase.sizes);
+            total += phase.repeats as f64 * self.run_seconds(pricer.cluster(), &seconds);
+            for (instruction, seconds) in self.instructions.iter().zip(seconds) {
+                let fabric = self.hop(instruction).and_then(|hop| fabric_of(pricer, &hop));
+                if let Some(fabric) = fabric.filter(|_| instruction.lane() == Lane::Ring) {
+                    ring.traffic[fabric] += phase.repeats as f64 * seconds;
+                }
+            }
+        }
+        let buffers = || tensors.iter().map(|&tensor| &self.buffers[tensor]);
+        // A CPU's copies of 16-bit tensors are counted with the op, and cannot be told from the ring's own bytes here.
+        if !self.for_cpu || buffers().all(|buffer| buffer.ty.dtype() == DType::F32) {
+            let own_bytes: u64 = buffers().map(|buffer| padded(buffer.layout.local_bytes(&buffer.ty, &[]))).sum();
+            ring.working_bytes = self.most_alive().saturating_sub(own_bytes);
+        }
+        OpCost { seconds: total, ring: Some(ring) }
+    }
+
     /// The predicted seconds of one instruction. Its collective, if any, goes out in a call of `dilution` times its bytes.
     pub(crate) fn price(&self, pricer: &Pricer<'_>, instruction: &Instruction, sizes: &[usize], dilution: f64) -> f64 {
         if let Some(hop) = self.hop(instruction) {
@@ -70,7 +127,17 @@ impl Program {
             let kernel = Kernel::new(DType::F32, flops * tensors[0].elements(sizes), 0.0);
             with_bytes(kernel, &tensors, tensors.iter().enumerate().map(touched))
         };
+        let ring_hop = |visible_pairs: f64, is_backward: bool| {
+            let tensors = tensors();
+            kernel_of(
+                Work::of_ring_hop(visible_pairs, is_backward, &local(&tensors, sizes)),
+                tensors[0].dtype,
+                &tensors,
+            )
+        };
         pricer.kernel(match &instruction.action {
+            &Action::AttendBlock { visible_pairs, .. } => ring_hop(visible_pairs, false),
+            &Action::Backward { visible_pairs: Some(visible_pairs), .. } => ring_hop(visible_pairs, true),
             Action::Compute(op) => kernel(op, &tensors(), sizes),
             Action::Backward { op, wanted, .. } => backward_kernel(op, wanted, &tensors(), sizes),
             Action::Seed | Action::Sum | Action::Square { .. } => streaming(1.0, usize::MAX),
@@ -103,7 +170,9 @@ fn backward_kernel(op: &Op, wanted: &[usize], tensors: &[Access<'_>], sizes: &[u
 }
 
 fn local<'a>(tensors: &[Access<'a>], sizes: &[usize]) -> SmallVec<[LocalTensor<'a>; 8]> {
-    tensors.iter().map(|tensor| LocalTensor { whole: tensor.ty, shape: tensor.shape(sizes) }).collect()
+    let local =
+        |tensor: &Access<'a>| LocalTensor { whole: tensor.ty, layout: tensor.layout, shape: tensor.shape(sizes) };
+    tensors.iter().map(local).collect()
 }
 
 fn kernel_of(work: Work, dtype: DType, tensors: &[Access<'_>]) -> Kernel {

@@ -1,7 +1,7 @@
 //! Holds a request, and then its plan, to the degrees and the micro-batch that the user has fixed.
 
 use shardwright_base::Error;
-use shardwright_ir::Plan;
+use shardwright_ir::{ContextComm, Plan};
 use shardwright_models::Recipe;
 use shardwright_search::{AxisRole, Parallelism};
 use shardwright_targets::Target;
@@ -29,6 +29,7 @@ impl Planner<'_> {
             return Err(Error::bad(cause).help("drop --dp, or export the model with a dynamic batch"));
         }
         self.check_sequence_parallelism()?;
+        self.check_cp_comm()?;
         match &request.mesh {
             Some(mesh) if !degrees.are_those_of(mesh) => {
                 let cause = format!("the mesh {mesh} conflicts with {}", degrees.flags());
@@ -40,7 +41,7 @@ impl Planner<'_> {
 
     fn check_sequence_parallelism(&self) -> Result<(), Error> {
         let request = self.request;
-        let Some(is_on) = request.degrees.sequence_parallel else { return Ok(()) };
+        let Some(is_on) = request.degrees.settings.sequence_parallel else { return Ok(()) };
         let obstacle = if is_named("tp", &self.hints.axes()) {
             "a hint along `tp`, which frees that axis".to_owned()
         } else if let Some(recipe @ (Recipe::Ddp | Recipe::Fsdp)) = request.recipe {
@@ -53,6 +54,22 @@ impl Planner<'_> {
             return Ok(());
         };
         Err(Error::bad(format!("--sequence-parallel conflicts with {obstacle}")).help("drop --sequence-parallel"))
+    }
+
+    fn check_cp_comm(&self) -> Result<(), Error> {
+        let request = self.request;
+        let obstacle = if request.degrees.settings.cp_comm.is_none() {
+            return Ok(());
+        } else if request.target != Target::Native {
+            format!("the target {}, which has no context parallelism", request.target)
+        } else if self.round.task.workload.training().is_none() {
+            "this workload: it applies only to training a language model".to_owned()
+        } else if is_named("cp", &self.hints.axes()) {
+            "a hint along `cp`, which frees that axis".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::bad(format!("--cp-comm conflicts with {obstacle}")).help("drop --cp-comm"))
     }
 
     /// A recipe or a hint overrides an axis's role, and a free axis has none. So only the plan shows what came of the flags.
@@ -68,8 +85,13 @@ impl Planner<'_> {
         }
         let cp = parallelism.parts(AxisRole::Context);
         let tp = parallelism.parts(AxisRole::Tensor);
-        let dp = plan.stages[0].mesh.ranks() / cp / tp;
+        let dp = parallelism.replicas(&plan.stages[0].mesh);
         let fixed = request.degrees;
+        let found: Vec<ContextComm> = parallelism.attention.iter().map(|way| way.comm).collect();
+        if let Some(comm) = fixed.settings.cp_comm.filter(|&comm| cp > 1 && found != [comm]) {
+            let cause = format!("--cp-comm {comm} cannot split this model's attention {cp} ways");
+            return Err(Error::bad(cause).help("drop --cp-comm to have it searched"));
+        }
         let is_met = |(given, found): (Option<usize>, usize)| given.is_none_or(|given| given == found);
         let overriders = match (request.recipe, request.hints.is_empty()) {
             (Some(recipe), true) => Some(format!("the recipe {recipe}")),
@@ -86,7 +108,7 @@ impl Planner<'_> {
             return Err(Error::bad(cause).help(format!("drop {flags}, or {overriders}")));
         }
         let samples = task.workload.batch_of_one_run().unwrap_or(1);
-        let found = samples.div_ceil(parallelism.parts(AxisRole::Data));
+        let found = parallelism.samples_on_a_replica(samples);
         match request.micro_batch().filter(|&given| given != found) {
             Some(given) => {
                 let cause = format!(

@@ -187,7 +187,8 @@ impl Planner<'_> {
         let mut roles = roles(mesh, &self.hints.axes());
         if request.target != Target::Native {
             // The target has its own rules for the axes, to which only sequence parallelism is added.
-            let is_needed = |role: AxisRole| role == AxisRole::Tensor && request.degrees.sequence_parallel.is_some();
+            let is_needed =
+                |role: AxisRole| role == AxisRole::Tensor && request.degrees.settings.sequence_parallel.is_some();
             return roles.into_iter().map(|role| if is_needed(role) { role } else { AxisRole::Free }).collect();
         }
         if !self.goes_by_roles(freedom) {

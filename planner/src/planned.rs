@@ -5,7 +5,7 @@ use shardwright_base::Error;
 use shardwright_ir::{Axis, Graph, Pin, Plan};
 use shardwright_models::{Decoder, Recipe};
 use shardwright_passes::Program;
-use shardwright_search::{AxisRole, Candidate, Parallelism, Search, ZeroPin};
+use shardwright_search::{AxisRole, Candidate, Parallelism, RoleSettings, Search, ZeroPin};
 use shardwright_targets::torch::Applied;
 use shardwright_targets::{PlanView, Target};
 
@@ -41,8 +41,8 @@ pub struct Planned {
 pub struct Roles {
     /// The role of each. With none, every axis may do anything.
     pub axes: Vec<AxisRole>,
-    /// Whether tensor parallelism was held to split the sequence, or not to.
-    pub sequence_parallel: Option<bool>,
+    /// What the user has fixed about them.
+    pub settings: RoleSettings,
 }
 
 /// What the search learnt beside the plan.
@@ -125,7 +125,7 @@ impl Planned {
     pub fn candidate(&self, more: &[Pin]) -> Result<[Candidate; 1], Error> {
         let mut candidate = self.task.candidate(self.program.mesh(), [&self.pins, more].concat())?;
         candidate.roles.clone_from(&self.roles.axes);
-        candidate.sequence_parallel = self.roles.sequence_parallel;
+        candidate.settings = self.roles.settings;
         if self.task.target == Target::Torch && self.plan.training.is_some() {
             let stage = Applied::new(self.view())?.zero_stage();
             candidate.zero.get_or_insert(ZeroPin::new(stage, None));

@@ -128,7 +128,7 @@ impl<'a> Planner<'a> {
         let mut candidate =
             self.round.task.candidate(resolved.mesh(), [&resolved.pins(keep), self.round.pins()].concat())?;
         candidate.roles = self.requested_roles(resolved.mesh(), freedom);
-        candidate.sequence_parallel = self.request.degrees.sequence_parallel;
+        candidate.settings = self.request.degrees.settings;
         Ok(candidate)
     }
 

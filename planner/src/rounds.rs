@@ -138,7 +138,7 @@ pub(crate) fn plan(
     resolved.check(&best.plan)?;
     planner.check_degrees_of(&best.plan)?;
     let pins = planner.candidate(&resolved, Freedom::Roles, |_| true)?.pins;
-    let roles = Roles { axes: best_roles, sequence_parallel: request.degrees.sequence_parallel };
+    let roles = Roles { axes: best_roles, settings: request.degrees.settings };
     let result = SearchResult {
         objective: best.objective,
         step_seconds: best.step_seconds,

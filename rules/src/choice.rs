@@ -9,13 +9,20 @@ pub(crate) struct Cut {
     pub(crate) axis: Axis,
     pub(crate) outer: usize,
     pub(crate) unit: usize,
+    pub(crate) is_zigzag: bool,
+}
+
+impl Cut {
+    pub(crate) fn new(factor: usize, axis: Axis, outer: usize, unit: usize) -> Self {
+        Self { factor, axis, outer, unit, is_zigzag: false }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Choice {
     /// Every position does the same work.
     Replicate,
-    /// One cut by the whole axis or its major half, or two cuts by its two halves.
+    /// One cut by the whole axis or its major half, or two cuts by its two halves, or the two cuts of a ring.
     Split(Vec<Cut>),
     /// A pending sum passes through this linear set of operands.
     Pass(usize),
@@ -35,12 +42,12 @@ pub(crate) fn choices(signature: &Signature, types: &[&TensorType], axis: Axis) 
         let parts = signature.parts(factor, types);
         choices.extend(leading(signature, types, factor, axis));
         if parts.len() > 1 || axis.halves(size).is_some() {
-            choices.push(Choice::Split(vec![Cut { factor, axis, outer: 1, unit: 1 }]));
+            choices.push(Choice::Split(vec![Cut::new(factor, axis, 1, 1)]));
         }
         // The last part, such as a head's width, is left out: the op that made it a factor needs it whole.
         for part in (1..parts.len().saturating_sub(1)).filter(|_| !about.positional) {
             let (outer, unit) = (parts[..part].iter().product(), parts[part + 1..].iter().product());
-            choices.push(Choice::Split(vec![Cut { factor, axis, outer, unit }]));
+            choices.push(Choice::Split(vec![Cut::new(factor, axis, outer, unit)]));
         }
     }
     choices.extend((0..signature.linear().len()).map(Choice::Pass));
@@ -55,16 +62,16 @@ pub(crate) fn leading(signature: &Signature, types: &[&TensorType], factor: usiz
     let about = signature.factors()[factor];
     let parts = signature.parts(factor, types);
     let unit = parts[1..].iter().product();
-    let whole = Cut { factor, axis, outer: 1, unit };
+    let whole = Cut::new(factor, axis, 1, unit);
     let Some((major, minor)) = axis.halves(parts[0]) else { return vec![Choice::Split(vec![whole])] };
     let first = Cut { axis: major, ..whole };
     let second = match parts.len() {
         1 => follower(signature, factor).map(|next| {
             let unit = signature.parts(next, types)[1..].iter().product();
-            Cut { factor: next, axis: minor, outer: 1, unit }
+            Cut::new(next, minor, 1, unit)
         }),
         2 => None,
-        _ => Some(Cut { factor, axis: minor, outer: parts[0], unit: unit / parts[1] }),
+        _ => Some(Cut::new(factor, minor, parts[0], unit / parts[1])),
     };
     let both = second.map(|second| vec![first, second]);
     // A reduction is pending over whole axes only.

@@ -27,7 +27,7 @@ pub(crate) fn strided(
     outer: usize,
     unit: usize,
 ) -> HashSet<Layout> {
-    let choice = Choice::Split(vec![Cut { factor: dim, axis, outer, unit }]);
+    let choice = Choice::Split(vec![Cut::new(dim, axis, outer, unit)]);
     layouts(ty, mesh, Some((axis, &choice))).into_iter().collect()
 }
 

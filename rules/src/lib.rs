@@ -32,5 +32,5 @@ pub use strategy::Strategy;
 #[doc(hidden)]
 pub use {
     labels::{Label, Labels},
-    roles::{AxisRole, Roles},
+    roles::{AxisRole, ContextSplit, RoleSettings, Roles},
 };

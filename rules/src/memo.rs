@@ -66,6 +66,8 @@ impl Rules {
             Demand::Chunked(axis, dim) => (axis, Placement::Split(dim)),
             _ => return false,
         };
+        // A placement says which dim an axis splits, and not whether it does so in zigzag.
+        let plain = || layout.straightened().resolved();
         match placement {
             Placement::Split(dim) | Placement::Strided { dim, .. } if dim >= ty.dims() => false,
             _ if axis.size() == 1 => true,
@@ -76,15 +78,13 @@ impl Rules {
             }
             Placement::Strided { dim, parts, unit } => {
                 let key = (ty.clone(), mesh.axes().collect(), axis, placement);
-                self.placed
-                    .get_or_insert(key, || strided(ty, mesh, axis, dim, parts, unit))
-                    .contains(&layout.resolved())
+                self.placed.get_or_insert(key, || strided(ty, mesh, axis, dim, parts, unit)).contains(&plain())
             }
             _ if layout.placement(axis) != placement => false,
             Placement::Split(dim) if matches!(demand, Demand::Chunked(..)) => is_chunked(layout, axis, dim),
             Placement::Split(dim) => {
                 let key = (ty.clone(), mesh.axes().collect(), axis, placement);
-                self.placed.get_or_insert(key, || spread(ty, mesh, axis, dim)).contains(&layout.resolved())
+                self.placed.get_or_insert(key, || spread(ty, mesh, axis, dim)).contains(&plain())
             }
             _ => true,
         }

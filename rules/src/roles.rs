@@ -1,6 +1,6 @@
 //! Roles of mesh axes. An axis with a role has few choices for an op, so the product over several axes stays small.
 
-use shardwright_ir::{Axis, Graph, Layout, Mesh, Op, Role, Signature, TensorType, ValueId};
+use shardwright_ir::{Axis, ContextComm, Graph, Layout, Mesh, Op, Role, Signature, TensorType, ValueId};
 
 use crate::choice::{Choice, Cut, choices};
 use crate::labels::{Labels, OpFactor};
@@ -19,13 +19,44 @@ pub enum AxisRole {
     Tensor,
 }
 
+/// What a user may fix about the roles. The search chooses whatever is left unset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RoleSettings {
+    /// Whether tensor parallelism splits the sequence between the heavy ops.
+    pub sequence_parallel: Option<bool>,
+    /// How attention gets at the sequence that context parallelism splits.
+    pub cp_comm: Option<ContextComm>,
+}
+
+/// How context parallelism may split a graph's sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContextSplit {
+    /// In plain chunks, with attention on gathered keys or between two all-to-alls.
+    Chunks,
+    /// The same, or with attention as a ring.
+    ChunksOrRing,
+    /// In any of those ways, with a zigzag split in place of plain chunks.
+    ZigzagOrRing,
+}
+
+impl ContextSplit {
+    /// The best of them for a graph, which keeps to one kind of split throughout.
+    pub fn best_for(graph: &Graph) -> Self {
+        let attentions = graph.values().filter(|&value| graph.node(value).op().can_run_as_a_ring());
+        let mut rings = attentions.filter_map(|value| graph.signature(value).ring());
+        if rings.any(|ring| ring.favours_zigzag) { Self::ZigzagOrRing } else { Self::ChunksOrRing }
+    }
+}
+
 /// The roles of a mesh's axes in one graph.
 #[derive(Clone, Copy, Debug)]
 pub struct Roles<'a> {
     /// The role of each axis.
     pub axes: &'a [AxisRole],
-    /// Whether tensor parallelism splits the sequence between the heavy ops. Without it, it may or may not.
-    pub sequence_parallel: Option<bool>,
+    /// What the user has fixed.
+    pub settings: RoleSettings,
+    /// How context parallelism may split the sequence.
+    pub context: ContextSplit,
     /// Where the batch lies.
     pub batch: &'a Labels,
     /// Where the sequence lies.
@@ -96,19 +127,38 @@ impl Roles<'_> {
         match self.axes[axis.index()] {
             AxisRole::Free => all,
             AxisRole::Data => op.splitting_only(&op.batch, all),
-            AxisRole::Context if op.needs_a_whole_sequence() => all.into_iter().filter(keeps_the_batch).collect(),
-            AxisRole::Context => op.splitting_only(&op.sequence, all),
+            AxisRole::Context if op.needs_a_whole_sequence() => {
+                let ring = op.ring(axis).filter(|_| self.context != ContextSplit::Chunks);
+                let mut choices: Vec<Choice> = all.into_iter().filter(keeps_the_batch).chain(ring).collect();
+                if let Some(comm) = self.settings.cp_comm {
+                    keep_if_any(&mut choices, |choice| op.comm_of(choice) == Some(comm));
+                }
+                self.in_zigzag(op, choices)
+            }
+            AxisRole::Context => self.in_zigzag(op, op.splitting_only(&op.sequence, all)),
             AxisRole::Tensor => self.tensor_choices(op, all.into_iter().filter(keeps_the_batch).collect()),
         }
+    }
+
+    /// Turns the cuts of the sequence into zigzag ones, if those are wanted and the op can follow them.
+    fn in_zigzag(&self, op: &Labelled, mut choices: Vec<Choice>) -> Vec<Choice> {
+        for choice in choices.iter_mut().filter(|_| self.context == ContextSplit::ZigzagOrRing) {
+            if let Choice::Split(cuts) = choice
+                && cuts.iter().all(|cut| op.can_zigzag(cut))
+            {
+                cuts.iter_mut().for_each(|cut| cut.is_zigzag = true);
+            }
+        }
+        choices
     }
 
     fn tensor_choices(&self, op: &Labelled, mut choices: Vec<Choice>) -> Vec<Choice> {
         let splits_sequence = |choice: &Choice| cuts_any(choice, &op.sequence);
         if op.is_heavy && !op.weights.is_empty() {
             keep_if_any(&mut choices, |choice| op.splits_a_weight(choice) && !splits_sequence(choice));
-        } else if self.sequence_parallel == Some(false) {
+        } else if self.settings.sequence_parallel == Some(false) {
             choices.retain(|choice| !splits_sequence(choice));
-        } else if self.sequence_parallel == Some(true) && !op.is_heavy && choices.iter().any(splits_sequence) {
+        } else if self.settings.sequence_parallel == Some(true) && !op.is_heavy && choices.iter().any(splits_sequence) {
             choices.retain(|choice| matches!(choice, Choice::Split(_)));
         }
         choices
@@ -118,6 +168,32 @@ impl Roles<'_> {
 impl Labelled {
     fn needs_a_whole_sequence(&self) -> bool {
         self.sequence.iter().any(|label| self.signature.factors()[label.factor].role == Role::Whole)
+    }
+
+    fn ring(&self, axis: Axis) -> Option<Choice> {
+        let ring = self.signature.ring().filter(|_| axis.size() > 1)?;
+        Some(Choice::Split([ring.queries, ring.keys].map(|factor| Cut::new(factor, axis, 1, 1)).into()))
+    }
+
+    /// The kind of context parallelism that a choice is, for an op that could run as a ring.
+    fn comm_of(&self, choice: &Choice) -> Option<ContextComm> {
+        let (Some(ring), Choice::Split(cuts)) = (self.signature.ring(), choice) else { return None };
+        let cuts_factor = |factor: usize| cuts.iter().any(|cut| cut.factor == factor);
+        Some(match [ring.queries, ring.keys].map(cuts_factor) {
+            [_, true] => ContextComm::Ring,
+            [true, false] => ContextComm::AllGather,
+            [false, false] => ContextComm::AllToAll,
+        })
+    }
+
+    fn can_zigzag(&self, cut: &Cut) -> bool {
+        let factor = self.signature.factors()[cut.factor];
+        self.sequence.contains(&OpFactor { factor: cut.factor, outer: 1 })
+            && factor.size.symbol().is_some()
+            && (!factor.positional || factor.follows_zigzag)
+            && cut.axis.is_whole()
+            && cut.outer * cut.unit == 1
+            && self.signature.uses(cut.factor).all(|(_, _, outer, unit)| outer * unit == 1)
     }
 
     fn splits_a_weight(&self, choice: &Choice) -> bool {

@@ -5,7 +5,8 @@ use shardwright_ir::{Axis, Layout, Mesh, Reduction, Role, Signature, Split, Tens
 
 use crate::choice::Choice;
 
-/// Layouts in which every rank can run an op on its own shards, with no communication.
+/// Layouts in which every rank can run an op on its own shards, with no communication. Only the roles of
+/// context parallelism also give strategies that run as a ring.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Strategy {
     /// The operands', then the result's.
@@ -71,7 +72,9 @@ fn realise(signature: &Signature, types: &[&TensorType], taken: &[(Axis, &Choice
             Choice::Split(cuts) => {
                 for cut in cuts {
                     for (tensor, dim, outer, unit) in signature.uses(cut.factor) {
-                        splits[tensor].push(Split::on_factor(dim, cut.axis, outer * cut.outer, unit * cut.unit));
+                        let mut split = Split::on_factor(dim, cut.axis, outer * cut.outer, unit * cut.unit);
+                        split.is_zigzag = cut.is_zigzag;
+                        splits[tensor].push(split);
                     }
                 }
                 if let Role::Reduced(kind) = signature.factors()[cuts[0].factor].role {

@@ -2,7 +2,7 @@
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{Error, Mesh};
-use shardwright_rules::AxisRole;
+use shardwright_rules::{AxisRole, RoleSettings};
 
 /// The data axis that crosses the nodes, where `dp` stays within one.
 const OUTER_DATA_AXIS: &str = "dp_outer";
@@ -18,8 +18,7 @@ pub struct FixedDegrees {
     pub dp: Option<usize>,
     pub cp: Option<usize>,
     pub tp: Option<usize>,
-    /// Whether tensor parallelism splits the sequence between the projections.
-    pub sequence_parallel: Option<bool>,
+    pub settings: RoleSettings,
 }
 
 /// What the meshes with roles are chosen for.

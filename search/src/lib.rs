@@ -54,9 +54,9 @@ pub use {
     choice::{Chosen, PricedRecipe, Rounds, Scope, choose},
     degrees::{FixedDegrees, RoleMeshes, data_degree, role_of},
     meshes::{MeshChoice, MeshFamily},
-    parallelism::Parallelism,
+    parallelism::{AttentionSplit, Parallelism},
     regularity::zero_stages,
     restriction::{Passage, Restriction},
     search::LabelledInputs,
-    shardwright_rules::AxisRole,
+    shardwright_rules::{AxisRole, RoleSettings},
 };

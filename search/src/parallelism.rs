@@ -1,6 +1,8 @@
 //! What a plan's axes really do, whatever their names, and how much of the cluster that keeps busy.
 
-use shardwright_ir::{Axis, Graph, Layout, LocalTensor, Mesh, NodePlan, Op, Plan, TensorType, ValueId};
+use shardwright_ir::{
+    Axis, ContextComm, Graph, Layout, LocalTensor, Mesh, NodePlan, Op, Plan, Route, TensorType, ValueId,
+};
 use shardwright_rules::{AxisRole, Labels};
 
 use crate::LabelledInputs;
@@ -17,6 +19,16 @@ pub struct Parallelism {
     pub attention_flops: f64,
     /// The share of all ranks' matmuls that neither repeats another rank's nor waits for a larger shard.
     pub busy_share: f64,
+    /// How context parallelism splits attention, the commonest way first.
+    pub attention: Vec<AttentionSplit>,
+}
+
+/// What attention does where the sequence is split around it.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttentionSplit {
+    pub comm: ContextComm,
+    pub is_zigzag: bool,
 }
 
 impl Parallelism {
@@ -46,8 +58,11 @@ impl Parallelism {
         }
         let commonest = ways.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
         let flops_on_all_ranks = flops_on_a_rank * stage.mesh.ranks() as f64;
+        let splits = commonest.map(|(splits, _)| splits).unwrap_or_default();
+        let context_axis = splits.iter().find(|(_, role)| *role == AxisRole::Context).map(|(axis, _)| *axis);
         Self {
-            splits: commonest.map(|(splits, _)| splits).unwrap_or_default(),
+            attention: context_axis.map(|axis| attention_splits(graph, plan, axis, &sequence)).unwrap_or_default(),
+            splits,
             forward_flops: matmul_flops + attention_flops,
             attention_flops,
             busy_share: if flops_on_all_ranks > 0.0 { matmul_flops / flops_on_all_ranks } else { 1.0 },
@@ -62,6 +77,16 @@ impl Parallelism {
     /// Into how many parts the axes in this role split the work.
     pub fn parts(&self, role: AxisRole) -> usize {
         self.splits.iter().filter(|(_, own)| *own == role).map(|(axis, _)| axis.size()).product()
+    }
+
+    /// The replicas on a mesh: the ranks that context and tensor parallelism leave.
+    pub fn replicas(&self, mesh: &Mesh) -> usize {
+        mesh.ranks() / self.parts(AxisRole::Context) / self.parts(AxisRole::Tensor)
+    }
+
+    /// The most samples that one replica has of a run with so many.
+    pub fn samples_on_a_replica(&self, samples: usize) -> usize {
+        samples.div_ceil(self.parts(AxisRole::Data))
     }
 
     /// What a whole axis does, unless its halves differ. One that splits nothing holds replicas.
@@ -91,6 +116,29 @@ impl Parallelism {
     }
 }
 
+/// The ways in which an axis splits the ops that could run as a ring, the commonest first.
+fn attention_splits(graph: &Graph, plan: &Plan, axis: Axis, sequence: &Labels) -> Vec<AttentionSplit> {
+    let mut ways: Vec<(AttentionSplit, usize)> = Vec::new();
+    for value in graph.values().filter(|&value| graph.node(value).op().can_run_as_a_ring()) {
+        let node = &plan.stages[0].nodes[value.index()];
+        let Some(split) = node.result.from.splits().iter().find(|split| split.axis.overlaps(axis)) else { continue };
+        let comm = if graph.node(value).op().ring_axis(node.operands.iter().map(Route::to)).is_some() {
+            ContextComm::Ring
+        } else if sequence.of(value).is_some_and(|label| label.dim == split.dim) {
+            ContextComm::AllGather
+        } else {
+            ContextComm::AllToAll
+        };
+        let way = AttentionSplit { comm, is_zigzag: split.is_zigzag };
+        match ways.iter_mut().find(|(known, _)| *known == way) {
+            Some((_, count)) => *count += 1,
+            None => ways.push((way, 1)),
+        }
+    }
+    ways.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    ways.into_iter().map(|(way, _)| way).collect()
+}
+
 /// For each value, whether it is a weight or is computed from weights alone.
 fn made_of_weights(graph: &Graph) -> Vec<bool> {
     let mut is_weight: Vec<bool> = Vec::with_capacity(graph.values().len());
@@ -111,6 +159,7 @@ fn flops(graph: &Graph, value: ValueId, plan: Option<&NodePlan>) -> f64 {
     let types: Vec<&TensorType> = graph.types(value).into_iter().collect();
     let local = |position: usize| LocalTensor {
         whole: types[position],
+        layout: layout(position),
         shape: layout(position).local_shape(types[position], &[]),
     };
     let tensors: Vec<LocalTensor<'_>> = (0..types.len()).map(local).collect();

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use shardwright_ir::{Axis, Error, Mesh, Pin, Plan};
 use shardwright_passes::Program;
-use shardwright_rules::AxisRole;
+use shardwright_rules::{AxisRole, RoleSettings};
 
 /// A mesh to try, and the pins that hold on it.
 #[derive(Clone, Debug)]
@@ -19,9 +19,9 @@ pub struct Candidate {
     /// The role of each axis. With none, every axis may do anything.
     #[doc(hidden)]
     pub roles: Vec<AxisRole>,
-    /// Whether an axis with the role of tensor parallelism splits the sequence between the projections.
+    /// What the user has fixed about those roles.
     #[doc(hidden)]
-    pub sequence_parallel: Option<bool>,
+    pub settings: RoleSettings,
 }
 
 /// Holds every weight to one ZeRO stage.
@@ -44,7 +44,7 @@ impl ZeroPin {
 impl Candidate {
     /// A mesh with no pins.
     pub fn new(mesh: Mesh) -> Self {
-        Self { mesh, pins: Vec::new(), zero: None, roles: Vec::new(), sequence_parallel: None }
+        Self { mesh, pins: Vec::new(), zero: None, roles: Vec::new(), settings: RoleSettings::default() }
     }
 }
 

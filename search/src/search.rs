@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use shardwright_base::parallel::{self, lock};
 use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Axis, Error, Graph, Mesh, Phase, Plan, Recompute, Training, ValueId};
-use shardwright_passes::{Flow, Memory, Program, node_seconds};
-use shardwright_rules::{AxisRole, Labels, Roles};
+use shardwright_ir::{Axis, ContextComm, Error, Graph, Mesh, Phase, Plan, Recompute, Training, ValueId};
+use shardwright_passes::{Flow, Memory, Program, node_cost};
+use shardwright_rules::{AxisRole, ContextSplit, Labels, RoleSettings, Roles};
 
 use crate::fit::{self, Budgets, Finalist, Fit};
 use crate::fold::{Demands, Ends, Folded, Kind, Layers};
@@ -69,7 +69,7 @@ struct SpaceKey {
     kinds: Vec<Kind>,
     demands: Demands,
     roles: Vec<AxisRole>,
-    sequence_parallel: Option<bool>,
+    settings: RoleSettings,
     ties: Vec<Option<bool>>,
 }
 
@@ -276,7 +276,7 @@ impl<'a> Search<'a> {
         let Ok(pricer) = Pricer::new(self.cluster, mesh, self.phases) else { return 0.0 };
         let whole = |value: ValueId| {
             let operands = vec![Default::default(); self.graph.node(value).operands().len()];
-            node_seconds(&pricer, self.graph, value, &operands, &Default::default())
+            node_cost(&pricer, self.graph, value, &operands, &Default::default()).seconds
         };
         let heavy = self.graph.values().filter(|&value| self.graph.node(value).op().is_heavy());
         heavy.map(whole).sum::<f64>() / mesh.ranks() as f64
@@ -307,7 +307,7 @@ impl<'a> Search<'a> {
     }
 
     fn space(&self, job: &Job, demands: &Demands) -> Result<Arc<Space<'a>>, Error> {
-        let Candidate { mesh, roles, sequence_parallel, .. } = &*job.candidate;
+        let Candidate { mesh, roles, settings, .. } = &*job.candidate;
         let kinds = self.layers().kinds(self.graph, demands);
         let demands = demands.that_add_options(self.graph);
         let key = SpaceKey {
@@ -316,7 +316,7 @@ impl<'a> Search<'a> {
             kinds: kinds.clone(),
             demands: demands.clone(),
             roles: roles.clone(),
-            sequence_parallel: *sequence_parallel,
+            settings: *settings,
             ties: job.ties.clone(),
         };
         let cell = {
@@ -348,12 +348,16 @@ impl<'a> Search<'a> {
         let has_roles = candidate.roles.iter().any(|&role| role != AxisRole::Free);
         let labels = has_roles
             .then(|| fold.labels.get_or_init(|| [label(&self.inputs.batch, 0), label(&self.inputs.sequence, 1)]));
-        let sequence_parallel = candidate.sequence_parallel;
+        let settings = candidate.settings;
+        let may_ring = self.restriction.is_none()
+            && candidate.roles.contains(&AxisRole::Context)
+            && settings.cp_comm != Some(ContextComm::AllToAll);
+        let context = if may_ring { ContextSplit::best_for(&fold.folded.graph) } else { ContextSplit::Chunks };
         Space::new(Setting {
             folded: Arc::clone(&fold.folded),
             pricer: Pricer::new(self.cluster, &candidate.mesh, self.phases)?.training(self.step.is_some()),
             demands,
-            roles: labels.map(|[batch, sequence]| Roles { axes: &candidate.roles, sequence_parallel, batch, sequence }),
+            roles: labels.map(|[batch, sequence]| Roles { axes: &candidate.roles, settings, context, batch, sequence }),
             ties: &job.ties,
             restriction: self.restriction.clone(),
             training: self.step.as_ref().map(|step| step.training),

@@ -82,6 +82,7 @@ fn a_long_context_is_split_as_its_mesh_says_and_reported_so() {
     let named = folder.json(&format!("{long} --mesh dp=2,cp=4,tp=4"));
     assert_eq!(degrees(&named), [2, 4, 4]);
     assert!(number(&named, "step_seconds") <= 1.01 * number(&named, "lower_bound"));
+    assert!(named["collectives"]["permute"].as_u64() > Some(0), "only a ring hides its transfers");
     let searched = folder.json(long);
     assert!(degrees(&searched)[1] > 1 && warns_of(&searched, "context parallelism"), "{}", searched["degrees"]);
 }
@@ -93,6 +94,37 @@ fn context_parallelism_has_the_gradients_of_one_rank() {
         let verified = folder.json(&format!("verify llama3 --train --dp {dp} --cp {cp} --tp {tp} --batch 2 --seq 12"));
         assert_eq!((&verified["matches"], degrees(&verified["plan"])), (&json!(true), expected));
     }
+}
+
+#[test]
+fn attention_is_split_in_the_way_that_is_asked_for_and_reported_so() {
+    let folder = Folder::new();
+    // These have grouped heads, a sliding window, and dropout with a fused QKV weight.
+    for model in ["llama3", "mistral", "gpt2"] {
+        for comm in ["ring", "all-gather", "all-to-all"] {
+            let flags = format!("{model} --train --dp 1 --cp 3 --tp 2 --cp-comm {comm} --batch 2 --seq 14");
+            assert_eq!(folder.json(&format!("verify {flags}"))["matches"], true, "{flags}");
+            assert!(folder.run(&format!("plan {flags}")).stdout.contains(&format!("attention  {comm}")), "{flags}");
+        }
+    }
+    folder.fails(&format!("{SMALL} --cp-comm tree"), 2, "use ring, all-gather or all-to-all");
+    folder.fails("plan llama-3.2-1b --cluster h100:8 --cp 2 --cp-comm ring", 2, "only to training");
+    folder.fails(&format!("{SMALL} --cp-comm p2p --target torch"), 2, "no context parallelism");
+}
+
+#[test]
+fn a_ring_is_explained_and_saved_as_version_3() {
+    let folder = Folder::new();
+    folder.json(&format!("{SMALL} --cp 4 --cp-comm ring -o ring.json"));
+    folder.json(&format!("{SMALL} --cp 4 --cp-comm all-to-all -o heads.json"));
+    let saved = |file: &str| serde_json::from_slice::<Value>(&std::fs::read(folder.path(file)).unwrap()).unwrap();
+    assert_eq!([&saved("ring.json")["version"], &saved("heads.json")["version"]], [3, 1]);
+    assert!(folder.run("explain ring.json").stdout.contains("the next rank in attention's ring"));
+
+    std::fs::write(folder.path("v3.json"), include_str!("../fixtures/ring-plan-v3.json")).unwrap();
+    let verified = folder.json("verify llama3 --train --plan v3.json");
+    assert_eq!((&verified["matches"], degrees(&verified["plan"])), (&json!(true), [1, 3, 1]));
+    assert!(verified["plan"]["collectives"]["permute"].as_u64() > Some(0));
 }
 
 #[test]

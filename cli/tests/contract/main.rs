@@ -33,7 +33,7 @@ struct Ran {
 impl Folder {
     fn new() -> Self {
         let folder = Self(TempDir::new().unwrap());
-        for model in ["llama3", "qwen3"] {
+        for model in ["llama3", "qwen3", "mistral", "gpt2"] {
             let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/fixtures").join(model);
             fs::create_dir(folder.path(model)).unwrap();
             for file in fs::read_dir(from).unwrap().map(Result::unwrap) {

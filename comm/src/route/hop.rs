@@ -57,7 +57,8 @@ impl<'a> Hop<'a> {
         };
         let mut changed = (0..self.ty.dims()).filter(differs);
         let (Some(dim), None) = (changed.next(), changed.next()) else { return false };
+        let is_one_run = |split: &Split| split.outer == 1 && (!split.is_zigzag || coarse.splits().contains(split));
         coarse.local_shape(self.ty, &[])[..dim].iter().all(|&length| length <= 1)
-            && fine.splits().iter().all(|split| split.dim != dim || split.outer == 1)
+            && fine.splits_of(dim).iter().all(is_one_run)
     }
 }

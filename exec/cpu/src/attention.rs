@@ -1,11 +1,11 @@
 //! Attention, a tile of queries against a block of keys at a time, so that the score matrix is never stored.
 //!
 //! Each query keeps the largest score so far and the sum of its weights, and rescales what it has gathered whenever
-//! the largest grows.
+//! the largest grows. A hop of ring attention starts from what the hop before has gathered.
 
 use std::ops::Range;
 
-use shardwright_ir::{Error, Op, Reduction};
+use shardwright_ir::{Error, HeldIndices, Op, Reduction};
 
 use super::dropout::{Draw, Key, Mask};
 use super::gemm::{Product, Rows};
@@ -28,8 +28,30 @@ pub(super) struct Problem<'a> {
     causal: bool,
     window: Option<usize>,
     positions: Option<&'a [i32]>,
-    /// The global index of the first sequence, token and head.
-    first: [usize; 3],
+    /// The global index of the first sequence and of the first head.
+    first_sequence: usize,
+    first_head: usize,
+    query_indices: HeldIndices,
+    pub(super) key_indices: HeldIndices,
+}
+
+/// What one hop of ring attention has beside a plain attention's tensors. A query that has seen no key has a log-sum-exp of
+/// minus infinity.
+pub struct RingHop<'a> {
+    /// The result and the log-sum-exp of the hop before, unless this is the first.
+    pub before: Option<[View<'a>; 2]>,
+    /// The log-sum-exp to write.
+    pub log_sum_exp: &'a mut [f32],
+}
+
+/// A query's largest score so far, and the sum of its weights relative to that.
+pub(super) type Totals = (f32, f32);
+
+pub(super) const NO_KEYS: Totals = (f32::NEG_INFINITY, 0.0);
+
+/// Totals that stand for all keys with this log-sum-exp.
+pub(super) fn totals_of(log_sum_exp: f32) -> Totals {
+    if log_sum_exp == f32::NEG_INFINITY { NO_KEYS } else { (log_sum_exp, 1.0) }
 }
 
 impl<'a> Problem<'a> {
@@ -45,9 +67,20 @@ impl<'a> Problem<'a> {
             return Err(no_kernel(op));
         };
         check_positions(positions.unwrap_or_default(), keys)?;
-        let first = [draw.map_or(0, |draw| draw.first(q)), q.extent.start(1), q.extent.start(2)];
-        let mask = Mask::new(draw, dropout.get());
-        Ok(Self { shape, keys, kv_heads, scale: scale.get(), mask, causal, window, positions, first })
+        Ok(Self {
+            shape,
+            keys,
+            kv_heads,
+            scale: scale.get(),
+            mask: Mask::new(draw, dropout.get()),
+            causal,
+            window,
+            positions,
+            first_sequence: draw.map_or(0, |draw| draw.first(q)),
+            first_head: q.extent.start(2),
+            query_indices: q.extent.indices(1),
+            key_indices: k.extent.indices(1),
+        })
     }
 
     /// The problem of a call that has rings. Its keys are all the positions of the context, wherever they lie.
@@ -64,24 +97,29 @@ impl<'a> Problem<'a> {
             causal: true,
             window: Some(key_ring.shape[1]),
             positions: Some(positions.elements()),
-            first: [0, q.extent.start(1), q.extent.start(2)],
+            first_sequence: 0,
+            first_head: q.extent.start(2),
+            query_indices: q.extent.indices(1),
+            key_indices: HeldIndices::default(),
         })
     }
 
     fn position(&self, sequence: usize, token: usize) -> usize {
-        self.positions.map_or(self.first[1] + token, |all| all[sequence * self.shape[1] + token] as usize)
+        self.positions.map_or(self.query_indices.global(token), |all| all[sequence * self.shape[1] + token] as usize)
     }
 
-    /// The keys that a query sees.
+    /// The keys that a query sees, by their local index.
     pub(super) fn seen_by(&self, sequence: usize, token: usize) -> Range<usize> {
         let position = self.position(sequence, token);
         let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
-        if self.causal { start.min(self.keys)..self.keys.min(position + 1) } else { 0..self.keys }
+        let below = |position: usize| self.key_indices.count_below(position).min(self.keys);
+        if self.causal { below(start)..below(position + 1) } else { 0..self.keys }
     }
 
     /// What the dropout of a query's weights is drawn from, given its local sequence, token and head.
-    pub(super) fn drawn_by(&self, query: [usize; 3]) -> Key {
-        let key = |mask: Mask| (0..3).fold(mask.key, |key, dim| key.with((self.first[dim] + query[dim]) as u64));
+    pub(super) fn drawn_by(&self, [sequence, token, head]: [usize; 3]) -> Key {
+        let global = [self.first_sequence + sequence, self.query_indices.global(token), self.first_head + head];
+        let key = |mask: Mask| global.iter().fold(mask.key, |key, &index| key.with(index as u64));
         self.mask.map(key).unwrap_or_default()
     }
 }
@@ -134,18 +172,25 @@ struct Tile<'a, E> {
     visible: &'a [Range<usize>],
     /// The dropout, with each query's part of it.
     dropped: Option<(Mask, &'a [Key])>,
+    key_indices: HeldIndices,
 }
 
-pub(super) fn run<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
+pub(super) fn run<L: Lanes>(
+    lanes: L,
+    call: &Call<'_>,
+    hop: Option<RingHop<'_>>,
+    out: &mut [f32],
+    scratch: &mut Scratch,
+) -> Result<(), Error> {
     let [q, k, v] = [0, 1, 2].map(call.operand);
     let problem = match *call.op {
         Op::WindowAttention { scale, context, .. } => Problem::windowed(call, scale.get(), context.bound())?,
         _ => Problem::new(call.op, [&q, &k], call.optional(3).map(|positions| positions.elements()), call.draw)?,
     };
     let rings = call.optional(4).zip(call.optional(5)).map(<[View<'_>; 2]>::from);
-    let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, scale, mask, .. } = problem;
+    let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, scale, mask, key_indices, .. } = problem;
+    let log_sum_exp = start(hop, out);
     if keys == 0 {
-        out.fill(0.0);
         return Ok(());
     }
     // A tile's rows are the tokens of one head. With fewer tokens than that, as in decoding, they are the heads of one
@@ -165,20 +210,43 @@ pub(super) fn run<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch:
                 drawn[row] = problem.drawn_by([sequence, token, kv_head * group + member]);
             }
             let query = ((sequence * tokens + token) * heads + kv_head * group + member) * width;
+            // Without a ring there is no log-sum-exp, and so no row of it.
+            let rows_of_sums = (query / width..log_sum_exp.len()).step_by(stride / width).take(visible.len());
+            let mut totals = [NO_KEYS; QUERIES];
+            for (totals, row) in totals.iter_mut().zip(rows_of_sums.clone()) {
+                *totals = totals_of(log_sum_exp[row]);
+            }
             with_element!(k.dtype, E => {
                 let queries = Rows { elements: &q.elements()[query..], stride };
                 let head = Head::<E>::new(&[k, v], sequence, kv_head);
                 let ring = rings.as_ref().map(|rings| Ring {
                     slots: Head::new(rings, sequence, kv_head),
                     window: rings[0].shape[1],
-                    end: problem.position(sequence, 0) - problem.first[1],
+                    end: problem.position(sequence, 0) - problem.query_indices.start,
                 });
                 let dropped = mask.map(|mask| (mask, &drawn[..]));
-                Tile { queries, head, ring, width, visible, dropped }.attend(lanes, scale, &mut out[query..], scratch);
+                let tile = Tile { queries, head, ring, width, visible, dropped, key_indices };
+                tile.attend(lanes, scale, &mut totals, &mut out[query..], scratch);
             });
+            for ((largest, sum), row) in totals.into_iter().zip(rows_of_sums) {
+                log_sum_exp[row] = largest + sum.ln();
+            }
         }
     }
     Ok(())
+}
+
+/// Sets the outputs to what the hop before has gathered, or else to nothing. Returns the log-sum-exp, if there is one.
+fn start<'a>(hop: Option<RingHop<'a>>, out: &mut [f32]) -> &'a mut [f32] {
+    let RingHop { before, log_sum_exp } = hop.unwrap_or(RingHop { before: None, log_sum_exp: &mut [] });
+    if let Some([result, sums]) = before {
+        out.copy_from_slice(result.elements());
+        log_sum_exp.copy_from_slice(sums.elements());
+    } else {
+        out.fill(0.0);
+        log_sum_exp.fill(f32::NEG_INFINITY);
+    }
+    log_sum_exp
 }
 
 impl<'a, E: Element> Tile<'a, E> {
@@ -194,13 +262,10 @@ impl<'a, E: Element> Tile<'a, E> {
         }
     }
 
-    fn attend<L: Lanes>(&self, lanes: L, scale: f32, out: &mut [f32], scratch: &mut Scratch) {
+    fn attend<L: Lanes>(&self, lanes: L, scale: f32, running: &mut [Totals], out: &mut [f32], scratch: &mut Scratch) {
         let Scratch { panel, scores, .. } = scratch;
         let (m, width, stride) = (self.visible.len(), self.width, self.queries.stride);
-        let mut running = [(f32::NEG_INFINITY, 0.0); QUERIES];
-        (0..m).for_each(|row| out[row * stride..][..width].fill(0.0));
-        let mut first = self.visible.iter().map(|keys| keys.start).min().unwrap_or(0);
-        let end = self.visible.iter().map(|keys| keys.end).max().unwrap_or(0);
+        let Range { start: mut first, end } = covering(self.visible.iter());
         while first < end {
             let (block, together) = self.block(first);
             let count = together.min(end - first);
@@ -210,7 +275,7 @@ impl<'a, E: Element> Tile<'a, E> {
             lanes.enabled(
                 #[inline(always)]
                 || {
-                    for (row, (visible, running)) in self.visible.iter().zip(&mut running).enumerate() {
+                    for (row, (visible, running)) in self.visible.iter().zip(&mut *running).enumerate() {
                         let seen = |key: usize| key.clamp(first, first + count) - first;
                         let scores = &mut scores[row * KEYS..][..count.next_multiple_of(16)];
                         weigh(
@@ -220,7 +285,7 @@ impl<'a, E: Element> Tile<'a, E> {
                             &mut out[row * stride..][..width],
                         );
                         if let Some((mask, drawn)) = self.dropped {
-                            mask.apply(drawn[row], first, scores);
+                            mask.apply(drawn[row], self.key_indices, first, scores);
                         }
                     }
                 },
@@ -237,9 +302,15 @@ impl<'a, E: Element> Tile<'a, E> {
     }
 }
 
+/// The keys that any of some queries sees, with those between.
+pub(super) fn covering<'a>(visible: impl Iterator<Item = &'a Range<usize>>) -> Range<usize> {
+    let seen = visible.filter(|keys| !keys.is_empty()).cloned();
+    seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+}
+
 /// Turns one query's scores for a block into weights. They come padded to whole vectors, so no loop has a remainder.
 #[inline(always)]
-pub(super) fn weigh(scores: &mut [f32], visible: Range<usize>, (largest, sum): &mut (f32, f32), gathered: &mut [f32]) {
+pub(super) fn weigh(scores: &mut [f32], visible: Range<usize>, (largest, sum): &mut Totals, gathered: &mut [f32]) {
     if visible.is_empty() {
         return scores.fill(0.0);
     }

@@ -3,6 +3,8 @@
 //! Nothing is stored and nothing is drawn in sequence, so any rank can find any part of a mask, as often as it likes.
 //! The index is hashed a dim at a time, so the mask does not depend on the length of any dim either.
 
+use shardwright_ir::HeldIndices;
+
 use super::View;
 use super::lanes::Lanes;
 
@@ -70,9 +72,17 @@ impl Mask {
         draw.filter(|_| rate > 0.0).map(|draw| Self { key: draw.key.with(draw.node as u64), threshold, scale })
     }
 
-    /// Masks a part of the row that has this key, from the global index `first` on.
+    /// Masks a part of the row that has this key, from the local index `first` on.
     #[inline(always)]
-    pub(super) fn apply(self, row: Key, first: usize, elements: &mut [f32]) {
+    pub(super) fn apply(self, row: Key, held: HeldIndices, first: usize, elements: &mut [f32]) {
+        let in_first_range = held.first_length.saturating_sub(first).min(elements.len());
+        let (before_the_gap, after) = elements.split_at_mut(in_first_range);
+        self.apply_from(row, held.global(first), before_the_gap);
+        self.apply_from(row, held.global(first + in_first_range), after);
+    }
+
+    #[inline(always)]
+    fn apply_from(self, row: Key, first: usize, elements: &mut [f32]) {
         for (index, element) in elements.iter_mut().enumerate() {
             let kept = row.finish((first as u32).wrapping_add(index as u32)) >= self.threshold;
             *element *= if kept { self.scale } else { 0.0 };
@@ -84,7 +94,8 @@ impl Mask {
 pub(super) fn run<L: Lanes>(lanes: L, x: &View<'_>, draw: Option<Draw<'_>>, rate: f32, out: &mut [f32]) {
     out.copy_from_slice(x.elements());
     let (Some(mask), Some(draw)) = (Mask::new(draw, rate), draw) else { return };
-    let start = |dim: usize| if dim == 0 { draw.first(x) } else { x.extent.start(dim) };
+    let leading = HeldIndices { start: draw.first(x), ..HeldIndices::default() };
+    let held = |dim: usize| if dim == 0 { leading } else { x.extent.indices(dim) };
     let (&length, outer) = x.shape.split_last().unwrap_or((&1, &[]));
     lanes.enabled(
         #[inline(always)]
@@ -94,9 +105,9 @@ pub(super) fn run<L: Lanes>(lanes: L, x: &View<'_>, draw: Option<Draw<'_>>, rate
                 let (mut key, mut stride) = (mask.key, rows);
                 for (dim, &length) in outer.iter().enumerate() {
                     stride /= length;
-                    key = key.with((start(dim) + row / stride % length) as u64);
+                    key = key.with(held(dim).global(row / stride % length) as u64);
                 }
-                mask.apply(key, start(outer.len()), out);
+                mask.apply(key, held(outer.len()), 0, out);
             }
         },
     );

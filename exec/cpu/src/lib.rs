@@ -30,6 +30,7 @@ mod x86;
 
 use shardwright_ir::{DType, Error, Op, Reduction};
 
+pub use self::attention::RingHop;
 pub use self::backward::{Backward, MAX_GRADIENTS};
 pub use self::dropout::{Draw, Key};
 pub use self::extent::Extent;
@@ -172,6 +173,20 @@ impl Cpu {
         Ok(())
     }
 
+    /// Runs one hop of ring attention, on the queries and one block of keys and values.
+    pub fn attend_block(
+        self,
+        call: &Call<'_>,
+        hop: RingHop<'_>,
+        out: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        if out.is_empty() {
+            return Ok(());
+        }
+        with_lanes!(self, lanes => attention::run(lanes, call, Some(hop), floats(out), scratch))
+    }
+
     /// Writes the gradient of each wanted operand.
     pub fn backward(
         self,
@@ -217,7 +232,7 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
         Op::Rotary { ref frequencies, scale, .. } => {
             rowwise::rotary(lanes, &x, (call.operand)(1).elements(), frequencies, [scale.get(); 2], out);
         }
-        Op::Attention { .. } | Op::WindowAttention { .. } => attention::run(lanes, call, out, scratch)?,
+        Op::Attention { .. } | Op::WindowAttention { .. } => attention::run(lanes, call, None, out, scratch)?,
         Op::Conv { ref window, .. } => spatial::conv(lanes, call, window, out, &mut scratch.windows),
         Op::Pool { pooling, ref window, .. } => spatial::pool(lanes, call, pooling, window, out, &mut scratch.windows)?,
         Op::BatchNorm { epsilon, .. } => spatial::batch_norm(lanes, call, epsilon.get(), out),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardwright_comm::{Pricer, Router, format_seconds};
 use shardwright_ir::{Error, Graph, Layout, NodePlan, Output, Phase, Plan, Route, TensorType, ValueId};
-use shardwright_passes::node_seconds;
+use shardwright_passes::node_cost;
 
 use super::World;
 use crate::panics::lock;
@@ -113,7 +113,7 @@ impl World {
                 routes: routers.iter().map(|router| router.route(0, index + 1)).collect::<Option<_>>()?,
                 result: strategy.result().clone(),
                 redistribution_seconds: routers.iter().map(|router| router.cost(0, index + 1)).sum(),
-                compute_seconds: node_seconds(&pricer, graph, value, strategy.operands(), strategy.result()),
+                compute_seconds: node_cost(&pricer, graph, value, strategy.operands(), strategy.result()).seconds,
             })
         });
         let mut priced: Vec<StrategyCost> = priced.collect();

@@ -58,7 +58,8 @@ impl Card {
                 bytes += literal.tensor().bytes().len().next_multiple_of(ALIGNMENT);
             }
         }
-        let (memory, streams) = (gpu.allocate(bytes)?, [Stream::new(gpu)?, Stream::new(gpu)?].map(Arc::new));
+        let memory = gpu.allocate(bytes)?;
+        let streams = [Stream::new(gpu)?, Stream::new(gpu)?, Stream::new(gpu)?].map(Arc::new);
         let at = |offset: usize| memory.address() + offset as Address;
         let addresses: BTreeMap<usize, Address> = literals.iter().map(|literal| (literal.0, at(literal.1))).collect();
         let tasks = Tasks::new(program, rank, at(Self::BUFFERS), addresses)?;
@@ -158,9 +159,9 @@ impl Card {
         Ok(received)
     }
 
-    /// Waits until both streams are idle, or it is time to give up. Returns whether they are.
+    /// Waits until all streams are idle, or it is time to give up. Returns whether they are.
     fn drain(&self, gives_up: impl Fn() -> bool) -> Result<bool, Error> {
-        let is_idle = || Ok(self.streams[0].is_idle()? & self.streams[1].is_idle()?);
+        let is_idle = || self.streams.iter().try_fold(true, |all, stream| Ok(all & stream.is_idle()?));
         self.patience.until(|| is_idle() != Ok(false) || gives_up());
         is_idle()
     }

@@ -15,7 +15,7 @@ use crate::error::Halt;
 use crate::panics::lock;
 use crate::threads::Board;
 
-/// The room of both streams for terms that come from another GPU. Longer ones come in rounds.
+/// The room of the two streams that reduce, for terms that come from another GPU. Longer ones come in rounds.
 pub(super) const LANDING_BYTES: usize = 16 << 20;
 
 /// What one rank shows the others.
@@ -101,7 +101,7 @@ impl Peers for Copies {
         for (index, Trade { remote, receive, .. }) in trades.iter().enumerate() {
             let source = |(&peer, part): (&usize, &Range<usize>)| {
                 let theirs = lock(&posts[peer].parts)[index][remote.position].clone();
-                if theirs.end - theirs.start == part.len() as Address {
+                if part.is_empty() || theirs.end - theirs.start == part.len() as Address {
                     return Ok((posts[peer].gpu, theirs.start));
                 }
                 Err(Error::new(format!("rank {peer} did not send the {} bytes expected", part.len())))

@@ -1,6 +1,6 @@
 //! Ranks on NVIDIA GPUs.
 //!
-//! A rank has one allocation, laid out as the program says, and two streams. Its thread only puts work on those, and
+//! A rank has one allocation, laid out as the program says, and three streams. Its thread only puts work on those, and
 //! waits once, at the end of a run. With a GPU for each rank, collectives go through [NCCL](nccl). Ranks that share
 //! GPUs, which NCCL refuses, [copy](copies) from each other.
 
@@ -37,8 +37,8 @@ use crate::{Error, load};
 /// About a layer, so that a GPU that is slow can be told from one that is stuck.
 const PROGRESS_EVERY: usize = 32;
 
-/// The two streams of a rank: the main one, and that of background work.
-type Lanes<T> = [T; 2];
+/// The streams of a rank, by their lane.
+type Lanes<T> = [T; shardwright_passes::Lane::COUNT];
 
 /// One rank's side of a collective, at this run's sizes.
 struct Trade {

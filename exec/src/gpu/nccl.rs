@@ -38,7 +38,7 @@ impl<'a> Groups<'a> {
         for (index, one) in program.instructions().iter().enumerate() {
             let Some(hop) = one.collective().and(program.hop(one)) else { continue };
             if hop.axes.iter().any(|axis| axis.size() > 1) {
-                let key = (usize::from(one.background), hop.axes);
+                let key = (one.lane() as usize, hop.axes);
                 let place = all.iter().position(|other| *other == key).unwrap_or(all.len());
                 all.extend((place == all.len()).then_some(key));
                 of.insert(index, place);
@@ -107,14 +107,11 @@ impl Nccl {
         let instructions = groups.program.instructions();
         let collectives =
             groups.of.iter().map(|(&index, &group)| (index, (super::tasks::describe(&instructions[index]), group)));
-        let [main, second] =
-            [0, 1].map(|lane| 2 * groups.of.values().filter(|&&group| groups.all[group].0 == lane).count());
-        let watched = Watched::new(
-            (rank, gpu),
-            communicators,
-            collectives.collect(),
-            [main, second, instructions.len() / PROGRESS_EVERY + 1],
-        )?;
+        let marks = |lane: usize| match lane {
+            PROGRESS => instructions.len() / PROGRESS_EVERY + 1,
+            _ => 2 * groups.of.values().filter(|&&group| groups.all[group].0 == lane).count(),
+        };
+        let watched = Watched::new((rank, gpu), communicators, collectives.collect(), std::array::from_fn(marks))?;
         let threads = status.job.is_none().then(|| (board.clone(), (0..board.ranks()).collect()));
         Ok(Self { rank, of: groups.of.clone(), watch: Watch::start(watched, status)?, threads })
     }

@@ -1,6 +1,6 @@
-//! The order in which a rank puts a program on its two streams.
+//! The order in which a rank puts a program on its streams.
 //!
-//! Neighbouring background instructions are a batch, which starts once the main stream has come that far. Within a
+//! Neighbouring instructions of one background stream are a batch, which starts once the main stream has come that far. Within a
 //! batch, collectives of one kind over the same axes become one grouped call, as the cost model assumes: what each needs
 //! moves before the call, and what needs one moves after it.
 //!
@@ -20,7 +20,7 @@ pub(super) enum Item {
     Pack(usize),
     Unpack(usize),
     Exchange(Vec<usize>),
-    /// A batch begins: the second stream waits for the main one.
+    /// A batch begins: its stream waits for the main one.
     Fork,
     /// The batch with this number ends.
     End(usize),
@@ -49,7 +49,7 @@ pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
     // For each buffer, the latest batch that has touched it.
     let mut latest = vec![None; program.buffers().len()];
     let instructions: Vec<(usize, &Instruction)> = program.instructions().iter().enumerate().collect();
-    for run in instructions.chunk_by(|a, b| a.1.background && b.1.background) {
+    for run in instructions.chunk_by(|a, b| a.1.background && a.1.lane() == b.1.lane()) {
         match *run {
             [(_, wait @ Instruction { action: Action::Wait, .. })] => {
                 let batch = wait.inputs.iter().filter_map(|&buffer| latest[buffer]).max();
@@ -60,7 +60,8 @@ pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
                 order.close();
             }
             _ => {
-                order.entries.push(Entry { item: Item::Fork, lane: 1, when: When::Always });
+                let lane = run[0].1.lane() as usize;
+                order.entries.push(Entry { item: Item::Fork, lane, when: When::Always });
                 for &(index, one) in run {
                     // The workspace and cuBLAS belong to the main stream.
                     let light = matches!(one.action, Action::Convert { .. } | Action::Sum | Action::Accumulate { .. });
@@ -71,7 +72,7 @@ pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
                     order.add(index, one);
                 }
                 order.close();
-                order.entries.push(Entry { item: Item::End(batches), lane: 1, when: When::Always });
+                order.entries.push(Entry { item: Item::End(batches), lane, when: When::Always });
                 batches += 1;
             }
         }
@@ -104,7 +105,7 @@ impl Order<'_> {
         let touched: Vec<Range<usize>> = buffers(one).map(bytes).collect();
         let meets = |theirs: &Range<usize>| touched.iter().any(|own| own.start < theirs.end && theirs.start < own.end);
         let depends = self.open.as_ref().is_some_and(|call| call.touched.iter().any(meets));
-        let entry = |item| Entry { item, lane: usize::from(one.background), when: one.when };
+        let entry = |item| Entry { item, lane: one.lane() as usize, when: one.when };
         if one.collective().is_none() {
             match self.open.as_mut().filter(|_| depends) {
                 Some(call) => {
@@ -133,8 +134,8 @@ impl Order<'_> {
 
     fn close(&mut self) {
         let Some(Call { members, after, .. }) = self.open.take() else { return };
-        let Instruction { background, when, .. } = self.program.instructions()[members[0]];
-        self.entries.push(Entry { item: Item::Exchange(members), lane: usize::from(background), when });
+        let first = &self.program.instructions()[members[0]];
+        self.entries.push(Entry { item: Item::Exchange(members), lane: first.lane() as usize, when: first.when });
         self.entries.extend(after);
     }
 }

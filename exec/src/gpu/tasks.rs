@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shardwright_cuda::kernels::{Address, Launch, Operand, Script};
-use shardwright_ir::{Error, Move, Op, Shape};
+use shardwright_ir::{Error, Op, Shape};
 use shardwright_passes::{Action, Instruction, Program, When};
 
 use super::Trade;
@@ -48,7 +48,7 @@ pub(super) struct Tasks {
 /// An instruction in words, for an error.
 pub(super) fn describe(instruction: &Instruction) -> String {
     match (&instruction.action, instruction.collective()) {
-        (Action::Compute(op), _) => format!("{} ({op})", instruction.value),
+        (Action::Compute(op) | Action::AttendBlock { op, .. }, _) => format!("{} ({op})", instruction.value),
         (Action::Backward { op, .. }, _) => format!("the gradient of {} ({op})", instruction.value),
         (_, Some(kind)) => format!("the {kind} of {}", instruction.value),
         _ => instruction.value.to_string(),
@@ -64,13 +64,7 @@ impl Tasks {
     ) -> Result<Self, Error> {
         let (mesh, instructions) = (program.mesh(), program.instructions());
         let input = |index: usize| &program.buffers()[instructions[index].inputs[0]];
-        let remote = |index: usize| match &instructions[index].action {
-            Action::Convert { step, pack, unpack, .. } if let Move::Collective(kind) = step.kind => {
-                let change = (&input(index).ty, &input(index).layout, step);
-                Remote::new(kind, change, [pack.is_some(), unpack.is_some()], mesh, rank)
-            }
-            _ => unreachable!("the order exchanges only collectives"),
-        };
+        let remote = |index: usize| Remote::of(program, &instructions[index], rank);
         let local = |index: usize| match &instructions[index].action {
             Action::Convert { step, .. } => {
                 Origin::Local(index, Local::new(&input(index).ty, &input(index).layout, step, mesh, rank))
@@ -109,7 +103,7 @@ impl Tasks {
                 address: address(buffer),
                 dtype: slot.dtype,
                 shape: slot.shape.clone(),
-                start: dims.clone().map(|dim| slot.extent.start(dim)).collect(),
+                held: dims.clone().map(|dim| slot.extent.indices(dim)).collect(),
                 whole: dims.clone().map(|dim| slot.extent.whole(dim, sizes)).collect(),
                 leading: dims.clone().next().map(|dim| slot.extent.size(dim)),
             }

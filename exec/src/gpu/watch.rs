@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use shardwright_cuda::nccl::Communicator;
 use shardwright_cuda::{Event, Gpu, Stream};
 use shardwright_ir::Error;
+use shardwright_passes::Lane;
 
 use super::status::{SharedStatus, TIMEOUT};
 use crate::job::named;
@@ -25,8 +26,9 @@ pub(super) const TICK: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(3);
 /// How long a rank that is dropped waits for its communicators to close.
 const CLOSING: Duration = Duration::from_secs(5);
-/// The marks of the main stream's progress, after those of the two streams' collectives.
-pub(super) const PROGRESS: usize = 2;
+/// The marks of the main stream's progress, after those of each stream's collectives.
+pub(super) const PROGRESS: usize = Lane::COUNT;
+const KINDS_OF_MARKS: usize = PROGRESS + 1;
 
 /// One stream's marks: before its first collective, after it, before the second, and so on.
 struct Marks {
@@ -42,7 +44,7 @@ pub(super) struct Watched {
     pub(super) communicators: Vec<(Communicator, Vec<usize>)>,
     /// The name and the communicator of each, by its instruction.
     collectives: BTreeMap<usize, (String, usize)>,
-    marks: [Marks; 3],
+    marks: Vec<Marks>,
     /// Counts the starts and the ends of runs, and so is odd during one.
     turns: AtomicU64,
 }
@@ -53,13 +55,14 @@ impl Watched {
         (rank, gpu): (usize, &'static Gpu),
         communicators: Vec<(Communicator, Vec<usize>)>,
         collectives: BTreeMap<usize, (String, usize)>,
-        counts: [usize; 3],
+        counts: [usize; KINDS_OF_MARKS],
     ) -> Result<Self, Error> {
-        let [main, second, progress] = counts.map(|count| {
+        let marks = counts.map(|count| {
             let events = (0..count).map(|_| Ok((Event::new(gpu)?, AtomicUsize::new(0))));
             Ok::<_, Error>(Marks { events: events.collect::<Result<_, Error>>()?, recorded: AtomicUsize::new(0) })
         });
-        Ok(Self { rank, gpu, communicators, collectives, marks: [main?, second?, progress?], turns: AtomicU64::new(0) })
+        let marks = marks.into_iter().collect::<Result<_, _>>()?;
+        Ok(Self { rank, gpu, communicators, collectives, marks, turns: AtomicU64::new(0) })
     }
 
     pub(super) fn set_running(&self, is_running: bool) {
@@ -78,13 +81,13 @@ impl Watched {
 
     /// Returns the failure of this rank, or nothing once another has failed or the rank is dropped.
     fn watch(&self, status: &SharedStatus) -> Result<(), Error> {
-        let (limit, mut turn, mut reached, mut still) = (status.limit, 0, [0; 3], Duration::ZERO);
+        let (limit, mut turn, mut reached, mut still) = (status.limit, 0, [0; KINDS_OF_MARKS], Duration::ZERO);
         while status.goes_on() {
             let begun = Instant::now();
             thread::park_timeout(TICK);
             let before = (turn, reached);
             turn = self.turns.load(Acquire);
-            reached = if turn == before.0 { reached } else { [0; 3] };
+            reached = if turn == before.0 { reached } else { [0; KINDS_OF_MARKS] };
             // Most runs are over by the next look, and are never disturbed.
             if turn != before.0 || turn % 2 == 0 {
                 still = Duration::ZERO;
@@ -98,7 +101,7 @@ impl Watched {
             self.communicators.iter().try_for_each(|communicator| communicator.0.check())?;
             // The clock skips the time in which this process did not run, so a whole job can be suspended.
             still = if reached == before.1 { still + begun.elapsed().min(4 * TICK) } else { Duration::ZERO };
-            let inside = (0..2).find(|&lane| reached[lane] % 2 == 1);
+            let inside = (0..Lane::COUNT).find(|&lane| reached[lane] % 2 == 1);
             if still >= limit.saturating_add(if inside.is_some() { GRACE } else { Duration::ZERO }) {
                 return Err(self.timed_out(inside.map(|lane| &self.marks[lane].events[reached[lane] - 1].1), limit));
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use memmap2::MmapMut;
-use shardwright_cpu::{Backward, Call, Cpu, Draw, MAX_GRADIENTS, Scratch, Update, floats};
+use shardwright_cpu::{Backward, Call, Cpu, Draw, MAX_GRADIENTS, RingHop, Scratch, Update, floats};
 use shardwright_ir::{Error, Move, Op, Optimizer, TensorType, ValueId};
 use shardwright_passes::{Action, Instruction, Program, When};
 
@@ -16,6 +16,7 @@ use crate::load::Slice;
 
 enum Work {
     Compute(Op),
+    AttendBlock(Op),
     Local(Local),
     Remote {
         remote: Remote,
@@ -59,12 +60,9 @@ impl Task {
         let (input, mesh) = (|| &program.buffers()[instruction.inputs[0]], program.mesh());
         let work = match instruction.action {
             Action::Compute(ref op) => Work::Compute(op.clone()),
+            Action::AttendBlock { ref op, .. } => Work::AttendBlock(op.clone()),
             Action::Convert { ref step, pack, unpack, .. } => match step.kind {
-                Move::Collective(kind) => {
-                    let staged = [pack.is_some(), unpack.is_some()];
-                    let remote = Remote::new(kind, (&input().ty, &input().layout, step), staged, mesh, rank);
-                    Work::Remote { remote, pack, unpack }
-                }
+                Move::Collective(_) => Work::Remote { remote: Remote::of(program, instruction, rank), pack, unpack },
                 _ => Work::Local(Local::new(&input().ty, &input().layout, step, mesh, rank)),
             },
             Action::Seed => Work::Seed,
@@ -164,6 +162,16 @@ impl Device for Host {
                     let result = slots[outputs[0]].view(&[], sizes);
                     let call = Call { op, operands: inputs.len(), operand: &operand, result, draw };
                     cpu.run(&call, out, scratch).map_err(|error| error.within(format!("{value} ({op})")))?;
+                }
+                Work::AttendBlock(ref op) => {
+                    let (rest, [out, log_sum_exp]) = Rest::around(memory, [output(0), output(1)]);
+                    let operand = |index: usize| slots[inputs[index]].view(rest.get(bytes(inputs[index])), sizes);
+                    let call =
+                        Call { op, operands: 3, operand: &operand, result: slots[outputs[0]].view(&[], sizes), draw };
+                    let before = (inputs.len() > 3).then(|| [3, 4].map(operand));
+                    let hop = RingHop { before, log_sum_exp: floats(log_sum_exp) };
+                    cpu.attend_block(&call, hop, out, scratch)
+                        .map_err(|error| error.within(format!("{value} ({op})")))?;
                 }
                 Work::Local(ref local) => {
                     let (rest, [out]) = Rest::around(memory, [output(0)]);

@@ -71,7 +71,7 @@ impl Frame {
     /// At the bounds of the run-time sizes.
     pub(crate) fn new(program: &Program, rank: usize) -> Self {
         let slot = |buffer: &Buffer| {
-            let extent = Extent::new(&buffer.ty, &buffer.layout.shard(&buffer.ty, program.mesh(), rank));
+            let extent = Extent::new(&buffer.ty, &buffer.shard(program.mesh(), rank));
             let mut slot =
                 Slot { offset: buffer.offset, dtype: buffer.ty.dtype(), extent, shape: Shape::new(), length: 0 };
             slot.resize(&[]);

@@ -13,6 +13,7 @@ pub(super) enum Flaw {
     NoSuchDim(usize),
     AxisTwice,
     NoSuchFactor(Split),
+    NoZigzag(usize),
 }
 
 impl Flaw {
@@ -24,6 +25,8 @@ impl Flaw {
                 Error::new(format!("cannot view dim {dim} of {ty} as {outer} x _ x {unit} to split its middle"))
                     .with_help("the factors must divide the dim, and whatever its earlier splits leave of it")
             }
+            Self::NoZigzag(dim) => Error::new(format!("cannot split dim {dim} of {ty} in zigzag"))
+                .with_help("one whole axis can do that, to a dim with a run-time size, such as the tokens"),
         }
     }
 }
@@ -50,6 +53,11 @@ pub(super) fn splits(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -
 
 fn one_dim(ty: &TensorType, given: &[Split], out: &mut SmallVec<[Split; 2]>) -> Result<(), Flaw> {
     let size = ty.sizes()[given[0].dim];
+    let mut zigzags = given.iter().filter(|split| split.is_zigzag);
+    let may_zigzag = |split: &Split| size.symbol().is_some() && split.axis.is_whole() && split.unit == 1;
+    if !zigzags.next().is_none_or(may_zigzag) || zigzags.next().is_some() {
+        return Err(Flaw::NoZigzag(given[0].dim));
+    }
     let (mut given_outer, mut outer) = (1, 1);
     // The distinct non-zero lengths that ranks hold of the factor being cut, largest first.
     let mut lengths: SmallVec<[usize; 4]> = smallvec![size.bound()];
@@ -83,13 +91,15 @@ fn one_dim(ty: &TensorType, given: &[Split], out: &mut SmallVec<[Split; 2]>) -> 
             lengths.iter().fold(0, |unit, &length| gcd(gcd(unit, length), split.chunk(length)))
         };
         let even = lengths.iter().all(|&length| split.chunk(length) * split.axis.size() == length);
+        // A chunk of one element has no back half.
+        let is_zigzag = split.is_zigzag && lengths.first().is_some_and(|&length| split.chunk(length) > 1);
         match out.last_mut() {
             Some(major)
                 if even && last_was_even && major.axis.is_major() && major.axis.index() == split.axis.index() =>
             {
                 major.axis = major.axis.whole();
             }
-            _ => out.push(Split { outer, unit, ..split }),
+            _ => out.push(Split { outer, unit, is_zigzag, ..split }),
         }
         last_was_even = even;
         lengths = lengths.iter().flat_map(|&length| [split.chunk(length), length % split.chunk(length)]).collect();

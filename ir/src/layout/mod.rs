@@ -4,6 +4,9 @@
 //! axis. Splits with the same `outer` nest, each cutting the range that the one before left. Splits with a larger
 //! `outer` sit on an inner factor, and cut within every block that the outer ones left.
 //!
+//! A *zigzag* split gives each position as many elements as a plain one, half of them from the front of the range and half
+//! from its back. Under a causal mask, every position then has the same work.
+//!
 //! Invariant: a [`Layout`] is in canonical form, so that two ways to write the same shards compare equal. (Spellings
 //! that differ only in how they leave ranks empty may still differ.)
 
@@ -13,7 +16,7 @@ mod text;
 
 use smallvec::SmallVec;
 
-pub use self::shard::Shard;
+pub use self::shard::{HeldIndices, Shard};
 use crate::error::ensure;
 use crate::{Axis, Error, Shape, TensorType};
 
@@ -44,6 +47,9 @@ pub struct Split {
     pub unit: usize,
     /// The axis whose positions get the chunks.
     pub axis: Axis,
+    /// Whether the first position gets the range's two ends, the second what lies next to those, and so on.
+    #[doc(hidden)]
+    pub is_zigzag: bool,
 }
 
 impl Split {
@@ -54,7 +60,13 @@ impl Split {
 
     /// Cuts the middle of a dim that is viewed as `[outer, _, unit]`.
     pub fn on_factor(dim: usize, axis: Axis, outer: usize, unit: usize) -> Self {
-        Self { dim, outer, unit, axis }
+        Self { dim, outer, unit, axis, is_zigzag: false }
+    }
+
+    /// Cuts a dim with a run-time size in zigzag.
+    #[doc(hidden)]
+    pub fn zigzag(dim: usize, axis: Axis) -> Self {
+        Self { is_zigzag: true, ..Self::new(dim, axis) }
     }
 
     /// The length of a full chunk when the range to cut has this length.
@@ -131,6 +143,26 @@ impl Layout {
     #[must_use]
     pub fn resolved(&self) -> Self {
         Self { splits: self.splits.clone(), ..Self::default() }
+    }
+
+    /// This layout with a plain split in place of each zigzag one. Its shards have the same shapes.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn straightened(&self) -> Self {
+        Self { splits: self.splits.iter().map(|&split| Split { is_zigzag: false, ..split }).collect(), ..self.clone() }
+    }
+
+    /// Whether any split is a zigzag one.
+    #[doc(hidden)]
+    pub fn has_zigzag(&self) -> bool {
+        self.splits.iter().any(|split| split.is_zigzag)
+    }
+
+    /// The splits of one dim, major first.
+    #[doc(hidden)]
+    pub fn splits_of(&self, dim: usize) -> &[Split] {
+        let start = self.splits.partition_point(|split| split.dim < dim);
+        &self.splits[start..self.splits.partition_point(|split| split.dim <= dim)]
     }
 
     /// The splits, by dim and then major first.

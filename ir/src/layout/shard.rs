@@ -13,6 +13,37 @@ pub struct Shard {
     dims: Vec<Vec<Range<usize>>>,
 }
 
+/// The indices that a shard holds of a dim, where those are one range or two.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct HeldIndices {
+    pub start: usize,
+    /// The length of the first range, and how many indices lie between that and the second.
+    pub first_length: usize,
+    pub gap: usize,
+}
+
+impl HeldIndices {
+    pub fn new(ranges: &[Range<usize>]) -> Self {
+        let Some(first) = ranges.first() else { return Self::default() };
+        let gap = ranges.get(1).map_or(0, |second| second.start - first.end);
+        Self { start: first.start, first_length: first.len(), gap }
+    }
+
+    /// The index in the whole tensor of a local one.
+    #[inline]
+    pub fn global(self, local: usize) -> usize {
+        self.start + local + if local < self.first_length { 0 } else { self.gap }
+    }
+
+    /// How many of the indices held lie below one of the whole tensor, if the last range had no end.
+    #[inline]
+    pub fn count_below(self, global: usize) -> usize {
+        let past_start = global.saturating_sub(self.start);
+        past_start.min(self.first_length).max(past_start.saturating_sub(self.gap))
+    }
+}
+
 impl Shard {
     /// The indices held of a dim. Ranges are never empty and never touch.
     pub fn ranges(&self, dim: usize) -> &[Range<usize>] {
@@ -52,24 +83,61 @@ impl Shard {
 impl Layout {
     /// What a rank holds of a tensor of this type, at its bounds.
     pub fn shard(&self, ty: &TensorType, mesh: &Mesh, rank: usize) -> Shard {
-        let dim = |(dim, size): (usize, usize)| {
-            let mut held: Vec<Range<usize>> = (size > 0).then_some(0..size).into_iter().collect();
-            for (period, part) in levels(&self.splits, dim, size, |axis| mesh.coordinate(rank, axis)) {
-                let blocks = std::mem::take(&mut held).into_iter().flat_map(|range| range.step_by(period));
-                for block in blocks.filter(|_| !part.is_empty()) {
-                    match held.last_mut() {
-                        Some(last) if last.end == block + part.start => last.end = block + part.end,
-                        _ => held.push(block + part.start..block + part.end),
-                    }
-                }
-            }
-            held
-        };
+        let dim = |(dim, size): (usize, usize)| self.held_ranges(dim, size, |axis| mesh.coordinate(rank, axis));
         Shard { dims: ty.shape(&[]).into_iter().enumerate().map(dim).collect() }
+    }
+
+    /// The indices of a dim of this size that the rank with these coordinates holds.
+    pub(crate) fn held_ranges(&self, dim: usize, size: usize, coordinate: impl Fn(Axis) -> usize) -> Vec<Range<usize>> {
+        let mut held: Vec<Range<usize>> = (size > 0).then_some(0..size).into_iter().collect();
+        let splits = self.splits_of(dim);
+        if splits.iter().any(|split| split.is_zigzag) {
+            return splits.iter().fold(held, |held, &split| cut(&held, split, coordinate(split.axis)));
+        }
+        for (period, part) in levels(splits, dim, size, coordinate) {
+            for block in std::mem::take(&mut held).into_iter().flat_map(|range| range.step_by(period)) {
+                append(&mut held, block + part.start..block + part.end);
+            }
+        }
+        held
     }
 }
 
-/// For each factor of a dim that is cut, major first: its period, and the range of every period that is held.
+/// The part of some ranges that one position gets, when they are cut as if they lay end to end.
+fn cut(ranges: &[Range<usize>], split: Split, position: usize) -> Vec<Range<usize>> {
+    let length: usize = ranges.iter().map(Range::len).sum();
+    let chunk = split.chunk(length);
+    let count = length.saturating_sub(chunk * position).min(chunk);
+    let parts = if split.is_zigzag && count > 0 {
+        let front_start = chunk.div_ceil(2) * position;
+        let back_end = length - chunk / 2 * position;
+        [front_start..front_start + count.div_ceil(2), back_end - count / 2..back_end]
+    } else {
+        [chunk * position..chunk * position + count, 0..0]
+    };
+    let mut held = Vec::new();
+    for part in parts {
+        let mut before = 0;
+        for range in ranges {
+            let within = |local: usize| range.start + local.saturating_sub(before).min(range.len());
+            append(&mut held, within(part.start)..within(part.end));
+            before += range.len();
+        }
+    }
+    held
+}
+
+/// Adds a later range, so that none is empty and no two touch.
+fn append(ranges: &mut Vec<Range<usize>>, range: Range<usize>) {
+    match ranges.last_mut() {
+        _ if range.is_empty() => {}
+        Some(last) if last.end == range.start => last.end = range.end,
+        _ => ranges.push(range),
+    }
+}
+
+/// For each factor of a dim that is cut, major first: its period, and the range of every period that is held. A zigzag split
+/// counts as a plain one, which has the same length.
 pub(super) fn levels(
     splits: &[Split],
     dim: usize,

@@ -7,11 +7,14 @@ use super::{Layout, Placement, Reduction, Split};
 use crate::error::ensure;
 use crate::{Axis, Error, Mesh, TensorType, joined};
 
+const ZIGZAG: &str = "zigzag";
+
 impl Layout {
     /// Reads a layout in either form.
     ///
     /// - An entry a dim, as in JAX: `(dp, None, tp)`, or `((tp, dp), None)` with the major axis first. `tp@3x192` cuts
-    ///   the 3 of a dim viewed as 3 x 192, and `tp@3x9x64` the 9. A pending reduction follows: `(dp, None) sum(tp)`.
+    ///   the 3 of a dim viewed as 3 x 192, and `tp@3x9x64` the 9. `cp@zigzag` gives each position a piece from each
+    ///   end of a dim with a run-time size. A pending reduction follows: `(dp, None) sum(tp)`.
     /// - An entry an axis, as in DTensor: `S0, P` or `[Shard(0), Partial()]`.
     pub fn parse(text: &str, ty: &TensorType, mesh: &Mesh) -> Result<Self, Error> {
         let compact: String = text.chars().filter(|c| !c.is_whitespace() && !"'\"".contains(*c)).collect();
@@ -61,6 +64,7 @@ impl Layout {
             let name = mesh.name(split.axis);
             let count = ty.sizes()[split.dim].bound() / split.outer / split.unit;
             match (split.outer, split.unit) {
+                (1, 1) if split.is_zigzag => format!("{name}@{ZIGZAG}"),
                 (1, 1) => name,
                 (1, unit) => format!("{name}@{count}x{unit}"),
                 (outer, unit) => format!("{name}@{outer}x{count}x{unit}"),
@@ -126,6 +130,9 @@ fn axis(text: &str, mesh: &Mesh) -> Result<Axis, Error> {
 
 fn one_split(text: &str, dim: usize, ty: &TensorType, mesh: &Mesh) -> Result<Split, Error> {
     let Some((name, view)) = text.split_once('@') else { return Ok(Split::new(dim, axis(text, mesh)?)) };
+    if view == ZIGZAG {
+        return Ok(Split::zigzag(dim, axis(name, mesh)?));
+    }
     let size = ty.sizes()[dim].bound();
     let factors: Option<Vec<usize>> = view.split('x').map(|factor| factor.parse().ok()).collect();
     let exact = |factors: &Vec<usize>| factors.iter().try_fold(1usize, |all, &one| all.checked_mul(one)) == Some(size);

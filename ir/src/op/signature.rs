@@ -5,7 +5,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Binary, Foreign, Op, Unary};
+use super::{Binary, Foreign, Op, RingFactors, Unary};
 use crate::ty::factors_between;
 use crate::{Reduction, Shape, Size, TensorType, gcd};
 
@@ -31,6 +31,9 @@ pub struct Factor {
     pub role: Role,
     /// The kernel uses the index itself, found from the shard's offset, so a rank's part must be one range.
     pub positional: bool,
+    /// A positional kernel can also follow the two ranges of a zigzag split.
+    #[doc(hidden)]
+    pub follows_zigzag: bool,
 }
 
 /// The factors of one dim, major first. A dim that is broadcast has none.
@@ -44,6 +47,7 @@ pub struct Signature {
     tensors: Vec<Vec<DimFactors>>,
     linear: Vec<Vec<usize>>,
     addend: Option<usize>,
+    ring: Option<RingFactors>,
 }
 
 impl Signature {
@@ -66,6 +70,12 @@ impl Signature {
     /// its own copy.
     pub fn addend(&self) -> Option<usize> {
         self.addend
+    }
+
+    /// The factors that make a ring, if the op can run as one.
+    #[doc(hidden)]
+    pub fn ring(&self) -> Option<RingFactors> {
+        self.ring
     }
 
     /// Each place where a factor appears, as (tensor, dim, product of the factors before it, and of those after it).
@@ -101,7 +111,7 @@ impl Signature {
     }
 
     fn factor(&mut self, size: Size, role: Role) -> usize {
-        self.factors.push(Factor { size, role, positional: false });
+        self.factors.push(Factor { size, role, positional: false, follows_zigzag: false });
         self.factors.len() - 1
     }
 
@@ -274,7 +284,11 @@ impl Op {
             }
             Self::Dropout { .. } => {
                 let x = s.fresh(result.sizes(), free);
-                s.factors.iter_mut().for_each(|factor| factor.positional = true);
+                for (dim, factor) in s.factors.iter_mut().enumerate() {
+                    factor.positional = true;
+                    // Dim 0 counts on through the micro-batches of a step.
+                    factor.follows_zigzag = dim > 0;
+                }
                 vec![x.clone(), x]
             }
             Self::LogitMax | Self::LogitSum | Self::CrossEntropy => {
@@ -290,6 +304,11 @@ impl Op {
                 let &[_, tokens, heads, _] = result.sizes() else { unreachable!("the type rule requires four dims") };
                 let token = s.factor(tokens, Role::Free);
                 s.factors[token].positional = true;
+                if let (&Self::Attention { causal, window, .. }, [_, _, _]) = (self, operands) {
+                    s.factors[token].follows_zigzag = true;
+                    let favours_zigzag = causal && window.is_none_or(|window| window > tokens.bound() / 2);
+                    s.ring = Some(RingFactors { queries: token, keys: key[1][0], favours_zigzag });
+                }
                 // A mask is drawn by global index, so a rank's sequences and heads must then each be one range.
                 let drops = matches!(self, Self::Attention { dropout, .. } if dropout.get() > 0.0);
                 [key[0][0], key[2][0]].into_iter().for_each(|factor| s.factors[factor].positional = drops);

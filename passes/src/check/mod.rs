@@ -5,6 +5,7 @@
 
 mod gradient;
 mod op;
+mod ring;
 mod step;
 
 use hashbrown::HashSet;
@@ -79,7 +80,10 @@ impl<'a> Checker<'a> {
         let copied = node.op().updates_in_place() && !plan.operands[0].steps.is_empty();
         require(!copied, || "it would update a converted copy, not the state itself".to_owned())?;
         let layouts: Vec<&Layout> = plan.operands.iter().map(Route::to).chain([&plan.result.from]).collect();
-        op::check(&self.graph.signature(value), &types, &layouts, self.mesh, &self.sample)
+        let signature = self.graph.signature(value);
+        let after_a_lap = ring::after_a_lap(&signature, &types, &layouts)?;
+        let layouts = after_a_lap.as_ref().map_or(layouts, |layouts| layouts.iter().collect());
+        op::check(&signature, &types, &layouts, self.mesh, &self.sample)
     }
 
     /// A route must start from the layout that its value is held in.

@@ -87,7 +87,10 @@ fn factors_agree(
         require(held.all(|other| other == first), || "its tensors hold different parts of one index".to_owned())?;
         let count: usize = first.iter().map(Range::len).sum();
         require(factor.role != Role::Whole || count == size, || "an index that must be whole is split".to_owned())?;
-        require(!factor.positional || first.len() <= 1, || "a position is split into several ranges".to_owned())?;
+        let most_ranges = if factor.follows_zigzag { 2 } else { 1 };
+        require(!factor.positional || first.len() <= most_ranges, || {
+            "a position is split into several ranges".to_owned()
+        })?;
         counts.push(count);
     }
     for (tensor, shard) in shards.iter().enumerate() {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use shardwright_ir::{Axis, Collective, DType, Layout, Mesh, Move, Op, Reduction, Step, TensorType, ValueId};
+use shardwright_ir::{Axis, Collective, DType, Graph, Layout, Mesh, Move, Op, Reduction, Step, TensorType, ValueId};
 use smallvec::SmallVec;
 
 use super::Flow;
 use crate::lower::Lowering;
+use crate::ring_attention::OperandGradient;
 use crate::{Action, Program};
 
 /// The layout in which an op's backward leaves an operand's gradient. `layouts` are the operands' and the result's.
@@ -37,8 +38,9 @@ fn terms(layouts: &[&Layout], operand: usize, mesh: &Mesh) -> impl Iterator<Item
 impl Program {
     /// Emits an op's backward, and returns each wanted operand's position with the buffer of its gradient.
     ///
-    /// `layouts` and `tensors` are the operands' and the result's; only the saved tensors are read. A weight's gradient
-    /// is always a buffer of its own, while an activation's may be a view of `incoming`.
+    /// `layouts` and `tensors` are the operands' and the result's, and a ring's tensors end with its log-sum-exp. Only the
+    /// saved tensors are read. A weight's gradient is always a buffer of its own, while an activation's may be a view of
+    /// `incoming`.
     pub(super) fn backward(
         &mut self,
         flow: &Flow<'_>,
@@ -48,7 +50,7 @@ impl Program {
         incoming: usize,
     ) -> SmallVec<[(usize, usize); 3]> {
         let (graph, node) = (flow.graph(), flow.graph().node(value));
-        let (op, types) = (node.op(), graph.types(value));
+        let types = graph.types(value);
         let is_weight = |operand: usize| *graph.node(node.operands()[operand]).op() == Op::Parameter;
         let unchanged = |&operand: &usize| flow.passes_on(value, operand);
         let (passed, computed): (SmallVec<[usize; 3]>, SmallVec<[usize; 3]>) = flow.wanted(value).partition(unchanged);
@@ -63,34 +65,8 @@ impl Program {
             gradients.push((operand, gradient));
         }
         if !computed.is_empty() {
-            let all: Arc<[TensorType]> = types.iter().copied().cloned().collect();
-            let incoming = self.widened(value, incoming);
-            for wanted in computed.chunks(if op.has_joint_backward() { computed.len() } else { 1 }) {
-                let saved = op.saved(wanted[0], node.operands().len());
-                let mut inputs: SmallVec<[usize; 6]> = [incoming].into_iter().collect();
-                for &tensor in &saved {
-                    let is_narrow = op.streams_in_backward(tensor);
-                    inputs.push(if is_narrow { tensors[tensor] } else { self.widened(value, tensors[tensor]) });
-                }
-                let output = |&operand: &usize| {
-                    let ty = types[operand].with_dtype(if self.for_cpu { DType::F32 } else { types[operand].dtype() });
-                    self.buffer(&ty, &gradient_layout(layouts, operand, &self.mesh), None)
-                };
-                let outputs: SmallVec<[usize; 3]> = wanted.iter().map(output).collect();
-                let action = Action::Backward {
-                    op: op.clone(),
-                    types: all.clone(),
-                    saved,
-                    wanted: wanted.into(),
-                    padding_row: node.padding_row(),
-                };
-                self.push(value, action, &inputs, &outputs);
-                for (&operand, output) in wanted.iter().zip(outputs) {
-                    let dtype = types[operand].dtype();
-                    let same = self.buffers[output].ty.dtype() == dtype;
-                    gradients.push((operand, if same { output } else { self.cast(value, output, dtype) }));
-                }
-            }
+            let found = self.backward_kernels(graph, value, layouts, tensors, incoming, &computed);
+            gradients.extend(found.into_iter().map(|gradient| (gradient.operand, gradient.buffer)));
         }
         gradients.sort_unstable();
         for (operand, gradient) in &mut gradients {
@@ -105,9 +81,57 @@ impl Program {
         gradients
     }
 
-    fn widened(&mut self, value: ValueId, buffer: usize) -> usize {
-        let narrow = matches!(self.buffers[buffer].ty.dtype(), DType::Bf16 | DType::F16);
-        if self.for_cpu && narrow { self.cast(value, buffer, DType::F32) } else { buffer }
+    /// Emits the kernels that give the gradients of these operands.
+    fn backward_kernels(
+        &mut self,
+        graph: &Graph,
+        value: ValueId,
+        layouts: &[&Layout],
+        tensors: &[usize],
+        incoming: usize,
+        operands: &[usize],
+    ) -> SmallVec<[OperandGradient; 3]> {
+        let node = graph.node(value);
+        let op = node.op();
+        let types: Arc<[TensorType]> = graph.types(value).into_iter().cloned().collect();
+        let action = |wanted: &[usize], saved: SmallVec<[usize; 5]>, visible_pairs: Option<f64>| Action::Backward {
+            op: op.clone(),
+            types: Arc::clone(&types),
+            saved,
+            wanted: wanted.into(),
+            padding_row: node.padding_row(),
+            visible_pairs,
+        };
+        let gradient_buffer = |program: &mut Self, operand: usize| {
+            let ty = types[operand].with_dtype(if program.for_cpu { DType::F32 } else { types[operand].dtype() });
+            let buffer = program.buffer(&ty, &gradient_layout(layouts, operand, &program.mesh), None);
+            OperandGradient { operand, buffer }
+        };
+        if let Some(ring) = self.ring_of(op, &tensors[..node.operands().len()]) {
+            let saved = tensors.try_into().expect("a ring has three operands, a result and a log-sum-exp");
+            let gradients: Vec<_> = operands.iter().map(|&operand| gradient_buffer(self, operand)).collect();
+            let of_a_hop = |visible_pairs: f64| action(operands, (0..tensors.len()).collect(), Some(visible_pairs));
+            return self.ring_backward(value, &ring, incoming, saved, &gradients, of_a_hop);
+        }
+
+        let incoming = self.widened(value, incoming);
+        let mut gradients = SmallVec::new();
+        for wanted in operands.chunks(if op.has_joint_backward() { operands.len() } else { 1 }) {
+            let saved = op.saved(wanted[0], node.operands().len());
+            let mut inputs: SmallVec<[usize; 6]> = [incoming].into_iter().collect();
+            for &tensor in &saved {
+                let is_narrow = op.streams_in_backward(tensor);
+                inputs.push(if is_narrow { tensors[tensor] } else { self.widened(value, tensors[tensor]) });
+            }
+            let outputs: SmallVec<[usize; 3]> =
+                wanted.iter().map(|&operand| gradient_buffer(self, operand).buffer).collect();
+            self.push(value, action(wanted, saved, None), &inputs, &outputs);
+            for (&operand, output) in wanted.iter().zip(outputs) {
+                gradients
+                    .push(OperandGradient { operand, buffer: self.in_dtype(value, output, types[operand].dtype()) });
+            }
+        }
+        gradients
     }
 
     /// Adds one more user's gradient to those of a value so far, and returns the sum.
@@ -143,6 +167,7 @@ impl Lowering<'_> {
         };
         let incoming = self.program.convert(value, sum, &gradient.result.steps, None);
         let mut tensors = self.nodes[value.index()].tensors.clone();
+        tensors.extend(self.nodes[value.index()].log_sum_exp);
         for operand in (0..operands.len()).filter(|&operand| flow.converts_again(value, operand)) {
             let (saved, route) = (operands[operand], &plan.operands[operand]);
             let (own, produced) = (&stage.nodes[saved.index()], self.nodes[saved.index()].tensors.last().copied());

@@ -50,10 +50,7 @@ impl Pipeline<'_> {
                 let old = self.lowering.nodes[value.index()].clone();
                 if flow.reruns(value, mode) {
                     self.lowering.node(value);
-                    let new = &self.lowering.nodes[value.index()];
-                    fresh.extend(
-                        old.tensors.into_iter().chain(old.held).zip(new.tensors.iter().copied().chain(new.held)),
-                    );
+                    fresh.extend(old.buffers().zip(self.lowering.nodes[value.index()].buffers()));
                     continue;
                 }
                 let reads = graph.node(value).operands().iter().zip(&stage.nodes[value.index()].operands).enumerate();

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Flow;
 use super::weight::{Weight, finish};
-use crate::{Action, Buffer, FABRICS, Instruction, Program, Source, When, fabric_of, padded};
+use crate::{Action, Buffer, FABRICS, Instruction, OpCost, Program, Source, When, fabric_of, padded};
 
 /// What one way to keep a weight costs. Seconds are totals over the micro-batches of a step.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,8 +64,8 @@ impl<'a> StepPricer<'a> {
         if self.pricer.cluster().is_cpu() { 1.0 } else { self.flow.dilution(weight) }
     }
 
-    /// The seconds of an op's backward, with its operands and its result in these layouts.
-    pub fn backward(&mut self, value: ValueId, layouts: &[&Layout]) -> f64 {
+    /// An op's backward, with its operands and its result in these layouts.
+    pub fn backward(&mut self, value: ValueId, layouts: &[&Layout]) -> OpCost {
         let graph = self.flow.graph();
         let program = &mut self.scratch;
         let tensor = |(&tensor, layout): (&ValueId, &&Layout)| {
@@ -73,11 +73,21 @@ impl<'a> StepPricer<'a> {
             program.buffers[buffer].cold = graph.is_persistent(tensor);
             buffer
         };
-        let tensors: SmallVec<[usize; 5]> =
+        let mut tensors: SmallVec<[usize; 5]> =
             graph.node(value).operands().iter().chain([&value]).zip(layouts).map(tensor).collect();
         let incoming = program.buffer(graph.ty(value), &layouts[layouts.len() - 1].resolved(), None);
-        program.backward(self.flow, value, layouts, &tensors, incoming);
-        self.settle()
+        if graph.node(value).op().ring_axis(layouts.iter().copied()).is_none() {
+            program.backward(self.flow, value, layouts, &tensors, incoming);
+            return OpCost { seconds: self.settle(), ring: None };
+        }
+        let mut counted = [&tensors[..], &[incoming]].concat();
+        tensors.push(program.log_sum_exp_buffer(incoming));
+        let gradients = program.backward(self.flow, value, layouts, &tensors, incoming);
+        counted.extend(gradients.into_iter().map(|(_, buffer)| buffer));
+        let cost = program.ring_cost(self.pricer, &counted);
+        program.instructions.clear();
+        program.buffers.clear();
+        cost
     }
 
     /// The seconds to add one more user's gradient to those of a value, in this layout.

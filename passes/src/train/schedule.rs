@@ -7,7 +7,7 @@ use shardwright_ir::{Axis, DType, Error};
 
 use super::weight::{BUCKET_BYTES, Weight, finish};
 use super::{Pipeline, Slot};
-use crate::{Action, Instruction, Part, Program, TrainingStep, When, arena};
+use crate::{Action, Instruction, Part, Program, TrainingStep, arena};
 
 /// Small gradients that wait for each other: what they agree in, their weights with their terms, and their bytes.
 struct Bucket {
@@ -94,18 +94,6 @@ impl Program {
         let start = self.instructions.len();
         self.instructions.extend(instructions);
         start..self.instructions.len()
-    }
-
-    /// Waits for some background instructions, if there are any.
-    fn wait(&mut self, issued: Range<usize>) {
-        let issued = &self.instructions[issued];
-        let Some(&Instruction { value, part, when, .. }) = issued.first() else { return };
-        let when = if issued.iter().all(|one| one.when == when) { when } else { When::Always };
-        let mut buffers: Vec<usize> = issued.iter().flat_map(Instruction::touches).collect();
-        buffers.sort_unstable();
-        buffers.dedup();
-        self.push(value, Action::Wait, &buffers, &[]);
-        self.instructions.last_mut().into_iter().for_each(|wait| (wait.part, wait.when) = (part, when));
     }
 
     fn add_to_bucket(&self, buckets: &mut Vec<Bucket>, axes: &[Axis], (index, weight): (usize, &Weight), terms: usize) {

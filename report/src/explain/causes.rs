@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashSet};
 use serde::Serialize;
 use shardwright_base::Error;
 use shardwright_ir::{Collective, Graph, Op, Route, Step, TensorType, ValueId, layer_of};
-use shardwright_passes::{Action, Flow, Instruction, Part, When, is_bucketed};
+use shardwright_passes::{Action, Flow, Instruction, Lane, Part, When, is_bucketed};
 use shardwright_planner::Planned;
 
 use super::holdings::Content;
@@ -158,6 +158,11 @@ impl Tracer<'_> {
             let route = Route::new(from.clone(), vec![step.clone()]);
             (Conversion { producer, route, consumers: vec![consumer.to_owned()] }, 0)
         };
+        if one.lane() == Lane::Ring {
+            let what =
+                if is_gradient { "the gradient of a block of keys or values" } else { "a block of keys or values" };
+            return alone(Producer::Other(what), "the next rank in attention's ring");
+        }
         let is_small = is_bucketed(graph.ty(one.value)) && one.collective() == Some(Collective::AllReduce);
         let conversions = match (is_gradient, one.background) {
             (true, _) if one.part == Part::Update => {

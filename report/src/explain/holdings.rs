@@ -91,6 +91,7 @@ pub(crate) fn contents(Planned { graph, program, .. }: &Planned) -> Vec<Content>
                 let read = memory.range(..=program.buffers()[one.inputs[0]].offset).next_back();
                 read.map_or(Content::Activation, |read| *read.1)
             }
+            Action::AttendBlock { .. } => Content::Activation,
             Action::Compute(_) if !graph.is_persistent(one.value) => Content::Activation,
             Action::Compute(_) | Action::Update { .. } => Content::Weight,
             _ => Content::Gradient,

@@ -81,7 +81,7 @@ impl<'a> Ledger<'a> {
         match (&instruction.action, instruction.collective()) {
             (_, Some(collective)) => collective.to_string(),
             _ if self.is_on_second_stream(instruction) => "background kernels".to_owned(),
-            (Action::Compute(op) | Action::Backward { op, .. }, _) => kind_of(op),
+            (Action::Compute(op) | Action::AttendBlock { op, .. } | Action::Backward { op, .. }, _) => kind_of(op),
             (Action::Convert { .. }, _) => "local copy".to_owned(),
             (Action::Square { .. }, _) => "gradient norm".to_owned(),
             (Action::Update { optimizer, .. }, _) => optimizer.to_string(),

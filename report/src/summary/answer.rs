@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use shardwright_comm::{format_bytes, format_seconds};
+use shardwright_ir::ContextComm;
 use shardwright_planner::{Planned, memory_breakdown};
+use shardwright_search::AttentionSplit;
 
 use super::text::count;
 use super::training::zero_text;
@@ -17,6 +19,9 @@ const BILLION: u64 = 1_000_000_000;
 
 pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     let mut lines = vec![("degrees", degrees(report))];
+    if report.degrees.cp > 1 {
+        lines.extend(attention(planned).map(|text| ("attention", text)));
+    }
     if let Some(training) = &report.training {
         lines.push(("ZeRO", zero(planned)));
         lines.extend(micro_batches(planned, report, training.accumulation).map(|text| ("batch", text)));
@@ -38,6 +43,20 @@ fn degrees(report: &Report) -> String {
     let Degrees { dp, cp, tp, .. } = report.degrees;
     let irregular = if report.regular { "" } else { "; not regular: layers or weights differ" };
     format!("dp {dp} x cp {cp} x tp {tp}{irregular}")
+}
+
+/// How attention sees the whole sequence, which context parallelism has split.
+fn attention(planned: &Planned) -> Option<String> {
+    let in_words = |way: &AttentionSplit| {
+        let how = match way.comm {
+            ContextComm::Ring => "ring: keys and values go from rank to rank",
+            ContextComm::AllGather => "all-gather of keys and values",
+            _ => "all-to-all: each rank attends with some of the heads",
+        };
+        format!("{how}{}", if way.is_zigzag { ", with the tokens split in zigzag" } else { "" })
+    };
+    let ways: Vec<String> = planned.parallelism().attention.iter().map(in_words).collect();
+    (!ways.is_empty()).then(|| ways.join("; in other layers "))
 }
 
 /// The stage of the most weights, with the axes that carry it.

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use shardwright_base::Error;
-use shardwright_ir::{Collective, Role, ValueId};
+use shardwright_ir::{Collective, Mesh, Phase, Role, ValueId};
 use shardwright_passes::Instruction;
 use shardwright_planner::{HintReport, Planned, RecipeReport};
 use shardwright_search::{AxisRole, Parallelism};
@@ -118,10 +118,10 @@ pub struct Degrees {
 }
 
 impl Degrees {
-    fn new(parallelism: &Parallelism, ranks: usize) -> Self {
+    fn new(parallelism: &Parallelism, mesh: &Mesh) -> Self {
         let cp = parallelism.parts(AxisRole::Context);
         let tp = parallelism.parts(AxisRole::Tensor);
-        Self { dp: ranks / cp / tp, cp, tp, ep: 1, pp: 1 }
+        Self { dp: parallelism.replicas(mesh), cp, tp, ep: 1, pp: 1 }
     }
 }
 
@@ -173,10 +173,13 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
                 sum + seconds * (one.when.times(repeats.max(1)) as f64 / repeats.max(1) as f64)
             })
         };
-        let (seconds, collective_seconds) = if plan.training.is_some() {
-            let is_hidden = |one: &Instruction| one.background && !task.cluster.is_cpu();
-            let (share, compute) =
-                (result.step_seconds / repeats as f64, sum(&|one| one.collective().is_none() && !is_hidden(one)));
+        let is_hidden = |one: &Instruction| one.background && !task.cluster.is_cpu();
+        let (seconds, collective_seconds) = if plan.training.is_some() || program.instructions().iter().any(is_hidden) {
+            let share = match plan.training {
+                Some(_) => result.step_seconds / repeats as f64,
+                None => program.step_seconds(&task.cluster, &[Phase::new(&name, phase.sizes.clone(), 1)])?,
+            };
+            let compute = sum(&|one| one.collective().is_none() && !is_hidden(one));
             (share, if share - compute > share * 1e-9 { share - compute } else { 0.0 })
         } else {
             (sum(&|_| true), sum(&|one| one.collective().is_some()))
@@ -200,9 +203,9 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         cluster: task.cluster.to_string(),
         parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
         mesh: mesh.axes().map(|axis| AxisReport { name: mesh.name(axis), size: axis.size() }).collect(),
-        degrees: Degrees::new(&parallelism, mesh.ranks()),
+        degrees: Degrees::new(&parallelism, mesh),
         regular: planned.search()?.is_regular(plan),
-        micro_batch: samples_in_a_run.map(|samples| samples.div_ceil(parallelism.parts(AxisRole::Data))),
+        micro_batch: samples_in_a_run.map(|samples| parallelism.samples_on_a_replica(samples)),
         tokens_per_second_per_gpu: throughput::tokens_per_second_per_gpu(planned),
         mfu: throughput::mfu(planned, &parallelism),
         days: throughput::days(planned),

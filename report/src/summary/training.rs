@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use shardwright_comm::format_bytes;
 use shardwright_ir::{Graph, Mesh, NodePlan, Op, Recompute, layer_of};
-use shardwright_passes::{Part, Program, When};
+use shardwright_passes::{Lane, Part, Program, When};
 use shardwright_planner::Planned;
 use shardwright_planner::fold::ranges;
 
@@ -86,6 +86,10 @@ pub(super) fn collective_rows(graph: &Graph, program: &Program) -> Vec<Vec<Strin
         let Some((kind, hop)) = instruction.collective().zip(program.hop(instruction)) else { continue };
         let reduces = hop.from.reduction().is_some();
         let (place, what) = match (*graph.node(instruction.value).op() == Op::Parameter, instruction.part) {
+            (_, Part::Backward) if instruction.lane() == Lane::Ring => {
+                (2, "keys, values and their gradients, in a ring")
+            }
+            _ if instruction.lane() == Lane::Ring => (0, "keys and values, in a ring"),
             (true, _) if instruction.part == Part::Update || instruction.when == When::First => (5, "updated weights"),
             (true, Part::Backward) if reduces => (4, "weights' gradients"),
             (true, _) => (3, "weights"),

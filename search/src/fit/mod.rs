@@ -176,7 +176,9 @@ impl<'a> Fit<'a> {
             }
             if !node.counts_activations && (progress == Progress::Converged || node.bound >= cutoff) {
                 let traffic: f64 = node.mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
-                self.floor = Some(node.bound - PACKING_SHARE * traffic);
+                // A ring's traffic is hidden, and so has less to save.
+                let beyond_the_ops = (node.bound - self.space.compute_bound()).max(0.0);
+                self.floor = Some(node.bound - PACKING_SHARE * traffic.min(beyond_the_ops));
                 node.count_activations(&self.space);
             }
             let is_late = turn.incumbent.is_finite() && deadline::has_passed(turn.deadline);

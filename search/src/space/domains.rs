@@ -6,14 +6,14 @@ use hashbrown::HashSet;
 use index_vec::IndexVec;
 use shardwright_comm::Hop;
 use shardwright_ir::{Axis, Error, Layout, Op, Output, Reduction, ValueId};
-use shardwright_passes::{gradient_layout, node_seconds};
+use shardwright_passes::{OpCost, gradient_layout, node_cost};
 use shardwright_rules::{Label, Strategy};
 use smallvec::{SmallVec, smallvec};
 
 use super::plan::input_route;
 use super::pool::PoolId;
 use super::variables::Builder;
-use super::{Domain, DomainId, TIE_BREAK, VariableOption};
+use super::{Domain, DomainId, RingOption, TIE_BREAK, VariableOption};
 
 /// One port of every variable with this domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -75,8 +75,8 @@ impl<'b> Builder<'b, '_> {
         let mut options = Vec::new();
         let mut least_untied = f64::INFINITY;
         for layouts in self.strategies(value, &tensors) {
-            let forward = self.forward_seconds(value, &layouts, &tensors);
-            least_untied = least_untied.min(forward);
+            let forward = self.forward_cost(value, &layouts, &tensors);
+            least_untied = least_untied.min(forward.seconds);
             if self.is_tied(&layouts) {
                 options.extend(self.op_option(value, &layouts, &tensors, forward));
             }
@@ -132,16 +132,18 @@ impl<'b> Builder<'b, '_> {
         strategies
     }
 
-    fn forward_seconds(&self, value: ValueId, layouts: &[Layout], tensors: &[Tensor]) -> f64 {
+    fn forward_cost(&self, value: ValueId, layouts: &[Layout], tensors: &[Tensor]) -> OpCost {
         let (result, operands) = layouts.split_last().expect("an op has a result");
-        let mut seconds = node_seconds(self.pricer, &self.context.folded.graph, value, operands, result);
+        let mut cost = node_cost(self.pricer, &self.context.folded.graph, value, operands, result);
         for (layout, tensor) in layouts.iter().zip(tensors).filter(|(_, tensor)| tensor.is_sliced) {
             for (from, step) in input_route(layout).hops() {
-                seconds += self.pricer.hop(&Hop::new(&self.space.pools[tensor.pool].ty, from, step));
+                cost.seconds += self.pricer.hop(&Hop::new(&self.space.pools[tensor.pool].ty, from, step));
             }
         }
-        let reads_a_pending_sum = operands.iter().any(|layout| layout.reduction().is_some());
-        if reads_a_pending_sum { seconds * (1.0 + TIE_BREAK) } else { seconds }
+        if operands.iter().any(|layout| layout.reduction().is_some()) {
+            cost.seconds *= 1.0 + TIE_BREAK;
+        }
+        cost
     }
 
     fn op_option(
@@ -149,17 +151,24 @@ impl<'b> Builder<'b, '_> {
         value: ValueId,
         layouts: &[Layout],
         tensors: &[Tensor],
-        forward: f64,
+        forward: OpCost,
     ) -> Option<VariableOption> {
         let result = layouts.len() - 1;
-        let mut option = VariableOption { forward, gradients: smallvec![None; layouts.len()], ..Default::default() };
+        let mut option = VariableOption {
+            forward: forward.seconds,
+            gradients: smallvec![None; layouts.len()],
+            ..Default::default()
+        };
+        let mut backward_ring = None;
         if let Some(step_pricer) = self.step_pricer.as_mut().filter(|_| tensors[result].has_gradient) {
             // The gradient of a largest term goes where the finished one came from, which no rank knows alone.
             if layouts[result].reduction().is_some_and(|reduction| reduction != Reduction::Sum) {
                 return None;
             }
             let layouts: SmallVec<[&Layout; 5]> = layouts.iter().collect();
-            option.backward = step_pricer.backward(value, &layouts);
+            let backward = step_pricer.backward(value, &layouts);
+            option.backward = backward.seconds;
+            backward_ring = backward.ring;
             for (port, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| tensor.has_gradient) {
                 let gradient = if port == result {
                     layouts[result].resolved()
@@ -169,6 +178,8 @@ impl<'b> Builder<'b, '_> {
                 option.gradients[port] = Some(self.space.pools[tensor.pool].intern(&gradient));
             }
         }
+        option.ring =
+            forward.ring.map(|forward| Arc::new(RingOption { forward, backward: backward_ring.unwrap_or_default() }));
         let ports = layouts.iter().zip(tensors);
         option.layouts = ports.map(|(layout, tensor)| self.space.pools[tensor.pool].intern(layout)).collect();
         Some(option)

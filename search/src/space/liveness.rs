@@ -250,6 +250,7 @@ impl Trace<'_, '_> {
             }
             tensors.push(tensor);
         }
+        self.turn_ring(variable, false, moments.run());
         let size = self.size(variable, MemberSize::Tensor(result));
         let produced = if node.op().reuses_operand() {
             tensors[0]
@@ -265,6 +266,12 @@ impl Trace<'_, '_> {
             _ => produced,
         };
         self.nodes[op.index()] = Lowered { tensors, held: Some(held) };
+    }
+
+    fn turn_ring(&mut self, variable: VariableId, is_backward: bool, moment: Moment) {
+        if self.space.domain(variable).options.iter().any(|option| option.ring.is_some()) {
+            self.write(self.size(variable, MemberSize::Ring { is_backward }), moment);
+        }
     }
 
     fn hold(&mut self, produced: AllocationId, holder: VariableId, moment: Moment) -> AllocationId {
@@ -496,6 +503,7 @@ impl Trace<'_, '_> {
         let is_narrow = |value: ValueId| matches!(self.graph.ty(value).dtype(), DType::Bf16 | DType::F16);
         let is_widened = |value: ValueId| self.space.pricer.cluster().is_cpu() && is_narrow(value);
         if !is_joint || port == first {
+            self.turn_ring(variable, true, moment);
             for tensor in node.op().saved(port, node.operands().len()).into_iter().map(Some).chain([None]) {
                 let position = tensor.unwrap_or(node.operands().len());
                 let value = node.operands().get(position).copied().unwrap_or(op);

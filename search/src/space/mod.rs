@@ -27,7 +27,7 @@ use index_vec::IndexVec;
 use shardwright_comm::Pricer;
 use shardwright_ir::{Error, GradientPlan, Graph, Mesh, Recompute, Training, ValueId};
 pub(crate) use shardwright_passes::FABRICS;
-use shardwright_passes::{Flow, WeightCost};
+use shardwright_passes::{Flow, RingCost, WeightCost};
 use shardwright_rules::Roles;
 use shardwright_solver::Transfer;
 use smallvec::SmallVec;
@@ -85,6 +85,14 @@ pub(crate) struct VariableOption {
     persistent: u64,
     parameters: u64,
     weight: Option<Arc<WeightOption>>,
+    ring: Option<Arc<RingOption>>,
+}
+
+/// What an op that runs as a ring needs in each pass.
+#[derive(Debug)]
+struct RingOption {
+    forward: RingCost,
+    backward: RingCost,
 }
 
 /// How a weight is trained.

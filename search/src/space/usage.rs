@@ -25,7 +25,7 @@ pub(crate) struct Usage {
     pub(crate) last_reduce: f64,
     /// Seconds in the background beside the update.
     pub(crate) update_gather: f64,
-    /// For each fabric, the seconds of the main stream's collectives over it, and of those in the background.
+    /// For each fabric, the seconds of the main stream's collectives and the rings' over it, and of the weights'.
     pub(crate) main_traffic: [f64; FABRICS],
     pub(crate) background_traffic: [f64; FABRICS],
     /// Bytes that last from run to run, and those of them that are weights.
@@ -133,6 +133,14 @@ impl Space<'_> {
         usage.backward += option.backward + if member.reruns[mode as usize] { option.forward } else { 0.0 };
         usage.persistent = option.persistent as f64;
         usage.parameters = option.parameters as f64;
+        if let Some(ring) = option.ring.as_ref().filter(|_| self.overlaps()) {
+            add_traffic(
+                &mut usage.main_traffic,
+                ring.forward.traffic,
+                if member.reruns[mode as usize] { 2.0 } else { 1.0 },
+            );
+            add_traffic(&mut usage.main_traffic, ring.backward.traffic, 1.0);
+        }
         if let Some(cost) = weight {
             usage.update = cost.update;
             usage.refresh = cost.refresh;

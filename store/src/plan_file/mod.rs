@@ -22,8 +22,8 @@ use shardwright_targets::Target;
 pub(crate) use self::v1::File as Stored;
 
 const FORMAT: &str = "shardwright-plan";
-/// The latest version. It adds the caches that hold only a sliding window.
-const VERSION: u64 = 2;
+/// The latest version. Version 2 adds the caches that hold only a sliding window, and version 3 zigzag splits and rings.
+const VERSION: u64 = 3;
 const MAX_BYTES: u64 = 256 << 20;
 
 /// A saved plan. `shardwright::PlanFile` wraps it.

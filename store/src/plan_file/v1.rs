@@ -1,6 +1,6 @@
 //! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
 //!
-//! Version 2 has the same keys, and two more ops.
+//! Version 2 has the same keys, and two more ops. Version 3 has them too, and more layouts.
 
 use std::collections::BTreeMap;
 

@@ -1,6 +1,6 @@
 //! From a plan to its file.
 
-use shardwright_ir::Phase;
+use shardwright_ir::{Graph, Layout, NodePlan, Phase, Plan, Route, ValueId};
 use shardwright_planner::{GenerationSizes, Hint, Planned, RecipeReport, SearchResult, TrainingSizes, Workload};
 use shardwright_targets::Target;
 
@@ -26,7 +26,7 @@ impl PlanFile {
         let hints = result.hints.list().iter().map(hint).collect();
         Self(v1::File {
             format: FORMAT.to_owned(),
-            version: if has_windowed_cache(graph) { 2 } else { 1 },
+            version: oldest_version(graph, plan),
             model: task.name.clone(),
             description: task.description.as_deref().map(str::to_owned),
             workload: language_workload(&task.workload),
@@ -57,6 +57,30 @@ impl PlanFile {
             },
             stages: plan.stages.iter().map(|stage| nodes::write(stage, graph)).collect(),
         })
+    }
+}
+
+/// The oldest version that can hold a plan, so that as many releases as possible read it.
+fn oldest_version(graph: &Graph, plan: &Plan) -> u64 {
+    let is_ring = |value: ValueId, node: &NodePlan| {
+        graph.node(value).op().ring_axis(node.operands.iter().map(Route::to)).is_some()
+    };
+    let zigzags = |route: &Route| route.steps.iter().map(|step| &step.to).chain([&route.from]).any(Layout::has_zigzag);
+    let needs_version_3 = |value: ValueId, node: &NodePlan| {
+        let gradients =
+            node.gradient.iter().flat_map(|gradient| gradient.operands.iter().flatten().chain([&gradient.result]));
+        is_ring(value, node) || node.operands.iter().chain([&node.result]).chain(gradients).any(zigzags)
+    };
+    let of_stage = |stage: &shardwright_ir::Stage| {
+        graph.values().zip(&stage.nodes).any(|(value, node)| needs_version_3(value, node))
+            || stage.outputs.iter().any(zigzags)
+    };
+    if plan.stages.iter().any(of_stage) {
+        3
+    } else if has_windowed_cache(graph) {
+        2
+    } else {
+        1
     }
 }
 

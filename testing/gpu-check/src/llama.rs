@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use shardwright::ir::{DType, Optimizer, Tensor};
+use shardwright::ir::{ContextComm, DType, Optimizer, Tensor};
 use shardwright::{
     Device, Held, Hyperparameters, Model, Options, Planned, Progress, SeededWeights, TrainOptions, ZeroStage,
 };
@@ -76,6 +76,14 @@ fn options(device: Device, mesh: &str, dtype: DType, zero: Option<u8>) -> Result
     Ok(options)
 }
 
+fn with_context_split(cp: usize, comm: ContextComm, dtype: DType) -> Options {
+    let mut options = Options::default();
+    (options.device, options.ranks, options.dtype) = (Some(Device::Cuda), Some(cp), Some(dtype));
+    (options.cp, options.cp_comm) = (Some(cp), Some(comm));
+    (options.batch, options.seq, options.train) = (Some(2), Some(SEQ), Some(TrainOptions::default()));
+    options
+}
+
 pub(crate) fn verify(model: &Model, options: Result<Options>) -> Result<String> {
     let verified = shardwright::verify(model, &options?, None)?;
     let found = format!("differ by {:.1e}, with a tolerance of {:.1e}", verified.max_abs_error, verified.tolerance);
@@ -112,6 +120,12 @@ pub(crate) fn check(gpus: usize, tally: &mut Tally) -> Result<()> {
     for (mesh, dtype, stage) in [(tp, DType::F32, 0), ("dp=2,tp=2", narrow, 3), ("dp=2", narrow, 1)] {
         let name = format!("Llama's gradients on {mesh} in {dtype}, ZeRO {stage}");
         tally.add(&name, verify(&model, options(Device::Cuda, mesh, dtype, Some(stage))));
+    }
+    for (cp, comm, dtype) in
+        [(2, ContextComm::Ring, narrow), (3, ContextComm::Ring, DType::F32), (2, ContextComm::AllGather, narrow)]
+    {
+        let name = format!("Llama's gradients on cp={cp} by {comm} in {dtype}");
+        tally.add(&name, verify(&model, Ok(with_context_split(cp, comm, dtype))));
     }
     for (mesh, stage) in [("dp=2,tp=2", 3), ("dp=2", 2), ("dp=2", 0)] {
         tally.add(&format!("Llama's training on {mesh}, ZeRO {stage}"), steps(&model, mesh, stage));

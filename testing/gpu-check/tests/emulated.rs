@@ -33,7 +33,7 @@ fn every_collective_matches_through_nccl_and_through_copies() {
 #[test]
 fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
     for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=1"] {
-        passes(12, settings, "llama", "all 9 checks passed");
+        passes(12, settings, "llama", "all 12 checks passed");
     }
 }
 

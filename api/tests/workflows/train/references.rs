@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use shardwright::TrainSettings;
+use shardwright::ir::ContextComm;
 use shardwright_fixtures::{fixture, list};
 
 use super::{Job, assert_close, figures, on};
@@ -57,5 +58,43 @@ fn smollm2_matches_transformers(is_tried: fn(u8, u8) -> bool) {
         let steps = figures(&job.run(&on(&ranks.to_string(), zero, 1), &settings(&job, &reference, count)));
         let close = steps.as_flattened().iter().zip(expected.as_flattened()).all(|(a, b)| (a - b).abs() <= 1e-3);
         assert!(close && steps.len() == count, "on {ranks} ranks at ZeRO {zero}: {steps:?}, not {expected:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn smollm2_matches_transformers_with_its_context_split() {
+    smollm2_matches_with_context_split(|degrees, comm| degrees % WAYS.len() == comm);
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn before_a_release_smollm2_matches_transformers_with_its_context_split_in_every_other_way() {
+    smollm2_matches_with_context_split(|degrees, comm| degrees % WAYS.len() != comm);
+}
+
+/// As dp, cp and tp.
+const DEGREES: [[usize; 3]; 7] = [[1, 4, 1], [1, 2, 1], [1, 3, 1], [1, 3, 2], [2, 4, 1], [1, 2, 2], [2, 2, 2]];
+const WAYS: [ContextComm; 3] = [ContextComm::Ring, ContextComm::AllGather, ContextComm::AllToAll];
+
+/// `is_tried` gets a position among the degrees, and one among the ways.
+fn smollm2_matches_with_context_split(is_tried: fn(usize, usize) -> bool) {
+    let reference: Value = serde_json::from_str(include_str!("../../fixtures/smollm2_train.json")).unwrap();
+    let job = job("HuggingFaceTB/SmolLM2-135M-Instruct", &reference["ids"]);
+    let expected = expected(&reference["steps"]);
+    let pairings = (0..DEGREES.len()).flat_map(|degrees| (0..WAYS.len()).map(move |comm| (degrees, comm)));
+    for (degrees, comm) in pairings.filter(|&(degrees, comm)| is_tried(degrees, comm)) {
+        let [dp, cp, tp] = DEGREES[degrees];
+        let mut options = on(&(dp * cp * tp).to_string(), 3, 1);
+        (options.dp, options.cp, options.tp, options.cp_comm) = (Some(dp), Some(cp), Some(tp), Some(WAYS[comm]));
+        // The second step already shows the first one's update.
+        let count = if degrees == 0 { expected.len() } else { 2 };
+        let steps = figures(&job.run(&options, &settings(&job, &reference, count)));
+        let close = steps.as_flattened().iter().zip(expected.as_flattened()).all(|(a, b)| (a - b).abs() <= 1e-3);
+        assert!(
+            close && steps.len() == count,
+            "{} on dp {dp} x cp {cp} x tp {tp}: {steps:?}, not {expected:?}",
+            WAYS[comm]
+        );
     }
 }

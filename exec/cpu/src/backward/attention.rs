@@ -2,14 +2,14 @@
 //!
 //! The forward saves nothing of its softmax. A first sweep over the keys finds each query's largest score and its sum
 //! again, and a second makes the gradients. The second starts with the block that the first ended on, whose weights are
-//! still there, so up to one block of keys nothing is computed twice.
+//! still there, so up to one block of keys nothing is computed twice. A ring saves its log-sum-exp, and needs no first sweep.
 
 use std::ops::Range;
 
 use shardwright_ir::Error;
 
 use super::{Backward, MAX_GRADIENTS};
-use crate::attention::{KEYS, Problem, QUERIES, weigh};
+use crate::attention::{KEYS, NO_KEYS, Problem, QUERIES, Totals, covering, totals_of, weigh};
 use crate::gemm::{Panel, Product, Rows};
 use crate::lanes::Lanes;
 use crate::{Key, Scratch};
@@ -31,6 +31,8 @@ struct Row {
     drawn: Key,
     /// The mean of its weights' gradients under the softmax, which is its result times the result's gradient.
     mean: f32,
+    /// Its totals over all keys, if the forward has saved them.
+    totals: Option<Totals>,
 }
 
 /// The gradients start at zero, and those that are not wanted are empty.
@@ -42,6 +44,7 @@ pub(super) fn run<L: Lanes>(
 ) -> Result<(), Error> {
     let (q, k, v, result) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.result()?.elements::<f32>());
     let positions = (call.saved)(3).filter(|_| call.types.len() > 4).map(|positions| positions.elements());
+    let log_sum_exp = (call.saved)(call.types.len()).map(|saved| saved.elements::<f32>());
     let problem = &Problem::new(call.op, [&q, &k], positions, call.draw)?;
     let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, .. } = *problem;
     if keys == 0 {
@@ -61,6 +64,7 @@ pub(super) fn run<L: Lanes>(
                     visible: problem.seen_by(sequence, token),
                     drawn: problem.drawn_by([sequence, token, head]),
                     mean,
+                    totals: log_sum_exp.map(|all| totals_of(all[at / width])),
                 };
             }
             let [queries, incoming] = [q.elements(), incoming].map(|all| Rows { elements: &all[query..], stride });
@@ -88,14 +92,17 @@ impl Tile<'_> {
         let Scratch { panel, scores: weights, spare, .. } = scratch;
         let (slopes, room) = spare.split_at_mut(QUERIES * KEYS);
         let (m, width, scale) = (self.rows.len(), self.problem.shape[3], self.problem.scale);
-        let start = self.rows.iter().map(|row| row.visible.start).min().unwrap_or(0);
-        let end = self.rows.iter().map(|row| row.visible.end).max().unwrap_or(0);
+        let Range { start, end } = covering(self.rows.iter().map(|row| &row.visible));
         let blocks = || (start..end).step_by(KEYS).map(|first| first..end.min(first + KEYS));
-        let mut totals = [(f32::NEG_INFINITY, 0.0); QUERIES];
-        blocks().for_each(|block| self.weigh(lanes, block, &mut totals, weights, panel));
+        let mut totals: [Totals; QUERIES] =
+            std::array::from_fn(|row| self.rows.get(row).and_then(|row| row.totals).unwrap_or(NO_KEYS));
+        let are_saved = self.rows[0].totals.is_some();
+        if !are_saved {
+            blocks().for_each(|block| self.weigh(lanes, block, &mut totals, weights, panel));
+        }
         for block in blocks().rev() {
             let (first, count) = (block.start, block.len());
-            if block.end < end {
+            if are_saved || block.end < end {
                 self.weigh(lanes, block, &mut totals.clone(), weights, panel);
             }
             let (a, b) = (self.incoming, from(self.values, first));
@@ -109,14 +116,14 @@ impl Tile<'_> {
                         let (weights, slopes) = (&mut weights[..count], &mut slopes[..count]);
                         let (share, mean) = (if sum == 0.0 { 0.0 } else { 1.0 / sum }, row.mean);
                         if let Some(mask) = self.problem.mask {
-                            mask.apply(row.drawn, first, slopes);
+                            mask.apply(row.drawn, self.problem.key_indices, first, slopes);
                         }
                         for (weight, slope) in weights.iter_mut().zip(slopes) {
                             *weight *= share;
                             *slope = *weight * (*slope - mean);
                         }
                         if let Some(mask) = self.problem.mask {
-                            mask.apply(row.drawn, first, weights);
+                            mask.apply(row.drawn, self.problem.key_indices, first, weights);
                         }
                     }
                 },
@@ -150,7 +157,7 @@ impl Tile<'_> {
         &self,
         lanes: L,
         block: Range<usize>,
-        totals: &mut [(f32, f32)],
+        totals: &mut [Totals],
         weights: &mut [f32],
         panel: &mut Panel,
     ) {

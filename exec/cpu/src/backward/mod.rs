@@ -25,7 +25,7 @@ pub struct Backward<'a> {
     pub types: &'a [TensorType],
     /// The result's gradient.
     pub incoming: View<'a>,
-    /// The tensor at a position of `types`, if it was saved.
+    /// The tensor at a position of `types`, if it was saved. A ring's log-sum-exp comes after the result.
     pub saved: &'a dyn Fn(usize) -> Option<View<'a>>,
     /// The operand that each gradient belongs to.
     pub wanted: &'a [usize],

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use shardwright_ir::{Error, Op};
+use shardwright_ir::{Error, HeldIndices, Op};
 
 use super::abi::structs;
 use super::common::{Data, Divisor};
@@ -11,7 +11,7 @@ use super::fault::Alarm;
 use super::matmul::TILE;
 use super::modules::entry;
 use super::step::Patch;
-use super::training::Draw;
+use super::training::{Draw, Held};
 use super::{Address, ENOUGH_BLOCKS, Operand, Script, THREADS, no_kernel};
 
 /// The columns of a head that one block gathers.
@@ -31,10 +31,13 @@ structs! {
     ///
     /// `k` and `v` have `length` rows for each sequence. With rings, those are the run's own tokens and `keys` is the
     /// whole context. Without, the two are equal.
+    ///
+    /// Only a hop of ring attention has a log-sum-exp, and only a later one has what came before.
     Attention {
         draw: Draw, pairs: usize, rows: usize, tokens: usize, kv_heads: Divisor, group: Divisor, keys: i32, width: i32,
-        window: usize, causal: bool, scale: f32, first_token: usize, first_head: usize, positions: Address, alarm: Alarm,
+        window: usize, causal: bool, scale: f32, query_indices: Held, key_indices: Held, first_head: usize, positions: Address, alarm: Alarm,
         q: Data, k: Data, v: Data, out: Data, length: usize, key_ring: Data, value_ring: Data,
+        log_sum_exp: Address, log_sum_exp_before: Address, out_before: Data,
     }
 
     Decode { attention: Attention, parts: usize, lanes: i32, partials: Address }
@@ -79,8 +82,9 @@ impl Script {
             window: window.unwrap_or(usize::MAX).min(1 << 62),
             causal,
             scale: scale.get(),
-            first_token: q.start[1],
-            first_head: q.start[2],
+            query_indices: q.held[1].into(),
+            key_indices: if rings.is_empty() { k.held[1] } else { HeldIndices::default() }.into(),
+            first_head: q.held[2].start,
             positions: positions.map_or(0, |positions| positions.address),
             alarm: self.alarm,
             q: q.data(),
@@ -90,6 +94,9 @@ impl Script {
             length,
             key_ring: Data::optional(rings.first()),
             value_ring: Data::optional(rings.get(1)),
+            log_sum_exp: 0,
+            log_sum_exp_before: 0,
+            out_before: Data::optional(None),
         };
         Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout)))
     }
@@ -99,8 +106,7 @@ impl Script {
         let (attention, patch) = self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3), rings)?;
         let (Attention { pairs, rows, keys, window, .. }, width) = (attention, out.width());
         if rows > DECODED_ROWS || width > DECODED_WIDTH || !matches!(patch, Patch::None) {
-            let blocks = pairs * rows.div_ceil(TILE) * width.div_ceil(SLAB);
-            self.launch_patched(entry::attention, [blocks, 1], attention, patch);
+            self.attend_by_tiles(attention, patch);
             return Ok(());
         }
         let (blocks, (partials, bytes)) = (pairs * rows.div_ceil(4), self.room());
@@ -112,10 +118,29 @@ impl Script {
         Ok(())
     }
 
+    /// One hop of ring attention.
+    pub(super) fn attend_block(&mut self, op: &Op, inputs: &[Operand], outputs: &[Operand]) -> Result<(), Error> {
+        let (plain, patch) = self.problem(op, [&inputs[0], &inputs[1], &inputs[2], &outputs[0]], None, &[])?;
+        let attention = Attention {
+            log_sum_exp: outputs[1].address,
+            out_before: Data::optional(inputs.get(3)),
+            log_sum_exp_before: inputs.get(4).map_or(0, |before| before.address),
+            ..plain
+        };
+        self.attend_by_tiles(attention, patch);
+        Ok(())
+    }
+
+    fn attend_by_tiles(&mut self, attention: Attention, patch: Patch) {
+        let blocks = attention.pairs * attention.rows.div_ceil(TILE) * (attention.width as usize).div_ceil(SLAB);
+        self.launch_patched(entry::attention, [blocks, 1], attention, patch);
+    }
+
     pub(super) fn attention_backward(&mut self, call: &Backward<'_>) -> Result<(), Error> {
         let positions = call.tensor(3).ok().filter(|_| call.types.len() > 4);
         let tensors = [call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.result()?];
-        let (whole, patch) = self.problem(call.op, tensors, positions, &[])?;
+        let (mut whole, patch) = self.problem(call.op, tensors, positions, &[])?;
+        whole.log_sum_exp = call.tensor(call.types.len()).map_or(0, |saved| saved.address);
         let ((totals, bytes), outs) = (self.room(), [0, 1, 2].map(|operand| Data::optional(call.gradient(operand))));
         let (tiles, slabs) = (whole.rows.div_ceil(TILE), call.incoming.width().div_ceil(SLAB));
         let at_once = bytes / (TOTALS_BYTES * whole.rows);

@@ -22,7 +22,7 @@ pub(super) struct Backward<'a> {
 }
 
 impl<'a> Backward<'a> {
-    /// The tensor at a position of `types`.
+    /// The tensor at a position of `types`. A ring's log-sum-exp comes after the result.
     pub(super) fn tensor(&self, position: usize) -> Result<&'a Operand, Error> {
         let found = self.saved.0.iter().zip(self.saved.1).find(|saved| *saved.0 == position);
         found.map(|saved| saved.1).ok_or_else(|| Error::new(format!("its tensor {position} was not saved")))
@@ -55,6 +55,7 @@ impl Script {
         let out = &outputs[0];
         match instruction.action {
             Action::Compute(ref op) => self.forward(op, inputs, out)?,
+            Action::AttendBlock { ref op, .. } => self.attend_block(op, inputs, outputs)?,
             Action::Backward { ref op, ref types, ref saved, ref wanted, padding_row, .. } => {
                 let (incoming, saved) = (&inputs[0], (&saved[..], &inputs[1..]));
                 self.backward(&Backward { op, types, incoming, saved, wanted, outs: outputs, padding_row })?;

@@ -39,7 +39,7 @@ fn units(x: &Operand, dim: usize, other: &Operand) -> (usize, i32) {
 
 impl Script {
     pub(super) fn indices(&self, indices: &Operand, cause: Cause, x: &Operand, dim: usize) -> Indices {
-        let (whole, start, held) = (x.whole[dim], x.start[dim], x.shape[dim]);
+        let (whole, start, held) = (x.whole[dim], x.held[dim].start, x.shape[dim]);
         Indices { data: indices.data(), cause, whole, start, held, alarm: self.alarm }
     }
 

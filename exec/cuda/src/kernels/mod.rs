@@ -22,7 +22,7 @@ mod spatial;
 mod step;
 mod training;
 
-use shardwright_ir::{DType, Error, Shape, Size};
+use shardwright_ir::{DType, Error, HeldIndices, Shape, Size};
 
 use self::abi::Field;
 use self::common::Data;
@@ -54,8 +54,8 @@ pub struct Operand {
     pub dtype: DType,
     /// Its own shape.
     pub shape: Shape,
-    /// The first index that it holds of each dim.
-    pub start: Shape,
+    /// The indices that it holds of each dim.
+    pub held: Vec<HeldIndices>,
     /// The shape of the whole tensor.
     pub whole: Shape,
     /// The size of the whole tensor's dim 0, if it has one.

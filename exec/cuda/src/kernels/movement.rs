@@ -89,7 +89,7 @@ impl Script {
     /// This rank's part of a whole constant.
     pub(super) fn constant(&mut self, whole: &Operand, out: &Operand) {
         let (dims, width) = (broadcast(&out.shape, &[&out.shape, &whole.shape]), out.dtype.bytes());
-        let first: usize = dims.iter().zip(&out.start).map(|(dim, start)| dim.1[1] * start).sum();
+        let first: usize = dims.iter().zip(&out.held).map(|(dim, held)| dim.1[1] * held.start).sum();
         self.strided(&dims, width, [out.address, whole.address + (first * width) as Address]);
     }
 

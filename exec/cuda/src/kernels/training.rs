@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use shardwright_ir::{Error, MAX_DIMS, Optimizer};
+use shardwright_ir::{Error, HeldIndices, MAX_DIMS, Optimizer};
 
 use super::abi::{Field, structs};
 use super::common::{Data, Divisor};
@@ -33,10 +33,13 @@ structs! {
     /// One op's dropout mask, for a shard whose `first` index of dim 0 is this. A hash below the threshold drops.
     Draw { key: Hash, first: usize, threshold: u32, scale: f32, drops: bool }
 
-    /// Each of the `outer` dims has a stride in rows, and a first index.
+    /// The indices that a shard holds of a dim: so many from the start, and the others after a gap.
+    Held { start: usize, first_length: usize, gap: usize }
+
+    /// Each of the `outer` dims has a stride in rows.
     Dropout {
         draw: Draw, items: usize, quads: Divisor, length: usize, outer: i32, strides: [Divisor; MAX_DIMS],
-        starts: [usize; MAX_DIMS], x: Data, out: Data,
+        held: [Held; MAX_DIMS], x: Data, out: Data,
     }
 
     Loss { rows: usize, quads: Divisor, labels: Indices, logits: Data, largest: Data, sums: Data, incoming: Data, out: Data }
@@ -62,6 +65,12 @@ impl Draw {
     }
 }
 
+impl From<HeldIndices> for Held {
+    fn from(HeldIndices { start, first_length, gap }: HeldIndices) -> Self {
+        Self { start, first_length, gap }
+    }
+}
+
 impl From<Rule> for Numbers {
     fn from(Rule { learning_rate, betas, epsilon, weight_decay, clip, loss_scale, corrections }: Rule) -> Self {
         Self {
@@ -79,7 +88,7 @@ impl From<Rule> for Numbers {
 impl Script {
     /// The patch of a [`Draw`] at this offset, for dropout that follows the elements of `x`.
     pub(super) fn draw(&self, offset: usize, x: &Operand, rate: f32) -> Patch {
-        let start = x.start.first().copied().unwrap_or(0);
+        let start = x.held.first().map_or(0, |held| held.start);
         if rate > 0.0 { Patch::Draw { offset, node: self.node, rate, start, leading: x.leading } } else { Patch::None }
     }
 
@@ -92,7 +101,7 @@ impl Script {
             length,
             outer: outer as i32,
             strides: std::array::from_fn(|dim| if dim < outer { x.elements_from(dim + 1) / length } else { 1 }.into()),
-            starts: std::array::from_fn(|dim| x.start.get(dim).copied().unwrap_or(0)),
+            held: std::array::from_fn(|dim| x.held.get(dim).copied().unwrap_or_default().into()),
             x: x.data(),
             out: out.data(),
         };

@@ -3,18 +3,25 @@
 //! No match here has a wildcard, so a new op does not compile until its work is stated, forward and backward.
 #![deny(clippy::wildcard_enum_match_arm)]
 
+pub(super) mod attention;
 mod windows;
 
 use smallvec::SmallVec;
 
+use self::attention::{mean_causal_keys, mean_zigzag_keys};
 use super::{Binary, Op, Unary};
-use crate::{Shape, TensorType};
+use crate::{Layout, Shape, TensorType};
+
+/// Attention's backward has five products where the forward has two, since the scores are computed again.
+const ATTENTION_BACKWARD: f64 = 2.5;
 
 /// One rank's shard of a tensor, at one run's sizes.
 #[derive(Clone, Debug)]
 pub struct LocalTensor<'a> {
     /// The type of the whole tensor.
     pub whole: &'a TensorType,
+    /// How it is split.
+    pub layout: &'a Layout,
     /// The shard's shape.
     pub shape: Shape,
 }
@@ -46,6 +53,14 @@ impl Work {
         let touched = tensors.iter().map(LocalTensor::elements).collect();
         Self { flops: 0.0, matmul: None, matrix_units: false, cpu_flops: None, touched }
     }
+
+    /// That of one hop of ring attention, or of its backward. The first tensor has the queries' shape.
+    pub fn of_ring_hop(visible_pairs: f64, is_backward: bool, tensors: &[LocalTensor<'_>]) -> Self {
+        let queries = &tensors[0];
+        let forward = 4.0 * visible_pairs * queries.elements() / queries.shape[1].max(1) as f64;
+        let flops = if is_backward { ATTENTION_BACKWARD * forward } else { forward };
+        Self { flops, matrix_units: true, ..Self::touching_all(tensors) }
+    }
 }
 
 #[doc(hidden)]
@@ -70,7 +85,11 @@ impl Op {
                 for keys_or_values in &mut work.touched[1..3] {
                     *keys_or_values *= read as f64 / keys.max(1) as f64;
                 }
-                let mean = if *causal { mean_causal_keys(queries, keys) } else { keys as f64 };
+                let mean = match *causal {
+                    true if tensors[0].layout.has_zigzag() => mean_zigzag_keys(&tensors[0], keys, *window),
+                    true => mean_causal_keys(queries, keys),
+                    false => keys as f64,
+                };
                 work.matrix_units = true;
                 4.0 * out * window.map_or(mean, |window| mean.min(window as f64))
             }
@@ -153,9 +172,8 @@ impl Op {
                 _ => streaming,
             },
             Self::Attention { .. } => {
-                // Five products where the forward has two, since the scores are computed again.
                 work.matrix_units = true;
-                2.5 * self.work(&tensors[1..first_given], sizes).flops
+                ATTENTION_BACKWARD * self.work(&tensors[1..first_given], sizes).flops
             }
             Self::Foreign(op) if op.flops > 0 => {
                 work.matrix_units = true;
@@ -210,11 +228,6 @@ impl Binary {
             Self::Equal | Self::Less | Self::LessOrEqual => 1.0,
         }
     }
-}
-
-/// The keys that a query sees on average under a causal mask, on the rank with the last queries, which sees the most.
-fn mean_causal_keys(queries: usize, keys: usize) -> f64 {
-    keys as f64 - (queries.min(keys) as f64 - 1.0) / 2.0
 }
 
 /// The batch, rows, columns and depth of a matmul with these local shapes.

@@ -60,7 +60,7 @@ impl Dice {
         self.pick(&[Reduction::Sum, Reduction::Sum, Reduction::Max, Reduction::Min])
     }
 
-    /// Any layout: axes in any order, on factors and as sub-axes unless `plain`, and some of the rest pending.
+    /// Any layout: axes in any order, on factors, in zigzag and as sub-axes unless `plain`, and some of the rest pending.
     pub(crate) fn layout(&self, ty: &TensorType, mesh: &Mesh, reduction: Option<Reduction>, plain: bool) -> Layout {
         let halves = |axis: shardwright_ir::Axis| match axis.halves(self.divisor(axis.size())).filter(|_| !plain) {
             Some((major, minor)) => vec![major, minor],
@@ -72,6 +72,8 @@ impl Dice {
             let factor = |of| if !plain && self.one_in(3) { self.divisor(of) } else { 1 };
             let outer = factor(ty.sizes()[dim].bound());
             let split = Split::on_factor(dim, axis, outer, factor(ty.sizes()[dim].bound() / outer));
+            let may_zigzag = !plain && ty.sizes()[dim].symbol().is_some();
+            let split = if may_zigzag && self.one_in(2) { Split::zigzag(dim, axis) } else { split };
             layout = layout.with_split(ty, split).filter(|_| self.below(5) > 1).unwrap_or(layout);
         }
         let Some(reduction) = reduction.filter(|_| ty.dtype().is_float()) else { return layout };

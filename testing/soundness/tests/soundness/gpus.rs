@@ -29,6 +29,7 @@ fn inference_is_sound_on_emulated_gpus() {
 #[cfg(target_os = "linux")]
 fn training_is_sound_on_emulated_gpus() {
     pass_on_the_emulator(&[
+        "training::context::",
         "training::gradients::",
         "training::pitfalls::",
         "training::steps::",

@@ -75,7 +75,10 @@ impl<'a> Planner<'a> {
     /// A reduction of terms that ends in `layout`, where each rank has terms of its own for what is pending.
     pub(crate) fn terms(&self, value: ValueId, layout: &Layout) -> Placed {
         let ty = self.graph.ty(self.graph.node(value).operands()[0]);
-        let shifted = layout.splits().iter().map(|s| Split::on_factor(s.dim + 1, s.axis, s.outer, s.unit));
+        let shifted = layout.splits().iter().copied().map(|mut split| {
+            split.dim += 1;
+            split
+        });
         let terms = Layout::new(ty, layout.pending().iter().map(|&axis| Split::new(0, axis)).chain(shifted));
         Placed::new(vec![terms.unwrap()], layout.clone())
     }

@@ -63,7 +63,10 @@ fn any_layout_converts_to_any_other_and_moves_only_what_it_must() {
         for (kind, hop) in collectives(&program) {
             let shared = |from, to| shared_bytes(&hop, &mesh, &sizes, [from, to]);
             let buffer = |rank| shared((hop.from, rank), (hop.from, rank)).max(shared((hop.to, rank), (hop.to, rank)));
-            assert_eq!(Some(hop.bytes(&sizes)), (0..mesh.ranks()).map(buffer).max(), "{program}");
+            // Below its bound, a zigzag split leaves smaller shards than the plain one that it is priced as.
+            let largest = (0..mesh.ranks()).map(buffer).max().unwrap();
+            let zigzags = hop.from.has_zigzag() || hop.to.has_zigzag();
+            assert!(hop.bytes(&sizes) == largest || (zigzags && hop.bytes(&sizes) > largest), "{program}");
             let taken = |rank| match kind {
                 Collective::AllReduce => 2 * (group_size(&hop) - 1) * buffer(rank),
                 Collective::Permute if mesh.coordinate(rank, hop.axes[0]) == mesh.coordinate(rank, hop.axes[1]) => 0,

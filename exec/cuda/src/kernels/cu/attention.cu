@@ -1,5 +1,15 @@
 // Attention. Each query keeps the largest score so far and the sum of its weights, and rescales what it has gathered
-// whenever the largest grows.
+// whenever the largest grows. A hop of ring attention starts from what the hop before has gathered.
+
+// Takes over one query's result so far.
+DEVICE void resume_row(Slab& slab, int i, const Attention& a, i64 at, int column, float& top, float& sum) {
+    if (at < 0) return;
+    take_totals(a.log_sum_exp_before, at / a.width, top, sum);
+    EACH_TILE(t) {
+        const int own = column + t * TILE + own_column();
+        slab.tiles[t][i] = load4(a.out_before, at + own, 1, a.width - own);
+    }
+}
 
 DEVICE void attention(const Attention& a) {
     __shared__ Room room;
@@ -12,6 +22,9 @@ DEVICE void attention(const Attention& a) {
         Slab slab = {};
         Quad top, sum = {};
         EACH(i) top[i] = -infinity();
+        if (a.log_sum_exp_before) {
+            EACH(i) resume_row(slab, i, a, room.queries[own_row() + i].at, column, top[i], sum[i]);
+        }
         for (int first = seen.start; first < seen.end;) {
             const Keys keys = keys_from(a, pair, first, least(first + TILE, seen.end));
             Sums weights = dot_products(room, a, a.q, key_tensor(a, keys), keys);
@@ -20,14 +33,17 @@ DEVICE void attention(const Attention& a) {
                 const float shrink = weigh(weights[i], seen_among(query.seen, keys), first, a.scale, top[i], sum[i]);
                 EACH_TILE(t) EACH(j) slab.tiles[t][i][j] *= shrink;
                 if (!a.draw.drops) continue;
-                EACH(j) weights[i][j] *= kept(a.draw, query.key, first + own_column() + j);
+                EACH(j) weights[i][j] *= kept_weight(a, query, first + own_column() + j);
             }
             gather_keys(slab, room, a, weights, value_tensor(a, keys), keys, column);
             first = keys.end;
         }
         EACH(i) {
-            const float share = share_of(fold_row(Fold::Sum, sum[i]));
-            store_row(slab, i, a.out, room.queries[own_row() + i].at, a.width, column, share);
+            const i64 at = room.queries[own_row() + i].at;
+            const float total = fold_row(Fold::Sum, sum[i]);
+            store_row(slab, i, a.out, at, a.width, column, share_of(total));
+            const bool writes_sum = a.log_sum_exp && at >= 0 && column + own_column() == 0;
+            if (writes_sum) ((float*)a.log_sum_exp)[at / a.width] = top[i] + logf(total);
         }
     }
 }

@@ -92,3 +92,9 @@ DEVICE float weigh(Quad& scores, Span seen, int first, float scale, float& top, 
     EACH(j) sum += scores[j] = expf(scores[j] - level(top));
     return shrink;
 }
+
+// Takes a query's largest score, and this thread's part of its weights' sum, from their log-sum-exp.
+DEVICE void take_totals(const char* log_sum_exp, i64 query, float& top, float& sum) {
+    top = ((const float*)log_sum_exp)[query];
+    sum = own_column() == 0 && top != -infinity() ? 1.0f : 0.0f;
+}

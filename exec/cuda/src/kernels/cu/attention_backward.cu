@@ -1,4 +1,5 @@
-// Attention's gradients, in three passes that each find the scores again: the forward saves nothing of its softmax.
+// Attention's gradients, in three passes that each find the scores again: the forward saves nothing of its softmax. Only a
+// ring does, and its first pass reads that in place of the scores.
 //
 // A block owns the rows that it writes, so the queries' gradient and the keys' and values' have a pass each.
 
@@ -20,12 +21,13 @@ DEVICE void attention_totals(const AttentionGradients& g) {
         const Span seen = take_queries(room, a, pair, first_row);
         Quad top, sum = {};
         EACH(i) top[i] = -infinity();
-        for (int first = seen.start; first < seen.end; first += TILE) {
+        for (int first = seen.start; first < seen.end && !a.log_sum_exp; first += TILE) {
             Sums scores = dot_products(room, a, a.q, a.k, keys_from(a, pair, first, least(first + TILE, seen.end)));
             EACH(i) weigh(scores[i], room.queries[own_row() + i].seen, first, a.scale, top[i], sum[i]);
         }
         EACH(i) {
             const i64 at = room.queries[own_row() + i].at;
+            if (a.log_sum_exp && at >= 0) take_totals(a.log_sum_exp, at / a.width, top[i], sum[i]);
             float mean = 0.0f;
             for (int column = own_column(); at >= 0 && column < a.width; column += TILE) {
                 const Quad y = load4(a.out, at + column, 1, a.width - column);
@@ -56,7 +58,7 @@ DEVICE Slopes slopes_of(Room& room, const AttentionGradients& g, i64 pair, i64 f
             const int key = keys.start + own_column() + j;
             const bool seen = has(query.seen, key);
             const float weight = expf(tile.weights[i][j] * a.scale - totals.top) * totals.share;
-            const float factor = a.draw.drops ? kept(a.draw, query.key, key) : 1.0f;
+            const float factor = a.draw.drops ? kept_weight(a, query, key) : 1.0f;
             tile.slopes[i][j] = seen ? weight * (tile.slopes[i][j] * factor - totals.mean) : 0.0f;
             tile.weights[i][j] = seen ? weight * factor : 0.0f;
         }

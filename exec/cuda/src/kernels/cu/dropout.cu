@@ -8,11 +8,13 @@ DEVICE void dropout(const Dropout& a) {
         for (int dim = 0; dim < a.outer; dim++) {
             i64 index = row;
             row = take(index, a.strides[dim]);
-            key = hashed(key, index + (dim == 0 ? a.draw.first : a.starts[dim]));
+            key = hashed(key, dim == 0 ? a.draw.first + index : global_index(a.held[dim], index));
         }
-        const i64 first = column + (a.outer == 0 ? a.draw.first : a.starts[a.outer]);
         Quad x = load4(a.x, at, 1, a.length - column);
-        EACH(i) x[i] *= kept(a.draw, key, first + i);
+        EACH(i) {
+            const i64 index = a.outer == 0 ? a.draw.first + column + i : global_index(a.held[a.outer], column + i);
+            x[i] *= kept(a.draw, key, index);
+        }
         store4(a.out, at, 1, a.length - column, x);
     }
 }

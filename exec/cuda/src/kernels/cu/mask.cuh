@@ -1,5 +1,10 @@
 // Dropout masks, as a hash of the element's global index. They are the CPU's, bit for bit.
 
+// The index in the whole tensor of a local one.
+DEVICE i64 global_index(const Held& held, i64 local) {
+    return held.start + local + (local < held.first_length ? 0 : held.gap);
+}
+
 // The hash with one more number, by SplitMix64's output function.
 DEVICE u64 hashed(u64 key, i64 number) {
     u64 x = key + ((u64)number + 1) * 0x9e3779b97f4a7c15ull;

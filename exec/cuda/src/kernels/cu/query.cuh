@@ -3,7 +3,7 @@
 // A pair is one KV head of one sequence. Its rows are the queries that read that head: for each token, the heads of its
 // group. So a block reads keys and values once for a whole group, and sums their gradients over it.
 
-// Some keys. It is empty if it does not start before it ends.
+// Some keys, by their local index. It is empty if it does not start before it ends.
 struct Span {
     int start, end;
 };
@@ -25,29 +25,42 @@ struct Query {
 
 // With rings, the position of a sequence's first token of this run. The keys before it are in the rings.
 DEVICE i64 run_start(const Attention& a, i64 sequence) {
-    return most<i64>(((const int*)a.positions)[sequence * a.tokens] - a.first_token, 0);
+    return most<i64>(((const int*)a.positions)[sequence * a.tokens] - a.query_indices.start, 0);
+}
+
+// How many of the rank's keys lie before a position.
+DEVICE int keys_below(const Attention& a, i64 position) {
+    const Held& held = a.key_indices;
+    const i64 past_start = most<i64>(position - held.start, 0);
+    return (int)least<i64>(most(least(past_start, held.first_length), past_start - held.gap), a.keys);
+}
+
+// What dropout multiplies a query's weight for one of the rank's keys by.
+DEVICE float kept_weight(const Attention& a, Query query, int key) {
+    return kept(a.draw, query.key, global_index(a.key_indices, key));
 }
 
 DEVICE Query query_of(const Attention& a, i64 pair, i64 row) {
     if (row >= a.rows) return {-1, 0, {0, 0}};
     i64 sequence = pair, token = row;
     const i64 kv_head = take(sequence, a.kv_heads), head = kv_head * a.group.value + take(token, a.group);
-    i64 position = a.first_token + token;
+    const i64 global_token = global_index(a.query_indices, token);
+    i64 position = global_token;
     if (a.positions) {
         position = ((const int*)a.positions)[sequence * a.tokens + token];
         if (position < 0 || position >= a.keys) report(a.alarm, Cause::Attended, position, a.keys);
     }
     if (a.key_ring.bytes) {
         // Any other position could lead past the run's own keys.
-        const i64 due = run_start(a, sequence) + a.first_token + token;
+        const i64 due = run_start(a, sequence) + global_token;
         if (position != due) report(a.alarm, Cause::OutOfTurn, position, due);
         position = due;
     }
     Query query;
     query.at = ((sequence * a.tokens + token) * a.kv_heads.value * a.group.value + head) * a.width;
-    query.key = hashed(hashed(hashed(a.draw.key, a.draw.first + sequence), a.first_token + token), a.first_head + head);
-    query.seen.start = a.causal ? (int)least<i64>(most<i64>(position + 1 - a.window, 0), a.keys) : 0;
-    query.seen.end = a.causal ? (int)least<i64>(position + 1, a.keys) : a.keys;
+    query.key = hashed(hashed(hashed(a.draw.key, a.draw.first + sequence), global_token), a.first_head + head);
+    query.seen.start = a.causal ? keys_below(a, position + 1 - a.window) : 0;
+    query.seen.end = a.causal ? keys_below(a, position + 1) : a.keys;
     return query;
 }
 

@@ -2,6 +2,7 @@
 
 mod case;
 mod checker;
+mod context;
 mod gradients;
 mod pipeline;
 mod pitfalls;
