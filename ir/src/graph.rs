@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use hashbrown::HashSet;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 use smallvec::SmallVec;
@@ -201,6 +202,14 @@ impl Graph {
                     }
                 }
             }
+        }
+    }
+
+    /// Lets equal types be one in memory, which makes comparing them quick.
+    pub(crate) fn share_types(&mut self) {
+        let mut known: HashSet<TensorType> = HashSet::new();
+        for node in self.nodes.node_weights_mut() {
+            node.ty = known.get_or_insert(node.ty.clone()).clone();
         }
     }
 }

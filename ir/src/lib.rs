@@ -38,6 +38,7 @@ mod pin;
 mod plan;
 #[doc(hidden)]
 pub mod rewrite;
+mod shared;
 mod tensor;
 mod training;
 mod ty;

@@ -5,6 +5,7 @@ use std::fmt;
 use smallvec::SmallVec;
 
 use crate::error::ensure;
+use crate::shared::Shared;
 use crate::{DType, Error};
 
 /// The most dims that a tensor may have.
@@ -62,6 +63,11 @@ impl fmt::Display for Size {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TensorType {
     dtype: DType,
+    dims: Shared<Dims>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Dims {
     sizes: SmallVec<[Size; 4]>,
     /// Factor boundaries as (dim, product of the factors after the boundary), ascending. Within a dim, each divides
     /// the next.
@@ -71,14 +77,22 @@ pub struct TensorType {
 impl TensorType {
     /// A type with no known factors. Fails past [`MAX_DIMS`] or [`MAX_ELEMENTS`].
     pub fn new(dtype: DType, sizes: impl IntoIterator<Item = impl Into<Size>>) -> Result<Self, Error> {
-        let ty = Self { dtype, sizes: sizes.into_iter().map(Into::into).collect(), cuts: SmallVec::new() };
-        ensure!(ty.sizes.len() <= MAX_DIMS, "a tensor has {} dims, and the limit is {MAX_DIMS}", ty.sizes.len());
-        let elements = ty.sizes.iter().try_fold(1usize, |product, size| product.checked_mul(size.bound.max(1)));
+        let ty = Self {
+            dtype,
+            dims: Shared::new(Dims { sizes: sizes.into_iter().map(Into::into).collect(), cuts: SmallVec::new() }),
+        };
+        ensure!(
+            ty.dims.sizes.len() <= MAX_DIMS,
+            "a tensor has {} dims, and the limit is {MAX_DIMS}",
+            ty.dims.sizes.len()
+        );
+        let elements = ty.dims.sizes.iter().try_fold(1usize, |product, size| product.checked_mul(size.bound.max(1)));
         ensure!(elements.is_some_and(|n| n <= MAX_ELEMENTS), "{ty} has more than the limit of 2^44 elements");
         Ok(ty)
     }
 
     /// The element type.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -90,42 +104,46 @@ impl TensorType {
     }
 
     /// The size of each dim.
+    #[inline]
     pub fn sizes(&self) -> &[Size] {
-        &self.sizes
+        &self.dims.sizes
     }
 
     /// The number of dims.
+    #[inline]
     pub fn dims(&self) -> usize {
-        self.sizes.len()
+        self.dims.sizes.len()
     }
 
     /// The shape when the run-time sizes have these values; `&[]` gives the bounds.
     pub fn shape(&self, sizes: &[usize]) -> Shape {
-        self.sizes.iter().map(|size| size.at(sizes)).collect()
+        self.dims.sizes.iter().map(|size| size.at(sizes)).collect()
     }
 
     /// The number of elements at the bounds.
     pub fn elements(&self) -> usize {
-        self.sizes.iter().map(|size| size.bound).product()
+        self.dims.sizes.iter().map(|size| size.bound).product()
     }
 
     /// The factors of a dim, major first. A dim with no known structure is its own only factor.
     pub fn factors(&self, dim: usize) -> Shape {
-        factors_between(self.sizes[dim].bound, self.cuts(dim))
+        factors_between(self.dims.sizes[dim].bound, self.cuts(dim))
     }
 
     pub(crate) fn cuts(&self, dim: usize) -> impl DoubleEndedIterator<Item = usize> {
-        self.cuts.iter().filter(move |cut| cut.0 == dim).map(|cut| cut.1)
+        self.dims.cuts.iter().filter(move |cut| cut.0 == dim).map(|cut| cut.1)
     }
 
     /// Records a factor boundary, unless it is known or contradicts a known one.
     pub(crate) fn add_cut(&mut self, dim: usize, cut: usize) -> bool {
-        let size = self.sizes[dim];
+        let size = self.dims.sizes[dim];
         let inside = size.symbol.is_none() && 1 < cut && cut < size.bound && size.bound.is_multiple_of(cut);
         let new = inside && self.cuts(dim).all(|known| known != cut && (known % cut == 0 || cut.is_multiple_of(known)));
         if new {
-            self.cuts.push((dim, cut));
-            self.cuts.sort_unstable();
+            let mut dims = Dims::clone(&self.dims);
+            dims.cuts.push((dim, cut));
+            dims.cuts.sort_unstable();
+            self.dims = Shared::new(dims);
         }
         new
     }
@@ -143,6 +161,6 @@ impl fmt::Display for TensorType {
             Some(_) => size.to_string(),
             None => crate::joined(self.factors(dim), "x"),
         };
-        write!(f, "{}[{}]", self.dtype, crate::joined(self.sizes.iter().enumerate().map(dim), ", "))
+        write!(f, "{}[{}]", self.dtype, crate::joined(self.dims.sizes.iter().enumerate().map(dim), ", "))
     }
 }

@@ -28,8 +28,6 @@
 mod choice;
 mod degrees;
 mod fit;
-mod fold;
-mod index;
 mod jobs;
 mod meshes;
 mod outer;
@@ -37,16 +35,16 @@ mod parallelism;
 mod preference;
 mod regularity;
 mod request;
-mod restriction;
 mod search;
-mod space;
 mod training;
 
 pub use meshes::meshes;
-pub use request::{Candidate, Found, Limits, SearchError, ZeroPin};
+pub use request::{Candidate, Found, Limits, SearchError};
 pub use search::Search;
 #[doc(inline)]
 pub use shardwright_solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};
+#[doc(inline)]
+pub use shardwright_space::ZeroPin;
 pub use training::{TrainOptions, ZeroStage};
 // What the planner and the targets build on. These are no promise to other crates.
 #[doc(hidden)]
@@ -55,8 +53,7 @@ pub use {
     degrees::{FixedDegrees, RoleMeshes, data_degree, role_of},
     meshes::{MeshChoice, MeshFamily},
     parallelism::{AttentionSplit, Parallelism},
-    regularity::zero_stages,
-    restriction::{Passage, Restriction},
     search::LabelledInputs,
     shardwright_rules::{AxisRole, RoleSettings},
+    shardwright_space::{Passage, Restriction},
 };

@@ -1,12 +1,12 @@
 //! The preference for a regular plan over one that is only slightly faster.
 
 use shardwright_base::{Error, deadline, parallel};
+use shardwright_space::Chain;
 
 use crate::Found;
 use crate::fit::{Chooser, Finalist};
 use crate::jobs::wide_axes;
 use crate::outer::{Outer, REGULAR_MARGIN};
-use crate::space::Chain;
 
 /// The preference for a regular plan never takes a gap past this share of the bound.
 const LARGEST_GAP: f64 = 0.01;

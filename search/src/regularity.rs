@@ -1,8 +1,8 @@
 //! Whether a plan is one that a person could have written: the same for equal layers, and with one ZeRO stage.
 
 use shardwright_ir::{Graph, NodePlan, Plan, Recompute, Route, ValueId};
+use shardwright_space::{Demands, Layers};
 
-use crate::fold::{Demands, Layers};
 use crate::jobs::wide_axes;
 
 pub(crate) fn is_regular(graph: &Graph, layers: &Layers, plan: &Plan) -> bool {
@@ -30,8 +30,7 @@ fn have_equal_layouts(a: &NodePlan, b: &NodePlan) -> bool {
 }
 
 /// The ZeRO stages of the weights that ZeRO could split, in ascending order.
-#[doc(hidden)]
-pub fn zero_stages(graph: &Graph, plan: &Plan) -> Vec<u8> {
+fn zero_stages(graph: &Graph, plan: &Plan) -> Vec<u8> {
     let stage = &plan.stages[0];
     let stage_of = |weight: ValueId| {
         let node = &stage.nodes[weight.index()];

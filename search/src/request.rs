@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use shardwright_ir::{Axis, Error, Mesh, Pin, Plan};
+use shardwright_ir::{Error, Mesh, Pin, Plan};
 use shardwright_passes::Program;
 use shardwright_rules::{AxisRole, RoleSettings};
+use shardwright_space::ZeroPin;
 
 /// A mesh to try, and the pins that hold on it.
 #[derive(Clone, Debug)]
@@ -22,23 +23,6 @@ pub struct Candidate {
     /// What the user has fixed about those roles.
     #[doc(hidden)]
     pub settings: RoleSettings,
-}
-
-/// Holds every weight to one ZeRO stage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ZeroPin {
-    /// From 0 to 3.
-    pub stage: u8,
-    /// The axis that must carry it, though others may too. With none, every axis that a weight is read whole along must.
-    pub axis: Option<Axis>,
-}
-
-impl ZeroPin {
-    /// A stage along an axis.
-    pub fn new(stage: u8, axis: Option<Axis>) -> Self {
-        Self { stage, axis }
-    }
 }
 
 impl Candidate {

@@ -8,12 +8,11 @@ use shardwright_comm::{Cluster, Pricer};
 use shardwright_ir::{Axis, ContextComm, Error, Graph, Mesh, Phase, Plan, Recompute, Training, ValueId};
 use shardwright_passes::{Flow, Memory, Program, node_cost};
 use shardwright_rules::{AxisRole, ContextSplit, Labels, RoleSettings, Roles};
+use shardwright_space::{Chain, Demands, Ends, Folded, Kind, Layers, Setting, Space, ZeroRule};
 
 use crate::fit::{self, Budgets, Finalist, Fit};
-use crate::fold::{Demands, Ends, Folded, Kind, Layers};
 use crate::jobs::{self, Job};
 use crate::outer::{OneRound, Outer};
-use crate::space::{Chain, Setting, Space, ZeroRule};
 use crate::{Candidate, Found, Limits, Problem, Restriction, SearchError};
 
 /// So many of the latest spaces are kept for the next search, such as that of a recipe on the same mesh.

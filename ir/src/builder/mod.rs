@@ -324,6 +324,7 @@ impl Builder {
             ensure!(alone, "{writer} updates {target} in place, so all else must read the updated value");
         }
         graph.spread_factors();
+        graph.share_types();
         Ok(graph)
     }
 

@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 
 pub use self::shard::{HeldIndices, Shard};
 use crate::error::ensure;
+use crate::shared::Shared;
 use crate::{Axis, Error, Shape, TensorType};
 
 /// How terms combine into a value.
@@ -101,7 +102,11 @@ pub enum Placement {
 ///
 /// A layout is made for one [`TensorType`]'s shape, and means nothing for another. The default is replicated.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Layout {
+pub struct Layout(Option<Shared<Parts>>);
+
+/// A layout that is not replicated.
+#[derive(Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Parts {
     splits: SmallVec<[Split; 2]>,
     /// Whole axes of more than one position, in mesh order.
     pending: SmallVec<[Axis; 1]>,
@@ -115,9 +120,23 @@ impl Layout {
         Self::default()
     }
 
+    fn from_parts(parts: Parts) -> Self {
+        Self((!parts.splits.is_empty() || !parts.pending.is_empty()).then(|| Shared::new(parts)))
+    }
+
+    /// A layout with these splits, which are canonical, and with nothing pending.
+    fn of_splits(splits: SmallVec<[Split; 2]>) -> Self {
+        Self::from_parts(Parts { splits, pending: SmallVec::new(), reduction: None })
+    }
+
+    /// A layout with these splits, which are canonical, and with what this one has pending.
+    fn with_splits(&self, splits: SmallVec<[Split; 2]>) -> Self {
+        Self::from_parts(Parts { splits, pending: self.pending().into(), reduction: self.reduction() })
+    }
+
     /// A layout with these splits. Where two cut the same factor, the earlier is major.
     pub fn new(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -> Result<Self, Error> {
-        canonical::splits(ty, splits).map(|splits| Self { splits, ..Self::default() }).map_err(|flaw| flaw.explain(ty))
+        canonical::splits(ty, splits).map(Self::of_splits).map_err(|flaw| flaw.explain(ty))
     }
 
     /// This layout with one more split, minor to those it has, or `None` if that is no layout.
@@ -125,8 +144,8 @@ impl Layout {
         if self.is_pending_on(split.axis) {
             return None;
         }
-        let splits = canonical::splits(ty, self.splits.iter().copied().chain([split])).ok()?;
-        Some(Self { splits, pending: self.pending.clone(), reduction: self.reduction })
+        let splits = canonical::splits(ty, self.splits().iter().copied().chain([split])).ok()?;
+        Some(self.with_splits(splits))
     }
 
     /// This layout's splits, with the value pending over `axes` and no others.
@@ -136,63 +155,69 @@ impl Layout {
         ensure!(pending.iter().all(|axis| axis.is_whole()), "a reduction can be pending only over whole axes");
         let twice = pending.windows(2).any(|pair| pair[0].index() == pair[1].index());
         ensure!(!twice && !pending.iter().any(|&axis| self.is_split_on(axis)), "a layout uses a mesh axis twice");
-        Ok(Self { splits: self.splits.clone(), reduction: (!pending.is_empty()).then_some(reduction), pending })
+        if pending.is_empty() {
+            return Ok(self.resolved());
+        }
+        Ok(Self::from_parts(Parts { splits: self.splits().into(), pending, reduction: Some(reduction) }))
     }
 
     /// This layout's splits, with nothing pending.
     #[must_use]
     pub fn resolved(&self) -> Self {
-        Self { splits: self.splits.clone(), ..Self::default() }
+        if self.pending().is_empty() { self.clone() } else { Self::of_splits(self.splits().into()) }
     }
 
     /// This layout with a plain split in place of each zigzag one. Its shards have the same shapes.
     #[doc(hidden)]
     #[must_use]
     pub fn straightened(&self) -> Self {
-        Self { splits: self.splits.iter().map(|&split| Split { is_zigzag: false, ..split }).collect(), ..self.clone() }
+        self.with_splits(self.splits().iter().map(|&split| Split { is_zigzag: false, ..split }).collect())
     }
 
     /// Whether any split is a zigzag one.
     #[doc(hidden)]
     pub fn has_zigzag(&self) -> bool {
-        self.splits.iter().any(|split| split.is_zigzag)
+        self.splits().iter().any(|split| split.is_zigzag)
     }
 
     /// The splits of one dim, major first.
     #[doc(hidden)]
     pub fn splits_of(&self, dim: usize) -> &[Split] {
-        let start = self.splits.partition_point(|split| split.dim < dim);
-        &self.splits[start..self.splits.partition_point(|split| split.dim <= dim)]
+        let start = self.splits().partition_point(|split| split.dim < dim);
+        &self.splits()[start..self.splits().partition_point(|split| split.dim <= dim)]
     }
 
     /// The splits, by dim and then major first.
+    #[inline]
     pub fn splits(&self) -> &[Split] {
-        &self.splits
+        self.0.as_ref().map_or(&[], |parts| &parts.splits)
     }
 
     /// The axes over which the value is a pending reduction, in mesh order.
+    #[inline]
     pub fn pending(&self) -> &[Axis] {
-        &self.pending
+        self.0.as_ref().map_or(&[], |parts| &parts.pending)
     }
 
     /// The reduction that is pending, if any.
+    #[inline]
     pub fn reduction(&self) -> Option<Reduction> {
-        self.reduction
+        self.0.as_ref()?.reduction
     }
 
     /// Whether any split uses any part of this axis.
     pub fn is_split_on(&self, axis: Axis) -> bool {
-        self.splits.iter().any(|split| split.axis.overlaps(axis))
+        self.splits().iter().any(|split| split.axis.overlaps(axis))
     }
 
     /// Whether a reduction is pending over this axis.
     pub fn is_pending_on(&self, axis: Axis) -> bool {
-        self.pending.iter().any(|pending| pending.index() == axis.index())
+        self.pending().iter().any(|pending| pending.index() == axis.index())
     }
 
     /// What the layout does along an axis.
     pub fn placement(&self, axis: Axis) -> Placement {
-        match (self.splits.iter().find(|split| split.axis.overlaps(axis)), self.reduction) {
+        match (self.splits().iter().find(|split| split.axis.overlaps(axis)), self.reduction()) {
             (Some(split), _) => Placement::Split(split.dim),
             (None, Some(reduction)) if self.is_pending_on(axis) => Placement::Pending(reduction),
             _ => Placement::Replicate,
@@ -201,9 +226,13 @@ impl Layout {
 
     /// Whether this layout was made for the shape of `ty` and for axes of `mesh`.
     pub fn suits(&self, ty: &TensorType, mesh: &crate::Mesh) -> bool {
-        self.splits.iter().map(|split| split.axis).chain(self.pending.iter().copied()).all(|axis| mesh.contains(axis))
-            && canonical::splits(ty, self.splits.iter().copied()).is_ok_and(|splits| splits == self.splits)
-            && (self.pending.is_empty() || ty.dtype().is_float())
+        self.splits()
+            .iter()
+            .map(|split| split.axis)
+            .chain(self.pending().iter().copied())
+            .all(|axis| mesh.contains(axis))
+            && canonical::splits(ty, self.splits().iter().copied()).is_ok_and(|splits| splits[..] == *self.splits())
+            && (self.pending().is_empty() || ty.dtype().is_float())
     }
 
     /// The shape of the largest shard when the run-time sizes have these values; `&[]` gives the bounds.
@@ -212,7 +241,7 @@ impl Layout {
     pub fn local_shape(&self, ty: &TensorType, sizes: &[usize]) -> Shape {
         let length = |(dim, size): (usize, &crate::Size)| {
             let mut length = size.bound();
-            for (period, range) in shard::levels(&self.splits, dim, size.bound(), |_| 0) {
+            for (period, range) in shard::levels(self.splits(), dim, size.bound(), |_| 0) {
                 length = (length / period.max(1)) * range.len();
             }
             length.min(size.at(sizes))

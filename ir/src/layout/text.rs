@@ -70,14 +70,15 @@ impl Layout {
                 (outer, unit) => format!("{name}@{outer}x{count}x{unit}"),
             }
         };
-        let dim = |dim| match &self.splits.iter().filter(|split| split.dim == dim).map(split).collect::<Vec<_>>()[..] {
+        let dim = |dim| match &self.splits().iter().filter(|split| split.dim == dim).map(split).collect::<Vec<_>>()[..]
+        {
             [] => "None".to_owned(),
             [only] => only.clone(),
             nested => format!("({})", nested.join(", ")),
         };
         let dims = joined((0..ty.dims()).map(dim), ", ");
-        let axes = joined(self.pending.iter().map(|&axis| mesh.name(axis)), ", ");
-        self.reduction.map_or_else(|| format!("({dims})"), |reduction| format!("({dims}) {reduction}({axes})"))
+        let axes = joined(self.pending().iter().map(|&axis| mesh.name(axis)), ", ");
+        self.reduction().map_or_else(|| format!("({dims})"), |reduction| format!("({dims}) {reduction}({axes})"))
     }
 }
 

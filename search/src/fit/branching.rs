@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use shardwright_space::{Allowed, BlockId, BlockPlan, Local, OptionId, Size, Space};
+
 use super::constraints::Prices;
 use super::pricing::shares;
 use super::relaxation::{Mix, Part, Relaxation};
 use super::subspace::price_of;
-use crate::fold::BlockId;
-use crate::space::{Allowed, BlockPlan, Local, OptionId, Size, Space};
 
 /// A branch is worth pricing so much more contention, as a share of the step.
 const UNPRICED_CONTENTION: f64 = 3e-3;

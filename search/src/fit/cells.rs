@@ -9,10 +9,9 @@
 use std::sync::Arc;
 
 use index_vec::{IndexVec, index_vec};
+use shardwright_space::{BlockId, BlockPlan, LinkId, Local, Moment, OptionId, Size, Space};
 
 use super::subspace::Subspace;
-use crate::fold::BlockId;
-use crate::space::{BlockPlan, LinkId, Local, Moment, OptionId, Size, Space};
 
 /// Some of a layer's plans.
 #[derive(Clone, Debug)]

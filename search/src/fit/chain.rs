@@ -11,12 +11,11 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use index_vec::IndexVec;
 use shardwright_ir::Error;
+use shardwright_space::{BlockId, Chain, Space, Usage};
 
 use super::frontier::{self, Summary};
 use super::relaxation::{Mix, Relaxation};
 use super::{Budgets, contention};
-use crate::fold::BlockId;
-use crate::space::{Chain, Space, Usage};
 
 /// The labels that are kept for their rank.
 const BEST_LABELS: usize = 12;

@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use index_vec::{IndexVec, index_vec};
-
-use crate::fold::BlockId;
-use crate::space::{Chain, Moment, Space, Usage};
+use shardwright_space::{BlockId, Chain, Moment, Space, Usage};
 
 /// With more blocks than this, those in the middle are bounded only together, or the multipliers would be slow to settle.
 const MOST_BLOCKS_APART: usize = 12;
@@ -57,13 +55,16 @@ pub(super) enum Constraint {
 
 impl Load {
     pub(super) fn zero(space: &Space<'_>) -> Self {
-        Self { blocks: index_vec![Usage::default(); space.blocks.len()], live: index_vec![0.0; space.timeline.len()] }
+        Self {
+            blocks: index_vec![Usage::default(); space.blocks.len()],
+            live: index_vec![0.0; space.timeline.moments()],
+        }
     }
 
     /// The load of a chain, or none if that is not allowed.
     pub(super) fn of(space: &Space<'_>, chain: &Chain) -> Option<Self> {
         let mut load = Self::zero(space);
-        let mut changes: IndexVec<Moment, f64> = index_vec![0.0; space.timeline.len() + 1];
+        let mut changes: IndexVec<Moment, f64> = index_vec![0.0; space.timeline.moments() + 1];
         for share in super::pricing::shares(space, chain) {
             let count = share.count as f64;
             load.blocks[share.block].add_scaled(&space.usage(share.block, share.plan)?, count);

@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use super::constraints::Load;
-use crate::space::{FABRICS, Usage};
+use shardwright_passes::FABRICS;
+use shardwright_space::Usage;
 
 /// What a branch knows of the seconds of collectives in the background.
 #[derive(Clone, Debug)]

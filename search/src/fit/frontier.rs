@@ -9,14 +9,13 @@ use hashbrown::{HashMap, HashSet};
 use index_vec::IndexVec;
 use petgraph::unionfind::UnionFind;
 use shardwright_ir::Error;
+use shardwright_space::{BlockId, BlockPlan, Chain, Local, Moment, OptionId, Space, Usage, VariableId};
 use smallvec::SmallVec;
 
 use super::constraints::Prices;
 use super::pricing::shares;
 use super::relaxation::{Column, Mix, Relaxation};
 use super::subspace::{Costs, Subspace};
-use crate::fold::BlockId;
-use crate::space::{BlockPlan, Chain, Local, Moment, OptionId, Space, Usage, VariableId};
 
 /// The plans of all frontiers along a chain, which bounds the work of the chain DP.
 const PLANS_IN_A_CHAIN: usize = 4096;

@@ -28,13 +28,13 @@ use std::time::Instant;
 
 use shardwright_base::deadline;
 use shardwright_ir::Error;
+use shardwright_space::{Allowed, Chain, Space};
 
 pub(crate) use self::chain::Chooser;
 pub(crate) use self::pricing::problem;
 use self::realise::Attempts;
 use self::relaxation::{Progress, Relaxation};
 use crate::Found;
-use crate::space::{Allowed, Chain, Space};
 
 /// Plans this close, as a share of their time, differ only by rounding and by the breaking of ties.
 pub(crate) const ROUNDING: f64 = 1e-6;

@@ -10,13 +10,12 @@ use index_vec::IndexVec;
 use petgraph::unionfind::UnionFind;
 use shardwright_ir::{Error, Recompute};
 use shardwright_solver::{Choice, Problem, SolveSettings, TransferTable, Unsolved};
+use shardwright_space::{Allowed, BlockId, BlockPlan, Chain, Local, OptionId, Space, Stacked, Usage, VariableId};
 use smallvec::SmallVec;
 
 use super::cells::{Cell, local_peak};
 use super::constraints::Prices;
 use super::subspace::{Costs, Subspace, price_of};
-use crate::fold::BlockId;
-use crate::space::{Allowed, BlockPlan, Chain, Local, OptionId, Space, Stacked, Usage, VariableId};
 
 /// The most times that the cells of one relaxation are refined. Inference on two free axes needs up to about 40.
 const MOST_REFINEMENTS: usize = 48;

@@ -4,10 +4,10 @@
 //! is chosen for a budget that is smaller by that excess.
 
 use shardwright_ir::Error;
+use shardwright_space::Chain;
 
 use super::chain::{Chooser, Proposal};
 use super::{Budgets, Finalist, Lower};
-use crate::space::Chain;
 
 /// How often a chain is chosen for one call.
 const MOST_CHOICES: usize = 5;

@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use index_vec::IndexVec;
 use shardwright_ir::Error;
+use shardwright_space::{Allowed, BlockId, BlockPlan, Space};
 
 use super::frontier::{self, in_every_mode};
 use super::pricing::shares;
 use super::relaxation::{Mix, Progress, Relaxation};
 use super::{Chooser, Fit};
-use crate::fold::BlockId;
-use crate::space::{Allowed, BlockPlan, Space};
 
 /// The most sets of layouts that are tried for one ZeRO stage.
 const MOST_FAMILIES: usize = 4;

@@ -16,8 +16,8 @@ use super::cells::local_peak;
 use super::constraints::{Constraint, Load, Pass, Prices};
 use super::contention::Contention;
 use super::pricing::{Oracle, shares};
-use crate::fold::BlockId;
-use crate::space::{Allowed, Chain, FABRICS, Space, TIE_BREAK, Usage};
+use shardwright_passes::FABRICS;
+use shardwright_space::{Allowed, BlockId, Chain, Space, TIE_BREAK, Usage};
 
 /// The relaxation is solved once its bound is within this share of its mix.
 const TOLERANCE: f64 = 5e-4;

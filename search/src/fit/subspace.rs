@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use index_vec::IndexVec;
 use shardwright_ir::Recompute;
+use shardwright_space::{Allowed, BlockId, BlockPlan, Buffer, LinkId, Local, OptionId, Size, Space, UNDECIDED};
 
 use super::constraints::Prices;
-use crate::fold::BlockId;
-use crate::space::{Allowed, BlockPlan, Buffer, LinkId, Local, OptionId, Size, Space, UNDECIDED};
 
 /// The plans of a block in one mode that take only these options, and no banned pair of them.
 #[derive(Clone, Debug)]

@@ -10,42 +10,42 @@ use crate::index::index_type;
 
 index_type! {
     /// One step of a run: an op, or a conversion.
-    pub(crate) Moment
+    pub Moment
 }
 
 /// The moments of one block.
 #[derive(Clone, Debug)]
-pub(crate) struct Slots {
-    pub(crate) forward: Range<Moment>,
+pub struct Slots {
+    pub forward: Range<Moment>,
     /// What it computes again, and its backward. In inference this and the next are empty.
-    pub(crate) backward: Range<Moment>,
+    pub backward: Range<Moment>,
     /// The one moment at which its gradients go out. Those of the block before have been waited for by then.
-    pub(crate) reduce: Range<Moment>,
+    pub reduce: Range<Moment>,
 }
 
 impl Slots {
-    pub(crate) fn all(&self) -> [Range<Moment>; 3] {
+    pub fn all(&self) -> [Range<Moment>; 3] {
         [self.forward.clone(), self.backward.clone(), self.reduce.clone()]
     }
 }
 
 /// The moments of one op in a forward pass: a conversion for each operand, the op, and the conversion of its result.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct ForwardMoments {
+pub(crate) struct ForwardMoments {
     first: Moment,
     operands: usize,
 }
 
 impl ForwardMoments {
-    pub(super) fn conversion(self, port: usize) -> Moment {
+    pub(crate) fn conversion(self, port: usize) -> Moment {
         self.first + port
     }
 
-    pub(super) fn run(self) -> Moment {
+    pub(crate) fn run(self) -> Moment {
         self.first + self.operands
     }
 
-    pub(super) fn hold(self) -> Moment {
+    pub(crate) fn hold(self) -> Moment {
         self.run() + 1
     }
 }
@@ -53,40 +53,42 @@ impl ForwardMoments {
 /// The moments of one op's backward: the conversions of what it reads, a kernel for each operand, and then for each operand
 /// the conversion of its gradient and the addition to those before.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct BackwardMoments {
+pub(crate) struct BackwardMoments {
     first: Moment,
     operands: usize,
 }
 
 impl BackwardMoments {
-    pub(super) fn incoming(self) -> Moment {
+    pub(crate) fn incoming(self) -> Moment {
         self.first
     }
 
-    pub(super) fn saved_conversion(self, port: usize) -> Moment {
+    pub(crate) fn saved_conversion(self, port: usize) -> Moment {
         self.first + 1 + port
     }
 
-    pub(super) fn kernel(self, port: usize) -> Moment {
+    pub(crate) fn kernel(self, port: usize) -> Moment {
         self.first + 1 + self.operands + port
     }
 
-    pub(super) fn conversion(self, port: usize) -> Moment {
+    pub(crate) fn conversion(self, port: usize) -> Moment {
         self.kernel(self.operands) + 2 * port
     }
 
-    pub(super) fn addition(self, port: usize) -> Moment {
+    pub(crate) fn addition(self, port: usize) -> Moment {
         self.conversion(port) + 1
     }
 }
 
+/// The moments of one run.
 #[derive(Debug)]
-pub(crate) struct Timeline {
-    pub(crate) slots: IndexVec<BlockId, Slots>,
+pub struct Timeline {
+    /// Those of each block.
+    pub slots: IndexVec<BlockId, Slots>,
     /// The end of the last op, after which the outputs are converted. All that is saved for the backward pass is alive.
-    pub(crate) turn: Moment,
+    pub turn: Moment,
     /// The last moment, at which only the outputs are alive.
-    pub(crate) end: Moment,
+    pub end: Moment,
     /// For each op, its first moment in the forward pass, when it runs again, and in the backward pass.
     forward: Vec<Moment>,
     rerun: Vec<Moment>,
@@ -94,7 +96,7 @@ pub(crate) struct Timeline {
 }
 
 impl Timeline {
-    pub(super) fn new(folded: &Folded, trains: bool) -> Self {
+    pub(crate) fn new(folded: &Folded, trains: bool) -> Self {
         let graph = &folded.graph;
         let start = Moment::new(0);
         let unset = vec![start; graph.values().len()];
@@ -142,23 +144,24 @@ impl Timeline {
         timeline
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// The number of moments.
+    pub fn moments(&self) -> usize {
         self.end.index() + 1
     }
 
-    pub(super) fn forward(&self, graph: &Graph, op: ValueId) -> ForwardMoments {
+    pub(crate) fn forward(&self, graph: &Graph, op: ValueId) -> ForwardMoments {
         ForwardMoments { first: self.forward[op.index()], operands: graph.node(op).operands().len() }
     }
 
-    pub(super) fn rerun(&self, graph: &Graph, op: ValueId) -> ForwardMoments {
+    pub(crate) fn rerun(&self, graph: &Graph, op: ValueId) -> ForwardMoments {
         ForwardMoments { first: self.rerun[op.index()], operands: graph.node(op).operands().len() }
     }
 
-    pub(super) fn backward(&self, graph: &Graph, op: ValueId) -> BackwardMoments {
+    pub(crate) fn backward(&self, graph: &Graph, op: ValueId) -> BackwardMoments {
         BackwardMoments { first: self.backward[op.index()], operands: graph.node(op).operands().len() }
     }
 
-    pub(super) fn output_conversion(&self, output: usize) -> Moment {
+    pub(crate) fn output_conversion(&self, output: usize) -> Moment {
         self.turn + 1 + output
     }
 }

@@ -5,32 +5,38 @@ use std::ops::AddAssign;
 use shardwright_ir::Recompute;
 use shardwright_passes::FABRICS;
 
-use super::{BlockPlan, Link, Member, OptionId, Space, UNDECIDED};
 use crate::fold::BlockId;
+use crate::{BlockPlan, Link, Member, OptionId, Space, UNDECIDED};
 
 /// Seconds and bytes; or else, field by field, a price for each.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
-    /// Seconds of the main stream in the forward pass, in the backward pass with what it computes again, and in the update.
-    pub(crate) forward: f64,
-    pub(crate) backward: f64,
-    pub(crate) update: f64,
-    /// Seconds in the background before the block's forward: on the first micro-batch alone, and on every one.
-    pub(crate) refresh: f64,
-    pub(crate) gather: f64,
+pub struct Usage {
+    /// Seconds of the main stream in the forward pass.
+    pub forward: f64,
+    /// Those in the backward pass, with what it computes again.
+    pub backward: f64,
+    /// Those in the update.
+    pub update: f64,
+    /// Seconds in the background before the block's forward, on the first micro-batch alone.
+    pub refresh: f64,
+    /// The same on every micro-batch.
+    pub gather: f64,
     /// Seconds in the background before the block's backward.
-    pub(crate) regather: f64,
-    /// Seconds in the background after the block's backward: on every micro-batch, and on the last alone.
-    pub(crate) reduce: f64,
-    pub(crate) last_reduce: f64,
+    pub regather: f64,
+    /// Seconds in the background after the block's backward, on every micro-batch.
+    pub reduce: f64,
+    /// The same on the last micro-batch alone.
+    pub last_reduce: f64,
     /// Seconds in the background beside the update.
-    pub(crate) update_gather: f64,
-    /// For each fabric, the seconds of the main stream's collectives and the rings' over it, and of the weights'.
-    pub(crate) main_traffic: [f64; FABRICS],
-    pub(crate) background_traffic: [f64; FABRICS],
-    /// Bytes that last from run to run, and those of them that are weights.
-    pub(crate) persistent: f64,
-    pub(crate) parameters: f64,
+    pub update_gather: f64,
+    /// For each fabric, the seconds of the main stream's collectives and of the rings' transfers over it.
+    pub main_traffic: [f64; FABRICS],
+    /// The same for the weights' collectives.
+    pub background_traffic: [f64; FABRICS],
+    /// Bytes that last from run to run.
+    pub persistent: f64,
+    /// Those of them that are weights.
+    pub parameters: f64,
 }
 
 impl Usage {
@@ -55,16 +61,17 @@ impl Usage {
     }
 
     /// What it costs at these prices.
-    pub(crate) fn dot(&self, prices: &Self) -> f64 {
+    pub fn dot(&self, prices: &Self) -> f64 {
         self.fields().iter().zip(prices.fields()).map(|(amount, price)| amount * price).sum()
     }
 
     /// Whether no field is larger than the other's.
-    pub(crate) fn is_within(&self, other: &Self) -> bool {
+    pub fn is_within(&self, other: &Self) -> bool {
         self.fields().iter().zip(other.fields()).all(|(&ours, theirs)| ours <= theirs)
     }
 
-    pub(crate) fn add_scaled(&mut self, other: &Self, factor: f64) {
+    /// Adds a multiple of another.
+    pub fn add_scaled(&mut self, other: &Self, factor: f64) {
         self.forward += factor * other.forward;
         self.backward += factor * other.backward;
         self.update += factor * other.update;
@@ -81,7 +88,7 @@ impl Usage {
     }
 
     /// The same price for every second, in the background or not, and none for bytes.
-    pub(crate) fn every_second(price: f64) -> Self {
+    pub fn every_second(price: f64) -> Self {
         Self {
             forward: price,
             backward: price,
@@ -111,7 +118,7 @@ impl AddAssign for Usage {
 
 impl Space<'_> {
     /// What one option of a member adds to a block in this mode, or none if the mode rules it out.
-    pub(crate) fn member_usage(&self, member: &Member, option: OptionId, mode: Recompute) -> Option<Usage> {
+    pub fn member_usage(&self, member: &Member, option: OptionId, mode: Recompute) -> Option<Usage> {
         if option == UNDECIDED {
             return Some(Usage::default());
         }
@@ -153,7 +160,7 @@ impl Space<'_> {
     }
 
     /// Adds to `costs` what a link costs at these prices, from one option to each of some others.
-    pub(crate) fn price_link(
+    pub fn price_link(
         &self,
         link: &Link,
         mode: Recompute,
@@ -196,7 +203,7 @@ impl Space<'_> {
     }
 
     /// What a block costs under a plan, or none if the plan is not allowed.
-    pub(crate) fn usage(&self, block: BlockId, plan: &BlockPlan) -> Option<Usage> {
+    pub fn usage(&self, block: BlockId, plan: &BlockPlan) -> Option<Usage> {
         let block = &self.blocks[block];
         let mut usage = block.overhead;
         for (member, &option) in block.members.iter().zip(&plan.options) {
@@ -218,13 +225,13 @@ impl Space<'_> {
     }
 
     /// What a block costs under any plan.
-    pub(crate) fn overhead(&self, block: BlockId) -> &Usage {
+    pub fn overhead(&self, block: BlockId) -> &Usage {
         &self.blocks[block].overhead
     }
 
     /// The least seconds over the most persistent bytes, which puts the two on one scale.
-    pub(super) fn find_seconds_per_persistent_byte(&self) -> f64 {
-        let most = |variable: &super::Variable| {
+    pub(crate) fn find_seconds_per_persistent_byte(&self) -> f64 {
+        let most = |variable: &crate::Variable| {
             let bytes = self.domains[variable.domain].options.iter().map(|option| option.persistent).max().unwrap_or(0);
             bytes as f64 * self.folded.blocks[variable.block].count as f64
         };
@@ -233,14 +240,14 @@ impl Space<'_> {
     }
 
     /// No plan on this mesh takes less, whether its axes are tied or not, since its ops alone do not.
-    pub(crate) fn compute_bound(&self) -> f64 {
-        let least = |variable: &super::Variable| {
+    pub fn compute_bound(&self) -> f64 {
+        let least = |variable: &crate::Variable| {
             let domain = &self.domains[variable.domain];
             let seconds = domain.options.iter().map(|option| option.forward + option.backward);
             seconds.fold(f64::INFINITY, f64::min)
                 * domain.untied_share
                 * self.folded.blocks[variable.block].count as f64
         };
-        self.variables.iter().map(least).sum::<f64>() / (1.0 + super::TIE_BREAK)
+        self.variables.iter().map(least).sum::<f64>() / (1.0 + crate::TIE_BREAK)
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use shardwright_passes::padded;
 use smallvec::{SmallVec, smallvec};
 
-use super::{BlockPlan, BlockSpace, Link, LinkId, Local, Member, Moment, OptionId, Space, UNDECIDED};
 use crate::fold::BlockId;
+use crate::{BlockPlan, BlockSpace, Link, LinkId, Local, Member, Moment, OptionId, Space, UNDECIDED};
 
 /// A size that one variable decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MemberSize {
+pub enum MemberSize {
     /// The tensor at a port.
     Tensor(usize),
     /// Its copy in f32, which a CPU computes on.
@@ -33,7 +33,7 @@ pub(crate) enum MemberSize {
 
 /// A size that the two ends of a link decide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LinkSize {
+pub enum LinkSize {
     /// The converted copy, if there is any conversion.
     Copy { is_gradient: bool },
     /// What the conversion needs beside its source, which it may be the last to read.
@@ -42,29 +42,36 @@ pub(crate) enum LinkSize {
     Saved,
 }
 
+/// What decides a buffer's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Size {
+pub enum Size {
+    /// One variable.
     Member(Local, MemberSize),
+    /// The two ends of a link.
     Link(LinkId, LinkSize),
 }
 
 /// Moments at which a buffer counts towards a constraint of the whole folded graph.
 #[derive(Clone, Debug)]
-pub(crate) struct Span {
-    pub(crate) moments: Range<Moment>,
+pub struct Span {
+    pub moments: Range<Moment>,
     /// A folded layer's own moments stand for the mean over its layers, so there each layer counts only its share.
-    pub(crate) share: f64,
+    pub share: f64,
 }
 
+/// Bytes of the arena.
 #[derive(Clone, Debug)]
-pub(crate) struct Buffer {
-    pub(crate) size: Size,
-    pub(crate) life: Range<Moment>,
-    pub(crate) spans: SmallVec<[Span; 2]>,
+pub struct Buffer {
+    /// What decides how many they are.
+    pub size: Size,
+    /// When they are alive.
+    pub life: Range<Moment>,
+    /// The moments of the folded graph at which they count.
+    pub spans: SmallVec<[Span; 2]>,
 }
 
 impl Space<'_> {
-    pub(super) fn buffer(&self, block: BlockId, size: Size, life: Range<Moment>) -> Buffer {
+    pub(crate) fn buffer(&self, block: BlockId, size: Size, life: Range<Moment>) -> Buffer {
         let timeline = &self.timeline;
         let about = &self.folded.blocks[block];
         // What is alive at the turn stays while all later layers run. Anything else meets only a few, and none can tell which.
@@ -90,7 +97,8 @@ impl Space<'_> {
         Buffer { size, life, spans }
     }
 
-    pub(crate) fn member_bytes(&self, member: &Member, option: OptionId, size: MemberSize) -> u64 {
+    /// The bytes of a size under one option of a member.
+    pub fn member_bytes(&self, member: &Member, option: OptionId, size: MemberSize) -> u64 {
         if option == UNDECIDED {
             return 0;
         }
@@ -113,7 +121,8 @@ impl Space<'_> {
         }
     }
 
-    pub(crate) fn link_bytes(&self, link: &Link, from: OptionId, to: OptionId, size: LinkSize) -> u64 {
+    /// The bytes of a size under one pair of options of a link.
+    pub fn link_bytes(&self, link: &Link, from: OptionId, to: OptionId, size: LinkSize) -> u64 {
         if from == UNDECIDED {
             return 0;
         }
@@ -137,7 +146,7 @@ impl Space<'_> {
     }
 
     /// The bytes of one of a block's buffers under a plan.
-    pub(crate) fn bytes(&self, block: &BlockSpace, plan: &BlockPlan, size: Size) -> u64 {
+    pub fn bytes(&self, block: &BlockSpace, plan: &BlockPlan, size: Size) -> u64 {
         match size {
             Size::Member(local, size) => self.member_bytes(&block.members[local], plan.options[local], size),
             Size::Link(link, size) => {
@@ -148,7 +157,7 @@ impl Space<'_> {
     }
 
     /// At each of some moments, the bytes that one block has alive under a plan.
-    pub(crate) fn live_bytes(&self, block: BlockId, plan: &BlockPlan, moments: &Range<Moment>) -> Vec<u64> {
+    pub fn live_bytes(&self, block: BlockId, plan: &BlockPlan, moments: &Range<Moment>) -> Vec<u64> {
         let block = &self.blocks[block];
         let offset = |moment: Moment| moment.index() - moments.start.index();
         let mut changes = vec![0_u64; offset(moments.end) + 1];

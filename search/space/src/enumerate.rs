@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use index_vec::IndexVec;
 
-use super::{Allowed, BlockPlan, Chain, Local, OptionId, Space};
 use crate::fold::BlockId;
+use crate::{Allowed, BlockPlan, Chain, Local, OptionId, Space};
 
 impl Space<'_> {
     /// Every chain that is allowed, unless there are more than `most` or some layer is folded.
-    pub(crate) fn every_chain(&self, allowed: &Allowed, most: usize) -> Option<Vec<Chain>> {
+    pub fn every_chain(&self, allowed: &Allowed, most: usize) -> Option<Vec<Chain>> {
         if self.folded.blocks.iter().any(|block| block.is_folded) {
             return None;
         }

@@ -6,69 +6,81 @@
 //! route between their layouts. Inputs have no variable, since a rank can take any slice of one.
 //!
 //! Variables that are alike share one domain of options, and links share tables.
+//!
+//! This crate is internal, and may change in any release.
 
 mod allowed;
 mod buffers;
 mod calls;
 mod domains;
 mod enumerate;
+mod fold;
+mod index;
 mod links;
 mod liveness;
 mod plan;
 mod pool;
+mod restriction;
 mod timeline;
 mod usage;
 mod variables;
 mod weights;
+mod zero;
 
 use std::sync::Arc;
 
 use index_vec::IndexVec;
 use shardwright_comm::Pricer;
 use shardwright_ir::{Error, GradientPlan, Graph, Mesh, Recompute, Training, ValueId};
-pub(crate) use shardwright_passes::FABRICS;
 use shardwright_passes::{Flow, RingCost, WeightCost};
 use shardwright_rules::Roles;
 use shardwright_solver::Transfer;
 use smallvec::SmallVec;
 
-pub(crate) use self::allowed::{Allowed, ZeroRule};
-pub(crate) use self::buffers::{Buffer, Size};
+pub use self::allowed::Allowed;
+pub use self::buffers::{Buffer, Size};
+pub use self::fold::{BlockId, Demands, Ends, Folded, Kind, Layers};
 use self::links::Table;
-pub(crate) use self::plan::Chain;
+pub use self::plan::Chain;
 use self::pool::{LayoutId, Pool, PoolId};
-pub(crate) use self::timeline::{Moment, Timeline};
-pub(crate) use self::usage::Usage;
-use crate::Restriction;
-use crate::fold::{BlockId, Demands, Folded};
+pub use self::restriction::{Passage, Restriction};
+pub use self::timeline::{Moment, Timeline};
+pub use self::usage::Usage;
+pub use self::zero::{ZeroPin, ZeroRule};
 use crate::index::index_type;
 
-index_type!(pub(crate) VariableId);
-index_type!(pub(crate) DomainId);
+index_type! {
+    /// A variable of the space.
+    pub VariableId
+}
+index_type! {
+    /// A domain of the space.
+    pub DomainId
+}
 index_type! {
     /// An option within its domain.
-    pub(crate) OptionId
+    pub OptionId
 }
 index_type!(pub(crate) TableId);
 index_type! {
     /// A variable as one block numbers it. Equal blocks number theirs alike.
-    pub(crate) Local
+    pub Local
 }
 index_type! {
     /// A link within its block.
-    pub(crate) LinkId
+    pub LinkId
 }
 
 /// The option of a [shared](Member::is_shared) variable that is still open. A link from it costs the least that it could.
-pub(crate) const UNDECIDED: OptionId = OptionId::new(u32::MAX as usize);
+pub const UNDECIDED: OptionId = OptionId::new(u32::MAX as usize);
 
 /// The search sees an op on a pending sum as dearer by this share. Putting a reduction off often costs exactly nothing,
 /// and rounding would otherwise choose the layer where it starts.
-pub(crate) const TIE_BREAK: f64 = 1e-7;
+pub const TIE_BREAK: f64 = 1e-7;
 
 /// One way to decide a variable. Seconds are totals over a step.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct VariableOption {
+pub struct VariableOption {
     /// The layout of each of its tensors, which are its *ports*: an op's operands, if any, and last the result.
     layouts: SmallVec<[LayoutId; 5]>,
     /// For each port, the layout of its gradient, if it has one.
@@ -116,10 +128,11 @@ impl WeightOption {
 
 /// The options of a variable.
 #[derive(Debug)]
-pub(crate) struct Domain {
+pub struct Domain {
     /// The pool of each port.
     pools: SmallVec<[PoolId; 5]>,
-    pub(crate) options: IndexVec<OptionId, VariableOption>,
+    /// The options.
+    pub options: IndexVec<OptionId, VariableOption>,
     /// The least seconds of any strategy, including those that tied axes leave out, over the least of those offered.
     untied_share: f64,
 }
@@ -130,22 +143,27 @@ impl Domain {
     }
 }
 
+/// One decision.
 #[derive(Debug)]
-pub(crate) struct Variable {
+pub struct Variable {
     value: ValueId,
-    pub(crate) domain: DomainId,
-    pub(crate) block: BlockId,
+    /// Its options.
+    pub domain: DomainId,
+    /// The block that decides it.
+    pub block: BlockId,
 }
 
 /// A variable that a block decides or reads.
 #[derive(Debug)]
-pub(crate) struct Member {
-    pub(crate) variable: VariableId,
-    pub(crate) domain: DomainId,
+pub struct Member {
+    /// The variable.
+    pub variable: VariableId,
+    /// Its options.
+    pub domain: DomainId,
     /// Whether the block decides it. Otherwise an earlier block does.
-    pub(crate) is_own: bool,
+    pub is_own: bool,
     /// Whether a layer of a stack reads it beside its entry, as it may a mask. It is decided after the layers.
-    pub(crate) is_shared: bool,
+    pub is_shared: bool,
     /// For each mode of recompute, whether its op runs again.
     reruns: [bool; 3],
     /// How many gradients the block adds to its value's.
@@ -156,9 +174,11 @@ pub(crate) struct Member {
 
 /// The conversion of one variable's result for a port of another, and that of its gradient on the way back.
 #[derive(Debug)]
-pub(crate) struct Link {
-    pub(crate) from: Local,
-    pub(crate) to: Local,
+pub struct Link {
+    /// The variable whose result is converted.
+    pub from: Local,
+    /// The variable that reads it.
+    pub to: Local,
     table: TableId,
     /// For each mode of recompute, how often the backward pass converts the value again.
     repeats: [u8; 3],
@@ -166,77 +186,96 @@ pub(crate) struct Link {
 
 /// The decisions of one block, and what they cost.
 #[derive(Debug, Default)]
-pub(crate) struct BlockSpace {
-    pub(crate) members: IndexVec<Local, Member>,
+pub struct BlockSpace {
+    /// The variables that it decides or reads.
+    pub members: IndexVec<Local, Member>,
     /// The links that end in its own variables.
-    pub(crate) links: IndexVec<LinkId, Link>,
+    pub links: IndexVec<LinkId, Link>,
     /// The modes of recompute that it may take, the fastest first.
-    pub(crate) modes: SmallVec<[Recompute; 3]>,
+    pub modes: SmallVec<[Recompute; 3]>,
     /// For each mode, the buffers that it is certain to have in the arena.
     buffers: [Vec<Buffer>; 3],
     /// What it costs under any plan.
     overhead: Usage,
     /// Set for a layer of a stack.
-    pub(crate) stacked: Option<Stacked>,
+    pub stacked: Option<Stacked>,
 }
 
 /// How a layer of a stack is solved.
 #[derive(Debug)]
-pub(crate) struct Stacked {
-    pub(crate) entry: Local,
-    pub(crate) exit: Local,
-    pub(crate) transfer: Transfer,
+pub struct Stacked {
+    /// The value that it takes from the layer before.
+    pub entry: Local,
+    /// The value that it hands on.
+    pub exit: Local,
+    /// The order in which its other variables are eliminated.
+    pub transfer: Transfer,
 }
 
 /// All decisions of one block.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct BlockPlan {
-    pub(crate) mode: Recompute,
-    pub(crate) options: IndexVec<Local, OptionId>,
+pub struct BlockPlan {
+    /// What it computes again.
+    pub mode: Recompute,
+    /// The option of each member.
+    pub options: IndexVec<Local, OptionId>,
 }
 
 /// All that a space is made from.
-pub(crate) struct Setting<'s, 'a> {
-    pub(crate) folded: Arc<Folded>,
-    pub(crate) pricer: Pricer<'a>,
+pub struct Setting<'s, 'a> {
+    /// The graph.
+    pub folded: Arc<Folded>,
+    /// The cluster, the mesh and the phases.
+    pub pricer: Pricer<'a>,
     /// The demands that add options, on the values of the whole graph.
-    pub(crate) demands: &'s Demands,
-    pub(crate) roles: Option<Roles<'s>>,
+    pub demands: &'s Demands,
+    /// Set if any axis has a role.
+    pub roles: Option<Roles<'s>>,
     /// For each axis, its group if it is tied. The axes of one group must do the same.
-    pub(crate) ties: &'s [Option<bool>],
-    pub(crate) restriction: Option<Arc<dyn Restriction + 'a>>,
+    pub ties: &'s [Option<bool>],
+    /// The limits of the target, if it has any.
+    pub restriction: Option<Arc<dyn Restriction + 'a>>,
     /// Set if it trains.
-    pub(crate) training: Option<Training>,
+    pub training: Option<Training>,
     /// The modes of recompute that a layer may take.
-    pub(crate) modes: &'s [Recompute],
+    pub modes: &'s [Recompute],
 }
 
-pub(crate) struct Space<'a> {
-    pub(crate) folded: Arc<Folded>,
-    pub(crate) pricer: Pricer<'a>,
+/// Every plan for one folded graph on one mesh.
+pub struct Space<'a> {
+    /// The graph.
+    pub folded: Arc<Folded>,
+    /// The cluster, the mesh and the phases.
+    pub pricer: Pricer<'a>,
     restriction: Option<Arc<dyn Restriction + 'a>>,
-    pub(crate) training: Option<Training>,
+    /// Set if it trains.
+    pub training: Option<Training>,
     /// Whether routes pass only through layouts that the options refine.
     has_narrow_routes: bool,
     pools: IndexVec<PoolId, Pool>,
-    pub(crate) domains: IndexVec<DomainId, Domain>,
-    pub(crate) variables: IndexVec<VariableId, Variable>,
+    /// The distinct sets of options.
+    pub domains: IndexVec<DomainId, Domain>,
+    /// The decisions.
+    pub variables: IndexVec<VariableId, Variable>,
     /// For each value, the variable that produces it and the one that holds it. An input has neither, unless it is pinned.
     producers: Vec<Option<VariableId>>,
     holders: Vec<Option<VariableId>>,
     outputs: Vec<Option<VariableId>>,
     tables: IndexVec<TableId, Table>,
-    pub(crate) blocks: IndexVec<BlockId, BlockSpace>,
-    pub(crate) timeline: Timeline,
-    pub(crate) seconds_per_persistent_byte: f64,
+    /// The decisions of each block of the folded graph.
+    pub blocks: IndexVec<BlockId, BlockSpace>,
+    /// The moments at which memory is counted.
+    pub timeline: Timeline,
+    /// What puts time and memory on one scale.
+    pub seconds_per_persistent_byte: f64,
 }
 
-/// A graph of at most so many nodes is small. Its search goes on until it has the optimum, and takes milliseconds.
+/// A graph of at most so many nodes is small. An exact search of it takes milliseconds.
 const SMALL_GRAPH: usize = 16;
 
 impl<'a> Space<'a> {
     /// The space, or none if a layer of a stack has too many options to be solved apart from the rest.
-    pub(crate) fn new(setting: Setting<'_, 'a>) -> Result<Option<Self>, Error> {
+    pub fn new(setting: Setting<'_, 'a>) -> Result<Option<Self>, Error> {
         let folded = Arc::clone(&setting.folded);
         let flow = setting.training.map(|_| Flow::new(&folded.graph)).transpose()?;
         let mut space = Self {
@@ -280,17 +319,18 @@ impl<'a> Space<'a> {
         self.pricer.mesh()
     }
 
-    pub(crate) fn is_small(&self) -> bool {
+    /// Whether the graph is so small that its search goes on until it has the optimum.
+    pub fn is_small(&self) -> bool {
         self.graph().values().len() <= SMALL_GRAPH
     }
 
     /// Whether weights are gathered, and gradients reduced, while other work goes on.
-    pub(crate) fn overlaps(&self) -> bool {
+    pub fn overlaps(&self) -> bool {
         self.training.is_some() && !self.pricer.cluster().is_cpu()
     }
 
     /// Whether a plan of one block is also one of the other.
-    pub(crate) fn are_interchangeable(&self, a: BlockId, b: BlockId) -> bool {
+    pub fn are_interchangeable(&self, a: BlockId, b: BlockId) -> bool {
         let domains = |block: BlockId| self.blocks[block].members.iter().map(|member| member.domain);
         let are_equal_layers =
             self.folded.blocks[a].kind == self.folded.blocks[b].kind && self.blocks[a].stacked.is_some();
@@ -298,7 +338,7 @@ impl<'a> Space<'a> {
     }
 
     /// The variables that layers of a stack read beside their entries.
-    pub(crate) fn shared_variables(&self) -> Vec<VariableId> {
+    pub fn shared_variables(&self) -> Vec<VariableId> {
         let members = self.blocks.iter().flat_map(|block| &block.members);
         let mut shared: Vec<VariableId> =
             members.filter(|member| member.is_shared).map(|member| member.variable).collect();
@@ -308,7 +348,7 @@ impl<'a> Space<'a> {
     }
 
     /// The bytes of the value that a variable holds, under one option.
-    pub(crate) fn held_bytes(&self, variable: VariableId, option: OptionId) -> u64 {
+    pub fn held_bytes(&self, variable: VariableId, option: OptionId) -> u64 {
         let domain = self.domain(variable);
         self.pools[domain.pools[domain.result_port()]].bytes(domain.options[option].layouts[domain.result_port()])
     }
@@ -328,11 +368,13 @@ impl<'a> Space<'a> {
 }
 
 impl BlockSpace {
-    pub(crate) fn local(&self, variable: VariableId) -> Option<Local> {
+    /// The number that the block gives a variable, if it decides or reads it.
+    pub fn local(&self, variable: VariableId) -> Option<Local> {
         self.members.position(|member| member.variable == variable)
     }
 
-    pub(crate) fn buffers(&self, mode: Recompute) -> &[Buffer] {
+    /// The buffers that it is certain to have in the arena in this mode.
+    pub fn buffers(&self, mode: Recompute) -> &[Buffer] {
         &self.buffers[mode as usize]
     }
 }

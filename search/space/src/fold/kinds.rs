@@ -9,10 +9,11 @@ use crate::{Passage, Restriction};
 
 /// A class of equal blocks: the position of the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Kind(usize);
+pub struct Kind(usize);
 
 impl Kind {
-    pub(crate) fn first_position(self) -> usize {
+    /// The position of the first block of this kind.
+    pub fn first_position(self) -> usize {
         self.0
     }
 }
@@ -28,20 +29,21 @@ pub(crate) struct Boundary {
 
 /// A block of the whole graph.
 #[derive(Debug)]
-pub(crate) struct Layer {
+pub struct Layer {
     /// Its ops, each after the weights and the state that it is the first to read. Equal layers have them in one order.
-    pub(crate) members: Vec<ValueId>,
+    pub members: Vec<ValueId>,
     /// The positions of its members among the graph's outputs.
     pub(crate) outputs: Vec<usize>,
-    pub(crate) is_layer: bool,
+    pub is_layer: bool,
     pub(crate) boundary: Option<Boundary>,
     kind: Kind,
 }
 
 /// The blocks of a graph.
 #[derive(Debug)]
-pub(crate) struct Layers {
-    pub(crate) blocks: Vec<Layer>,
+pub struct Layers {
+    /// The blocks, in order.
+    pub blocks: Vec<Layer>,
 }
 
 /// Where a value lies among the blocks' members.
@@ -69,7 +71,7 @@ struct Classifier<'a> {
 
 impl Layers {
     /// `flow` is set in training. Inputs, and sources that no op reads, are members of the first block.
-    pub(crate) fn new(graph: &Graph, flow: Option<&Flow<'_>>, restriction: Option<&dyn Restriction>) -> Self {
+    pub fn new(graph: &Graph, flow: Option<&Flow<'_>>, restriction: Option<&dyn Restriction>) -> Self {
         let mut classifier = Classifier { graph, flow, restriction, places: vec![None; graph.values().len()] };
         let mut blocks = classifier.cut();
         for position in 0..blocks.len() {
@@ -82,7 +84,7 @@ impl Layers {
     }
 
     /// The kind of each block, where layers with different pins are of different kinds.
-    pub(crate) fn kinds(&self, graph: &Graph, demands: &Demands) -> Vec<Kind> {
+    pub fn kinds(&self, graph: &Graph, demands: &Demands) -> Vec<Kind> {
         let are_pinned_alike = |(&a, &b): (&ValueId, &ValueId)| demands.on(a).eq(demands.on(b));
         let read_alike = |(&a, &b): (&ValueId, &ValueId)| {
             let operands = graph.node(a).operands().iter().zip(graph.node(b).operands());

@@ -8,40 +8,34 @@ use shardwright_ir::{Demand, Error, Mesh, Recompute};
 use shardwright_rules::Rules;
 use smallvec::SmallVec;
 
-use super::pool::LayoutId;
-use super::{BlockPlan, Domain, OptionId, Space, VariableId, VariableOption};
-use crate::ZeroPin;
 use crate::fold::{BlockId, Demands, Port};
+use crate::zero::{ZeroRule, hold_to_stage};
+use crate::{BlockPlan, Domain, OptionId, Space, VariableId, VariableOption};
 
 /// The demands on a variable, each with its port.
 type PortDemands<'d> = SmallVec<[(usize, &'d Demand); 2]>;
 
+/// Some of a space's plans.
 #[derive(Clone, Debug)]
-pub(crate) struct Allowed {
+pub struct Allowed {
     /// For each variable, in ascending order. None is empty.
-    pub(crate) options: IndexVec<VariableId, Arc<[OptionId]>>,
-    pub(crate) modes: IndexVec<BlockId, SmallVec<[Recompute; 3]>>,
+    pub options: IndexVec<VariableId, Arc<[OptionId]>>,
+    /// For each block, the modes of recompute.
+    pub modes: IndexVec<BlockId, SmallVec<[Recompute; 3]>>,
     /// Whether each layer of a stack must hand its value on as it took it.
-    pub(crate) keeps_boundaries: bool,
+    pub keeps_boundaries: bool,
 }
 
 impl Allowed {
-    pub(crate) fn is_one_plan(&self) -> bool {
+    /// Whether nothing is left to decide.
+    pub fn is_one_plan(&self) -> bool {
         self.options.iter().all(|options| options.len() == 1) && self.modes.iter().all(|modes| modes.len() == 1)
     }
 }
 
-/// What a user holds the weights to, beside their pins.
-#[derive(Clone, Copy)]
-pub(crate) struct ZeroRule {
-    pub(crate) pin: ZeroPin,
-    /// More axes that must carry it, a bit for each.
-    pub(crate) also_along: usize,
-}
-
 impl Space<'_> {
     /// Fails if the pins leave some variable no option. The mesh is the space's, under the caller's names.
-    pub(crate) fn allowed(&self, mesh: &Mesh, demands: &Demands, zero: Option<ZeroRule>) -> Result<Allowed, Error> {
+    pub fn allowed(&self, mesh: &Mesh, demands: &Demands, zero: Option<ZeroRule>) -> Result<Allowed, Error> {
         let mut rules = (!demands.is_empty()).then(Rules::new);
         let mut known = HashMap::new();
         let mut options = IndexVec::new();
@@ -142,7 +136,7 @@ impl Space<'_> {
     }
 
     /// What is left when every weight that ZeRO can split has this stage.
-    pub(crate) fn at_one_stage(&self, allowed: &Allowed, stage: u8) -> Allowed {
+    pub fn at_one_stage(&self, allowed: &Allowed, stage: u8) -> Allowed {
         let mut narrowed = allowed.clone();
         for (id, left) in narrowed.options.iter_mut_enumerated() {
             let options = &self.domain(id).options;
@@ -160,45 +154,9 @@ impl Space<'_> {
     }
 
     /// Whether a plan of a block takes only what is allowed.
-    pub(crate) fn is_allowed(&self, allowed: &Allowed, block: BlockId, plan: &BlockPlan) -> bool {
+    pub fn is_allowed(&self, allowed: &Allowed, block: BlockId, plan: &BlockPlan) -> bool {
         let mut own = self.blocks[block].members.iter().zip(&plan.options).filter(|(member, _)| member.is_own);
         allowed.modes[block].contains(&plan.mode)
             && own.all(|(member, option)| allowed.options[member.variable].binary_search(option).is_ok())
-    }
-}
-
-/// Rules out the options of a weight that are not at the stage, or not split along every axis that must carry it. A weight
-/// that cannot be split along an axis, because it is read split there or is too small, need not be. Pins that leave it no
-/// such option win, unless the stage `must_hold`.
-fn hold_to_stage(rule: ZeroRule, domain: &Domain, left: &mut Vec<OptionId>, must_hold: bool, is_marked: bool) {
-    let zero = rule.pin;
-    let carriers = match zero.axis {
-        _ if zero.stage == 0 => 0,
-        Some(axis) => 1 << axis.index() | rule.also_along,
-        None => usize::MAX,
-    };
-    let carried =
-        |option: &VariableOption| option.weight.as_ref().map_or(0, |weight| (weight.zero_axes & carriers).count_ones());
-    // For each layout that the weight is read in, the most axes that can carry the stage.
-    let mut most: HashMap<LayoutId, u32> = HashMap::new();
-    for option in domain.options.iter().filter(|option| option.weight.is_some()) {
-        let most = most.entry(option.layouts[0]).or_default();
-        *most = carried(option).max(*most);
-    }
-    let most = |option: &VariableOption| option.weight.as_ref().map_or(0, |_| most[&option.layouts[0]]);
-    let holds = |option: &VariableOption| {
-        let Some(weight) = &option.weight else { return true };
-        let is_at_stage = weight.zero_axes == 0 || weight.stage() == zero.stage;
-        // Ops read a weight whole along the axis of stage 0, so one that a mark splits there has to be gathered.
-        let is_gathered = zero.stage == 0
-            && weight.stage() == 3
-            && zero.axis.is_some_and(|axis| weight.zero_axes == 1 << axis.index());
-        (is_at_stage && carried(option) == most(option)) || (is_gathered && is_marked && !must_hold)
-    };
-    // It is judged among the options that could carry the stage, if any could: ops may have to read the weight whole.
-    let options = || left.iter().map(|&option| &domain.options[option]);
-    let could_carry = options().any(|option| most(option) > 0);
-    if must_hold || options().any(|option| holds(option) && (most(option) > 0 || !could_carry)) {
-        left.retain(|&option| holds(&domain.options[option]));
     }
 }

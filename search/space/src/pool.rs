@@ -10,37 +10,37 @@ use shardwright_passes::{FABRICS, fabric_of, padded};
 
 use crate::index::index_type;
 
-index_type!(pub(super) PoolId);
+index_type!(pub(crate) PoolId);
 index_type! {
     /// A layout within its pool.
-    pub(super) LayoutId
+    pub(crate) LayoutId
 }
 
 /// What a conversion takes, beside its seconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Conversion {
+pub(crate) struct Conversion {
     /// The bytes that its first step has in the arena, beside the source.
-    pub(super) first_bytes: u64,
+    pub(crate) first_bytes: u64,
     /// Those of its largest later step.
-    pub(super) later_bytes: u64,
+    pub(crate) later_bytes: u64,
     /// The seconds of its collectives over each fabric.
-    pub(super) traffic: [f64; FABRICS],
+    pub(crate) traffic: [f64; FABRICS],
 }
 
 #[derive(Debug)]
-pub(super) struct Pool {
-    pub(super) ty: TensorType,
-    pub(super) layouts: IndexVec<LayoutId, Layout>,
+pub(crate) struct Pool {
+    pub(crate) ty: TensorType,
+    pub(crate) layouts: IndexVec<LayoutId, Layout>,
     ids: HashMap<Layout, LayoutId>,
     local_bytes: IndexVec<LayoutId, u64>,
     /// Set once all layouts are known, if any link needs it.
-    pub(super) router: Option<Router>,
+    pub(crate) router: Option<Router>,
     /// For each source, a cell for each target. Few are ever needed.
     conversions: IndexVec<LayoutId, OnceLock<Box<[OnceLock<Conversion>]>>>,
 }
 
 impl Pool {
-    pub(super) fn new(ty: TensorType) -> Self {
+    pub(crate) fn new(ty: TensorType) -> Self {
         Self {
             ty,
             layouts: IndexVec::new(),
@@ -51,7 +51,7 @@ impl Pool {
         }
     }
 
-    pub(super) fn intern(&mut self, layout: &Layout) -> LayoutId {
+    pub(crate) fn intern(&mut self, layout: &Layout) -> LayoutId {
         if let Some(&id) = self.ids.get(layout) {
             return id;
         }
@@ -63,17 +63,17 @@ impl Pool {
     }
 
     /// The bytes of the largest shard, without padding.
-    pub(super) fn local_bytes(&self, layout: LayoutId) -> u64 {
+    pub(crate) fn local_bytes(&self, layout: LayoutId) -> u64 {
         self.local_bytes[layout]
     }
 
     /// The room that the largest shard takes.
-    pub(super) fn bytes(&self, layout: LayoutId) -> u64 {
+    pub(crate) fn bytes(&self, layout: LayoutId) -> u64 {
         padded(self.local_bytes[layout])
     }
 
     /// The seconds of a conversion over a step, or infinity if there is no route.
-    pub(super) fn seconds(&self, from: LayoutId, to: LayoutId) -> f64 {
+    pub(crate) fn seconds(&self, from: LayoutId, to: LayoutId) -> f64 {
         match &self.router {
             _ if from == to => 0.0,
             Some(router) => router.cost(from.index(), to.index()),
@@ -81,7 +81,7 @@ impl Pool {
         }
     }
 
-    pub(super) fn route(&self, from: LayoutId, to: LayoutId) -> Result<Route, Error> {
+    pub(crate) fn route(&self, from: LayoutId, to: LayoutId) -> Result<Route, Error> {
         if from == to {
             return Ok(Route::new(self.layouts[from].clone(), Vec::new()));
         }
@@ -89,7 +89,7 @@ impl Pool {
         route.ok_or_else(|| Error::new("the search chose a missing route"))
     }
 
-    pub(super) fn conversion(&self, pricer: &Pricer<'_>, from: LayoutId, to: LayoutId) -> Conversion {
+    pub(crate) fn conversion(&self, pricer: &Pricer<'_>, from: LayoutId, to: LayoutId) -> Conversion {
         let targets = self.conversions[from].get_or_init(|| self.layouts.iter().map(|_| OnceLock::new()).collect());
         *targets[to.index()].get_or_init(|| {
             let mut conversion = Conversion::default();

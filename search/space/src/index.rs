@@ -10,10 +10,12 @@ macro_rules! index_type {
 
         #[allow(dead_code, reason = "each index needs only some of these")]
         impl $name {
+            /// The index at this position.
             $visibility const fn new(index: usize) -> Self {
                 Self(index as u32)
             }
 
+            /// Its position.
             $visibility const fn index(self) -> usize {
                 self.0 as usize
             }

@@ -6,25 +6,25 @@ use shardwright_ir::{Error, Op, Recompute, ValueId};
 use shardwright_passes::Flow;
 use shardwright_solver::Transfer;
 
-use super::pool::{LayoutId, Pool, PoolId};
-use super::{DomainId, Link, Local, Member, OptionId, Space, Stacked, TableId, UNDECIDED, VariableId, VariableOption};
 use crate::Passage;
 use crate::fold::BlockId;
+use crate::pool::{LayoutId, Pool, PoolId};
+use crate::{DomainId, Link, Local, Member, OptionId, Space, Stacked, TableId, UNDECIDED, VariableId, VariableOption};
 
 /// All that a link's seconds depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct TableKey {
-    pub(super) from: DomainId,
-    pub(super) to: DomainId,
+pub(crate) struct TableKey {
+    pub(crate) from: DomainId,
+    pub(crate) to: DomainId,
     /// The port of `to`. That of `from` is its result.
-    pub(super) port: usize,
+    pub(crate) port: usize,
     /// Nothing may convert the value or its gradient: the op updates it in place, or it is a weight with one user.
-    pub(super) is_direct: bool,
+    pub(crate) is_direct: bool,
     /// A direct link may still make its value a pending sum, as a bias must be beside a split matmul.
     may_defer: bool,
     /// It leads from an op to the holder of its value.
     is_holding: bool,
-    pub(super) has_gradient: bool,
+    pub(crate) has_gradient: bool,
     /// Which of the restriction's rules holds.
     rule: u8,
 }
@@ -32,23 +32,23 @@ pub(super) struct TableKey {
 /// A link's seconds over a step. Infinity forbids a pair of options.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinkSeconds {
-    pub(crate) forward: f64,
+    pub forward: f64,
     /// The gradient's conversion, and the value's if it is regathered.
-    pub(crate) backward: f64,
+    pub backward: f64,
 }
 
 const FORBIDDEN: LinkSeconds = LinkSeconds { forward: f64::INFINITY, backward: f64::INFINITY };
 
 /// The seconds of a link for each pair of options, with a last row for [`UNDECIDED`].
 #[derive(Debug)]
-pub(super) struct Table {
-    pub(super) key: TableKey,
+pub(crate) struct Table {
+    pub(crate) key: TableKey,
     columns: usize,
     entries: Vec<LinkSeconds>,
 }
 
 impl Table {
-    pub(super) fn row(&self, from: OptionId) -> &[LinkSeconds] {
+    pub(crate) fn row(&self, from: OptionId) -> &[LinkSeconds] {
         let start = if from == UNDECIDED { self.entries.len() - self.columns } else { from.index() * self.columns };
         &self.entries[start..][..self.columns]
     }
@@ -62,21 +62,21 @@ impl Table {
 }
 
 /// The layouts at the two ends of a link, under one pair of options.
-pub(super) struct LinkEnds<'s> {
-    pub(super) pool: &'s Pool,
+pub(crate) struct LinkEnds<'s> {
+    pub(crate) pool: &'s Pool,
     /// The layout that the value is read in.
-    pub(super) read: LayoutId,
+    pub(crate) read: LayoutId,
     /// The source and the target of the value's conversion and of its gradient's, where there is one.
-    pub(super) value: Option<[LayoutId; 2]>,
-    pub(super) gradient: Option<[LayoutId; 2]>,
+    pub(crate) value: Option<[LayoutId; 2]>,
+    pub(crate) gradient: Option<[LayoutId; 2]>,
     /// Whether the backward pass converts the value once more, from how it is produced.
-    pub(super) regathers: bool,
+    pub(crate) regathers: bool,
     /// Whether the source is a view that has bytes of its own.
-    pub(super) is_of_a_copy: bool,
+    pub(crate) is_of_a_copy: bool,
 }
 
 impl Space<'_> {
-    pub(super) fn link_ends(&self, link: &Link, from: OptionId, to: OptionId) -> LinkEnds<'_> {
+    pub(crate) fn link_ends(&self, link: &Link, from: OptionId, to: OptionId) -> LinkEnds<'_> {
         let key = &self.tables[link.table].key;
         let from = &self.domains[key.from].options[from];
         let to = &self.domains[key.to].options[to];
@@ -103,7 +103,7 @@ struct Builder<'b, 'a> {
 }
 
 /// Says whether every layer of a stack can be solved apart from the rest.
-pub(super) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>, modes: &[Recompute]) -> Result<bool, Error> {
+pub(crate) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>, modes: &[Recompute]) -> Result<bool, Error> {
     let folded = space.folded.clone();
     let mut builder = Builder { space, flow, known: HashMap::new(), block: BlockId::new(0), locals: HashMap::new() };
     for (block, about) in folded.blocks.iter_enumerated() {

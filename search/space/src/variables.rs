@@ -6,22 +6,22 @@ use shardwright_ir::{Demand, Error, Layout, Op, ValueId};
 use shardwright_passes::{Flow, StepPricer};
 use shardwright_rules::{Roles, Rules};
 
-use super::domains::{DomainKey, Holding, PortOf};
-use super::pool::{Pool, PoolId};
-use super::{DomainId, Space, Variable, VariableId};
+use crate::domains::{DomainKey, Holding, PortOf};
 use crate::fold::{BlockId, Demands, Folded, Port};
+use crate::pool::{Pool, PoolId};
+use crate::{DomainId, Space, Variable, VariableId};
 
 /// What does not change while the variables are made.
-pub(super) struct Context<'c> {
-    pub(super) folded: &'c Folded,
-    pub(super) flow: Option<&'c Flow<'c>>,
-    pub(super) demands: &'c Demands,
-    pub(super) roles: Option<Roles<'c>>,
-    pub(super) ties: &'c [Option<bool>],
+pub(crate) struct Context<'c> {
+    pub(crate) folded: &'c Folded,
+    pub(crate) flow: Option<&'c Flow<'c>>,
+    pub(crate) demands: &'c Demands,
+    pub(crate) roles: Option<Roles<'c>>,
+    pub(crate) ties: &'c [Option<bool>],
 }
 
 impl Context<'_> {
-    pub(super) fn flows(&self, value: ValueId) -> bool {
+    pub(crate) fn flows(&self, value: ValueId) -> bool {
         self.flow.is_some_and(|flow| flow.flows(value))
     }
 
@@ -30,7 +30,7 @@ impl Context<'_> {
     }
 
     /// The layouts that pins name in full.
-    pub(super) fn pinned_layouts(&self, value: ValueId) -> impl Iterator<Item = &Layout> {
+    pub(crate) fn pinned_layouts(&self, value: ValueId) -> impl Iterator<Item = &Layout> {
         self.held_demands(value)
             .filter_map(|demand| if let Demand::Layout(layout) = demand { Some(layout) } else { None })
     }
@@ -40,24 +40,24 @@ impl Context<'_> {
     }
 
     /// Whether it is an input, of which each op takes the slice that it needs.
-    pub(super) fn is_sliced(&self, value: ValueId) -> bool {
+    pub(crate) fn is_sliced(&self, value: ValueId) -> bool {
         *self.folded.graph.node(value).op() == Op::Input && !self.is_pinned(value)
     }
 }
 
-pub(super) struct Builder<'b, 'a> {
-    pub(super) space: &'b mut Space<'a>,
-    pub(super) context: &'b Context<'b>,
-    pub(super) pricer: &'b Pricer<'a>,
+pub(crate) struct Builder<'b, 'a> {
+    pub(crate) space: &'b mut Space<'a>,
+    pub(crate) context: &'b Context<'b>,
+    pub(crate) pricer: &'b Pricer<'a>,
     /// Set if it trains.
-    pub(super) step_pricer: Option<StepPricer<'b>>,
-    pub(super) rules: Rules,
-    pub(super) pool_of: Vec<PoolId>,
+    pub(crate) step_pricer: Option<StepPricer<'b>>,
+    pub(crate) rules: Rules,
+    pub(crate) pool_of: Vec<PoolId>,
     /// For each value, whether it can be held as a pending reduction.
-    pub(super) may_be_pending: Vec<bool>,
+    pub(crate) may_be_pending: Vec<bool>,
     /// For each value that layers of a stack hand on, the stack's number.
     stacks: Vec<Option<usize>>,
-    pub(super) known: HashMap<DomainKey<'b>, DomainId>,
+    pub(crate) known: HashMap<DomainKey<'b>, DomainId>,
 }
 
 /// The domains of the ops and of the outputs, from which those of the values between them follow.
@@ -66,7 +66,7 @@ struct Users {
     outputs: Vec<Option<DomainId>>,
 }
 
-pub(super) fn add(space: &mut Space<'_>, context: &Context<'_>) -> Result<(), Error> {
+pub(crate) fn add(space: &mut Space<'_>, context: &Context<'_>) -> Result<(), Error> {
     let graph = &context.folded.graph;
     let pricer = space.pricer.clone();
     let mut pools = HashMap::new();

@@ -7,8 +7,8 @@ use shardwright_comm::Hop;
 use shardwright_ir::{DType, Route, TensorType};
 use shardwright_passes::{fabric_of, is_bucketed};
 
-use super::{BlockPlan, Space, Usage};
 use crate::fold::BlockId;
+use crate::{BlockPlan, Space, Usage};
 
 /// One weight's gather or reduction.
 struct Transfer<'t> {
@@ -25,7 +25,7 @@ struct Transfer<'t> {
 
 impl Space<'_> {
     /// What a block's calls take beyond the sum over its options.
-    pub(crate) fn lone_call_usage(&self, block: BlockId, plan: &BlockPlan) -> Usage {
+    pub fn lone_call_usage(&self, block: BlockId, plan: &BlockPlan) -> Usage {
         let transfers = self.transfers(block, plan);
         let hops = || {
             transfers.iter().flat_map(|transfer| {

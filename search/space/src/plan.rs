@@ -5,14 +5,14 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use shardwright_ir::{Error, GradientPlan, Graph, Layout, Mesh, Move, NodePlan, Plan, Route, Step, ValueId};
 
-use super::{BlockPlan, Space, VariableId, VariableOption};
 use crate::fold::{BlockId, Layers};
+use crate::{BlockPlan, Space, VariableId, VariableOption};
 
 /// A plan for each block of the whole graph, in order.
-pub(crate) type Chain = Vec<Arc<BlockPlan>>;
+pub type Chain = Vec<Arc<BlockPlan>>;
 
 /// How an op gets an input in the layout that it needs: by taking that slice, and deferring it if need be.
-pub(super) fn input_route(layout: &Layout) -> Route {
+pub(crate) fn input_route(layout: &Layout) -> Route {
     let defer = layout.reduction().map(|_| Step::new(Move::Defer, layout.pending().to_vec(), layout.clone()));
     Route::new(layout.resolved(), defer.into_iter().collect())
 }
@@ -29,7 +29,7 @@ struct Chosen<'c, 'a> {
 
 impl<'a> Space<'a> {
     /// The plan of the whole graph, of which `layers` are the blocks. No option may be undecided.
-    pub(crate) fn plan(&self, graph: &Graph, layers: &Layers, mesh: &Mesh, chain: &Chain) -> Result<Plan, Error> {
+    pub fn plan(&self, graph: &Graph, layers: &Layers, mesh: &Mesh, chain: &Chain) -> Result<Plan, Error> {
         let unsplit = Arc::new(NodePlan::new(Vec::new(), whole()));
         let mut nodes = vec![unsplit; graph.values().len()];
         let mut outputs = vec![whole(); graph.outputs().len()];
@@ -98,7 +98,7 @@ impl Chosen<'_, '_> {
     }
 
     /// The layout in which a value's gradients are added up.
-    fn summed(&self, value: ValueId) -> Option<super::pool::LayoutId> {
+    fn summed(&self, value: ValueId) -> Option<crate::pool::LayoutId> {
         *self.options[&self.space.holders[value.index()]?].gradients.last()?
     }
 

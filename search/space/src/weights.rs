@@ -9,9 +9,9 @@ use shardwright_ir::{
 use shardwright_passes::{BUCKET_BYTES, WeightCost, is_bucketed, padded};
 use smallvec::smallvec;
 
-use super::domains::{Holding, subsets};
-use super::variables::Builder;
-use super::{VariableOption, WeightOption};
+use crate::domains::{Holding, subsets};
+use crate::variables::Builder;
+use crate::{VariableOption, WeightOption};
 
 /// A collective of so many bytes has next to no latency for each. Small gradients are priced as a share of one, since
 /// their bucket may go out beside any others.
@@ -40,7 +40,7 @@ struct Routes<'r> {
 
 impl Builder<'_, '_> {
     /// `stored` are the layouts that the weight or its shards may have.
-    pub(super) fn weight_options(
+    pub(crate) fn weight_options(
         &mut self,
         value: ValueId,
         stored: &[Layout],
@@ -163,7 +163,7 @@ impl Builder<'_, '_> {
 
     /// How many times larger than the weight's collective is the call that it goes out in, if all weights of its block are
     /// split alike. The search of a small graph is exact, so there it is the most that it could be.
-    pub(super) fn dilution(&self, weight: ValueId) -> f64 {
+    pub(crate) fn dilution(&self, weight: ValueId) -> f64 {
         let alike = self.step_pricer.as_ref().map_or(1.0, |pricer| pricer.dilution(weight));
         let elements = self.context.folded.graph.ty(weight).elements().max(1);
         if self.space.is_small() && self.space.overlaps() { LARGE_CALL_BYTES / elements as f64 } else { alike }
@@ -171,7 +171,7 @@ impl Builder<'_, '_> {
 
     /// Each layout, and its plain chunks along any of the axes that it leaves free. The outer axes cut last, so that a
     /// gather can cross the nodes first, while the shards are small.
-    pub(super) fn chunks_of<'l>(&self, ty: &TensorType, layouts: impl Iterator<Item = &'l Layout>) -> Vec<Layout> {
+    pub(crate) fn chunks_of<'l>(&self, ty: &TensorType, layouts: impl Iterator<Item = &'l Layout>) -> Vec<Layout> {
         let mut wholes: Vec<Layout> = layouts.map(Layout::resolved).collect();
         wholes.sort_unstable();
         wholes.dedup();

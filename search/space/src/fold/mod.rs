@@ -12,13 +12,15 @@ use std::ops::Range;
 use index_vec::IndexVec;
 use shardwright_ir::{Graph, ValueId};
 
-pub(crate) use self::demands::{Demands, Port};
-pub(crate) use self::kinds::{Boundary, Kind, Layers};
+pub use self::demands::Demands;
+pub(crate) use self::demands::Port;
+pub(crate) use self::kinds::Boundary;
+pub use self::kinds::{Kind, Layers};
 use crate::index::index_type;
 
 index_type! {
     /// A block of the folded graph.
-    pub(crate) BlockId
+    pub BlockId
 }
 
 /// A stack of at most so many layers is not folded, so that the search of a small graph sees every layer.
@@ -26,50 +28,52 @@ const LONGEST_UNFOLDED: usize = 4;
 
 /// How many layers stay as they are at the start and at the end of a stack.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ends {
+pub struct Ends {
     first: usize,
     last: usize,
 }
 
 impl Ends {
     /// In inference, a layer costs the same wherever it lies.
-    pub(crate) const INFERENCE: Self = Self { first: 0, last: 0 };
+    pub const INFERENCE: Self = Self { first: 0, last: 0 };
     /// In training, the ends overlap their collectives with other blocks, and the peak of memory lies in the last layers.
-    pub(crate) const TRAINING: Self = Self { first: 1, last: 2 };
+    pub const TRAINING: Self = Self { first: 1, last: 2 };
 }
 
 /// A block of the folded graph.
 #[derive(Debug)]
-pub(crate) struct Block {
+pub struct Block {
     /// Its ops, and the sources that it is the first to read.
-    pub(crate) members: Vec<ValueId>,
+    pub members: Vec<ValueId>,
     /// The positions of its members among the graph's outputs.
     pub(crate) outputs: Vec<usize>,
-    pub(crate) is_layer: bool,
+    pub is_layer: bool,
     /// Set if it is a layer of a stack.
     pub(crate) boundary: Option<Boundary>,
     /// Blocks of one kind are equal, and have equal pins.
-    pub(crate) kind: Kind,
+    pub kind: Kind,
     /// Whether it stands for all layers of its kind between the ends of its stack.
-    pub(crate) is_folded: bool,
+    pub is_folded: bool,
     /// How many blocks of the whole graph it stands for.
-    pub(crate) count: usize,
+    pub count: usize,
 }
 
 /// A graph with its layers folded.
 #[derive(Debug)]
-pub(crate) struct Folded {
-    pub(crate) graph: Graph,
+pub struct Folded {
+    /// The shorter graph.
+    pub graph: Graph,
     /// For each value, the one that it is in the whole graph.
     origins: Vec<ValueId>,
-    pub(crate) blocks: IndexVec<BlockId, Block>,
+    /// Its blocks.
+    pub blocks: IndexVec<BlockId, Block>,
     /// For each block of the whole graph, the one that stands for it.
-    pub(crate) chain: Vec<BlockId>,
+    pub chain: Vec<BlockId>,
 }
 
 impl Folded {
     /// `kinds` has the kind of each block of the whole graph. Without `ends`, no layer lies in a stack.
-    pub(crate) fn new(graph: &Graph, layers: &Layers, kinds: &[Kind], ends: Option<Ends>) -> Self {
+    pub fn new(graph: &Graph, layers: &Layers, kinds: &[Kind], ends: Option<Ends>) -> Self {
         let interiors = ends.map_or_else(Vec::new, |ends| interiors(layers, ends));
         let interior_of = |position: usize| interiors.iter().find(|interior| interior.contains(&position));
         let mut blocks = IndexVec::<BlockId, Block>::new();
@@ -121,12 +125,12 @@ impl Folded {
     }
 
     /// A value of the whole graph as this one has it, unless it is folded away.
-    pub(crate) fn find(&self, origin: ValueId) -> Option<ValueId> {
+    pub fn find(&self, origin: ValueId) -> Option<ValueId> {
         self.graph.values().nth(self.origins.binary_search(&origin).ok()?)
     }
 
     /// A node as errors name it, by its number in the whole graph.
-    pub(crate) fn describe(&self, value: ValueId) -> String {
+    pub fn describe(&self, value: ValueId) -> String {
         self.graph.describe(value).replacen(&value.to_string(), &self.origin(value).to_string(), 1)
     }
 }

@@ -10,35 +10,35 @@ use shardwright_passes::{OpCost, gradient_layout, node_cost};
 use shardwright_rules::{Label, Strategy};
 use smallvec::{SmallVec, smallvec};
 
-use super::plan::input_route;
-use super::pool::PoolId;
-use super::variables::Builder;
-use super::{Domain, DomainId, RingOption, TIE_BREAK, VariableOption};
+use crate::plan::input_route;
+use crate::pool::PoolId;
+use crate::variables::Builder;
+use crate::{Domain, DomainId, RingOption, TIE_BREAK, VariableOption};
 
 /// One port of every variable with this domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct PortOf {
-    pub(super) domain: DomainId,
-    pub(super) port: usize,
+pub(crate) struct PortOf {
+    pub(crate) domain: DomainId,
+    pub(crate) port: usize,
 }
 
 /// All that decides in which layouts a value may be held.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Holding {
+pub(crate) struct Holding {
     /// The ports that produce it or read it.
-    pub(super) ports: Vec<PortOf>,
+    pub(crate) ports: Vec<PortOf>,
     /// The layouts that pins name in full.
-    pub(super) pinned: Vec<Layout>,
+    pub(crate) pinned: Vec<Layout>,
     /// Whether a pin may need it in a layout that no op around it uses.
-    pub(super) is_open: bool,
+    pub(crate) is_open: bool,
     /// Whether the layers of a stack hand it on.
-    pub(super) is_boundary: bool,
-    pub(super) may_regather: bool,
+    pub(crate) is_boundary: bool,
+    pub(crate) may_regather: bool,
 }
 
 /// All that a domain depends on about one of its tensors.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Tensor {
+pub(crate) struct Tensor {
     pool: PoolId,
     is_persistent: bool,
     is_weight: bool,
@@ -51,14 +51,14 @@ pub(super) struct Tensor {
 
 /// Variables with equal keys share a domain. `class` is the value's under the restriction.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) enum DomainKey<'a> {
+pub(crate) enum DomainKey<'a> {
     Op { op: &'a Op, tensors: Vec<Tensor>, may_regather: bool, may_copy: bool, class: usize },
     Value { source: Option<&'a Op>, tensor: Tensor, holding: Holding, is_loss: bool, dilution: u64, class: usize },
     Output { tensor: Tensor, is_batched: bool, class: usize },
 }
 
 impl<'b> Builder<'b, '_> {
-    pub(super) fn op_domain(&mut self, value: ValueId, may_regather: bool) -> DomainId {
+    pub(crate) fn op_domain(&mut self, value: ValueId, may_regather: bool) -> DomainId {
         let node = self.context.folded.graph.node(value);
         let mut tensors = Vec::with_capacity(node.operands().len() + 1);
         for (port, &operand) in node.operands().iter().enumerate() {
@@ -186,7 +186,7 @@ impl<'b> Builder<'b, '_> {
     }
 
     /// The domain of a source, or of a value with several users.
-    pub(super) fn value_domain(&mut self, value: ValueId, holding: Holding) -> Result<DomainId, Error> {
+    pub(crate) fn value_domain(&mut self, value: ValueId, holding: Holding) -> Result<DomainId, Error> {
         let source = Some(self.context.folded.graph.node(value).op()).filter(|op| op.is_source());
         let tensor = self.tensor(value);
         let is_trained = tensor.is_weight && tensor.has_gradient;
@@ -273,7 +273,7 @@ impl<'b> Builder<'b, '_> {
         options
     }
 
-    pub(super) fn output_domain(&mut self, output: &Output) -> DomainId {
+    pub(crate) fn output_domain(&mut self, output: &Output) -> DomainId {
         let tensor = self.tensor(output.value);
         let key = DomainKey::Output { tensor, is_batched: output.batched, class: self.class(output.value) };
         if let Some(&domain) = self.known.get(&key) {
@@ -287,7 +287,7 @@ impl<'b> Builder<'b, '_> {
     }
 
     /// The option to hold a value in a layout, with no gradient.
-    pub(super) fn plain_option(&mut self, value: ValueId, layout: &Layout, is_source: bool) -> VariableOption {
+    pub(crate) fn plain_option(&mut self, value: ValueId, layout: &Layout, is_source: bool) -> VariableOption {
         let tensor = self.tensor(value);
         let pool = &mut self.space.pools[tensor.pool];
         let layout = pool.intern(layout);
@@ -324,7 +324,7 @@ impl<'b> Builder<'b, '_> {
         id
     }
 
-    pub(super) fn layouts(&self, PortOf { domain, port }: PortOf) -> impl Iterator<Item = &Layout> {
+    pub(crate) fn layouts(&self, PortOf { domain, port }: PortOf) -> impl Iterator<Item = &Layout> {
         let domain = &self.space.domains[domain];
         let pool = &self.space.pools[domain.pools[port]];
         domain.options.iter().map(move |option| &pool.layouts[option.layouts[port]])
@@ -355,14 +355,14 @@ impl<'b> Builder<'b, '_> {
     }
 }
 
-fn with_regathering(options: Vec<VariableOption>, may_regather: bool) -> IndexVec<super::OptionId, VariableOption> {
+fn with_regathering(options: Vec<VariableOption>, may_regather: bool) -> IndexVec<crate::OptionId, VariableOption> {
     let regathering =
         options.iter().filter(|_| may_regather).map(|option| VariableOption { regathers: true, ..option.clone() });
     options.iter().cloned().chain(regathering).collect()
 }
 
 /// Every subset of some axes, the empty one first.
-pub(super) fn subsets(axes: &[Axis]) -> impl Iterator<Item = Vec<Axis>> {
+pub(crate) fn subsets(axes: &[Axis]) -> impl Iterator<Item = Vec<Axis>> {
     let subset =
         |bits: usize| axes.iter().enumerate().filter(|(bit, _)| bits >> bit & 1 == 1).map(|pair| *pair.1).collect();
     (0..1 << axes.len()).map(subset)

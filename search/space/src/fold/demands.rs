@@ -14,17 +14,18 @@ pub(crate) enum Port {
 /// A demand on one tensor of one node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct NodeDemand {
-    pub(crate) node: ValueId,
+    pub node: ValueId,
     pub(crate) port: Port,
-    pub(crate) demand: Demand,
+    pub demand: Demand,
 }
 
 /// Demands in the order of their nodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Demands(Vec<NodeDemand>);
+pub struct Demands(Vec<NodeDemand>);
 
 impl Demands {
-    pub(crate) fn new(graph: &Graph, pins: &[Pin]) -> Self {
+    /// The demands that these pins make.
+    pub fn new(graph: &Graph, pins: &[Pin]) -> Self {
         let mut demands = Vec::with_capacity(pins.len());
         for pin in pins {
             let on = |node: ValueId, port: Port| NodeDemand { node, port, demand: pin.demand.clone() };
@@ -48,7 +49,7 @@ impl Demands {
     }
 
     /// The demands that add options to a search. All others only rule options out.
-    pub(crate) fn that_add_options(&self, graph: &Graph) -> Self {
+    pub fn that_add_options(&self, graph: &Graph) -> Self {
         let adds_options = |demand: &&NodeDemand| {
             *graph.node(demand.node).op() == Op::Input
                 || matches!(demand.demand, Demand::Layout(_) | Demand::Reached(..))
