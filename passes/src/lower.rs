@@ -70,6 +70,7 @@ impl<'a> Lowering<'a> {
         program.inputs = inputs.map(|node| (node.path().to_owned(), node.ty().clone())).collect();
         program.sizes = graph.sizes().to_vec();
         program.buffers.reserve(stage.nodes.len() * if plan.training.is_some() { 8 } else { 2 });
+        program.instructions.reserve(if plan.training.is_some() { 0 } else { 2 * stage.nodes.len() });
         Ok(Self { graph, stage, program, nodes: vec![Lowered::default(); stage.nodes.len()], slices: HashMap::new() })
     }
 

@@ -15,34 +15,49 @@ use crate::{Request, Task};
 /// When nothing fits, clusters of up to so many times the devices are tried for the advice.
 const LARGEST_GROWTH: usize = 1024;
 
-/// Why no round has a plan, told of the round with the smallest one. That is the last that has a mesh, or else the first,
-/// which may need no f32 sums of gradients.
-pub(crate) fn no_plan(request: &Request, counts: &[usize], round: impl Fn(usize) -> Result<Round, Error>) -> Error {
-    let advice = || {
-        // Each with its position, and the peak of its smallest plan.
-        let mut ends: Vec<(usize, Round, Option<u64>)> = Vec::new();
-        for positions in [Vec::from_iter(0..counts.len()), Vec::from_iter((0..counts.len()).rev())] {
-            for position in positions {
-                if ends.iter().any(|end| end.0 == position) {
-                    break;
-                }
-                let round = round(counts[position])?;
-                let hints = BoundHints::new(&request.hints, round.graph())?;
-                let planner = Planner { round: &round, is_first_round: position == 0, hints: &hints, request };
-                if !planner.requested_meshes(&request.cluster, Freedom::Roles)?.is_empty() {
-                    let smallest =
-                        (counts.len() > 1).then(|| planner.smallest_on(&request.cluster, usize::MAX)).flatten();
-                    ends.push((position, round, smallest.map(|memory| memory.peak)));
-                    break;
-                }
+/// A round, with its position among the numbers of micro-batches.
+struct NumberedRound {
+    position: usize,
+    round: Round,
+}
+
+impl NumberedRound {
+    fn ask<T>(&self, request: &Request, ask: impl FnOnce(&Planner<'_>) -> T) -> Result<T, Error> {
+        let hints = BoundHints::new(&request.hints, self.round.graph())?;
+        Ok(ask(&Planner { round: &self.round, is_first_round: self.position == 0, hints: &hints, request }))
+    }
+}
+
+/// Why no round has a plan, told of the round with the smallest one.
+pub(crate) fn no_plan(request: &Request, counts: &[usize], make: impl Fn(usize) -> Result<Round, Error>) -> Error {
+    let told =
+        smallest_round(request, counts, make).and_then(|round| round.ask(request, |planner| planner.failure(None)));
+    told.unwrap_or_else(|error| error)
+}
+
+/// The round with the smallest plan is the last that has a mesh, or else the first, which may need no f32 sums of gradients.
+fn smallest_round(
+    request: &Request,
+    counts: &[usize],
+    make: impl Fn(usize) -> Result<Round, Error>,
+) -> Result<NumberedRound, Error> {
+    let first_with_a_mesh = |positions: &mut dyn Iterator<Item = usize>| {
+        for position in positions {
+            let round = NumberedRound { position, round: make(counts[position])? };
+            if !round.ask(request, |planner| planner.requested_meshes(&request.cluster, Freedom::Roles))??.is_empty() {
+                return Ok(Some(round));
             }
         }
-        let smallest = ends.iter().min_by_key(|end| end.2.unwrap_or(u64::MAX));
-        let (position, round, _) = smallest.ok_or_else(|| Error::bad("there is no mesh to search"))?;
-        let hints = BoundHints::new(&request.hints, round.graph())?;
-        Ok(Planner { round, is_first_round: *position == 0, hints: &hints, request }.failure(None))
+        Ok::<_, Error>(None)
     };
-    advice().unwrap_or_else(|error: Error| error)
+    let first = first_with_a_mesh(&mut (0..counts.len()))?.ok_or_else(|| Error::bad("there is no mesh to search"))?;
+    let Some(last) = first_with_a_mesh(&mut (first.position + 1..counts.len()).rev())? else { return Ok(first) };
+    let peak = |round: &NumberedRound| {
+        round.ask(request, |planner| {
+            planner.smallest_on(&request.cluster, usize::MAX).map_or(u64::MAX, |memory| memory.peak)
+        })
+    };
+    Ok(if peak(&last)? < peak(&first)? { last } else { first })
 }
 
 impl Planner<'_> {

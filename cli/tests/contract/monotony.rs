@@ -1,11 +1,63 @@
 //! On workloads of real size, more memory or more freedom never gives a much slower plan.
 
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
 use crate::Folder;
 
 const MOST_SLOWDOWN: f64 = 1.02;
 
 fn seconds(folder: &Folder, flags: &str) -> f64 {
     folder.json(&format!("plan {flags}"))["step_seconds"].as_f64().unwrap()
+}
+
+/// A workload that fits, with the flags that limit it in one way each.
+fn random_workload(random: &mut ChaCha8Rng) -> (String, Vec<String>) {
+    let model = ["llama-3.2-1b", "llama-3.1-8b", "qwen2.5-7b", "mistral-7b", "qwen3-8b"].choose(random).unwrap();
+    let device = ["h100", "h200", "a100-80g", "pcie"].choose(random).unwrap();
+    let devices = 8 << random.random_range(0..3);
+    let batch = (devices / 2) << random.random_range(0..4);
+    let seq = 2048 << random.random_range(0..3);
+    let mut flags = format!("{model} --cluster {device}:{devices} --batch {batch} --seq {seq}");
+    let mut limits = vec!["--tp 2".to_owned(), "--tp 4".to_owned(), format!("--mesh dp={},tp=4", devices / 4)];
+    if random.random_ratio(2, 3) {
+        flags += " --train";
+        limits.extend(["--cp 2", "--zero 3", "--recompute full"].map(str::to_owned));
+    }
+    (flags, limits)
+}
+
+/// `SWEEP_CASES` looks further.
+#[test]
+fn in_a_seeded_sweep_less_memory_or_less_freedom_is_never_much_faster() {
+    let folder = Folder::new();
+    for seed in 0..std::env::var("SWEEP_CASES").map_or(6, |cases| cases.parse().unwrap()) {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let (flags, limits) = random_workload(&mut random);
+        let free = folder.json(&format!("plan {flags}"));
+        let step = free["step_seconds"].as_f64().unwrap();
+        let budget = (free["peak_bytes"].as_f64().unwrap() * random.random_range(0.7..1.0)) as u64;
+        for limit in [&format!("--memory {budget}"), limits.choose(&mut random).unwrap()] {
+            let limited = folder.run(&format!("plan {flags} {limit} --json"));
+            let limited: serde_json::Value = serde_json::from_str(&limited.stdout).unwrap();
+            match limited["step_seconds"].as_f64() {
+                Some(limited) => {
+                    assert!(step <= MOST_SLOWDOWN * limited, "{flags}: {step} s, but {limited} s with {limit}")
+                }
+                None => {
+                    assert!(limited["error"].as_str().unwrap().contains("no plan fits"), "{flags} {limit}: {limited}")
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_budget_for_the_weights_is_used_up_where_layers_must_change_their_boundary() {
+    let flags = "llama-3.1-70b --cluster h100:16 --mesh dp=2,tp=8 --batch 16 --param-memory 14189448457";
+    let plan = Folder::new().json(&format!("plan {flags}"));
+    assert!(plan["step_seconds"].as_f64().unwrap() <= 1.01 * plan["lower_bound"].as_f64().unwrap());
 }
 
 #[test]

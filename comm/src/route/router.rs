@@ -31,8 +31,8 @@ use super::lattice::{Edge, Lattice};
 #[derive(Debug)]
 pub struct Router {
     lattice: Lattice,
-    /// The cost of each edge of the lattice.
-    costs: Vec<Vec<f64>>,
+    /// The edges of the lattice, in its order.
+    edges: Vec<Vec<PricedEdge>>,
     layouts: Vec<Layout>,
     /// The state of each given layout.
     states: Vec<usize>,
@@ -41,6 +41,17 @@ pub struct Router {
     /// For each given layout, the best way from it to every state: under its own reduction, and under another.
     trees: Vec<[OnceLock<Vec<Arrival>>; 2]>,
     most_collectives: u32,
+}
+
+/// An edge with its cost, in as few bytes as the search for routes needs.
+#[derive(Clone, Copy, Debug)]
+struct PricedEdge {
+    cost: f64,
+    /// The state that it leads to, if nothing stays pending.
+    to: u32,
+    resolves: u8,
+    occupies: u8,
+    is_collective: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,12 +90,16 @@ impl Router {
             return Err(Error::new(format!("a layout was not made for {ty} on {mesh}")));
         }
         let lattice = Lattice::new(ty, mesh, &layouts, is_narrow);
-        let price = |(from, edges): (&Layout, &Vec<Edge>)| {
-            let hops = edges.iter().map(|e| Hop { ty, kind: e.kind, axes: &e.axes, from, to: &lattice.layouts[e.to] });
-            hops.map(|hop| cost(&hop).max(0.0)).collect()
-        };
-        let costs = lattice.layouts.iter().zip(&lattice.edges).map(price).collect();
         let shift = if layouts.iter().any(|layout| layout.reduction().is_some()) { lattice.axes.len() } else { 0 };
+        let price = |from: &Layout, edge: &Edge| PricedEdge {
+            cost: cost(&Hop { ty, kind: edge.kind, axes: &edge.axes, from, to: &lattice.layouts[edge.to] }).max(0.0),
+            to: (edge.to << shift | edge.defers) as u32,
+            resolves: edge.resolves as u8,
+            occupies: edge.occupies as u8,
+            is_collective: matches!(edge.kind, Move::Collective(_)),
+        };
+        let from_each = lattice.layouts.iter().zip(&lattice.edges);
+        let edges = from_each.map(|(from, edges)| edges.iter().map(|edge| price(from, edge)).collect()).collect();
         let state = |layout: &Layout| {
             let index = lattice.index.get(&layout.resolved());
             let index = index.ok_or_else(|| Error::new(format!("no route reaches {}", layout.text(ty, mesh))))?;
@@ -92,7 +107,7 @@ impl Router {
         };
         let states = layouts.iter().map(state).collect::<Result<_, Error>>()?;
         let trees = vec![Default::default(); layouts.len()];
-        Ok(Self { trees, lattice, costs, layouts, states, shift, most_collectives: u32::MAX })
+        Ok(Self { trees, lattice, edges, layouts, states, shift, most_collectives: u32::MAX })
     }
 
     /// The same router, whose routes have at most one collective.
@@ -143,31 +158,34 @@ impl Router {
     fn grow(&self, starts: impl IntoIterator<Item = (usize, f64)>) -> Vec<Arrival> {
         let unreached = Arrival { cost: f64::INFINITY, steps: 0, collectives: 0, previous: 0, edge: 0 };
         let mut tree = vec![unreached; self.lattice.layouts.len() << self.shift];
+        // The bits of a float that is not negative order as the float does. One number compares faster than three.
+        let key = |arrival: &Arrival, state: usize| {
+            Reverse(u128::from(arrival.cost.to_bits()) << 64 | u128::from(arrival.steps) << 32 | state as u128)
+        };
         let mut queue = BinaryHeap::new();
         for (start, cost) in starts {
             tree[start].cost = cost;
-            // The bits of a float that is not negative order as the float does.
-            queue.push(Reverse((cost.to_bits(), 0u32, start)));
+            queue.push(key(&tree[start], start));
         }
-        while let Some(Reverse((bits, steps, state))) = queue.pop() {
-            if (bits, steps) != (tree[state].cost.to_bits(), tree[state].steps) {
+        while let Some(least) = queue.pop() {
+            let state = least.0 as u32 as usize;
+            let here = tree[state];
+            if least != key(&here, state) {
                 continue;
             }
-            let (layout, pending) = (state >> self.shift, state & ((1 << self.shift) - 1));
-            for (index, (edge, cost)) in self.lattice.edges[layout].iter().zip(&self.costs[layout]).enumerate() {
+            let pending = (state & ((1 << self.shift) - 1)) as u8;
+            for (index, edge) in self.edges[state >> self.shift].iter().enumerate() {
                 let left = pending & !edge.resolves;
-                let collectives = tree[state].collectives + u32::from(matches!(edge.kind, Move::Collective(_)));
-                if pending & edge.resolves != edge.resolves
-                    || left & edge.occupies != 0
-                    || collectives > self.most_collectives
-                {
+                let collectives = here.collectives + u32::from(edge.is_collective);
+                if (edge.resolves & !pending | left & edge.occupies) != 0 || collectives > self.most_collectives {
                     continue;
                 }
-                let (next, cost) = (edge.to << self.shift | left | edge.defers, f64::from_bits(bits) + cost);
-                if (cost, steps + 1) < (tree[next].cost, tree[next].steps) {
-                    tree[next] =
-                        Arrival { cost, steps: steps + 1, collectives, previous: state as u32, edge: index as u32 };
-                    queue.push(Reverse((cost.to_bits(), steps + 1, next)));
+                let next = (edge.to | u32::from(left)) as usize;
+                let cost = here.cost + edge.cost;
+                let steps = here.steps + 1;
+                if (cost, steps) < (tree[next].cost, tree[next].steps) {
+                    tree[next] = Arrival { cost, steps, collectives, previous: state as u32, edge: index as u32 };
+                    queue.push(key(&tree[next], next));
                 }
             }
         }

@@ -239,14 +239,17 @@ impl Layout {
     ///
     /// Chunks are ceil-sized, so rank 0 always holds it.
     pub fn local_shape(&self, ty: &TensorType, sizes: &[usize]) -> Shape {
-        let length = |(dim, size): (usize, &crate::Size)| {
-            let mut length = size.bound();
-            for (period, range) in shard::levels(self.splits(), dim, size.bound(), |_| 0) {
-                length = (length / period.max(1)) * range.len();
-            }
-            length.min(size.at(sizes))
-        };
-        ty.sizes().iter().enumerate().map(length).collect()
+        let mut shape = ty.shape(&[]);
+        for nested in self.splits().chunk_by(|a, b| (a.dim, a.outer) == (b.dim, b.outer)) {
+            let Split { dim, outer, .. } = nested[0];
+            let period = ty.sizes()[dim].bound() / outer;
+            let held = nested.iter().fold(period, |length, split| split.chunk(length).min(length));
+            shape[dim] = if outer == 1 { held } else { shape[dim] / period.max(1) * held };
+        }
+        for (length, size) in shape.iter_mut().zip(ty.sizes()) {
+            *length = size.at(sizes).min(*length);
+        }
+        shape
     }
 
     /// The bytes of the largest shard when the run-time sizes have these values; `&[]` gives the bounds.

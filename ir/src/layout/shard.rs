@@ -2,15 +2,19 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{Layout, Split};
 use crate::{Axis, Mesh, Shape, TensorType};
+
+type Ranges = SmallVec<[Range<usize>; 1]>;
 
 /// One rank's part of a tensor: for each dim, the global indices that it holds, as ascending ranges.
 ///
 /// The rank stores every combination of those indices, row-major and without gaps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shard {
-    dims: Vec<Vec<Range<usize>>>,
+    dims: SmallVec<[Ranges; 4]>,
 }
 
 /// The indices that a shard holds of a dim, where those are one range or two.
@@ -68,8 +72,8 @@ impl Shard {
     /// The elements that both hold.
     #[must_use]
     pub fn intersect(&self, other: &Self) -> Self {
-        let common = |(ours, theirs): (&Vec<Range<usize>>, &Vec<Range<usize>>)| {
-            let (mut i, mut j, mut common) = (0, 0, Vec::new());
+        let common = |(ours, theirs): (&Ranges, &Ranges)| {
+            let (mut i, mut j, mut common) = (0, 0, Ranges::new());
             while let (Some(a), Some(b)) = (ours.get(i), theirs.get(j)) {
                 common.extend(Some(a.start.max(b.start)..a.end.min(b.end)).filter(|range| !range.is_empty()));
                 *if a.end <= b.end { &mut i } else { &mut j } += 1;
@@ -88,8 +92,8 @@ impl Layout {
     }
 
     /// The indices of a dim of this size that the rank with these coordinates holds.
-    pub(crate) fn held_ranges(&self, dim: usize, size: usize, coordinate: impl Fn(Axis) -> usize) -> Vec<Range<usize>> {
-        let mut held: Vec<Range<usize>> = (size > 0).then_some(0..size).into_iter().collect();
+    pub(crate) fn held_ranges(&self, dim: usize, size: usize, coordinate: impl Fn(Axis) -> usize) -> Ranges {
+        let mut held: Ranges = (size > 0).then_some(0..size).into_iter().collect();
         let splits = self.splits_of(dim);
         if splits.iter().any(|split| split.is_zigzag) {
             return splits.iter().fold(held, |held, &split| cut(&held, split, coordinate(split.axis)));
@@ -104,7 +108,7 @@ impl Layout {
 }
 
 /// The part of some ranges that one position gets, when they are cut as if they lay end to end.
-fn cut(ranges: &[Range<usize>], split: Split, position: usize) -> Vec<Range<usize>> {
+fn cut(ranges: &[Range<usize>], split: Split, position: usize) -> Ranges {
     let length: usize = ranges.iter().map(Range::len).sum();
     let chunk = split.chunk(length);
     let count = length.saturating_sub(chunk * position).min(chunk);
@@ -115,7 +119,7 @@ fn cut(ranges: &[Range<usize>], split: Split, position: usize) -> Vec<Range<usiz
     } else {
         [chunk * position..chunk * position + count, 0..0]
     };
-    let mut held = Vec::new();
+    let mut held = Ranges::new();
     for part in parts {
         let mut before = 0;
         for range in ranges {
@@ -128,7 +132,7 @@ fn cut(ranges: &[Range<usize>], split: Split, position: usize) -> Vec<Range<usiz
 }
 
 /// Adds a later range, so that none is empty and no two touch.
-fn append(ranges: &mut Vec<Range<usize>>, range: Range<usize>) {
+fn append(ranges: &mut Ranges, range: Range<usize>) {
     match ranges.last_mut() {
         _ if range.is_empty() => {}
         Some(last) if last.end == range.start => last.end = range.end,
@@ -136,9 +140,8 @@ fn append(ranges: &mut Vec<Range<usize>>, range: Range<usize>) {
     }
 }
 
-/// For each factor of a dim that is cut, major first: its period, and the range of every period that is held. A zigzag split
-/// counts as a plain one, which has the same length.
-pub(super) fn levels(
+/// For each factor of a dim that is cut, major first: its period, and the range of every period that is held.
+fn levels(
     splits: &[Split],
     dim: usize,
     size: usize,

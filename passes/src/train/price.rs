@@ -150,12 +150,14 @@ impl<'a> StepPricer<'a> {
         if weight.stage == 3 {
             let copy = self.scratch.gather(weight, weight.stored, None);
             cost.gathered_bytes = room(&self.scratch.buffers[copy]);
-            cost.gather = self.seconds(dilution, |_| true);
-            self.add_traffic(dilution, &mut cost.gather_traffic);
+            let priced = self.priced(dilution);
+            cost.gather = priced.seconds(|_| true);
+            priced.add_traffic(&mut cost.gather_traffic);
         } else {
             self.scratch.refresh(weight);
-            cost.refresh = self.seconds(dilution, |_| true);
-            self.add_traffic(dilution, &mut cost.other_traffic);
+            let priced = self.priced(dilution);
+            cost.refresh = priced.seconds(|_| true);
+            priced.add_traffic(&mut cost.other_traffic);
         }
         cost.gathering_bytes = self.arena_bytes_from(first_buffer) - cost.gathered_bytes;
         self.scratch.instructions.clear();
@@ -165,19 +167,23 @@ impl<'a> StepPricer<'a> {
     fn price_reduction(&mut self, weight: &Weight, dilution: f64, cost: &mut WeightCost) -> usize {
         let first_buffer = self.scratch.buffers.len();
         let terms = self.scratch.terms(weight, self.training);
-        let gradient = if let Some(step) = weight.bucket_step(&self.scratch) {
+        let bucket = weight.bucket_step(&self.scratch);
+        let gradient = if let Some(step) = &bucket {
             // A bucket goes out at another time than its members' blocks, so its bytes and its traffic are not counted.
             self.scratch.reduce_bucket(&[(weight, terms)], &step.axes, self.training)[0]
         } else {
             let gradient = self.scratch.reduce(weight, terms, None, self.training);
             cost.reducing_bytes = self.arena_bytes_from(first_buffer);
-            self.add_traffic(dilution, &mut cost.other_traffic);
             gradient
         };
+        let priced = self.priced(dilution);
+        if bucket.is_none() {
+            priced.add_traffic(&mut cost.other_traffic);
+        }
         let local = &self.scratch.buffers[weight.local];
         cost.gradient_bytes = if local.source.is_none() { room(local) } else { 0 };
-        cost.reduce = self.seconds(dilution, |instruction| instruction.when == When::Always);
-        cost.last_reduce = self.seconds(dilution, |instruction| instruction.when == When::Last);
+        cost.reduce = priced.seconds(|instruction| instruction.when == When::Always);
+        cost.last_reduce = priced.seconds(|instruction| instruction.when == When::Last);
         self.scratch.instructions.clear();
         gradient
     }
@@ -190,17 +196,11 @@ impl<'a> StepPricer<'a> {
             program.gather(weight, shard, Some(weight.stored));
         }
         program.mark_update(0);
-        cost.update = self.seconds(dilution, |instruction| !instruction.background);
-        cost.update_gather = self.seconds(dilution, |instruction| instruction.background);
-        self.add_traffic(dilution, &mut cost.other_traffic);
+        let priced = self.priced(dilution);
+        cost.update = priced.seconds(|instruction| !instruction.background);
+        cost.update_gather = priced.seconds(|instruction| instruction.background);
+        priced.add_traffic(&mut cost.other_traffic);
         self.scratch.instructions.clear();
-    }
-
-    fn add_traffic(&self, dilution: f64, traffic: &mut [f64; FABRICS]) {
-        let fabric = |instruction: &Instruction| fabric_of(self.pricer, &self.scratch.hop(instruction)?);
-        for (own, traffic) in traffic.iter_mut().enumerate() {
-            *traffic += self.seconds(dilution, |instruction| fabric(instruction) == Some(own));
-        }
     }
 
     fn arena_bytes_from(&self, first_buffer: usize) -> u64 {
@@ -209,22 +209,44 @@ impl<'a> StepPricer<'a> {
         owners.map(|(_, buffer)| room(buffer)).sum()
     }
 
-    /// The seconds of some of the instructions so far, over a step.
-    fn seconds(&self, dilution: f64, is_counted: impl Fn(&Instruction) -> bool) -> f64 {
+    fn priced(&self, dilution: f64) -> Priced<'_> {
         let sizes = &self.pricer.phases()[0].sizes;
         let over_a_step = |instruction: &Instruction| {
             let runs = instruction.when.times(self.training.accumulation);
             runs as f64 * self.scratch.price(self.pricer, instruction, sizes, dilution)
         };
-        self.scratch.instructions.iter().filter(|instruction| is_counted(instruction)).map(over_a_step).sum()
+        let seconds = self.scratch.instructions.iter().map(over_a_step).collect();
+        Priced { program: &self.scratch, pricer: self.pricer, seconds }
     }
 
     /// The seconds of all that has been emitted, which is then forgotten.
     fn settle(&mut self) -> f64 {
-        let seconds = self.seconds(1.0, |_| true);
+        let seconds = self.priced(1.0).seconds(|_| true);
         self.scratch.instructions.clear();
         self.scratch.buffers.clear();
         seconds
+    }
+}
+
+/// The instructions so far, each with its seconds over a step.
+struct Priced<'p> {
+    program: &'p Program,
+    pricer: &'p Pricer<'p>,
+    seconds: SmallVec<[f64; 8]>,
+}
+
+impl Priced<'_> {
+    fn seconds(&self, is_counted: impl Fn(&Instruction) -> bool) -> f64 {
+        let all = self.program.instructions.iter().zip(&self.seconds);
+        all.filter(|(instruction, _)| is_counted(instruction)).map(|(_, seconds)| seconds).sum()
+    }
+
+    fn add_traffic(&self, traffic: &mut [f64; FABRICS]) {
+        for (instruction, seconds) in self.program.instructions.iter().zip(&self.seconds) {
+            if let Some(fabric) = self.program.hop(instruction).and_then(|hop| fabric_of(self.pricer, &hop)) {
+                traffic[fabric] += seconds;
+            }
+        }
     }
 }
 

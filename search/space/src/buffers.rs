@@ -156,6 +156,13 @@ impl Space<'_> {
         }
     }
 
+    /// The bytes that one block saves for the backward pass under a plan.
+    pub fn saved_bytes(&self, block: BlockId, plan: &BlockPlan) -> u64 {
+        let block = &self.blocks[block];
+        let saved = block.buffers(plan.mode).iter().filter(|buffer| buffer.life.contains(&self.timeline.turn));
+        saved.map(|buffer| self.bytes(block, plan, buffer.size)).sum()
+    }
+
     /// At each of some moments, the bytes that one block has alive under a plan.
     pub fn live_bytes(&self, block: BlockId, plan: &BlockPlan, moments: &Range<Moment>) -> Vec<u64> {
         let block = &self.blocks[block];

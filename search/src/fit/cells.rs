@@ -146,19 +146,26 @@ impl Cell {
 
     /// Bans some of a link's pairs, and drops the options that are then in none.
     fn ban(&mut self, space: &Space<'_>, id: LinkId, pairs: &[Pair], is_banned: impl Fn(&Pair) -> bool) {
-        let (banned, left): (Vec<Pair>, Vec<Pair>) = pairs.iter().partition(|pair| is_banned(pair));
-        if banned.is_empty() {
+        if !pairs.iter().any(&is_banned) {
             return;
         }
+        let (banned, left): (Vec<Pair>, Vec<Pair>) = pairs.iter().partition(|pair| is_banned(pair));
         let mut all: Vec<[OptionId; 2]> = self.subspace.banned_pairs(id).to_vec();
         all.extend(banned.iter().map(|pair| pair.options));
-        all.sort_unstable();
+        // It is two ascending runs, which the stable sort only merges.
+        all.sort();
         self.subspace.banned.retain(|(other, _)| *other != id);
         self.subspace.banned.push((id, all.into()));
         let link = &space.blocks[self.subspace.block].links[id];
         for (end, local) in [link.from, link.to].into_iter().enumerate() {
             let options = Arc::clone(&self.subspace.options[local]);
-            self.retain(local, |position| left.iter().any(|pair| pair.options[end] == options[position]));
+            let mut is_left = vec![false; options.len()];
+            for pair in left.chunk_by(|a, b| a.options[end] == b.options[end]).map(|run| run[0]) {
+                if let Ok(position) = options.binary_search(&pair.options[end]) {
+                    is_left[position] = true;
+                }
+            }
+            self.retain(local, |position| is_left[position]);
         }
     }
 
@@ -179,10 +186,10 @@ impl Cell {
                 Size::Link(id, size) => {
                     let link = &block.links[id];
                     if sizes.pairs(id).is_empty() {
-                        let banned = subspace.banned_pairs(id);
-                        let left =
-                            subspace.pairs(link.from, link.to).filter(|pair| banned.binary_search(pair).is_err());
-                        sizes.links.push((id, left.map(|options| Pair { options, bytes: 0 }).collect()));
+                        sizes.links.push((
+                            id,
+                            subspace.pairs_left(id, link).map(|options| Pair { options, bytes: 0 }).collect(),
+                        ));
                     }
                     for pair in sizes.links.iter_mut().filter(|(other, _)| *other == id).flat_map(|(_, pairs)| pairs) {
                         pair.bytes += space.link_bytes(link, pair.options[0], pair.options[1], size);

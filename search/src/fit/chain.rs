@@ -15,6 +15,7 @@ use shardwright_space::{BlockId, Chain, Space, Usage};
 
 use super::frontier::{self, Summary};
 use super::relaxation::{Mix, Relaxation};
+use super::timing::Timing;
 use super::{Budgets, contention};
 
 /// The labels that are kept for their rank.
@@ -22,9 +23,6 @@ const BEST_LABELS: usize = 12;
 /// The estimates are not exact, so the best labels may all end just over the budget. For each of these shares of it, the best
 /// label is kept too that could end so far below.
 const MARGINS: [f64; 6] = [1e-3, 4e-3, 0.012, 0.04, 0.12, 1.0];
-/// Under a budget for weights, the best label is kept too in each of so many bands of their bytes. Ranks alone favour labels
-/// that put off splitting, until the layers that are left can only save enough at a much higher price.
-const PARAMETER_BANDS: u64 = 24;
 /// The last blocks fill the budget, so there the beam is so many times wider.
 const LAST_BLOCKS: usize = 5;
 const WIDENING: usize = 6;
@@ -48,8 +46,7 @@ pub(crate) struct Chooser<'s> {
     estimates: Vec<Estimate>,
     /// The estimate that ends each label in the least memory.
     leanest: Estimate,
-    /// Contention is no sum, so labels are charged for it as it grows near the relaxation's mix.
-    traffic_prices: Usage,
+    timing: Timing,
 }
 
 #[derive(Clone, Copy)]
@@ -126,15 +123,13 @@ impl<'s> Chooser<'s> {
         mix: &Mix,
         frontiers: IndexVec<BlockId, Vec<Summary>>,
     ) -> Self {
-        let traffic_prices =
-            if space.overlaps() { contention::prices_near(&mix.load, mix.uncontended) } else { Usage::default() };
         let mut chooser = Self {
             space,
             frontiers,
             transitions: HashMap::new(),
             estimates: Vec::new(),
             leanest: Estimate::default(),
-            traffic_prices,
+            timing: Timing::new(space, mix),
         };
         for pair in space.folded.chain.windows(2) {
             if !chooser.transitions.contains_key(pair) {
@@ -153,10 +148,11 @@ impl<'s> Chooser<'s> {
         let are_alike = self.space.are_interchangeable(earlier, later);
         let transition = |a: &Summary, b: &Summary| {
             let is_allowed = a.exit == b.entry && !(is_regular && are_layers && a.plan.mode < b.plan.mode);
-            let own = self.own_seconds(b) * if are_alike && a.plan != b.plan { 1.0 + SWITCH_COST } else { 1.0 };
+            let own =
+                self.timing.own_seconds(&b.usage) * if are_alike && a.plan != b.plan { 1.0 + SWITCH_COST } else { 1.0 };
             is_allowed.then(|| Transition {
-                seconds: own + self.stall(a.usage.forward, b.usage.gather, b.usage.refresh),
-                likely_stall: self.stall(a.usage.backward, b.usage.reduce + a.usage.regather, b.usage.last_reduce),
+                seconds: own + self.timing.forward_stall(&a.usage, &b.usage),
+                likely_stall: self.timing.backward_stall(&a.usage, &a.usage, &b.usage),
                 likely_peak: a.peak_between(Some(a).filter(|_| is_layer), Some(b)),
             })
         };
@@ -166,32 +162,20 @@ impl<'s> Chooser<'s> {
             .collect()
     }
 
-    fn own_seconds(&self, summary: &Summary) -> f64 {
-        let usage = &summary.usage;
-        let update = if self.space.overlaps() {
-            usage.update.max(usage.update_gather)
-        } else {
-            usage.update + usage.update_gather
-        };
-        usage.forward + usage.backward + update + usage.dot(&self.traffic_prices)
-    }
-
-    /// The seconds by which work in the background outlasts a block's own. Some of it runs on only one micro-batch.
-    fn stall(&self, own: f64, on_every: f64, on_one: f64) -> f64 {
-        let micro_batches = self.space.training.map_or(1, |training| training.accumulation) as f64;
-        let on_each = (on_every - if self.space.overlaps() { own } else { 0.0 }) / micro_batches;
-        (micro_batches - 1.0) * on_each.max(0.0) + (on_each + on_one).max(0.0)
-    }
-
     fn add_estimates(&mut self, node: &Relaxation, mix: &Mix) {
         let multipliers = node.prices(self.space).blocks[BlockId::new(0)];
         let seconds_per_byte = mix.columns[0].1.seconds / mix.load.peak().max(1.0);
         let memory_price = multipliers.persistent.max(LEAST_PRICE * seconds_per_byte);
         let room = (node.budgets.memory as f64 - mix.load.persistent()) as u64;
         let least_arena = mix.columns.iter().map(|(_, column)| column.local_peak).max().unwrap_or(0).min(room);
-        let at = |factor: f64| self.estimate(factor * memory_price, factor * multipliers.parameters, least_arena);
-        let mut estimates = Vec::from(PRICE_FACTORS.map(at));
+        let for_memory =
+            |factor: f64| self.estimate(factor * memory_price, factor * multipliers.parameters, least_arena);
+        let mut estimates = Vec::from(PRICE_FACTORS.map(for_memory));
         if node.budgets.parameters != u64::MAX {
+            // Any price on memory that is to spare would take an estimate far below the truth.
+            let for_weights =
+                |&factor: &f64| self.estimate(multipliers.persistent, factor * multipliers.parameters, least_arena);
+            estimates.extend(PRICE_FACTORS[1..].iter().map(for_weights));
             estimates.push(self.estimate(0.0, 1e3 * OVERFLOW_PRICE * seconds_per_byte, 0));
         }
         self.estimates = estimates;
@@ -263,7 +247,7 @@ impl<'s> Chooser<'s> {
             total += summary.usage;
             index = beam[index].parent;
         }
-        best.seconds -= total.dot(&self.traffic_prices);
+        best.seconds -= total.dot(&self.timing.traffic_prices);
         best.seconds += contention::added_seconds(&total, best.seconds);
         best.chain.reverse();
         Some(best)
@@ -276,11 +260,9 @@ impl<'s> Chooser<'s> {
     fn first_labels(&self) -> Vec<Label> {
         let label = |(plan, summary): (usize, &Summary)| {
             let usage = &summary.usage;
-            // Nothing runs beside the first gather, or the last reduction.
-            let stalls = self.stall(0.0, usage.gather + usage.reduce, usage.refresh + usage.last_reduce);
             Label {
                 plan,
-                seconds: self.own_seconds(summary) + stalls,
+                seconds: self.timing.own_seconds(usage) + self.timing.stall_at_the_ends(usage),
                 persistent: usage.persistent as u64,
                 parameters: usage.parameters as u64,
                 ..Label::default()
@@ -320,9 +302,9 @@ impl<'s> Chooser<'s> {
     fn settle(&self, beams: &[Vec<Label>], position: usize, label: &Label, next: Option<&Summary>) -> (f64, u64) {
         let own = self.summary(position, label);
         let previous = position.checked_sub(1).map(|before| self.summary(before, &beams[before][label.parent]));
-        let on_every =
-            previous.map_or(0.0, |previous| previous.usage.regather) + next.map_or(0.0, |next| next.usage.reduce);
-        let stall = self.stall(own.usage.backward, on_every, next.map_or(0.0, |next| next.usage.last_reduce));
+        let none = Usage::default();
+        let [before, after] = [previous, next].map(|neighbour| neighbour.map_or(&none, |summary| &summary.usage));
+        let stall = self.timing.backward_stall(before, &own.usage, after);
         (label.seconds + stall, label.peak.max(label.saved + own.peak_between(previous, next)))
     }
 
@@ -340,8 +322,7 @@ impl<'s> Chooser<'s> {
         label.seconds + rank
     }
 
-    /// Keeps the labels of the best rank that no other dominates, the best with each margin of memory, and the best in
-    /// each band of weights.
+    /// Keeps the labels of the best rank that no other dominates, and the best with each margin of memory.
     fn prune(&self, position: usize, mut labels: Vec<Label>, budgets: Budgets) -> Vec<Label> {
         let blocks = self.space.folded.chain.len();
         let widening = if position + LAST_BLOCKS >= blocks {
@@ -356,20 +337,12 @@ impl<'s> Chooser<'s> {
         };
         let smallest = labels.iter().map(least_peak).min().unwrap_or(0);
         let mut ceilings = MARGINS.map(|margin| smallest.max((budgets.memory as f64 * (1.0 - margin)) as u64)).to_vec();
-        let fewest_parameters = labels.iter().map(|label| label.parameters).min().unwrap_or(0);
-        let most_parameters = labels.iter().map(|label| label.parameters).max().unwrap_or(0);
-        let band_width = (most_parameters - fewest_parameters) / PARAMETER_BANDS + 1;
-        let mut is_band_empty = [budgets.parameters != u64::MAX; PARAMETER_BANDS as usize];
         let mut kept: Vec<Label> = Vec::new();
         for label in labels {
             let peak = least_peak(&label);
-            let band = ((label.parameters - fewest_parameters) / band_width) as usize;
-            let is_wanted = kept.len() < widening * BEST_LABELS
-                || is_band_empty[band]
-                || ceilings.iter().any(|&ceiling| peak <= ceiling);
+            let is_wanted = kept.len() < widening * BEST_LABELS || ceilings.iter().any(|&ceiling| peak <= ceiling);
             if is_wanted && !kept.iter().any(|other| other.dominates(&label)) {
                 ceilings.retain(|&ceiling| peak > ceiling);
-                is_band_empty[band] = false;
                 kept.push(label);
             }
         }

@@ -13,9 +13,11 @@ use shardwright_space::{BlockId, BlockPlan, Chain, Local, Moment, OptionId, Spac
 use smallvec::SmallVec;
 
 use super::constraints::Prices;
+use super::descent::Descent;
 use super::pricing::shares;
 use super::relaxation::{Column, Mix, Relaxation};
 use super::subspace::{Costs, Subspace};
+use super::timing::Timing;
 
 /// The plans of all frontiers along a chain, which bounds the work of the chain DP.
 const PLANS_IN_A_CHAIN: usize = 4096;
@@ -163,10 +165,19 @@ pub(super) fn plans(
     let prices = node.prices(space);
     let between: IndexVec<BlockId, Vec<Arc<BlockPlan>>> =
         mixed.iter_enumerated().map(|(block, corners)| between_corners(space, &prices, block, corners)).collect();
+    let descend = |block: BlockId| {
+        let is_mixed = space.overlaps() && space.folded.blocks[block].is_folded && mixed[block].len() > 1;
+        let twins = space.blocks.indices().filter(|&other| is_mixed && space.are_interchangeable(block, other));
+        let known: Vec<Arc<BlockPlan>> = twins.flat_map(|twin| others[twin].clone()).collect();
+        let Usage { persistent: memory_price, parameters: parameter_price, .. } = prices.blocks[block];
+        let descent = Descent { space, block, timing: Timing::new(space, mix), memory_price, parameter_price };
+        if is_mixed { descent.local_optima(&mixed[block], &known) } else { Vec::new() }
+    };
+    let optima: IndexVec<BlockId, Vec<Arc<BlockPlan>>> = space.blocks.indices().map(descend).collect();
     let for_block = |block: BlockId| {
         let twins = || space.blocks.indices().filter(move |&other| space.are_interchangeable(block, other));
         let mut plans: Vec<Arc<BlockPlan>> =
-            [&mixed, &safe].iter().flat_map(|plans| twins().flat_map(|twin| plans[twin].clone())).collect();
+            [&optima, &mixed, &safe].iter().flat_map(|plans| twins().flat_map(|twin| plans[twin].clone())).collect();
         plans.extend(mixed[block].iter().flat_map(|plan| in_every_mode(space, block, plan)));
         plans.extend(
             twins()
@@ -258,7 +269,8 @@ fn within_a_group(
         let solved = stacked.transfer.solve(members, links.into_iter().map(Arc::from).collect());
         solved.cost(0, 0).is_finite().then(|| Arc::new(subspace.plan(solved.choices(0, 0))))
     };
-    (1..weights.len()).flat_map(|cut| [&weights[..cut], &weights[cut..]]).filter_map(taking).collect()
+    let runs = (2..weights.len()).flat_map(|length| [&weights[..length], &weights[weights.len() - length..]]);
+    weights.chunks(1).filter(|_| weights.len() > 1).chain(runs).filter_map(taking).collect()
 }
 
 /// The plans that take one group of decisions from another plan.
@@ -271,7 +283,7 @@ fn one_step_towards(space: &Space<'_>, block: BlockId, from: &BlockPlan, to: &Bl
     groups_that_differ(space, block, from, to).iter().map(step).collect()
 }
 
-fn groups_that_differ(space: &Space<'_>, block: BlockId, a: &BlockPlan, b: &BlockPlan) -> Vec<Vec<Local>> {
+pub(super) fn groups_that_differ(space: &Space<'_>, block: BlockId, a: &BlockPlan, b: &BlockPlan) -> Vec<Vec<Local>> {
     let block = &space.blocks[block];
     let differs = |local: Local| a.options[local] != b.options[local];
     let mut joined = UnionFind::new(block.members.len());
@@ -320,7 +332,7 @@ impl Summary {
             Some(slots) => slots.all().map(|slot| if slot.start < slot.end { at(slot.start) } else { 0 }),
             None => [0; 3],
         };
-        let saved = if block == slots.last_idx() { 0 } else { at(space.timeline.turn) };
+        let saved = if block == slots.last_idx() { 0 } else { space.saved_bytes(block, &plan) };
         let mut usage = space.usage(block, &plan)?;
         usage += space.lone_call_usage(block, &plan);
         Some(Self {

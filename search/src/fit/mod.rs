@@ -15,6 +15,7 @@ mod cells;
 mod chain;
 mod constraints;
 mod contention;
+mod descent;
 mod frontier;
 mod pricing;
 mod realise;
@@ -22,6 +23,7 @@ mod regular;
 mod relaxation;
 mod smallest;
 mod subspace;
+mod timing;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -51,9 +53,13 @@ const MOST_NODES: usize = 16;
 const MOST_NODES_IF_SMALL: usize = 384;
 
 /// Branching ends after so many nodes that each leave more than this share of the gap. That gap then lies in the folded
-/// layers' mix of plans, which no branch splits.
+/// layers' mix of plans, which no branch splits. After one more, the nodes that are open are given up too.
 const MOST_FRUITLESS_NODES: usize = 2;
 const FRUITLESS: f64 = 0.85;
+/// While a gap is larger than this share of the bound, no node counts as fruitless. A better plan was seen to be found
+/// for most such gaps. With overlap the bound itself is weaker, by up to about 8%.
+const TOLERABLE_GAP: f64 = 0.01;
+const TOLERABLE_GAP_WITH_OVERLAP: f64 = 0.1;
 
 /// Bytes on one rank.
 #[derive(Clone, Copy, Debug)]
@@ -105,6 +111,8 @@ pub(crate) struct Fit<'a> {
     gap: f64,
     fruitless_nodes: usize,
     contention_splits: usize,
+    /// Whether a node has been solved again, with room for the excess of its programs.
+    has_left_room: bool,
     /// In training, the bound with activations left out. It holds for any larger number of micro-batches too.
     floor: Option<f64>,
     pub(crate) attempts: Attempts,
@@ -125,6 +133,7 @@ impl<'a> Fit<'a> {
             gap: f64::INFINITY,
             fruitless_nodes: 0,
             contention_splits: 0,
+            has_left_room: false,
             floor: None,
             attempts: Attempts::default(),
         }
@@ -201,7 +210,8 @@ impl<'a> Fit<'a> {
         self.solved_nodes += 1;
         let incumbent = finalist.as_ref().map_or(turn.incumbent, |finalist| finalist.found.step_seconds);
         let gap = incumbent - node.bound;
-        self.fruitless_nodes += usize::from(gap.is_finite() && gap > FRUITLESS * self.gap);
+        let tolerable_gap = if self.space.overlaps() { TOLERABLE_GAP_WITH_OVERLAP } else { TOLERABLE_GAP };
+        self.fruitless_nodes += usize::from(gap > FRUITLESS * self.gap && gap <= tolerable_gap * node.bound);
         self.gap = gap;
         let nodes = self.solved_nodes + self.open.len();
         let may_branch = if self.space.is_small() {
@@ -217,6 +227,10 @@ impl<'a> Fit<'a> {
             None if node.allowed.is_one_plan() && self.space.is_small() => {}
             None => self.closed_bound = self.closed_bound.min(node.bound),
         }
+        if self.fruitless_nodes > MOST_FRUITLESS_NODES && !self.space.is_small() {
+            self.closed_bound = self.bound();
+            self.open.clear();
+        }
         Ok(finalist)
     }
 
@@ -230,6 +244,30 @@ impl<'a> Fit<'a> {
                 return Ok((found.step_seconds < incumbent).then_some(Finalist { chain, found }));
             }
         }
+        let to_beat = incumbent / (1.0 + least_gain);
+        let finalist = self.realise_the_fastest(node, to_beat, lower)?;
+        let is_far_off = incumbent > node.bound * (1.0 + TOLERABLE_GAP_WITH_OVERLAP);
+        let Some(excess) = self.attempts.excess.filter(|_| finalist.is_none() && is_far_off && !self.has_left_room)
+        else {
+            return Ok(finalist);
+        };
+        // The frontiers were drawn for a budget that the arena's gaps do not leave, and may have nothing smaller.
+        self.has_left_room = true;
+        let mut smaller = node.narrowed(&self.space, node.part());
+        smaller.budgets.memory = self.budgets.memory.saturating_sub(2 * excess);
+        smaller.count_activations(&self.space);
+        if !smaller.solve(&self.space, f64::INFINITY)? {
+            return Ok(None);
+        }
+        self.realise_the_fastest(&smaller, to_beat, lower)
+    }
+
+    fn realise_the_fastest(
+        &mut self,
+        node: &Relaxation,
+        to_beat: f64,
+        lower: Lower<'_>,
+    ) -> Result<Option<Finalist>, Error> {
         let choosers = Chooser::for_fastest(&self.space, node)?;
         let seconds = |chooser: &Chooser<'_>| {
             chooser.choose(self.budgets).filter(|proposal| proposal.fits).map(|proposal| proposal.seconds)
@@ -240,9 +278,7 @@ impl<'a> Fit<'a> {
         };
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (_, chooser) in ranked {
-            if let Some(finalist) =
-                chooser.realise(self.budgets, incumbent / (1.0 + least_gain), lower, &mut self.attempts)?
-            {
+            if let Some(finalist) = chooser.realise(self.budgets, to_beat, lower, &mut self.attempts)? {
                 return Ok(Some(finalist));
             }
         }

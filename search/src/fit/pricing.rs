@@ -64,6 +64,15 @@ impl Oracle {
         Self { cells: space.blocks.indices().map(cells).collect(), cap, refinements: 0 }
     }
 
+    /// The oracle of fewer plans, under a cap that is no higher. No branch splits a folded layer, so its cells still hold.
+    pub(super) fn narrowed(&self, space: &Space<'_>, allowed: &Allowed, cap: u64) -> Self {
+        let mut narrowed = Self::new(space, allowed, cap);
+        for block in space.blocks.indices().filter(|&block| space.folded.blocks[block].is_folded) {
+            narrowed.cells[block].clone_from(&self.cells[block]);
+        }
+        narrowed
+    }
+
     /// The cheapest plan, or none if no plan is allowed.
     pub(super) fn cheapest(
         &mut self,

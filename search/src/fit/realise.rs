@@ -21,13 +21,15 @@ const PRICE_OF_CAUTION: f64 = 1e-3;
 pub(crate) struct Attempts {
     pub(super) lowered: Vec<Chain>,
     /// The bytes by which the latest program's peak was above its sums.
-    excess: Option<u64>,
+    pub(super) excess: Option<u64>,
+    /// The share by which its step was.
+    extra_time: f64,
 }
 
 impl Attempts {
     /// For another search of the same space, which may lower any chain anew.
     pub(crate) fn afresh(&self) -> Self {
-        Self { lowered: Vec::new(), excess: self.excess }
+        Self { lowered: Vec::new(), ..*self }
     }
 }
 
@@ -40,8 +42,10 @@ impl Chooser<'_> {
         lower: Lower<'_>,
         attempts: &mut Attempts,
     ) -> Result<Option<Finalist>, Error> {
+        let most_seconds = if self.space.is_small() { to_beat } else { to_beat / (1.0 + attempts.extra_time) };
         let within = |memory: u64| {
-            self.choose(Budgets { memory, ..budgets }).filter(|proposal| proposal.fits && proposal.seconds < to_beat)
+            self.choose(Budgets { memory, ..budgets })
+                .filter(|proposal| proposal.fits && proposal.seconds < most_seconds)
         };
         let Some(boldest) = within(budgets.memory) else { return Ok(None) };
         let usual_excess = if self.space.training.is_some() { budgets.memory / USUAL_EXCESS } else { 0 };
@@ -62,6 +66,7 @@ impl Chooser<'_> {
                 let peak = found.program.memory().peak;
                 attempts.lowered.push(proposal.chain.clone());
                 attempts.excess = Some(peak.saturating_sub(proposal.peak));
+                attempts.extra_time = (found.step_seconds / proposal.seconds - 1.0).max(0.0);
                 if budgets.hold(&found) {
                     return Ok((found.step_seconds < to_beat).then_some(Finalist { chain: proposal.chain, found }));
                 }

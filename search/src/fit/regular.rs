@@ -9,7 +9,7 @@ use shardwright_space::{Allowed, BlockId, BlockPlan, Space};
 
 use super::frontier::{self, in_every_mode};
 use super::pricing::shares;
-use super::relaxation::{Mix, Progress, Relaxation};
+use super::relaxation::{Mix, Relaxation};
 use super::{Chooser, Fit};
 
 /// The most sets of layouts that are tried for one ZeRO stage.
@@ -24,10 +24,8 @@ impl Fit<'_> {
         let space = &*self.space;
         let allowed = stage.map_or_else(|| self.allowed.clone(), |stage| space.at_one_stage(&self.allowed, stage));
         let mut node = Relaxation::new(space, Allowed { keeps_boundaries: true, ..allowed }, self.budgets);
-        while !node.is_solved() {
-            if node.improve(space)? == Progress::Infeasible || node.bound > most_seconds {
-                return Ok(Vec::new());
-            }
+        if !node.solve(space, most_seconds)? {
+            return Ok(Vec::new());
         }
         let Some(mix) = &node.mix else { return Ok(Vec::new()) };
         let mut choosers = Vec::new();

@@ -142,7 +142,7 @@ impl Relaxation {
         };
         let mut narrowed = Self {
             columns: self.columns.iter().filter(lies_in_it).cloned().collect(),
-            oracle: Oracle::new(space, &allowed, *local_peaks.end()),
+            oracle: self.oracle.narrowed(space, &allowed, *local_peaks.end()),
             rows: self.rows.clone(),
             waiting: self.waiting.clone(),
             mix: None,
@@ -175,6 +175,16 @@ impl Relaxation {
         let rows = self.rows.len();
         self.remix(space);
         self.has_converged &= self.rows.len() == rows;
+    }
+
+    /// Adds columns until it is solved. Says whether any plan could fit, and take at most so many seconds.
+    pub(super) fn solve(&mut self, space: &Space<'_>, most_seconds: f64) -> Result<bool, Error> {
+        while !self.is_solved() {
+            if self.improve(space)? == Progress::Infeasible || self.bound > most_seconds {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Adds one column.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardwright_ir::Error;
 
-use super::relaxation::{Progress, Relaxation};
+use super::relaxation::Relaxation;
 use super::{Budgets, Chooser, Finalist, Fit, Lower, Turn};
 
 impl Fit<'_> {
@@ -15,10 +15,8 @@ impl Fit<'_> {
         // With no memory at all, the relaxation minimises the overflow.
         let nothing = Budgets { memory: 0, parameters };
         let mut node = Relaxation::new(space, self.allowed.clone(), nothing);
-        while !node.is_solved() {
-            if node.improve(space)? == Progress::Infeasible {
-                return Ok(None);
-            }
+        if !node.solve(space, f64::INFINITY)? {
+            return Ok(None);
         }
         let size = |finalist: &Finalist| {
             let memory = finalist.found.program.memory();

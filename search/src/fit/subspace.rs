@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use index_vec::IndexVec;
 use shardwright_ir::Recompute;
-use shardwright_space::{Allowed, BlockId, BlockPlan, Buffer, LinkId, Local, OptionId, Size, Space, UNDECIDED};
+use shardwright_space::{Allowed, BlockId, BlockPlan, Buffer, Link, LinkId, Local, OptionId, Size, Space, UNDECIDED};
 
 use super::constraints::Prices;
 
@@ -81,11 +81,12 @@ impl Subspace {
             }
             costs.links.push(table);
         }
-        for (id, pairs) in &self.banned {
+        for (id, _) in &self.banned {
             let link = &block.links[*id];
-            for &[source, target] in pairs.iter() {
-                if let Some((row, column)) = self.position(link.from, source).zip(self.position(link.to, target)) {
-                    costs.links[id.index()][row * self.options[link.to].len() + column] = f64::INFINITY;
+            let mut left = self.pairs_left(*id, link).peekable();
+            for (cost, pair) in costs.links[id.index()].iter_mut().zip(self.pairs(link.from, link.to)) {
+                if left.next_if_eq(&pair).is_none() {
+                    *cost = f64::INFINITY;
                 }
             }
         }
@@ -117,8 +118,17 @@ impl Subspace {
         }
     }
 
+    /// A link's pairs of options that are not banned, in ascending order.
+    pub(super) fn pairs_left(&self, id: LinkId, link: &Link) -> impl Iterator<Item = [OptionId; 2]> {
+        let mut banned = self.banned_pairs(id).iter().peekable();
+        self.pairs(link.from, link.to).filter(move |pair| {
+            while banned.next_if(|&other| other < pair).is_some() {}
+            banned.peek() != Some(&pair)
+        })
+    }
+
     /// Every pair of options of two members, in ascending order.
-    pub(super) fn pairs(&self, from: Local, to: Local) -> impl Iterator<Item = [OptionId; 2]> {
+    fn pairs(&self, from: Local, to: Local) -> impl Iterator<Item = [OptionId; 2]> {
         self.options[from].iter().flat_map(move |&source| self.options[to].iter().map(move |&target| [source, target]))
     }
 }

@@ -1,25 +1,25 @@
 //! Gives every buffer its offset, so that a run allocates nothing and the predicted peak is the real one.
 //!
-//! A rank's memory is its weights, then its state, then one arena. Arena buffers are placed in turn, each at the
-//! lowest offset that is free for its whole life. Largest first usually wastes nothing. Where it does, the buffers that
-//! stick out go first in the next try, and other orders are tried too. In training, the many buffers that are
-//! saved for the backward pass are simply stacked, with the first to die on top, and the others are placed above them.
+//! A rank's memory is its weights, then its state, then one arena. In training, the many buffers that are saved for the
+//! backward pass are simply stacked, with the first to die on top. The others are packed above them.
 //!
 //! Invariant: two buffers that are alive at once share no byte.
+
+mod pack;
 
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 
 use shardwright_ir::Error;
 
+use self::pack::{Room, pack};
 use crate::{Program, Source};
 
 /// A cache line, and the widest SIMD load.
 const ALIGNMENT: u64 = 64;
-/// How many placements are tried from each first order, until the waste is under one part in `SLACK`.
+/// How many placements are tried from each first order.
 const TRIES: usize = 10;
 const TRIES_IN_TRAINING: usize = 2;
-const SLACK: u64 = 500;
 
 /// The room that a buffer of so many bytes takes.
 pub fn padded(bytes: u64) -> u64 {
@@ -81,10 +81,15 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
     }
     (1..backward_start).for_each(|time| tops[time] = tops[time].max(tops[time - 1]));
     (backward_start + 1..tops.len()).rev().for_each(|time| tops[time - 1] = tops[time - 1].max(tops[time]));
-    let room = |life: &Life| Room { size: size(life), floor: tops[life.first].max(tops[life.last]) };
+    let room = |life: &Life| Room {
+        first: life.first,
+        last: life.last,
+        size: size(life),
+        floor: tops[life.first].max(tops[life.last]),
+    };
     let rooms: Vec<Room> = brief.iter().map(room).collect();
     let tries = if saved.is_empty() { TRIES } else { TRIES_IN_TRAINING };
-    for (life, offset) in brief.iter().zip(pack(&brief, &rooms, memory.live, tries)) {
+    for (life, offset) in brief.iter().zip(pack(&rooms, memory.live, tries)) {
         offsets[life.buffer] = memory.peak + offset;
         memory.arena = memory.arena.max(offset + size(life));
     }
@@ -112,12 +117,6 @@ impl Program {
     }
 }
 
-/// The bytes that a buffer takes, and the lowest offset that it may have.
-struct Room {
-    size: u64,
-    floor: u64,
-}
-
 fn most_alive(lives: &[Life], size: impl Fn(&Life) -> u64) -> u64 {
     let mut changes = vec![(0, 0); lives.iter().map(|life| life.last + 1).max().unwrap_or(0)];
     for life in lives {
@@ -125,66 +124,6 @@ fn most_alive(lives: &[Life], size: impl Fn(&Life) -> u64) -> u64 {
         changes[life.last].1 += size(life);
     }
     changes.iter().fold((0, 0), |(most, alive), (born, dead)| (u64::max(most, alive + born), alive + born - dead)).0
-}
-
-/// An offset for each life. No placement can end below `live`.
-fn pack(lives: &[Life], rooms: &[Room], live: u64, tries: usize) -> Vec<u64> {
-    let sizes: &[u64] = &rooms.iter().map(|room| room.size).collect::<Vec<_>>();
-    let (mut neighbours, mut alive) = (vec![Vec::new(); lives.len()], Vec::<usize>::new());
-    for (index, life) in lives.iter().enumerate() {
-        alive.retain(|&other| lives[other].last >= life.first);
-        alive.iter().for_each(|&other| neighbours[other].push(index));
-        neighbours[index].clone_from(&alive);
-        alive.push(index);
-    }
-    let length = |index: usize| (lives[index].last - lives[index].first + 1) as u64;
-    let ranks: [&dyn Fn(usize) -> u64; 3] =
-        [&|index| sizes[index], &|index| sizes[index].saturating_mul(length(index)), &|index| {
-            (lives.len() - index) as u64
-        }];
-    let (mut best, mut lowest) = (Vec::new(), u64::MAX);
-    for rank in ranks {
-        let mut promotions = vec![0; lives.len()];
-        for _ in 0..tries {
-            let mut order: Vec<usize> = (0..lives.len()).collect();
-            order.sort_by_cached_key(|&index| Reverse((promotions[index], rank(index))));
-            let offsets = first_fit(&order, rooms, &neighbours);
-            let ends = offsets.iter().zip(sizes).map(|(offset, size)| offset + size);
-            ends.clone().zip(&mut promotions).for_each(|(end, promotions)| *promotions += usize::from(end > live));
-            let top = ends.max().unwrap_or(0);
-            if top < lowest {
-                (best, lowest) = (offsets, top);
-            }
-            if lowest <= live + live / SLACK {
-                return best;
-            }
-        }
-    }
-    best
-}
-
-fn first_fit(order: &[usize], rooms: &[Room], neighbours: &[Vec<usize>]) -> Vec<u64> {
-    let (mut offsets, mut taken) = (vec![None; rooms.len()], Vec::new());
-    for &index in order {
-        taken.clear();
-        taken.extend(
-            neighbours[index].iter().filter_map(|&other| offsets[other].map(|start| (start, rooms[other].size))),
-        );
-        let Room { size, floor: mut offset } = rooms[index];
-        // A buffer that is in the way rules out every offset below its end.
-        loop {
-            let tried = offset;
-            for &(start, taken) in &taken {
-                let is_in_the_way = start < offset + size && offset < start + taken;
-                offset = if is_in_the_way { start + taken } else { offset };
-            }
-            if offset == tried {
-                break;
-            }
-        }
-        offsets[index] = Some(offset);
-    }
-    offsets.into_iter().flatten().collect()
 }
 
 /// The first and last instruction during which an arena buffer is needed.
