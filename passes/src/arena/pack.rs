@@ -200,7 +200,11 @@ mod tests {
         let room = |index: usize| Room {
             first: 4 * index,
             last: 4 * index
-                + if index % 9 == 0 { LONGEST_SHORT_LIFE + scatter(index, 5, 900) } else { scatter(index, 7, 60) },
+                + if index.is_multiple_of(9) {
+                    LONGEST_SHORT_LIFE + scatter(index, 5, 900)
+                } else {
+                    scatter(index, 7, 60)
+                },
             size: 1 + scatter(index, 11, 40) as u64,
             floor: scatter(index / 50, 13, 300) as u64,
         };
