@@ -34,11 +34,13 @@ pub(crate) fn start(program: &Program, weights: &dyn Weights) -> Result<Session,
 
 /// Refuses ranks that would not fit this machine together, which would otherwise be killed with no word of why.
 pub(crate) fn check_room(program: &Program) -> Result<(), Error> {
-    let here = Job::current()?.map_or(program.mesh().ranks(), |job| job.local_ranks().len());
-    let (ranks, each, available) = (here, program.memory().peak, machine::memory());
-    if program.is_for_cpu() && each.saturating_mul(ranks as u64) > available {
-        let (each, available) = (format_bytes(each), format_bytes(available));
-        let cause = format!("{ranks} x {each} of ranks do not fit this machine's {available}");
+    let here = Job::current()?.map_or_else(|| (0..program.ranks()).collect(), |job| job.local_ranks().to_vec());
+    let peak_of = |&rank: &usize| program.memory_of(program.stage_of_rank(rank).min(program.stage_count() - 1)).peak;
+    let needed = here.iter().map(peak_of).fold(0, u64::saturating_add);
+    let available = machine::memory();
+    if program.is_for_cpu() && needed > available {
+        let (ranks, each) = (here.len(), format_bytes(needed / here.len() as u64));
+        let cause = format!("{ranks} x {each} of ranks do not fit this machine's {}", format_bytes(available));
         return Err(Error::new(ErrorKind::NoFit, cause).help("use a smaller model, or a lower --memory"));
     }
     Ok(())

@@ -63,10 +63,10 @@ pub use {
     shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOutcome, Trainer, eager},
     shardwright_models::{Dim, InputSpec, Model, Progress, Recipe},
     shardwright_passes::{Pass, Program},
-    shardwright_planner::{HintReport, Hints, RecipeReport, SearchProgress, Style, inputs::Tensors},
+    shardwright_planner::{HintReport, Hints, PipelineDegree, RecipeReport, SearchProgress, Style, inputs::Tensors},
     shardwright_report::{
         Alternative, AxisReport, Change, CollectiveCause, Comparison, Decision, Degrees, Explanation, KindMemory,
-        KindTime, ModuleCost, Obstacle, PhaseReport, Report, TargetReport, TrainingReport, Why,
+        KindTime, ModuleCost, Obstacle, PhaseReport, Report, StageReport, TargetReport, TrainingReport, Why,
     },
     shardwright_search::{TrainOptions, ZeroStage},
     shardwright_store::{load_tensors, save_tensors},

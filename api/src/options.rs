@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use shardwright_comm::Cluster;
-use shardwright_ir::{ContextComm, DType, Mesh, Optimizer};
+use shardwright_ir::{ContextComm, DType, Mesh, Optimizer, Schedule};
 use shardwright_models::Recipe;
-use shardwright_planner::{Campaign, Effort, Request, Sizes};
-use shardwright_search::{FixedDegrees, RoleSettings};
+use shardwright_planner::{Campaign, Effort, PipelineDegree, Request, Sizes, StageRequest};
+use shardwright_search::{FixedDegrees, RoleSettings, StageSettings};
 
 use crate::{Device, Error, Hints, PlanFile, SearchProgress, Target, Tensors, TrainOptions, machine};
 
@@ -32,6 +32,13 @@ pub struct Options {
     pub cp: Option<usize>,
     /// Fixes the degree of tensor parallelism, which splits the weights of every layer.
     pub tp: Option<usize>,
+    /// The number of pipeline stages, each of which has `dp` x `cp` x `tp` ranks. Without it there is one, unless only a
+    /// pipeline fits.
+    pub pp: Option<PipelineDegree>,
+    /// The order in which the stages take a training step's micro-batches. Without it that is searched.
+    pub schedule: Option<Schedule>,
+    /// The chunks of layers on each stage. More than one makes the schedule interleaved. Without it that is searched.
+    pub virtual_stages: Option<usize>,
     /// Whether tensor parallelism splits the sequence between the projections. Without it that is searched.
     pub sequence_parallel: Option<bool>,
     /// In training, how attention gets at the sequence that context parallelism splits. Without it that is searched.
@@ -102,6 +109,7 @@ impl Options {
             cluster,
             mesh: self.mesh.clone(),
             degrees: self.degrees(),
+            stages: self.stages(),
             is_local: self.cluster.is_none(),
             sizes: self.sizes(),
             dtype: self.dtype.unwrap_or(usual_dtype),
@@ -120,12 +128,22 @@ impl Options {
         FixedDegrees { dp: self.dp, cp: self.cp, tp: self.tp, settings }
     }
 
+    fn stages(&self) -> StageRequest {
+        let settings = StageSettings { schedule: self.schedule, virtual_stages: self.virtual_stages, cuts: None };
+        StageRequest { degree: self.pp, settings }
+    }
+
     /// The ranks that the degrees come to, if they fix that: those that are not given count as 1 unless a count is given.
     fn ranks_by_degrees(&self) -> Option<usize> {
         let is_open = self.ranks.is_none() && self.cluster.is_none() && self.mesh.is_none();
-        let product = self.degrees().given().map(|(_, degree)| degree).reduce(usize::saturating_mul)?;
+        let product = self
+            .degrees()
+            .given()
+            .map(|(_, degree)| degree)
+            .chain(self.stages().fixed())
+            .reduce(usize::saturating_mul)?;
         let usual = machine::ranks(None, self.device.unwrap_or_default()).ok()?.devices();
-        let is_complete = self.degrees().given().count() == 3;
+        let is_complete = self.degrees().given().count() == 3 && self.pp != Some(PipelineDegree::Auto);
         (is_open && product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product)
     }
 
@@ -209,6 +227,9 @@ impl Options {
             ("--dp", self.dp.is_some()),
             ("--cp", self.cp.is_some()),
             ("--tp", self.tp.is_some()),
+            ("--pp", self.pp.is_some()),
+            ("--schedule", self.schedule.is_some()),
+            ("--virtual-stages", self.virtual_stages.is_some()),
             ("--sequence-parallel", self.sequence_parallel.is_some()),
             ("--cp-comm", self.cp_comm.is_some()),
             ("--batch", self.batch.is_some()),

@@ -5,7 +5,7 @@ use std::path::Path;
 use shardwright_base::files::write_whole;
 use shardwright_exec::{Session, Trainer};
 use shardwright_ir::{Graph, Pattern, Plan, Weights};
-use shardwright_passes::{Pass, Pipeline, Program};
+use shardwright_passes::{Pass, Program};
 
 use crate::job::{check_room, start};
 use crate::{Comparison, Error, Explanation, Framework, Report, Why};
@@ -35,7 +35,10 @@ impl Planned {
         if self.0.plan.training.is_none() && pass == Pass::Partition {
             return Ok(self.0.program.clone());
         }
-        Ok(Pipeline::through(pass, &self.0.graph, &self.0.plan, &self.0.task.cluster)?.finish()?)
+        if self.0.plan.training.is_none() {
+            return Err(Error::bad("the plan does not train, so it has no passes after partition"));
+        }
+        Ok(Program::after(pass, &self.0.graph, &self.0.plan, &self.0.task.cluster)?)
     }
 
     /// Starts the plan's ranks on this machine, each with its own slices of the weights.

@@ -59,7 +59,7 @@ pub fn verify(model: &Model, options: &Options, tolerance: Option<f32>) -> Resul
     let seeded = SeededWeights::new(&planned.graph, 0);
     let weights = checkpoint.as_ref().map_or(&seeded as &dyn Weights, |checkpoint| checkpoint);
 
-    let threads = Cluster::cpu(planned.program.mesh().ranks(), u64::MAX)?;
+    let threads = Cluster::cpu(planned.program.ranks(), u64::MAX)?;
     let sharded =
         Program::new(&planned.graph, &planned.plan, if is_on_gpus { &planned.task.cluster } else { &threads })?;
     let alone = [Candidate::new(Mesh::new([("tp", 1)])?)];

@@ -42,6 +42,7 @@ fn a_training_step_allocates_nothing() {
         ("llama2", "dp=2", 3, Recompute::Full, DType::F32),
         ("qwen3", "dp=2,tp=2", 1, Recompute::Selective, DType::Bf16),
         ("qwen2", "dp=2", 2, Recompute::None, DType::F16),
+        ("llama2", "pp=2,dp=2", 1, Recompute::None, DType::F32),
     ] {
         let (model, mut options, mut train) = (open(&fixture(name)), on_cpus(mesh, [4, 5, 0]), TrainOptions::default());
         (train.zero, train.recompute, train.accumulate) = (Some(ZeroStage::new(stage)), Some(recompute), Some(2));
@@ -68,6 +69,7 @@ fn a_decode_step_allocates_nothing() {
     for (name, mesh, recipe, dtype) in [
         ("llama2", "tp=1", Recipe::Tp, DType::F32),
         ("mistral", "tp=3", Recipe::Tp, DType::F32),
+        ("llama2", "pp=2,tp=2", Recipe::Tp, DType::F32),
         ("qwen3", "dp=2,tp=2", Recipe::FsdpTp, DType::Bf16),
     ] {
         let (model, mut options) = (open(&fixture(name)), on_cpus(mesh, [2, 5, 8]));

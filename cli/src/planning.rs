@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use shardwright::ir::{ContextComm, DType, Mesh, Optimizer, Recompute};
-use shardwright::{Device, Options, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes};
+use shardwright::ir::{ContextComm, DType, Mesh, Optimizer, Recompute, Schedule};
+use shardwright::{
+    Device, Options, PipelineDegree, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes,
+};
 
 use crate::Failure;
 use crate::hints::HintFlags;
@@ -31,7 +33,7 @@ pub(crate) struct Planning {
     /// Fix the mesh, as in dp=8,tp=8, and with it the rank count [default: searched]
     #[arg(long)]
     mesh: Option<Mesh>,
-    /// Fix the degree of data parallelism; dp x cp x tp is the rank count [default: searched]
+    /// Fix the degree of data parallelism; dp x cp x tp x pp is the rank count [default: searched]
     #[arg(long, value_name = "N", value_parser = positive)]
     dp: Option<usize>,
     /// Fix the degree of context parallelism, which splits the sequence [default: searched in training]
@@ -40,6 +42,15 @@ pub(crate) struct Planning {
     /// Fix the degree of tensor parallelism [default: searched]
     #[arg(long, value_name = "N", value_parser = positive)]
     tp: Option<usize>,
+    /// The number of pipeline stages, each of dp x cp x tp ranks [default: 1, unless only a pipeline fits]
+    #[arg(long, value_name = "N|auto")]
+    pp: Option<PipelineDegree>,
+    /// The order in which the stages take a training step's micro-batches [default: searched]
+    #[arg(long, value_name = "gpipe|1f1b|interleaved|zero-bubble")]
+    schedule: Option<Schedule>,
+    /// Chunks of layers on each stage; above 1 the schedule is interleaved [default: searched]
+    #[arg(long, value_name = "V", value_parser = positive)]
+    virtual_stages: Option<usize>,
     /// Whether tensor parallelism splits the sequence between the projections [default: searched]
     #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     sequence_parallel: Option<bool>,
@@ -155,6 +166,11 @@ impl Planning {
         if let (Some(spec), Some(cluster), Some(mesh)) = (&self.cluster, &options.cluster, &self.mesh)
             && !std::path::Path::new(spec).is_file()
         {
+            if let Some(PipelineDegree::Exactly(stages @ 2..)) = self.pp.filter(|_| mesh.axis("pp").is_err()) {
+                return Err(Failure::bad_input(format!(
+                    "the mesh {mesh} conflicts with --pp {stages}\n  help: a mesh has all the ranks, so use --mesh pp={stages},{mesh}"
+                )));
+            }
             // A preset with no count takes the mesh's. One with a count must agree with it.
             if spec.contains(':') && cluster.devices() != mesh.ranks() {
                 let (ranks, name) = (mesh.ranks(), spec.split(':').next().unwrap_or_default());
@@ -165,18 +181,23 @@ impl Planning {
             options.cluster = Some(cluster.with_devices(mesh.ranks()).map_err(shardwright::Error::from)?);
         }
         // A preset with no count is one node, unless the degrees need more.
-        let by_degrees = [self.dp, self.cp, self.tp].into_iter().flatten().fold(1, usize::saturating_mul);
+        let stages = if let Some(PipelineDegree::Exactly(stages)) = self.pp { Some(stages) } else { None };
+        let is_complete =
+            [self.dp, self.cp, self.tp].iter().all(Option::is_some) && self.pp != Some(PipelineDegree::Auto);
+        let by_degrees = [self.dp, self.cp, self.tp, stages].into_iter().flatten().fold(1, usize::saturating_mul);
         if let (Some(spec), Some(cluster), None) = (&self.cluster, &options.cluster, &self.mesh)
             && !std::path::Path::new(spec).is_file()
             && !spec.contains(':')
-            && (!cluster.devices().is_multiple_of(by_degrees)
-                || [self.dp, self.cp, self.tp].iter().all(Option::is_some))
+            && (!cluster.devices().is_multiple_of(by_degrees) || is_complete)
         {
             options.cluster = Some(cluster.with_devices(by_degrees).map_err(shardwright::Error::from)?);
         }
         options.dp = self.dp;
         options.cp = self.cp;
         options.tp = self.tp;
+        options.pp = self.pp;
+        options.schedule = self.schedule;
+        options.virtual_stages = self.virtual_stages;
         options.sequence_parallel = self.sequence_parallel;
         options.cp_comm = self.cp_comm;
         options.tokens = self.tokens;

@@ -94,6 +94,33 @@ pub(crate) struct Remote {
 impl Remote {
     /// One rank's side of an instruction that is a collective.
     pub(crate) fn of(program: &Program, instruction: &Instruction, rank: usize) -> Self {
+        let position = program.position_of(rank);
+        if let Action::SumOverStages(stages) = &instruction.action {
+            let group = stages.iter().map(|stage| stage * program.mesh().ranks() + position).collect();
+            let term = &program.buffers()[instruction.inputs[0]];
+            return Self::sum_of_equal_shards(&term.ty, &term.shard(program.mesh(), position), group, rank);
+        }
+        let mut remote = Self::within_a_mesh(program, instruction, position);
+        for peer in &mut remote.group {
+            *peer += rank - position;
+        }
+        remote
+    }
+
+    fn sum_of_equal_shards(ty: &TensorType, shard: &Shard, group: Vec<usize>, rank: usize) -> Self {
+        let pieces = |outgoing| Pieces::new(ty, shard, group.iter().map(|_| shard.clone()), outgoing, false);
+        Self {
+            kind: Collective::AllReduce,
+            reduction: Some((Reduction::Sum, ty.dtype())),
+            position: group.partition_point(|&peer| peer < rank),
+            sent: pieces(true),
+            received: pieces(false),
+            group,
+        }
+    }
+
+    /// Here ranks are positions in one stage's mesh.
+    fn within_a_mesh(program: &Program, instruction: &Instruction, rank: usize) -> Self {
         let (Action::Convert { step, pack, unpack, .. }, Some(kind)) = (&instruction.action, instruction.collective())
         else {
             unreachable!("only a collective has peers")

@@ -29,9 +29,11 @@
 //! ```
 
 mod assembly;
+mod board;
 mod communicator;
 mod convert;
 mod copy;
+mod courier;
 pub mod eager;
 mod error;
 mod gpu;

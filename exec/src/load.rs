@@ -77,15 +77,16 @@ pub(crate) fn slices<'a>(
     weights: &'a dyn Weights,
     moments: &'a [&'a dyn Weights],
 ) -> impl Iterator<Item = (usize, Slice<'a>)> {
-    let own = program.buffers().iter().enumerate().filter_map(move |(index, buffer)| match &buffer.source {
+    let stage = program.stage_of_rank(rank);
+    let own = program.buffers_of(stage).filter_map(move |index| match &program.buffers()[index].source {
         Some(Source::Parameter(name) | Source::Master(name)) => Some((index, weights, name)),
         _ => None,
     });
-    let trained = program.training().into_iter().flat_map(|step| &step.weights);
+    let trained = program.trained_on(stage).iter();
     let kept = trained
         .flat_map(move |one| one.moments.iter().zip(moments).map(|(&index, &source)| (index, source, &one.name)));
     own.chain(kept).map(move |(index, weights, name)| {
         let Buffer { ty, layout, .. } = &program.buffers()[index];
-        (index, Slice { weights, name, ty, layout, mesh: program.mesh(), rank })
+        (index, Slice { weights, name, ty, layout, mesh: program.mesh(), rank: program.position_of(rank) })
     })
 }

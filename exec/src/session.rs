@@ -34,7 +34,10 @@ impl Session {
         let team = Team::new(program, weights, &[])?;
         let assembly = |&(_, index): &(String, usize)| {
             let buffer = &program.buffers()[index];
-            Some((index, Assembly::new(team.job?, &buffer.ty, &buffer.layout, program.mesh())))
+            Some((
+                index,
+                Assembly::new(team.job?, &buffer.ty, &buffer.layout, program.mesh(), program.stage_of_buffer(index)),
+            ))
         };
         let assemblies = program.outputs().iter().filter_map(assembly).collect();
         Ok(Self { team, output_types, outputs, assemblies, rewind_check: RewindCheck::of(program) })
@@ -56,16 +59,16 @@ impl Session {
                 *output = Tensor::zeros(ty.dtype(), &shape)?;
             }
         }
-        self.team.run(inputs, None)?;
+        self.team.feed(inputs, None)?;
+        self.team.run()?;
         if let Some(rewind_check) = &mut self.rewind_check {
             rewind_check.record(inputs);
         }
         match self.team.job {
             None => self.team.ranks().try_for_each(|mut rank| rank.collect(&mut self.outputs))?,
-            Some(job) => {
+            Some(_) => {
                 for ((buffer, assembly), output) in self.assemblies.iter_mut().zip(&mut self.outputs) {
-                    let assemble = |shard: &[u8]| assembly.run(&self.team.sizes, shard, output.bytes_mut());
-                    self.team.with_shard(job.rank(), *buffer, assemble)?;
+                    self.team.assemble(assembly, *buffer, &self.team.sizes, output.bytes_mut())?;
                 }
             }
         }

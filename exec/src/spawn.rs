@@ -6,9 +6,9 @@ use std::thread;
 use shardwright_ir as ir;
 
 use crate::Error;
+use crate::board::Board;
 use crate::error::Halt;
 use crate::panics::panicked;
-use crate::threads::Board;
 
 /// Does `work` for every rank at once, each on a thread of its own. If one fails, those that wait for it give up.
 pub(crate) fn on_every_rank<T: Send>(

@@ -14,14 +14,17 @@ use std::thread::{self, JoinHandle};
 use shardwright_ir::{self as ir, RunTimeSize, Tensor, TensorType, Weights};
 use shardwright_passes::{Program, Source};
 
+use crate::assembly::Assembly;
+use crate::board::Board;
 use crate::communicator::Communicator;
+use crate::courier::{Courier, JobCourier, ThreadCourier};
 use crate::error::Halt;
 use crate::job::{Fingerprint, Job};
 use crate::panics::{lock, panicked};
 use crate::processes::Processes;
 use crate::rank::{Frame, Host, MicroBatch, Rank};
 use crate::spawn::{no_thread, on_every_rank};
-use crate::threads::{Board, Threads};
+use crate::threads::Threads;
 use crate::wait::Patience;
 use crate::{Error, gpu, load};
 
@@ -60,27 +63,32 @@ impl Team {
     pub(crate) fn new(program: &Program, weights: &dyn Weights, moments: &[&dyn Weights]) -> Result<Self, Error> {
         let job = Job::current()?;
         let identity = job.map_or(Ok(0), |job| enlist(job, program))?;
-        let count = if job.is_some() { 1 } else { program.mesh().ranks() };
+        let count = if job.is_some() { 1 } else { program.ranks() };
         if count > MAX_THREADS {
             return Err(
                 ir::Error::new(format!("{count} ranks are more than the limit of {MAX_THREADS} threads")).into()
             );
         }
         let (checked, board) = (check(program, weights), Arc::new(Board::new(count)));
-        let load = |rank, peers: Box<dyn Communicator + Send>| {
+        let load = |rank, peers: Box<dyn Communicator + Send>, courier: Box<dyn Courier>| {
             let frame = Frame::new(program, rank);
-            let host = Host::load((program, rank, &frame), load::slices(program, rank, weights, moments), peers)?;
+            let host =
+                Host::load((program, rank, &frame), load::slices(program, rank, weights, moments), peers, courier)?;
             Ok::<_, ir::Error>(Rank::new(program, rank, frame, Box::new(host)))
         };
         let ranks = match job {
             _ if !program.is_for_cpu() => gpu::start(program, (weights, moments), checked, job, &board)?,
             Some(job) => {
                 job.check_carries_tensors()?;
-                vec![job.settle("weights", checked.and_then(|()| load(job.rank(), Box::new(Processes::new(job)))))?]
+                let own = |()| load(job.rank(), Box::new(Processes::new(job)), Box::new(JobCourier::new(program, job)));
+                vec![job.settle("weights", checked.and_then(own))?]
             }
             None => {
                 checked?;
-                on_every_rank(&board, |rank| Ok(load(rank, Box::new(Threads::new(board.clone(), rank)))?))?
+                let courier = ThreadCourier::new(program, &board);
+                on_every_rank(&board, |rank| {
+                    Ok(load(rank, Box::new(Threads::new(board.clone(), rank)), Box::new(courier.clone()))?)
+                })?
             }
         };
         let ranks: Vec<_> = ranks.into_iter().map(Mutex::new).collect();
@@ -103,11 +111,15 @@ impl Team {
         Ok(team)
     }
 
-    /// Runs the program once on the inputs that were just bound. If a rank fails, the others stop.
-    pub(crate) fn run(&self, inputs: &[(&str, &Tensor)], micro_batch: Option<MicroBatch>) -> Result<(), Error> {
-        let shared = &*self.shared;
+    /// Gives the ranks the inputs that were just bound.
+    pub(crate) fn feed(&self, inputs: &[(&str, &Tensor)], micro_batch: Option<MicroBatch>) -> Result<(), Error> {
         let input = |input: usize| inputs[self.places[input]].1;
-        self.or_abort(self.ranks().try_for_each(|mut rank| rank.feed(&self.sizes, input, micro_batch)))?;
+        self.or_abort(self.ranks().try_for_each(|mut rank| rank.feed(&self.sizes, input, micro_batch)))
+    }
+
+    /// Runs the program on what was fed. If a rank fails, the others stop.
+    pub(crate) fn run(&self) -> Result<(), Error> {
+        let shared = &*self.shared;
         shared.board.reset();
         shared.running.store(shared.ranks.len(), Release);
         shared.started.fetch_add(1, AcqRel);
@@ -128,6 +140,21 @@ impl Team {
     /// Lends a rank's shard of a buffer.
     pub(crate) fn with_shard<T>(&self, rank: usize, buffer: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
         self.or_abort(lock(&self.shared.ranks[rank - self.held().start]).shard(buffer).map(read))
+    }
+
+    /// Assembles a buffer in a job. A rank of another stage has no shard of it to give.
+    pub(crate) fn assemble(
+        &self,
+        assembly: &mut Assembly,
+        buffer: usize,
+        sizes: &[usize],
+        whole: &mut [u8],
+    ) -> Result<(), Error> {
+        if assembly.has_a_shard() {
+            return self.with_shard(self.held().start, buffer, |shard| assembly.run(sizes, shard, whole));
+        }
+        assembly.run(sizes, &[], whole);
+        Ok(())
     }
 
     /// The ranks that this process holds.
@@ -227,10 +254,11 @@ fn enlist(job: &Job, program: &Program) -> Result<u64, ir::Error> {
     let steps =
         program.instructions().iter().map(|step| (step.value, &step.action, &step.inputs, &step.outputs, step.when));
     let training = program.training().map(|step| (step.training, step.scales_loss));
-    let fingerprint = steps.fold(fingerprint.shown(training), Fingerprint::shown).finish();
+    let timetable = program.stages().map(|stages| stages.timetable.shape);
+    let fingerprint = steps.fold(fingerprint.shown((training, timetable)), Fingerprint::shown).finish();
     let help = "give every rank the same model and options, or one saved plan";
     job.agree_on("plan", fingerprint).map_err(|error| error.with_help(help))?;
-    let (planned, started) = (program.mesh().ranks(), job.ranks());
+    let (planned, started) = (program.ranks(), job.ranks());
     if planned != started {
         let error = ir::Error::new(format!("the job has {started} ranks, but the plan is for {planned}"));
         return Err(error.with_help(format!("plan for {started} ranks, or launch with -n {planned}")));

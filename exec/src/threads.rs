@@ -1,81 +1,21 @@
 //! Collectives between threads: each rank reads what it needs straight from its peers' buffers.
 //!
-//! A rank posts where its buffers are and advances its clock; it then waits for its peers' clocks, reads, and advances
-//! its clock again. Invariant: a rank writes to nothing that it has posted, and posts nothing new, until every peer's
-//! clock says that the peer has finished reading. A rank that fails or is aborted runs no further instruction, and
+//! A rank posts where its buffers are and meets its peers; it then reads, and meets them again.
+//! Invariant: a rank writes to nothing that it has posted, and posts nothing new, until that second meeting
+//! shows that every peer has finished reading. A rank that fails or is aborted runs no further instruction, and
 //! the session keeps all memory until every rank has stopped.
 #![expect(unsafe_code, reason = "peers read each other's arenas in place; a staging copy would double the traffic")]
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::Relaxed;
 
 use shardwright_cpu::Cpu;
 use shardwright_ir::{Collective, DType, Error, Reduction};
 
+use crate::board::Board;
 use crate::communicator::{Communicator, Exchange, chunk, fold};
 use crate::error::Halt;
-use crate::wait::Patience;
-
-/// What one rank shows the others. It has cache lines of its own, so that waiting on one rank disturbs no other.
-#[derive(Debug, Default)]
-#[repr(align(128))]
-struct Post {
-    clock: AtomicU64,
-    send: AtomicPtr<u8>,
-    send_parts: AtomicPtr<Range<usize>>,
-    parts: AtomicUsize,
-    receive: AtomicPtr<u8>,
-}
-
-/// What the ranks of a session share.
-#[derive(Debug)]
-pub(crate) struct Board {
-    posts: Vec<Post>,
-    aborted: AtomicBool,
-    patience: Patience,
-}
-
-impl Board {
-    pub(crate) fn new(ranks: usize) -> Self {
-        let posts = (0..ranks).map(|_| Post::default()).collect();
-        Self { posts, aborted: AtomicBool::new(false), patience: Patience::new(ranks) }
-    }
-
-    pub(crate) fn ranks(&self) -> usize {
-        self.posts.len()
-    }
-
-    /// Makes every rank that waits for a peer give up.
-    pub(crate) fn abort(&self) {
-        self.aborted.store(true, Release);
-    }
-
-    /// Readies the board for a run. No rank may be running.
-    pub(crate) fn reset(&self) {
-        self.aborted.store(false, Relaxed);
-        self.posts.iter().for_each(|post| post.clock.store(0, Relaxed));
-    }
-
-    pub(crate) fn is_aborted(&self) -> bool {
-        self.aborted.load(Acquire)
-    }
-
-    /// Advances a rank's clock, and waits for the group's to get as far.
-    pub(crate) fn meet(&self, rank: usize, group: &[usize]) -> Result<(), Halt> {
-        let now = self.posts[rank].clock.load(Relaxed) + 1;
-        self.posts[rank].clock.store(now, Release);
-        for &peer in group {
-            let arrived = || self.posts[peer].clock.load(Acquire) >= now;
-            self.patience.until(|| arrived() || self.is_aborted());
-            if !arrived() {
-                return Err(Halt::Aborted);
-            }
-        }
-        Ok(())
-    }
-}
 
 /// One rank's place at the board.
 pub(crate) struct Threads {

@@ -35,6 +35,7 @@ pub mod names;
 mod op;
 mod pattern;
 mod pin;
+mod pipelining;
 mod plan;
 #[doc(hidden)]
 pub mod rewrite;
@@ -59,6 +60,7 @@ pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unar
 pub use op::{Foreign, LocalTensor, RingAttention, RingFactors, Work};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};
+pub use pipelining::{Pipelining, Schedule};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};
 pub use tensor::{Tensor, Weights};
 pub use training::{GradientPlan, Optimizer, Recompute, Training, Zero};

@@ -6,7 +6,7 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Axis, Collective, Error, GradientPlan, Layout, Mesh, Recompute, Training};
+use crate::{Axis, Collective, Error, GradientPlan, Graph, Layout, Mesh, Pipelining, Recompute, Training, ValueId};
 
 /// What one step of a route does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
@@ -124,12 +124,14 @@ pub struct Stage {
     pub outputs: Vec<Route>,
 }
 
-/// How a graph is split across devices: a list of stages, of which only plans with one can run.
+/// How a graph is split across devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The stages.
+    /// One entry, with the mesh and the layouts. All pipeline stages share it.
     pub stages: Vec<Stage>,
+    /// Set if the graph is cut into pipeline stages.
+    pub pipelining: Option<Pipelining>,
     /// Set if a step trains the graph's weights. Its first output is then the loss.
     pub training: Option<Training>,
 }
@@ -137,6 +139,29 @@ pub struct Plan {
 impl Plan {
     /// A plan with one stage, on all ranks of a mesh.
     pub fn new(mesh: Mesh, nodes: Vec<Arc<NodePlan>>, outputs: Vec<Route>) -> Self {
-        Self { stages: vec![Stage { first_device: 0, mesh, nodes, outputs }], training: None }
+        Self { stages: vec![Stage { first_device: 0, mesh, nodes, outputs }], pipelining: None, training: None }
+    }
+
+    /// The mesh of each pipeline stage.
+    pub fn mesh(&self) -> &Mesh {
+        &self.stages[0].mesh
+    }
+
+    /// How one node runs. Panics if the value belongs to a larger graph.
+    pub fn node(&self, value: ValueId) -> &NodePlan {
+        &self.stages[0].nodes[value.index()]
+    }
+
+    /// The number of pipeline stages, which is 1 without a pipeline.
+    pub fn pipeline_stages(&self) -> usize {
+        self.pipelining.as_ref().map_or(1, |pipelining| pipelining.stages)
+    }
+
+    /// Whether a pipeline stage holds a weight or a state.
+    #[doc(hidden)]
+    pub fn stage_holds(&self, stage: usize, graph: &Graph, source: ValueId) -> bool {
+        self.pipelining.as_ref().is_none_or(|pipelining| {
+            pipelining.readers(graph, source).iter().any(|&chunk| pipelining.stage_of_chunk(chunk) == stage)
+        })
     }
 }

@@ -5,19 +5,25 @@ use shardwright_ir::{Error, Graph, Plan};
 
 use crate::lower::Lowering;
 use crate::train::{Pass, Pipeline};
-use crate::{Program, arena};
+use crate::{Program, arena, stages};
 
 impl Program {
     /// Checks a plan against its graph, and makes its program for the cluster's kind of device. A plan that trains goes
     /// through every [`Pass`].
     pub fn new(graph: &Graph, plan: &Plan, cluster: &Cluster) -> Result<Self, Error> {
-        if plan.training.is_some() {
-            return Pipeline::through(Pass::GradientMerge, graph, plan, cluster)?.finish();
+        Self::after(Pass::GradientMerge, graph, plan, cluster)
+    }
+
+    /// As [`new`](Self::new), but a plan that trains goes only through the passes up to `last`.
+    #[doc(hidden)]
+    pub fn after(last: Pass, graph: &Graph, plan: &Plan, cluster: &Cluster) -> Result<Self, Error> {
+        if let Some(pipelining) = &plan.pipelining {
+            return stages::lower(graph, plan, pipelining, cluster, last);
         }
-        let mut lowering = Lowering::new(graph, plan, cluster)?;
-        graph.values().for_each(|value| lowering.node(value));
-        lowering.outputs();
-        let mut program = lowering.program;
+        if plan.training.is_some() {
+            return Pipeline::through(last, graph, plan, cluster)?.finish();
+        }
+        let mut program = Lowering::new(graph, plan, cluster)?.forward();
         program.memory = arena::place(&mut program)?;
         Ok(program)
     }

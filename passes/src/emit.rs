@@ -20,6 +20,7 @@ impl Program {
             memory: Memory::default(),
             for_cpu,
             step,
+            stages: None,
         }
     }
 

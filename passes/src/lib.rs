@@ -35,6 +35,8 @@ mod lower;
 mod overlap;
 mod program;
 mod ring_attention;
+#[doc(hidden)]
+pub mod stages;
 mod text;
 mod time;
 mod train;
@@ -48,6 +50,7 @@ pub use train::{Pass, Pipeline};
 pub use {
     arena::padded,
     blocks::{Block, blocks},
+    check::check_timetable,
     overlap::{FABRICS, fabric_of},
     program::Lane,
     time::{OpCost, RingCost, node_cost},

@@ -1,10 +1,13 @@
 //! Partitioning: a checked plan becomes instructions and buffers.
 
+use std::sync::Arc;
+
 use hashbrown::HashMap;
 use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Error, Graph, Layout, Op, Plan, Route, Stage, ValueId};
 use smallvec::SmallVec;
 
+use crate::stages::chunk::Chunk;
 use crate::{Action, Program, Source, check};
 
 /// The buffers of one node.
@@ -56,13 +59,21 @@ impl Program {
 pub(crate) struct Lowering<'a> {
     pub(crate) graph: &'a Graph,
     pub(crate) stage: &'a Stage,
+    /// In a pipeline, the part of the graph that is lowered.
+    pub(crate) chunk: Option<Arc<Chunk>>,
     pub(crate) program: Program,
     pub(crate) nodes: Vec<Lowered>,
     slices: HashMap<(ValueId, Layout), usize>,
 }
 
 impl<'a> Lowering<'a> {
+    /// The lowering of a whole graph.
     pub(crate) fn new(graph: &'a Graph, plan: &'a Plan, cluster: &Cluster) -> Result<Self, Error> {
+        Ok(Self::of(graph, plan, None, Self::checked_program(graph, plan, cluster)?))
+    }
+
+    /// Checks a plan, and gives its program with no instructions yet.
+    pub(crate) fn checked_program(graph: &Graph, plan: &Plan, cluster: &Cluster) -> Result<Program, Error> {
         check(graph, plan)?;
         let stage = &plan.stages[0];
         let mut program = Program::empty(&stage.mesh, cluster.is_cpu());
@@ -71,11 +82,36 @@ impl<'a> Lowering<'a> {
         program.sizes = graph.sizes().to_vec();
         program.buffers.reserve(stage.nodes.len() * if plan.training.is_some() { 8 } else { 2 });
         program.instructions.reserve(if plan.training.is_some() { 0 } else { 2 * stage.nodes.len() });
-        Ok(Self { graph, stage, program, nodes: vec![Lowered::default(); stage.nodes.len()], slices: HashMap::new() })
+        Ok(program)
+    }
+
+    /// A lowering that adds to a program.
+    pub(crate) fn of(graph: &'a Graph, plan: &'a Plan, chunk: Option<Arc<Chunk>>, program: Program) -> Self {
+        let stage = &plan.stages[0];
+        let nodes = vec![Lowered::default(); stage.nodes.len()];
+        Self { graph, stage, chunk, program, nodes, slices: HashMap::new() }
+    }
+
+    /// Emits the forward pass alone.
+    pub(crate) fn forward(mut self) -> Program {
+        let nodes = self.chunk.as_ref().map_or(0..self.nodes.len(), |chunk| chunk.nodes.clone());
+        self.begin_forward();
+        for value in self.graph.values().skip(nodes.start).take(nodes.len()) {
+            self.node(value);
+        }
+        self.end_forward();
+        self.program
+    }
+
+    /// Emits a node in its turn. A chunk has begun with the sources that it reads, wherever those are declared.
+    pub(crate) fn node(&mut self, value: ValueId) {
+        if self.chunk.is_none() || !self.graph.node(value).op().is_source() {
+            self.emit_node(value);
+        }
     }
 
     /// Emits a node, from the latest buffers of its operands.
-    pub(crate) fn node(&mut self, value: ValueId) {
+    pub(crate) fn emit_node(&mut self, value: ValueId) {
         let (graph, stage) = (self.graph, self.stage);
         let (node, plan) = (graph.node(value), &stage.nodes[value.index()]);
         let (op, ty, layout) = (node.op(), node.ty(), &plan.result.from);

@@ -2,17 +2,19 @@
 //!
 //! `step_seconds` simulates the streams. Without background work, as in most inference and on a CPU, it is a plain sum.
 
+use std::ops::Range;
+
 use shardwright_comm::{Cluster, Hop, Pricer};
 use shardwright_ir::{Error, Move, Phase};
 
 use crate::{Action, Instruction, Lane, Program};
 
 /// One simulated run.
-struct Run {
+pub(crate) struct Run {
     /// When the main stream comes to each instruction, and then when the run ends.
-    clock: Vec<f64>,
+    pub(crate) clock: Vec<f64>,
     /// Each instruction's share of the run.
-    exposed: Vec<f64>,
+    pub(crate) exposed: Vec<f64>,
 }
 
 /// An instruction in the background.
@@ -42,9 +44,28 @@ pub fn fabric_of(pricer: &Pricer<'_>, hop: &Hop<'_>) -> Option<usize> {
 
 /// Which of a step's micro-batches a run is.
 #[derive(Clone, Copy)]
-struct Place {
-    is_first: bool,
-    is_last: bool,
+pub(crate) struct Place {
+    pub(crate) is_first: bool,
+    pub(crate) is_last: bool,
+}
+
+impl Place {
+    /// The places among so many runs, each with how often it occurs.
+    pub(crate) fn all(runs: usize) -> Vec<(Self, usize)> {
+        let place = |is_first, is_last| Self { is_first, is_last };
+        match runs {
+            0 => Vec::new(),
+            1 => vec![(place(true, true), 1)],
+            _ => vec![(place(true, false), 1), (place(false, false), runs - 2), (place(false, true), 1)],
+        }
+    }
+}
+
+/// Some neighbouring instructions with their seconds, and the buffers that they keep to.
+pub(crate) struct Section<'s> {
+    pub(crate) instructions: &'s [Instruction],
+    pub(crate) seconds: &'s [f64],
+    pub(crate) buffers: Range<usize>,
 }
 
 /// A simulated phase.
@@ -62,7 +83,7 @@ impl Program {
     /// cluster is smaller than the mesh.
     pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
         let phase = |phase: &Phase| {
-            if self.step.is_none() && !self.instructions.iter().any(|one| one.background) {
+            if self.stages.is_none() && self.step.is_none() && !self.instructions.iter().any(|one| one.background) {
                 return Ok(phase.repeats as f64 * self.seconds(cluster, &phase.sizes)?.iter().sum::<f64>());
             }
             Ok(self.exposed_seconds(cluster, phase)?.iter().sum::<f64>())
@@ -74,7 +95,11 @@ impl Program {
     /// [`step_seconds`](Self::step_seconds). Fails if the cluster is smaller than the mesh.
     ///
     /// Background work is charged only the time by which it holds up the main stream, and a wait is charged nothing.
+    /// In a pipeline that trains, the shares are those of the average stage, and a transfer is charged the waiting for it.
     pub fn exposed_seconds(&self, cluster: &Cluster, phase: &Phase) -> Result<Vec<f64>, Error> {
+        if let Some(stages) = &self.stages {
+            return self.exposed_seconds_of_stages(stages, cluster, phase);
+        }
         Ok(self.simulate_phase(cluster, phase)?.exposed)
     }
 
@@ -83,20 +108,14 @@ impl Program {
     pub fn clock(&self, cluster: &Cluster, phase: &Phase, repeat: usize) -> Result<Vec<f64>, Error> {
         let Simulated { seconds, stretch, .. } = self.simulate_phase(cluster, phase)?;
         let place = Place { is_first: repeat == 0, is_last: repeat >= phase.repeats.saturating_sub(1) };
-        Ok(self.simulate(cluster, &seconds, place).clock.into_iter().map(|time| time * stretch).collect())
+        Ok(self.whole(&seconds).simulate(cluster, place).clock.into_iter().map(|time| time * stretch).collect())
     }
 
     fn simulate_phase(&self, cluster: &Cluster, phase: &Phase) -> Result<Simulated, Error> {
         let seconds = self.seconds(cluster, &phase.sizes)?;
-        let place = |is_first, is_last| Place { is_first, is_last };
-        let runs = match phase.repeats {
-            0 => Vec::new(),
-            1 => vec![(place(true, true), 1)],
-            repeats => vec![(place(true, false), 1), (place(false, false), repeats - 2), (place(false, true), 1)],
-        };
         let mut exposed = vec![0.0; seconds.len()];
-        for (place, times) in runs {
-            for (total, own) in exposed.iter_mut().zip(self.simulate(cluster, &seconds, place).exposed) {
+        for (place, times) in Place::all(phase.repeats) {
+            for (total, own) in exposed.iter_mut().zip(self.whole(&seconds).simulate(cluster, place).exposed) {
                 *total += times as f64 * own;
             }
         }
@@ -105,17 +124,17 @@ impl Program {
             return Ok(Simulated { seconds, exposed, stretch: 1.0 });
         }
         let pricer = Pricer::new(cluster, &self.mesh, &[])?;
-        self.add_contention(&pricer, &seconds, phase.repeats, uncontended, &mut exposed);
+        self.add_contention(&pricer, &self.whole(&seconds), phase.repeats, uncontended, &mut exposed);
         Ok(Simulated { seconds, stretch: exposed.iter().sum::<f64>() / uncontended, exposed })
     }
 
     /// Two collectives at once over the same fabric share it, so each is late by as long as they meet. Ranks drift, so one for
     /// the weights is taken to meet the main stream's and the rings' for the share of the step that those take. It is
     /// charged for that.
-    fn add_contention(
+    pub(crate) fn add_contention(
         &self,
         pricer: &Pricer<'_>,
-        seconds: &[f64],
+        section: &Section<'_>,
         repeats: usize,
         uncontended: f64,
         exposed: &mut [f64],
@@ -123,14 +142,15 @@ impl Program {
         let traffic = |(one, seconds): (&Instruction, &f64)| {
             Some((fabric_of(pricer, &self.hop(one)?)?, one.when.times(repeats) as f64 * seconds))
         };
-        let traffic: Vec<Option<(usize, f64)>> = self.instructions.iter().zip(seconds).map(traffic).collect();
+        let traffic: Vec<Option<(usize, f64)>> =
+            section.instructions.iter().zip(section.seconds).map(traffic).collect();
         let mut busy_share = [0.0; FABRICS];
-        for (one, traffic) in self.instructions.iter().zip(&traffic) {
+        for (one, traffic) in section.instructions.iter().zip(&traffic) {
             if let Some((fabric, seconds)) = traffic.filter(|_| one.lane() != Lane::Weights) {
                 busy_share[fabric] += seconds / uncontended;
             }
         }
-        for ((one, traffic), exposed) in self.instructions.iter().zip(traffic).zip(exposed) {
+        for ((one, traffic), exposed) in section.instructions.iter().zip(traffic).zip(exposed) {
             if let Some((fabric, seconds)) = traffic.filter(|_| one.lane() == Lane::Weights) {
                 *exposed += seconds * busy_share[fabric];
             }
@@ -148,13 +168,22 @@ impl Program {
     /// On a GPU, neighbouring background collectives of one kind over the same axes are one grouped call, whose time
     /// they share by their bytes.
     pub fn seconds(&self, cluster: &Cluster, sizes: &[usize]) -> Result<Vec<f64>, Error> {
-        Ok(self.seconds_by(&Pricer::new(cluster, &self.mesh, &[])?.training(self.step.is_some()), sizes))
+        let mut seconds = Vec::with_capacity(self.instructions.len());
+        for stage in 0..self.stage_count() {
+            seconds.extend(self.seconds_by(&self.pricer(cluster, stage)?, self.instructions_of(stage), sizes));
+        }
+        Ok(seconds)
     }
 
-    pub(crate) fn seconds_by(&self, pricer: &Pricer<'_>, sizes: &[usize]) -> Vec<f64> {
+    pub(crate) fn pricer<'c>(&self, cluster: &'c Cluster, stage: usize) -> Result<Pricer<'c>, Error> {
+        Ok(Pricer::new(cluster, &self.mesh, &[])?.training(self.step.is_some()).on_stage(stage))
+    }
+
+    pub(crate) fn seconds_by(&self, pricer: &Pricer<'_>, instructions: Range<usize>, sizes: &[usize]) -> Vec<f64> {
+        let instructions = &self.instructions[instructions];
         let is_cpu = pricer.cluster().is_cpu();
-        let mut seconds = Vec::with_capacity(self.instructions.len());
-        for batch in self.instructions.chunk_by(|a, b| a.background && a.lane() == b.lane() && !is_cpu) {
+        let mut seconds = Vec::with_capacity(instructions.len());
+        for batch in instructions.chunk_by(|a, b| a.background && a.lane() == b.lane() && !is_cpu) {
             let call = |one| self.hop(one).map(|hop| ((hop.kind, hop.axes, one.when), hop.bytes(sizes)));
             let calls: Vec<_> = if batch.len() > 1 { batch.iter().map(call).collect() } else { Vec::new() };
             for (index, instruction) in batch.iter().enumerate() {
@@ -170,11 +199,18 @@ impl Program {
 
     /// The length of one run whose instructions take these seconds each.
     pub(crate) fn run_seconds(&self, cluster: &Cluster, seconds: &[f64]) -> f64 {
-        self.simulate(cluster, seconds, Place { is_first: true, is_last: true }).exposed.iter().sum()
+        self.whole(seconds).simulate(cluster, Place { is_first: true, is_last: true }).exposed.iter().sum()
     }
 
+    fn whole<'s>(&'s self, seconds: &'s [f64]) -> Section<'s> {
+        Section { instructions: &self.instructions, seconds, buffers: 0..self.buffers.len() }
+    }
+}
+
+impl Section<'_> {
     /// One run. Background work starts once it is issued and its stream is free.
-    fn simulate(&self, cluster: &Cluster, seconds: &[f64], Place { is_first, is_last }: Place) -> Run {
+    pub(crate) fn simulate(&self, cluster: &Cluster, Place { is_first, is_last }: Place) -> Run {
+        let seconds = self.seconds;
         let mut sent: [Vec<Sent>; Lane::COUNT] = Default::default();
         // For each buffer, the stream that wrote it in the background, and when that ended.
         let mut writers: Vec<Option<(usize, f64)>> = vec![None; self.buffers.len()];
@@ -189,10 +225,10 @@ impl Program {
             if one.background && !cluster.is_cpu() {
                 let lane = one.lane() as usize;
                 let end = drained(&sent[lane], now) + seconds;
-                one.outputs.iter().for_each(|&output| writers[output] = Some((lane, end)));
+                one.outputs.iter().for_each(|&output| writers[output - self.buffers.start] = Some((lane, end)));
                 sent[lane].push(Sent { index, end });
             } else if matches!(one.action, Action::Wait) {
-                let awaited = one.inputs.iter().filter_map(|&input| writers[input]);
+                let awaited = one.inputs.iter().filter_map(|&input| writers[input - self.buffers.start]);
                 if let Some((lane, end)) = awaited.max_by(|a, b| a.1.total_cmp(&b.1)) {
                     now = run.stall(&sent[lane], now, end.max(now));
                 }

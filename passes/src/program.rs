@@ -9,6 +9,7 @@ use shardwright_ir::{
 use smallvec::SmallVec;
 
 use crate::Memory;
+use crate::stages::{Channel, Stages};
 
 /// Where a buffer's contents come from, when no instruction writes them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -142,6 +143,9 @@ pub enum Action {
     Square {
         /// Whether the scalar starts from zero.
         restart: bool,
+        /// False for a stage's copy of a weight that an earlier stage counts. The input is then not read.
+        #[doc(hidden)]
+        is_counted: bool,
     },
     /// From a gradient and the sum of all gradients' squares, updates an f32 weight and then the optimizer's moments,
     /// in place. If that sum is not finite, they stay as they are.
@@ -154,6 +158,15 @@ pub enum Action {
     },
     /// Waits for the background instructions that use its inputs, which live until then.
     Wait,
+    /// Copies its inputs into the outbox for another pipeline stage, once there is room.
+    #[doc(hidden)]
+    Send(Channel),
+    /// Waits for the next message from another pipeline stage, which fills its outputs.
+    #[doc(hidden)]
+    Receive(Channel),
+    /// Writes the sum of its one input over the ranks at the same position of these pipeline stages.
+    #[doc(hidden)]
+    SumOverStages(Arc<[usize]>),
 }
 
 /// The part of a step that an instruction belongs to.
@@ -287,6 +300,17 @@ impl Instruction {
         }
     }
 
+    /// Whether it is a collective, or moves anything between pipeline stages.
+    #[doc(hidden)]
+    pub fn communicates(&self) -> bool {
+        self.collective().is_some() || self.is_between_stages()
+    }
+
+    #[doc(hidden)]
+    pub fn is_between_stages(&self) -> bool {
+        matches!(self.action, Action::Send(_) | Action::Receive(_) | Action::SumOverStages(_))
+    }
+
     /// Every buffer that must be alive while it runs.
     pub(crate) fn touches(&self) -> impl Iterator<Item = usize> {
         let staging = match self.action {
@@ -298,6 +322,8 @@ impl Instruction {
 }
 
 /// What every rank runs. Only [`Program::new`] makes one, so its plan has passed the [`check`](crate::check).
+///
+/// That of a pipeline lists the instructions and the buffers of one stage after another. A rank runs only its own stage's.
 #[derive(Clone, Debug)]
 pub struct Program {
     pub(crate) mesh: Mesh,
@@ -309,10 +335,11 @@ pub struct Program {
     pub(crate) memory: Memory,
     pub(crate) for_cpu: bool,
     pub(crate) step: Option<TrainingStep>,
+    pub(crate) stages: Option<Stages>,
 }
 
 impl Program {
-    /// The mesh that it runs on.
+    /// The mesh that it runs on. Each pipeline stage has one like it.
     pub fn mesh(&self) -> &Mesh {
         &self.mesh
     }

@@ -1,5 +1,6 @@
 //! A program as text: a line for each instruction, after a line for each buffer that no instruction writes.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::{Action, Instruction, Part, Program, Source, When};
@@ -24,6 +25,28 @@ impl Program {
         })
     }
 
+    /// In a pipeline, a heading for the first instruction of each section.
+    fn headings(&self) -> BTreeMap<usize, String> {
+        let mut headings = BTreeMap::new();
+        let Some(stages) = &self.stages else { return headings };
+        for (stage, code) in stages.stages.iter().enumerate() {
+            let of_chunks = stages.chunks_of(stage).flat_map(|(number, chunk)| {
+                [
+                    ("forward", &chunk.forward),
+                    ("backward", &chunk.backward),
+                    ("weights' gradients", &chunk.weight_gradients),
+                ]
+                .map(|(name, section)| (format!("chunk {number}, {name}"), section))
+            });
+            for (name, section) in of_chunks.chain([("update".to_owned(), &code.update)]) {
+                if !section.is_empty() {
+                    headings.insert(section.start, format!("stage {stage}, {name}"));
+                }
+            }
+        }
+        headings
+    }
+
     fn verb(&self, action: &Action) -> String {
         match action {
             Action::Compute(op) => op.to_string(),
@@ -39,6 +62,9 @@ impl Program {
             Action::Square { .. } => "square".to_owned(),
             Action::Update { optimizer, .. } => optimizer.to_string(),
             Action::Wait => "wait".to_owned(),
+            Action::Send(channel) => format!("send[to stage {}]", channel.to),
+            Action::Receive(channel) => format!("receive[from stage {}]", channel.from),
+            Action::SumOverStages(stages) => format!("all-reduce[stages {stages:?}]"),
         }
     }
 }
@@ -58,7 +84,13 @@ impl fmt::Display for Program {
             }
             Ok(format!("b{index}"))
         };
-        for instruction @ Instruction { action, inputs, outputs, part, .. } in &self.instructions {
+        let headings = self.headings();
+        for (index, instruction @ Instruction { action, inputs, outputs, part, .. }) in
+            self.instructions.iter().enumerate()
+        {
+            if let Some(heading) = headings.get(&index) {
+                writeln!(f, "# {heading}")?;
+            }
             for buffer in instruction.touches().filter(|buffer| !outputs.contains(buffer)) {
                 declare(f, buffer, false)?;
             }

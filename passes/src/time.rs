@@ -80,7 +80,7 @@ impl Program {
         let mut ring = RingCost::default();
         let mut total = 0.0;
         for phase in pricer.phases() {
-            let seconds = self.seconds_by(pricer, &phase.sizes);
+            let seconds = self.seconds_by(pricer, self.instructions_of(0), &phase.sizes);
             total += phase.repeats as f64 * self.run_seconds(pricer.cluster(), &seconds);
             for (instruction, seconds) in self.instructions.iter().zip(seconds) {
                 let fabric = self.hop(instruction).and_then(|hop| fabric_of(pricer, &hop));
@@ -96,6 +96,10 @@ impl Program {
             ring.working_bytes = self.most_alive().saturating_sub(own_bytes);
         }
         OpCost { seconds: total, ring: Some(ring) }
+    }
+
+    fn bytes(&self, buffers: &[usize], sizes: &[usize]) -> u64 {
+        buffers.iter().map(|&buffer| self.buffers[buffer].layout.local_bytes(&self.buffers[buffer].ty, sizes)).sum()
     }
 
     /// The predicted seconds of one instruction. Its collective, if any, goes out in a call of `dilution` times its bytes.
@@ -144,6 +148,14 @@ impl Program {
             Action::Accumulate { .. } => streaming(1.0, 1),
             Action::Update { optimizer, .. } => streaming(4.0 + 6.0 * optimizer.moments() as f64, 2),
             Action::Convert { .. } | Action::Wait => return 0.0,
+            Action::Send(_) => Kernel::new(DType::F32, 0.0, 2.0 * self.bytes(&instruction.inputs, sizes) as f64),
+            Action::Receive(channel) => {
+                let bytes = self.bytes(&instruction.outputs, sizes);
+                return pricer.between_stages(Collective::Permute, &[channel.from, channel.to], bytes);
+            }
+            Action::SumOverStages(stages) => {
+                return pricer.between_stages(Collective::AllReduce, stages, self.bytes(&instruction.inputs, sizes));
+            }
         })
     }
 }

@@ -128,13 +128,11 @@ impl Planner<'_> {
                 (format!("{budget} per rank on {cluster}\n  the smallest needs {needed}"), "--memory", smallest.peak)
             }
         };
-        // Rounded up, so that the advice works when it is typed back.
-        let size =
-            |bytes: u64| if bytes < 1 << 24 { bytes.to_string() } else { format!("{}MiB", bytes.div_ceil(1 << 20)) };
+
         let both = flag != "--memory" && smallest.peak > *memory;
-        let also = if both { format!(" --memory {}", size(smallest.peak)) } else { String::new() };
+        let also = if both { format!(" --memory {}", flag_value(smallest.peak)) } else { String::new() };
         let possible = if both { smallest.peak } else { needed } <= self.request.usable_memory(cluster);
-        let raise = possible.then(|| format!("{flag} {}{also} would fit", size(needed)));
+        let raise = possible.then(|| format!("{flag} {}{also} would fit", flag_value(needed)));
         let grow = self.ranks_that_fit(smallest).map(|ranks| format!("{ranks} ranks would fit"));
         let help = match (raise, grow) {
             (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
@@ -179,6 +177,11 @@ impl Planner<'_> {
             self.fits(&self.smallest_on(&larger, 2)?).then_some(larger.devices())
         })
     }
+}
+
+/// Rounded up, so that the advice works when it is typed back.
+pub(crate) fn flag_value(bytes: u64) -> String {
+    if bytes < 1 << 24 { bytes.to_string() } else { format!("{}MiB", bytes.div_ceil(1 << 20)) }
 }
 
 /// A peak, and what it is made of.

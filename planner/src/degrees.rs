@@ -14,7 +14,7 @@ impl Planner<'_> {
     pub(crate) fn check_degrees(&self) -> Result<(), Error> {
         let request = self.request;
         let degrees = request.degrees;
-        degrees.check(request.cluster.devices())?;
+
         let task = &self.round.task;
         if degrees.cp.is_some_and(|cp| cp > 1) && request.target != Target::Native {
             let cause = format!("the target {} has no context parallelism", request.target);
@@ -63,7 +63,8 @@ impl Planner<'_> {
         } else if request.target != Target::Native {
             format!("the target {}, which has no context parallelism", request.target)
         } else if self.round.task.workload.training().is_none() {
-            "this workload: it applies only to training a language model".to_owned()
+            return Err(Error::bad("--cp-comm applies only to training a language model")
+                .help("add --train, or drop --cp-comm"));
         } else if is_named("cp", &self.hints.axes()) {
             "a hint along `cp`, which frees that axis".to_owned()
         } else {
@@ -85,7 +86,7 @@ impl Planner<'_> {
         }
         let cp = parallelism.parts(AxisRole::Context);
         let tp = parallelism.parts(AxisRole::Tensor);
-        let dp = parallelism.replicas(&plan.stages[0].mesh);
+        let dp = parallelism.replicas(plan.mesh());
         let fixed = request.degrees;
         let found: Vec<ContextComm> = parallelism.attention.iter().map(|way| way.comm).collect();
         if let Some(comm) = fixed.settings.cp_comm.filter(|&comm| cp > 1 && found != [comm]) {

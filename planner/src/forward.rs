@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use shardwright_base::Error;
-use shardwright_ir::{Demand, Pin};
+use shardwright_ir::{Demand, Graph, Pin};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
+use shardwright_search::{StageSettings, matching_cuts};
 use shardwright_targets::Target;
 
 use crate::inputs::Tensors;
 use crate::round::Round;
 use crate::workload::{Workload, micro_batches, one_run};
-use crate::{Dims, Effort, Hints, Planned, Request, Sizes, Task, rounds, targeted};
+use crate::{Dims, Effort, Hints, PipelineDegree, Planned, Request, Sizes, StageRequest, Task, rounds, targeted};
 
 /// Fails on what does not apply to a forward pass of this model, whether its plan is searched or loaded.
 pub fn check_forward(model: &Model, sizes: &Sizes, trains: bool) -> Result<(), Error> {
@@ -69,13 +70,14 @@ pub fn plan_beside(
     let shape = ForwardShape::new(dims, sizes.dtype);
     let graph = model.forward(&shape, checkpoint)?.into_graph();
     // Both graphs come from one description, so their weights are in one order.
-    let stored = theirs.parameters().map(|weight| plan.stages[0].nodes[weight.index()].stored().clone());
+    let stored = theirs.parameters().map(|weight| plan.node(weight).stored().clone());
     let pin = |(weight, layout)| Pin::new(weight, Demand::Layout(layout));
     let pins: Vec<Pin> = graph.parameters().zip(stored).map(pin).collect();
     let request = Request {
         cluster: task.cluster.clone(),
         mesh: Some(program.mesh().clone()),
         degrees: Default::default(),
+        stages: stages_like(generating, &graph)?,
         is_local: false,
         sizes: Sizes::default(),
         dtype: sizes.dtype,
@@ -95,4 +97,14 @@ pub fn plan_beside(
         ..task.clone()
     };
     rounds::plan(&request, &[1], |_| Ok(Round::of_graph(graph.clone(), pins.clone(), task.clone())))
+}
+
+/// The stages in which another graph of the same model has each weight where a plan has it.
+fn stages_like(planned: &Planned, graph: &Graph) -> Result<StageRequest, Error> {
+    let cuts = planned.plan.pipelining.as_ref().map_or(&[][..], |pipelining| &pipelining.cuts);
+    let cuts = matching_cuts(&planned.graph, cuts, graph).ok_or_else(|| {
+        Error::bad("a forward pass cannot be cut into the stages of this plan").help("plan again, with --pp 1")
+    })?;
+    let degree = Some(PipelineDegree::Exactly(planned.plan.pipeline_stages()));
+    Ok(StageRequest { degree, settings: StageSettings { cuts: Some(cuts), ..StageSettings::default() } })
 }

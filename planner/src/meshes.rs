@@ -27,8 +27,12 @@ pub(crate) fn roles_by_name(mesh: &Mesh, named_by_hints: &[&str]) -> Vec<AxisRol
     roles(mesh, named_by_hints)
 }
 
+pub(crate) fn has_roles_by_name(mesh: &Mesh) -> bool {
+    roles_by_name(mesh, &[]).iter().any(|&role| role != AxisRole::Free)
+}
+
 /// An axis that a hint splits along is free to do as it says.
-fn roles(mesh: &Mesh, named_by_hints: &[&str]) -> Vec<AxisRole> {
+pub(crate) fn roles(mesh: &Mesh, named_by_hints: &[&str]) -> Vec<AxisRole> {
     let role = |name: String| if is_named(&name, named_by_hints) { AxisRole::Free } else { role_of(&name) };
     mesh.axes().map(|axis| role(mesh.name(axis))).collect()
 }
@@ -47,7 +51,7 @@ impl Planner<'_> {
     pub(crate) fn assumes_roles(&self) -> bool {
         let request = self.request;
         let by_default = match &request.mesh {
-            Some(mesh) => roles_by_name(mesh, &[]).iter().any(|&role| role != AxisRole::Free),
+            Some(mesh) => request.stages.fixed().is_some() || has_roles_by_name(mesh) || mesh.axis("cp").is_ok(),
             None => request.hints.is_empty() && self.other_carrier().is_none(),
         };
         let could_have_roles = request.train.is_some() && request.target == Target::Native && self.has_labels();
@@ -59,8 +63,8 @@ impl Planner<'_> {
         is_asked || (self.assumes_roles() && freedom == Freedom::Roles)
     }
 
-    /// The meshes for what the user has asked for, on the round's cluster or on a larger one.
-    pub(crate) fn requested_meshes(&self, cluster: &Cluster, freedom: Freedom) -> Result<Vec<Mesh>, Error> {
+    /// The meshes that have the degrees which the user has asked for, whatever the micro-batch.
+    pub(crate) fn meshes_of_the_degrees(&self, cluster: &Cluster, freedom: Freedom) -> Result<Vec<Mesh>, Error> {
         let request = self.request;
         let mut meshes = match &request.mesh {
             Some(mesh) => vec![mesh.clone()],
@@ -78,6 +82,13 @@ impl Planner<'_> {
                 return Err(Error::bad(cause).help("give the mesh itself with --mesh"));
             }
         }
+        Ok(meshes)
+    }
+
+    /// The meshes for what the user has asked for, on the round's cluster or on a larger one.
+    pub(crate) fn requested_meshes(&self, cluster: &Cluster, freedom: Freedom) -> Result<Vec<Mesh>, Error> {
+        let request = self.request;
+        let mut meshes = self.meshes_of_the_degrees(cluster, freedom)?;
         let Some(micro_batch) = self.round.task.workload.batch_of_one_run().filter(|_| request.train.is_some()) else {
             return Ok(meshes);
         };

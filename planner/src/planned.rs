@@ -5,12 +5,12 @@ use shardwright_base::Error;
 use shardwright_ir::{Axis, Graph, Pin, Plan};
 use shardwright_models::{Decoder, Recipe};
 use shardwright_passes::Program;
-use shardwright_search::{AxisRole, Candidate, Parallelism, RoleSettings, Search, ZeroPin};
+use shardwright_search::{AxisRole, Candidate, Parallelism, RoleSettings, Search, StageSettings, ZeroPin};
 use shardwright_targets::torch::Applied;
 use shardwright_targets::{PlanView, Target};
 
 use crate::hints::{BoundHints, HintReport, Hints};
-use crate::meshes::roles_by_name;
+use crate::meshes::{roles, roles_by_name};
 use crate::pins::base_pins;
 use crate::request::Campaign;
 use crate::task::Task;
@@ -113,7 +113,14 @@ impl Planned {
 
     /// The search that it came from, to ask it for other plans.
     pub fn search(&self) -> Result<Search<'_>, Error> {
-        self.task.search(&self.graph, &self.task.cluster)
+        let search = self.task.search(&self.graph, &self.task.cluster)?;
+        let Some(pipelining) = &self.plan.pipelining else { return Ok(search) };
+        let settings = StageSettings {
+            schedule: Some(pipelining.schedule),
+            virtual_stages: Some(pipelining.virtual_stages()),
+            cuts: None,
+        };
+        Ok(search.in_stages(pipelining.stages, settings))
     }
 
     /// What its axes really do.
@@ -145,7 +152,7 @@ impl Planned {
         let could_have_roles = self.plan.training.is_some() && !self.task.inputs.batch.is_empty();
         if could_have_roles && target == Target::Native && recipe.is_none() {
             // A plan file does not say whether its axes kept to their names, and one of the first release need not have.
-            let by_name = roles_by_name(mesh, &bound.axes());
+            let by_name = if self.plan.pipelining.is_some() { roles } else { roles_by_name }(mesh, &bound.axes());
             let parallelism = self.parallelism();
             let keeps_to = |(axis, &role): (Axis, &AxisRole)| {
                 role == AxisRole::Free || axis.size() == 1 || parallelism.role(axis) == Some(role)

@@ -12,7 +12,7 @@ use shardwright_models::Recipe;
 use shardwright_search::{FixedDegrees, TrainOptions, ZeroStage};
 use shardwright_targets::Target;
 
-use crate::Hints;
+use crate::{Hints, StageRequest};
 
 /// The user's options, with the devices settled.
 #[derive(Clone, Debug)]
@@ -23,6 +23,8 @@ pub struct Request {
     pub mesh: Option<Mesh>,
     /// The degrees of parallelism that were given.
     pub degrees: FixedDegrees,
+    /// What was asked of the pipeline stages. `mesh` and `degrees` are then those of one stage.
+    pub stages: StageRequest,
     /// The sizes that were given.
     pub sizes: Sizes,
     /// The compute type.

@@ -41,7 +41,7 @@ impl Round {
         }
     }
 
-    fn pins(&self) -> &[Pin] {
+    pub(crate) fn pins(&self) -> &[Pin] {
         if let Built::Own(_, pins) = &self.built { pins } else { &[] }
     }
 

@@ -4,29 +4,38 @@ use std::sync::OnceLock;
 use std::time::Instant;
 
 use shardwright_base::Error;
+use shardwright_ir::Mesh;
 use shardwright_models::Recipe;
 use shardwright_search::{Candidate, Chosen, Found, Parallelism, PricedRecipe, Rounds, Scope, Search};
 
-use crate::advice;
 use crate::hints::BoundHints;
-use crate::meshes::Freedom;
+use crate::meshes::{Freedom, has_roles_by_name};
 use crate::planned::{Planned, RecipeReport, Roles, SearchResult};
 use crate::request::{Campaign, Request};
 use crate::round::{Planner, Round};
+use crate::{PipelineDegree, advice, pipelines, stages};
 
-type Lazy<T> = OnceLock<Result<T, Error>>;
+pub(crate) type Lazy<T> = OnceLock<Result<T, Error>>;
+
+/// Builds the round of so many micro-batches.
+pub(crate) type Make<'m> = &'m (dyn Fn(usize) -> Result<Round, Error> + Sync);
 
 /// A round for each number of micro-batches, and its search. Each is made once it is needed.
-struct LazyRounds<'a> {
+pub(crate) struct LazyRounds<'a> {
     request: &'a Request,
     counts: &'a [usize],
-    make: &'a (dyn Fn(usize) -> Result<Round, Error> + Sync),
+    make: Make<'a>,
     rounds: &'a [Lazy<Round>],
     searches: Vec<Lazy<(BoundHints<'a>, Search<'a>)>>,
 }
 
 impl<'a> LazyRounds<'a> {
-    fn get(&self, index: usize) -> Result<(Planner<'_>, &Search<'a>), Error> {
+    /// `rounds` has a place for each of `counts`.
+    pub(crate) fn new(request: &'a Request, counts: &'a [usize], make: Make<'a>, rounds: &'a [Lazy<Round>]) -> Self {
+        Self { request, counts, make, rounds, searches: counts.iter().map(|_| OnceLock::new()).collect() }
+    }
+
+    pub(crate) fn get(&self, index: usize) -> Result<(Planner<'_>, &Search<'a>), Error> {
         let made = self.rounds[index].get_or_init(|| (self.make)(self.counts[index]));
         let round = made.as_ref().map_err(Clone::clone)?;
         let start = || {
@@ -53,16 +62,32 @@ impl<'a> LazyRounds<'a> {
     }
 
     fn choose(&self) -> Result<Option<Chosen>, Error> {
-        let effort = &self.request.effort;
-        let deadline = effort.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-        let progress = |done, total| effort.progress.report(done, total);
+        let request = self.request;
+        let deadline = request.effort.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        let progress = |done, total| request.effort.progress.report(done, total);
         let (planner, _) = self.get(0)?;
-        planner.check_degrees()?;
-        self.check_micro_batch()?;
+        planner.check_stages()?;
+        let is_auto = request.stages.degree == Some(PipelineDegree::Auto);
+        let has_stages = !planner.stage_counts().is_empty();
+        let suits_one_stage = || {
+            request.degrees.check(request.cluster.devices())?;
+            planner.check_degrees()?;
+            self.check_micro_batch()
+        };
+        let needs_stages = request.stages.fixed().is_some() || (is_auto && has_stages && suits_one_stage().is_err());
+        if needs_stages { planner.check_degrees() } else { suits_one_stage() }?;
         let mut limits = planner.limits();
         limits.deadline = deadline;
         limits.progress = Some(&progress);
-        shardwright_search::choose(self, &limits)
+        let pipelines =
+            pipelines::Searcher { planner: &planner, first_count: self.counts[0], make: self.make, limits: &limits };
+        if needs_stages {
+            return pipelines.fastest().map(Some);
+        }
+        let without_stages = shardwright_search::choose(self, &limits)?;
+        // Hints, a recipe and degrees that were written for one stage would mean something else in a pipeline.
+        let is_last_resort = without_stages.is_none() && request.leaves_the_plan_open();
+        if has_stages && (is_auto || is_last_resort) { pipelines.beside(without_stages) } else { Ok(without_stages) }
     }
 }
 
@@ -75,8 +100,8 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
         self.request.micro_batch().is_some()
     }
 
-    fn searches_meshes(&self) -> bool {
-        self.request.mesh.is_none()
+    fn may_free_the_axes(&self) -> bool {
+        !self.request.mesh.as_ref().is_some_and(has_roles_by_name)
     }
 
     fn recipes(&self) -> usize {
@@ -85,7 +110,7 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
 
     fn is_unconstrained(&self) -> bool {
         let request = self.request;
-        let names_roles = request.mesh.is_some() && self.get(0).is_ok_and(|(planner, _)| planner.assumes_roles());
+        let names_roles = !self.may_free_the_axes() && self.get(0).is_ok_and(|(planner, _)| planner.assumes_roles());
         request.leaves_the_plan_open() && !names_roles
     }
 
@@ -116,8 +141,14 @@ pub(crate) fn plan(
     make: impl Fn(usize) -> Result<Round, Error> + Sync,
 ) -> Result<Planned, Error> {
     let mut rounds: Vec<Lazy<Round>> = counts.iter().map(|_| OnceLock::new()).collect();
-    let searches = counts.iter().map(|_| OnceLock::new()).collect();
-    let chosen = LazyRounds { request, counts, make: &make, rounds: &rounds, searches }.choose();
+    let is_staged = |mesh: &Mesh| mesh.axis(stages::AXIS).is_ok() || request.stages.degree.is_some();
+    let staged = if request.mesh.as_ref().is_some_and(is_staged) && request.stages.settings.cuts.is_none() {
+        LazyRounds::new(request, counts, &make, &rounds).get(0)?.0.with_stages_of_the_mesh()?
+    } else {
+        None
+    };
+    let request = staged.as_ref().unwrap_or(request);
+    let chosen = LazyRounds::new(request, counts, &make, &rounds).choose();
     if request.effort.is_interrupted() {
         return Err(Error::failed("the search was interrupted"));
     }

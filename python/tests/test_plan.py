@@ -22,6 +22,8 @@ import models
 ROOT = Path(__file__).parents[2]
 LLAMA = ROOT / "models/tests/fixtures/llama3"
 SLOW = {"model": "llama-3.1-405b", "cluster": "h100:4096", "train": True, "batch": 2048, "seq": 8192}
+# Four axes that may do anything take the search many seconds.
+SLOW["mesh"] = "a=8,b=8,c=8,d=8"
 
 
 def figures(plan):
@@ -144,7 +146,7 @@ def test_ctrl_c_ends_a_search_while_other_threads_run():
 
 
 def test_ctrl_c_ends_the_command():
-    flags = [SLOW["model"], "--train", "--cluster=h100:4096", "--batch=2048"]
+    flags = [SLOW["model"], "--train", "--cluster=h100:4096", "--batch=2048", f"--mesh={SLOW['mesh']}"]
     with subprocess.Popen([sys.executable, "-m", "shardwright", "plan", *flags]) as process:
         time.sleep(1)
         process.send_signal(signal.SIGINT)

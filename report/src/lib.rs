@@ -11,4 +11,4 @@ pub use explain::{
     Obstacle, Why, against, explain, why,
 };
 pub use page::html;
-pub use summary::{AxisReport, Degrees, PhaseReport, Report, TargetReport, TrainingReport, report};
+pub use summary::{AxisReport, Degrees, PhaseReport, Report, StageReport, TargetReport, TrainingReport, report};

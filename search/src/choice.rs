@@ -37,8 +37,8 @@ pub trait Rounds<'a>: Sync {
     /// Whether each requested mesh belongs to one round alone, as when the size of a replica's micro-batch is given.
     fn fixes_micro_batches(&self) -> bool;
 
-    /// Whether the user has left the mesh open.
-    fn searches_meshes(&self) -> bool;
+    /// Whether axes that may do anything are worth trying even where a plan with roles fits.
+    fn may_free_the_axes(&self) -> bool;
 
     /// How many recipes are priced beside the search.
     fn recipes(&self) -> usize;
@@ -160,7 +160,7 @@ fn best_of_any_scope<'a>(
     let winner = searched.as_ref().map_or(Ok(None), |outer| Winner::of(outer, recipes))?;
     let to_beat = winner.as_ref().map_or(f64::INFINITY, |winner| winner.found.step_seconds / (1.0 + FREEDOM_MARGIN));
     let leader = searched.as_ref().ok().and_then(Outer::leader);
-    if leader.is_none_or(|leader| rounds.searches_meshes() && could_gain_without_roles(leader, to_beat))
+    if leader.is_none_or(|leader| rounds.may_free_the_axes() && could_gain_without_roles(leader, to_beat))
         && let Ok(without_roles) = Scoped::new(rounds, Scope::WithoutRoles, leader.map(|leader| leader.round))
         && let Ok(outer) = Outer::run_below(&without_roles, &Limits { progress: None, ..*limits }, to_beat)
         && let Some(mut free) = Winner::of(&outer, recipes)?

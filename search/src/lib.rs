@@ -36,6 +36,7 @@ mod preference;
 mod regularity;
 mod request;
 mod search;
+mod stages;
 mod training;
 
 pub use meshes::meshes;
@@ -56,4 +57,5 @@ pub use {
     search::LabelledInputs,
     shardwright_rules::{AxisRole, RoleSettings},
     shardwright_space::{Passage, Restriction},
+    stages::{Arrangement, Pipelines, StageSettings, StagedOutcome, fastest_pipeline, matching_cuts},
 };

@@ -120,7 +120,7 @@ impl Parallelism {
 fn attention_splits(graph: &Graph, plan: &Plan, axis: Axis, sequence: &Labels) -> Vec<AttentionSplit> {
     let mut ways: Vec<(AttentionSplit, usize)> = Vec::new();
     for value in graph.values().filter(|&value| graph.node(value).op().can_run_as_a_ring()) {
-        let node = &plan.stages[0].nodes[value.index()];
+        let node = plan.node(value);
         let Some(split) = node.result.from.splits().iter().find(|split| split.axis.overlaps(axis)) else { continue };
         let comm = if graph.node(value).op().ring_axis(node.operands.iter().map(Route::to)).is_some() {
             ContextComm::Ring

@@ -6,7 +6,7 @@ use shardwright_space::{Demands, Layers};
 use crate::jobs::wide_axes;
 
 pub(crate) fn is_regular(graph: &Graph, layers: &Layers, plan: &Plan) -> bool {
-    let node = |value: &ValueId| &*plan.stages[0].nodes[value.index()];
+    let node = |value: &ValueId| plan.node(*value);
     let kinds = layers.kinds(graph, &Demands::default());
     let has_equal_layers = layers.blocks.iter().zip(&kinds).all(|(layer, kind)| {
         let first = &layers.blocks[kind.first_position()];
@@ -16,7 +16,8 @@ pub(crate) fn is_regular(graph: &Graph, layers: &Layers, plan: &Plan) -> bool {
     let mut modes: Vec<Recompute> =
         layers.blocks.iter().filter(|block| block.is_layer).map(|layer| mode(&layer.members)).collect();
     modes.dedup();
-    let recomputes_in_runs = modes.is_sorted() || modes.iter().rev().is_sorted();
+    // Each stage of a pipeline has a run of its own.
+    let recomputes_in_runs = plan.pipelining.is_some() || modes.is_sorted() || modes.iter().rev().is_sorted();
     has_equal_layers && recomputes_in_runs && zero_stages(graph, plan).len() <= 1
 }
 

@@ -13,6 +13,7 @@ use shardwright_space::{Chain, Demands, Ends, Folded, Kind, Layers, Setting, Spa
 use crate::fit::{self, Budgets, Finalist, Fit};
 use crate::jobs::{self, Job};
 use crate::outer::{OneRound, Outer};
+use crate::stages::{Arrangement, OneGraph, StageSettings, fastest_pipeline, smallest_pipeline};
 use crate::{Candidate, Found, Limits, Problem, Restriction, SearchError};
 
 /// So many of the latest spaces are kept for the next search, such as that of a recipe on the same mesh.
@@ -20,10 +21,12 @@ const CACHED_SPACES: usize = 4;
 
 /// Searches for plans of one graph on one cluster. Later searches reuse the tables of earlier ones.
 pub struct Search<'a> {
-    graph: &'a Graph,
-    cluster: &'a Cluster,
-    phases: &'a [Phase],
+    pub(crate) graph: &'a Graph,
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) phases: &'a [Phase],
     step: Option<Step<'a>>,
+    /// Set if its plans are pipelines of so many stages.
+    stages: Option<(usize, StageSettings)>,
     restriction: Option<Arc<dyn Restriction + 'a>>,
     interrupt: Option<Arc<AtomicBool>>,
     inputs: LabelledInputs,
@@ -82,6 +85,7 @@ impl<'a> Search<'a> {
             cluster,
             phases,
             step: None,
+            stages: None,
             restriction: None,
             interrupt: None,
             inputs: LabelledInputs::default(),
@@ -133,6 +137,13 @@ impl<'a> Search<'a> {
         Self { inputs, ..self }
     }
 
+    /// The same search, for a pipeline of so many stages. Each has the candidate's mesh.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_stages(self, stages: usize, settings: StageSettings) -> Self {
+        Self { stages: Some((stages, settings)), ..self }
+    }
+
     /// The same search, which fails once the flag is set.
     #[doc(hidden)]
     #[must_use]
@@ -142,6 +153,12 @@ impl<'a> Search<'a> {
 
     /// The fastest plan on any of the candidates. Of equals, the one found first wins.
     pub fn best(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Found, SearchError> {
+        if let Some(pipelines) = self.pipelines(candidates) {
+            let mut outcome = fastest_pipeline(&pipelines, limits, f64::INFINITY)?;
+            outcome.or_smallest(&pipelines, limits)?;
+            let (_, found) = outcome.best.take().ok_or(SearchError::NoFit)?;
+            return Ok(outcome.bounded(found, f64::INFINITY));
+        }
         let round = OneRound { search: self, candidates };
         Outer::run(&round, limits)?.fastest().ok_or(SearchError::NoFit)
     }
@@ -149,6 +166,10 @@ impl<'a> Search<'a> {
     /// The memory of the plan with the lowest peak that is found, within `limits.param_memory` if any plan is. A search
     /// with its peak and weights as the budgets succeeds.
     pub fn smallest(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Memory, SearchError> {
+        if let Some(pipelines) = self.pipelines(candidates) {
+            let (_, found) = smallest_pipeline(&pipelines, limits)?.ok_or(SearchError::NoFit)?;
+            return Ok(found.program.memory());
+        }
         let budgets = self.budgets(limits);
         let smallest = |job: &Job| {
             let fit = self.open(job, budgets, false).ok()?;
@@ -198,6 +219,22 @@ impl<'a> Search<'a> {
             memory: limits.memory.unwrap_or(self.cluster.memory()),
             parameters: limits.param_memory.unwrap_or(u64::MAX),
         }
+    }
+
+    fn pipelines<'o>(&'o self, candidates: &'o [Candidate]) -> Option<OneGraph<'o, 'a>> {
+        let (stages, settings) = self.stages.as_ref()?;
+        let arrangement = Arrangement { stages: *stages, micro_batches: vec![self.micro_batches().unwrap_or(1)] };
+        Some(OneGraph { search: self, candidates, arrangements: vec![arrangement; candidates.len()], settings })
+    }
+
+    /// Set if it trains.
+    pub(crate) fn micro_batches(&self) -> Option<usize> {
+        self.step.as_ref().map(|step| step.training.accumulation)
+    }
+
+    /// The modes of recompute that a layer may take, from the fastest to the smallest.
+    pub(crate) fn modes(&self) -> &[Recompute] {
+        self.step.as_ref().map_or(&[Recompute::None], |step| &step.modes)
     }
 
     /// With `is_untied`, as many axes stay free as can at all.
@@ -288,7 +325,7 @@ impl<'a> Search<'a> {
         crate::regularity::is_regular(self.graph, self.layers(), plan)
     }
 
-    fn layers(&self) -> &Layers {
+    pub(crate) fn layers(&self) -> &Layers {
         let flow = self.step.as_ref().map(|step| &step.flow);
         self.layers.get_or_init(|| Layers::new(self.graph, flow, self.restriction.as_deref()))
     }
@@ -360,7 +397,7 @@ impl<'a> Search<'a> {
             ties: &job.ties,
             restriction: self.restriction.clone(),
             training: self.step.as_ref().map(|step| step.training),
-            modes: self.step.as_ref().map_or(&[Recompute::None], |step| &step.modes),
+            modes: self.modes(),
         })
     }
 }

@@ -33,6 +33,7 @@ impl FromStr for Framework {
 
 /// The plan as the text of a file for another framework, or the reason that it cannot be expressed there.
 pub fn export(planned: &PlanView<'_>, to: Framework) -> Result<String, Error> {
+    planned.check_has_one_stage()?;
     match to {
         Framework::Torch => Ok(torch::module(&Applied::new(planned.clone())?)),
         Framework::Transformers => transformers::tp_plan(planned),

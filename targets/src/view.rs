@@ -30,3 +30,15 @@ pub struct PlanView<'a> {
     /// The compute type, if the plan is a model's.
     pub dtype: Option<DType>,
 }
+
+impl PlanView<'_> {
+    /// No target can carry out a pipeline.
+    pub(crate) fn check_has_one_stage(&self) -> Result<(), shardwright_base::Error> {
+        shardwright_base::ensure!(
+            self.plan.pipelining.is_none(),
+            "the plan has {} pipeline stages, which no export can express", self.plan.pipeline_stages();
+            "plan again with --pp 1"
+        );
+        Ok(())
+    }
+}

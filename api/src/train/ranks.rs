@@ -2,7 +2,8 @@
 
 use shardwright_data::{Data, MicroBatch};
 use shardwright_exec::{Counters, Held, Hyperparameters, StepOutcome, Trainer};
-use shardwright_ir::{Mesh, Optimizer, Shard, Tensor, Training, Weights};
+use shardwright_ir::{Optimizer, Shard, Tensor, Training, Weights};
+use shardwright_passes::Program;
 use shardwright_planner::{Planned, TrainingSizes};
 use shardwright_store::checkpoint::{Run, Source, Stored, key};
 
@@ -11,7 +12,7 @@ use crate::job::check_room;
 
 pub(super) struct Ranks<'a> {
     trainer: Trainer,
-    mesh: &'a Mesh,
+    program: &'a Program,
     accumulation: usize,
     /// What a checkpoint holds: each weight, and each of its moments.
     tensors: Vec<(&'a str, Option<usize>)>,
@@ -36,7 +37,7 @@ impl<'a> Ranks<'a> {
     fn new(Planned { graph, program, .. }: &'a Planned, training: Training, trainer: Trainer) -> Self {
         let parts = [None].into_iter().chain((0..training.optimizer.moments()).map(Some));
         let tensors = parts.flat_map(|part| graph.parameters().map(move |weight| (graph.node(weight).path(), part)));
-        Self { trainer, mesh: program.mesh(), accumulation: training.accumulation, tensors: tensors.collect() }
+        Self { trainer, program, accumulation: training.accumulation, tensors: tensors.collect() }
     }
 
     /// Trains on the next batch, and moves `run` on. It also returns the number of targets.
@@ -70,17 +71,18 @@ impl<'a> Ranks<'a> {
 
 impl Source for Ranks<'_> {
     fn ranks(&self) -> usize {
-        self.mesh.ranks()
+        self.program.ranks()
     }
 
     fn keys(&self) -> Vec<String> {
         self.tensors.iter().map(|&(name, moment)| key(name, moment)).collect()
     }
 
-    fn describe(&self, tensor: usize, rank: usize) -> Result<(Vec<usize>, Shard), Error> {
+    fn describe(&self, tensor: usize, rank: usize) -> Result<(Vec<usize>, Option<Shard>), Error> {
         let (name, held) = self.named(tensor);
         let (ty, layout) = self.trainer.layout(name, held)?;
-        Ok((ty.shape(&[]).to_vec(), layout.shard(ty, self.mesh, rank)))
+        let shard = || layout.shard(ty, self.program.mesh(), self.program.position_of(rank));
+        Ok((ty.shape(&[]).to_vec(), self.trainer.holds(rank, name).then(shard)))
     }
 
     fn with_bytes<T>(&self, tensor: usize, rank: usize, see: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {

@@ -40,7 +40,7 @@ fn matches_transformers(ranks: &str, recipe: Option<Recipe>, batch: usize) -> Pl
 #[test]
 #[ignore = "needs SmolLM2"]
 fn searched_plans_match_transformers() {
-    for ranks in ["1", "3", "4", "5", "8", "dp=2,tp=2"] {
+    for ranks in ["1", "3", "4", "5", "8", "dp=2,tp=2", "pp=4"] {
         matches_transformers(ranks, None, 1);
     }
     matches_transformers("dp=2,tp=2", None, 3);

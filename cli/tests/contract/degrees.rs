@@ -171,7 +171,8 @@ fn a_report_warns_of_what_would_mislead() {
     for (flags, words) in [
         ("--cluster h100:64", "most of the cluster is idle"),
         ("--cluster h100:4 --train --batch 2 --dp 4", "half of the cluster is idle"),
-        ("--cluster h100:4 --mesh pp=2,tp=2", "`pp` is no pipeline"),
+        ("--cluster h100:4 --mesh pp=2,tp=2 --mark lm_head=(None,pp)", "`pp` is no pipeline"),
+        ("--cluster h100:4 --train --batch 2 --pp 4", "the bubble is large"),
         ("--cluster h100:128 --recipe fsdp --batch 128", "a collective over 128 GPUs"),
         ("--cluster h100:1024 --train --batch 1024 --dp 1024", "over 512 GPUs"),
         ("--cluster h100:8 --train --batch 8 --seq 32768 --dp 8", "attention is"),
@@ -179,4 +180,13 @@ fn a_report_warns_of_what_would_mislead() {
         let line = format!("plan llama-3.2-1b {flags}");
         assert!(warns_of(&folder.json(&line), words) && folder.run(&line).stdout.contains(words), "{flags}");
     }
+}
+
+#[test]
+fn a_mesh_with_a_context_axis_is_searched_with_its_ring_and_its_zigzag() {
+    let folder = Folder::new();
+    let line = "plan qwen2.5-7b --train --cluster h100:8 --batch 1 --seq 32768 --mesh cp=8";
+    let [alone, with_the_degree] =
+        ["", "--cp 8"].map(|flag| number(&folder.json(&format!("{line} {flag}")), "step_seconds"));
+    assert!(alone <= with_the_degree * (1.0 + 1e-9), "{alone} and not {with_the_degree}");
 }

@@ -12,6 +12,7 @@ mod partitions;
 mod plan_files;
 mod refusals;
 mod results;
+mod stages;
 mod train;
 
 use std::path::Path;

@@ -129,3 +129,30 @@ fn other_commands_run_once_or_refuse() {
         assert!(serde_json::from_str::<Value>(&ran.stdout).unwrap()["error"].is_string());
     }
 }
+
+#[test]
+fn stages_as_processes_give_what_threads_give() {
+    let folder = Folder::new();
+    let sequences = |line: String| folder.json(&line)["sequences"].take();
+    assert_eq!(
+        sequences(format!("{MPIRUN} -n 4 SELF {GENERATE} --pp 2")),
+        sequences(format!("SELF {GENERATE} --ranks 4 --pp 2"))
+    );
+
+    let line = |row: u32| format!("{}\n", json!({ "input_ids": Vec::from_iter((0..8 + row).map(|at| row + 3 * at)) }));
+    fs::write(folder.path("ids.jsonl"), (0..8).map(line).collect::<String>()).unwrap();
+    for flags in ["--mesh pp=2,dp=2 --virtual-stages 2", "--mesh pp=4 --schedule zero-bubble"] {
+        let [job, threads] = [("SELF launch -n 4 --", "job"), ("", "threads")].map(|(launcher, name)| {
+            let files = format!("--save {name} --export {name}-model");
+            let trained = folder
+                .json(&format!("{launcher} SELF train MODEL --data ids.jsonl --batch 8 --steps 2 {flags} {files}"));
+            let written = ["/checkpoint.json", "-model/model.safetensors"]
+                .map(|file| fs::read(folder.path(&format!("{name}{file}"))).unwrap());
+            for written in [name.to_owned(), format!("{name}-model")] {
+                fs::remove_dir_all(folder.path(&written)).unwrap();
+            }
+            (trained["steps"][1]["loss"].clone(), written)
+        });
+        assert!(job == threads, "{flags}");
+    }
+}

@@ -101,6 +101,29 @@ mod processes {
     }
 
     #[test]
+    fn a_stage_that_is_killed() {
+        let Some(job) = Job::current().unwrap() else {
+            let ran = Folder::new().as_job("", 4, "faults::processes::a_stage_that_is_killed");
+            return blames(Some(ran), 137, "rank 2 was killed by SIGKILL");
+        };
+        let model = shardwright::Model::open(
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../models/tests/fixtures/llama3"),
+            Default::default(),
+        );
+        let model = model.unwrap();
+        let mut options = shardwright::Options::default();
+        (options.pp, options.seq) = (Some("4".parse().unwrap()), Some(4));
+        let planned = shardwright::plan(&model, &options).unwrap();
+        let mut generator = shardwright::Generator::new(&planned, &model.checkpoint().unwrap()).unwrap();
+        // The signal comes while the others wait for this stage, or it for them.
+        let script = format!("sleep 0.1; kill -KILL {}", process::id());
+        let _signaller = (job.rank() == 2).then(|| Command::new("sh").args(["-c", &script]).spawn().unwrap());
+        loop {
+            generator.prefill(&[vec![1, 2]]).unwrap();
+        }
+    }
+
+    #[test]
     fn stopped() {
         blames(with_fault("stopped", TIMEOUT, |_| signal_self("STOP")), 1, "rank 2 failed: it is stopped");
     }

@@ -15,6 +15,8 @@ pub struct Pricer<'a> {
     mesh: Mesh,
     phases: &'a [Phase],
     training: bool,
+    /// The device of the mesh's first position.
+    first_device: usize,
     /// For each set of axes, the distinct ways in which its groups lie on the nodes.
     spans: Mutex<HashMap<Vec<Axis>, Vec<Span>>>,
 }
@@ -33,13 +35,32 @@ impl<'a> Pricer<'a> {
             let cause = format!("the mesh {mesh} has {} ranks, and the cluster is only {cluster}", mesh.ranks());
             return Err(Error::new(cause).with_help("use a smaller mesh or a larger cluster"));
         }
-        Ok(Self { cluster, mesh: mesh.clone(), phases, training: false, spans: Mutex::default() })
+        Ok(Self { cluster, mesh: mesh.clone(), phases, training: false, first_device: 0, spans: Mutex::default() })
     }
 
     /// Says whether the step trains, which slows a GPU's kernels.
     #[must_use]
     pub fn training(self, training: bool) -> Self {
         Self { training, ..self }
+    }
+
+    /// Puts the mesh on the devices of a pipeline stage. Each stage before it has as many.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_stage(self, stage: usize) -> Self {
+        Self { first_device: stage * self.mesh.ranks(), spans: Mutex::default(), ..self }
+    }
+
+    /// The seconds of a collective between the ranks at the same position of these pipeline stages.
+    #[doc(hidden)]
+    pub fn between_stages(&self, kind: Collective, stages: &[usize], bytes: u64) -> f64 {
+        let ranks = self.mesh.ranks();
+        let seconds = |position: usize| {
+            let span = self.cluster.span(stages.iter().map(|stage| stage * ranks + position));
+            self.cluster.collective_seconds(kind, bytes, span)
+        };
+        // A shift by whole nodes changes nothing.
+        (0..ranks.min(self.cluster.devices_per_node())).map(seconds).fold(0.0, f64::max)
     }
 
     /// The seconds that a kernel takes once.
@@ -123,7 +144,9 @@ impl<'a> Pricer<'a> {
         };
         let mut spans = Vec::new();
         for leader in leaders.filter(is_new) {
-            let span = self.cluster.span(mesh.group(leader, axes).into_iter().map(|rank| mesh.device(rank)));
+            let span = self
+                .cluster
+                .span(mesh.group(leader, axes).into_iter().map(|rank| self.first_device + mesh.device(rank)));
             if !spans.contains(&span) {
                 spans.push(span);
             }

@@ -8,10 +8,11 @@ use shardwright_ir::{DType, Layout, Mesh, Move, Op, Step, Tensor, TensorType};
 
 use super::DistributedTensor;
 use crate::Error;
+use crate::board::Board;
 use crate::convert::{Local, Remote};
 use crate::panics::lock;
 use crate::spawn::on_every_rank;
-use crate::threads::{Board, Threads};
+use crate::threads::Threads;
 
 /// One rank's side of a collective.
 struct Side {

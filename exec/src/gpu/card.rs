@@ -9,6 +9,7 @@ use shardwright_cuda::{Blas, Event, Gpu, Memory, Stream};
 use shardwright_ir::{Error, Op};
 use shardwright_passes::{Action, Program};
 
+use super::courier::Courier;
 use super::status::SharedStatus;
 use super::tasks::{Origin, Task, Tasks, Work};
 use super::{Lanes, PROGRESS_EVERY, Peers};
@@ -50,10 +51,12 @@ impl Card {
         slices: impl Iterator<Item = (usize, Slice<'a>)>,
         status: &Arc<SharedStatus>,
     ) -> Result<Self, Error> {
-        let (planned, mut literals) = (program.memory(), Vec::new());
+        let stage = program.stage_of_rank(rank);
+        let planned = program.memory_of(stage);
+        let mut literals = Vec::new();
         let mut bytes = Self::BUFFERS + (planned.peak as usize).next_multiple_of(ALIGNMENT);
-        for (index, instruction) in program.instructions().iter().enumerate() {
-            if let Action::Compute(Op::Constant(literal)) = &instruction.action {
+        for index in program.instructions_of(stage) {
+            if let Action::Compute(Op::Constant(literal)) = &program.instructions()[index].action {
                 literals.push((index, bytes, literal.tensor().bytes()));
                 bytes += literal.tensor().bytes().len().next_multiple_of(ALIGNMENT);
             }
@@ -72,7 +75,7 @@ impl Card {
             ends: ends.collect::<Result<_, _>>()?,
             staging: Vec::new(),
             status: status.clone(),
-            patience: Patience::new(program.mesh().ranks()),
+            patience: Patience::new(program.ranks()),
             memory,
             streams,
             tasks,
@@ -93,8 +96,18 @@ impl Card {
         Ok(card)
     }
 
-    pub(super) fn joined(self, peers: Box<dyn Peers>) -> Joined {
-        Joined { parts: Some((peers, self)) }
+    pub(super) fn joined(self, peers: Box<dyn Peers>, courier: Box<dyn Courier>) -> Joined {
+        Joined { parts: Some(Parts { peers, courier, card: self }) }
+    }
+
+    /// Where the offsets of its buffers count from.
+    pub(super) fn buffers(&self) -> Address {
+        self.at(Self::BUFFERS)
+    }
+
+    /// The main stream, and bytes that hold nothing between runs.
+    pub(super) fn scratch(&self) -> (&Stream, Address) {
+        (&self.streams[0], self.at(0))
     }
 
     fn at(&self, offset: usize) -> Address {
@@ -104,7 +117,7 @@ impl Card {
     /// Loading a kernel may wait for the whole GPU, and so for a collective. Here none is under way.
     fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
         self.tasks.resize(frame, Script::new(self.at(0), self.at(Self::RECORD)))?;
-        let launches = self.tasks.all.iter().flat_map(|task| match &task.work {
+        let launches = self.tasks.all[self.tasks.of(&frame.section)].iter().flat_map(|task| match &task.work {
             Work::Launches { launches, .. } => &launches[..],
             _ => &[],
         });
@@ -118,7 +131,7 @@ impl Card {
     }
 
     /// Puts a whole run on the streams, and returns the bytes that it takes from other ranks.
-    fn issue(&mut self, frame: &Frame, peers: &mut dyn Peers) -> Result<u64, Halt> {
+    fn issue(&mut self, frame: &Frame, peers: &mut dyn Peers, courier: &mut dyn Courier) -> Result<u64, Halt> {
         let key = |node: usize| frame.micro_batch.map_or(0, |micro_batch| micro_batch.key.with(node as u64).0);
         let step = frame.micro_batch.map(|micro_batch| Step {
             micro_batch: micro_batch.index,
@@ -128,7 +141,8 @@ impl Card {
             rule: gpu_rule(micro_batch.rule),
         });
         let (mut received, mut issued) = (0, 0);
-        for Task { work, lane, .. } in self.tasks.all.iter_mut().filter(|task| frame.includes(task.when)) {
+        let tasks = self.tasks.of(&frame.section);
+        for Task { work, lane, .. } in self.tasks.all[tasks].iter_mut().filter(|task| frame.includes(task.when)) {
             let stream = &self.streams[*lane];
             match work {
                 Work::Launches { of, launches } => {
@@ -150,6 +164,11 @@ impl Card {
                     self.status.check()?;
                     peers.exchange(*lane, stream, trades)?;
                     received += trades.iter().map(|trade| trade.remote.bytes_taken(self.rank)).sum::<u64>();
+                }
+                Work::Send(message) => courier.send(stream, message)?,
+                Work::Receive(message) => {
+                    courier.receive(stream, message)?;
+                    received += message.bytes();
                 }
                 Work::Fork => self.streams[0].record(&self.fork).and_then(|()| stream.wait_for(&self.fork))?,
                 Work::End(batch) => stream.record(&self.ends[*batch])?,
@@ -187,41 +206,48 @@ impl Card {
 /// A card with its peers.
 pub(super) struct Joined {
     /// Until it is dropped.
-    parts: Option<(Box<dyn Peers>, Card)>,
+    parts: Option<Parts>,
+}
+
+/// The card is dropped last, since the others may still use its memory.
+struct Parts {
+    peers: Box<dyn Peers>,
+    courier: Box<dyn Courier>,
+    card: Card,
 }
 
 impl Joined {
-    fn parts(&mut self) -> &mut (Box<dyn Peers>, Card) {
+    fn parts(&mut self) -> &mut Parts {
         self.parts.as_mut().expect("they are taken only as it is dropped")
     }
 }
 
 impl Device for Joined {
     fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
-        let card = &mut self.parts().1;
+        let card = &mut self.parts().card;
         card.status.check_usable()?;
         card.resize(frame)
     }
 
     fn write(&mut self, slot: &Slot, fill: &dyn Fn(&mut [u8])) -> Result<(), Error> {
-        let (address, stream, bytes) = self.parts().1.staged(slot)?;
+        let (address, stream, bytes) = self.parts().card.staged(slot)?;
         fill(bytes);
         stream.upload(bytes, address)
     }
 
     fn read(&mut self, slot: &Slot) -> Result<&[u8], Error> {
-        let (address, stream, bytes) = self.parts().1.staged(slot)?;
+        let (address, stream, bytes) = self.parts().card.staged(slot)?;
         stream.download(address, bytes).map(|()| &*bytes)
     }
 
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
-        let (peers, card) = self.parts();
+        let Parts { peers, courier, card } = self.parts();
         let (status, rank) = (card.status.clone(), card.rank);
         let _watching = status.job.map(|job| job.watching());
         status.set_running(true);
         peers.set_running(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let received = card.issue(frame, &mut **peers)?;
+            let received = card.issue(frame, &mut **peers, &mut **courier)?;
             card.drain(|| status.check().is_err())?;
             // An aborted collective ends as if it were done.
             status.check()?;
@@ -245,11 +271,11 @@ impl Device for Joined {
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        let Some((peers, card)) = self.parts.take() else { return };
+        let Some(parts) = self.parts.take() else { return };
         // Freeing waits for all of a GPU's work, so after a failure the memory is left to the end of the process.
-        if card.status.check().is_err() {
-            card.status.close();
-            std::mem::forget((peers, card));
+        if parts.card.status.check().is_err() {
+            parts.card.status.close();
+            std::mem::forget(parts);
         }
     }
 }

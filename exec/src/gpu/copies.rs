@@ -11,9 +11,9 @@ use shardwright_cuda::{Event, Gpu, Memory, Stream};
 use shardwright_ir::{DType, Error, Reduction};
 
 use super::{Peers, Trade};
+use crate::board::Board;
 use crate::error::Halt;
 use crate::panics::lock;
-use crate::threads::Board;
 
 /// The room of the two streams that reduce, for terms that come from another GPU. Longer ones come in rounds.
 pub(super) const LANDING_BYTES: usize = 16 << 20;

@@ -11,62 +11,42 @@ use std::thread;
 use std::time::Instant;
 
 use shardwright_cuda::kernels::Address;
-use shardwright_cuda::nccl::{self, Calls, Communicator, Id};
+use shardwright_cuda::nccl::{Calls, Communicator, Id};
 use shardwright_cuda::{Gpu, Stream};
-use shardwright_ir::{Axis, Collective, Error};
-use shardwright_passes::Program;
+use shardwright_ir::{Collective, Error};
 
+use super::groups::Groups;
 use super::status::SharedStatus;
 use super::watch::{PROGRESS, TICK, Watch, Watched};
 use super::{PROGRESS_EVERY, Peers, Trade};
+use crate::board::Board;
 use crate::error::Halt;
 use crate::job::{Limits, TIMEOUT, named};
-use crate::threads::Board;
 
-/// The communicators that a program needs, in the order in which every rank joins them.
-pub(super) struct Groups<'a> {
-    program: &'a Program,
-    /// The stream and the axes of each.
-    all: Vec<(usize, &'a [Axis])>,
-    /// That of each collective, by its instruction. A group of one rank has none.
-    of: BTreeMap<usize, usize>,
+/// A rank's communicators, by the instructions that use them.
+#[derive(Clone)]
+pub(super) struct Communicators {
+    watched: Arc<Watched>,
+    of: Arc<BTreeMap<usize, usize>>,
 }
 
-impl<'a> Groups<'a> {
-    pub(super) fn new(program: &'a Program) -> Self {
-        let (mut all, mut of) = (Vec::new(), BTreeMap::new());
-        for (index, one) in program.instructions().iter().enumerate() {
-            let Some(hop) = one.collective().and(program.hop(one)) else { continue };
-            if hop.axes.iter().any(|axis| axis.size() > 1) {
-                let key = (one.lane() as usize, hop.axes);
-                let place = all.iter().position(|other| *other == key).unwrap_or(all.len());
-                all.extend((place == all.len()).then_some(key));
-                of.insert(index, place);
-            }
-        }
-        Self { program, all, of }
+impl Communicators {
+    pub(super) fn watched(&self) -> &Watched {
+        &self.watched
     }
 
-    fn members(&self, group: usize, rank: usize) -> Vec<usize> {
-        self.program.mesh().group(rank, self.all[group].1)
-    }
-
-    /// For one rank or for all, an id for each group. Only the first of a group's ranks has a real one.
-    pub(super) fn ids(&self, only: Option<usize>) -> Result<Vec<Vec<Id>>, Error> {
-        if !self.all.is_empty() {
-            nccl::load()?;
-        }
-        let id = |rank, group| if self.members(group, rank)[0] == rank { nccl::new_id() } else { Ok([0; _]) };
-        let ranks = only.map_or(0..self.program.mesh().ranks(), |rank| rank..rank + 1);
-        ranks.map(|rank| (0..self.all.len()).map(|group| id(rank, group)).collect()).collect()
+    /// An instruction's communicator with its ranks, unless it has no peers.
+    pub(super) fn of(&self, instruction: usize) -> Option<&(Communicator, Vec<usize>)> {
+        self.of.get(&instruction).map(|&position| &self.watched.communicators[position])
     }
 }
 
 pub(super) struct Nccl {
     rank: usize,
-    of: BTreeMap<usize, usize>,
-    watch: Watch,
-    /// If the ranks are threads: their board, and all their numbers.
+    pub(super) communicators: Communicators,
+    /// It closes them as it is dropped.
+    _watch: Watch,
+    /// If the ranks are threads: their board, and the numbers of those on this rank's stage.
     threads: Option<(Arc<Board>, Vec<usize>)>,
 }
 
@@ -103,17 +83,28 @@ impl Nccl {
                 }
             }
         };
-        let communicators = (0..groups.all.len()).map(join).collect::<Result<_, Halt>>()?;
-        let instructions = groups.program.instructions();
+        let program = groups.program;
+        let stage = program.stage_of_rank(rank);
+        let joined: Vec<usize> =
+            (0..groups.kinds.len()).filter(|&kind| !groups.members(kind, rank).is_empty()).collect();
+        let communicators = joined.iter().copied().map(join).collect::<Result<_, Halt>>()?;
+        let own = groups.of.range(program.instructions_of(stage));
+        let of: BTreeMap<usize, usize> =
+            own.map(|(&index, kind)| (index, joined.partition_point(|other| other < kind))).collect();
+
+        let instructions = program.instructions();
         let collectives =
-            groups.of.iter().map(|(&index, &group)| (index, (super::tasks::describe(&instructions[index]), group)));
+            of.iter().map(|(&index, &group)| (index, (super::tasks::describe(&instructions[index]), group)));
         let marks = |lane: usize| match lane {
-            PROGRESS => instructions.len() / PROGRESS_EVERY + 1,
-            _ => 2 * groups.of.values().filter(|&&group| groups.all[group].0 == lane).count(),
+            PROGRESS => program.instructions_of(stage).len() / PROGRESS_EVERY + 1,
+            _ => 2 * of.keys().filter(|&&index| instructions[index].lane() as usize == lane).count(),
         };
-        let watched = Watched::new((rank, gpu), communicators, collectives.collect(), std::array::from_fn(marks))?;
-        let threads = status.job.is_none().then(|| (board.clone(), (0..board.ranks()).collect()));
-        Ok(Self { rank, of: groups.of.clone(), watch: Watch::start(watched, status)?, threads })
+        let watched =
+            Arc::new(Watched::new((rank, gpu), communicators, collectives.collect(), std::array::from_fn(marks))?);
+        let first = rank - program.position_of(rank);
+        let threads = status.job.is_none().then(|| (board.clone(), (first..first + program.mesh().ranks()).collect()));
+        let watch = Watch::start(&watched, status)?;
+        Ok(Self { rank, communicators: Communicators { watched, of: Arc::new(of) }, _watch: watch, threads })
     }
 }
 
@@ -159,17 +150,22 @@ impl Trade {
 
 impl Peers for Nccl {
     fn exchange(&mut self, lane: usize, stream: &Stream, trades: &[Trade]) -> Result<(), Halt> {
-        let (watched, group) = (self.watch.watched(), self.of.get(&trades[0].instruction));
+        let watched = self.communicators.watched();
+        let group = self.communicators.of(trades[0].instruction);
         for trade in trades.iter().filter(|trade| group.is_none() || !trade.is_native()) {
             if let Some(own) = trade.remote.group.iter().position(|&peer| peer == self.rank) {
                 let [(from, bytes), (to, _)] = trade.pieces(own);
                 stream.copy((stream.gpu(), from), to, bytes)?;
             }
         }
-        let Some((communicator, members)) = group.map(|&group| &watched.communicators[group]) else { return Ok(()) };
+        let Some((communicator, members)) = group else { return Ok(()) };
         // Threads share the driver's locks. One that went on could block in the driver behind its own collective, as when
         // cuBLAS loads a kernel or the stream is full, and keep a peer from launching its side of that.
-        let meet = || self.threads.as_ref().map_or(Ok(()), |(board, all)| board.meet(self.rank, all));
+        let meet = || {
+            let Some((board, stage)) = &self.threads else { return Ok(()) };
+            let stays_on_the_stage = members.iter().all(|member| stage.binary_search(member).is_ok());
+            board.meet(self.rank, if stays_on_the_stage { stage } else { members })
+        };
         watched.mark(lane, stream, trades[0].instruction)?;
         meet()?;
         communicator
@@ -179,10 +175,10 @@ impl Peers for Nccl {
     }
 
     fn mark_progress(&mut self, stream: &Stream) -> Result<(), Error> {
-        self.watch.watched().mark(PROGRESS, stream, 0)
+        self.communicators.watched().mark(PROGRESS, stream, 0)
     }
 
     fn set_running(&mut self, is_running: bool) {
-        self.watch.watched().set_running(is_running);
+        self.communicators.watched().set_running(is_running);
     }
 }

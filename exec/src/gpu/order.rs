@@ -20,6 +20,8 @@ pub(super) enum Item {
     Pack(usize),
     Unpack(usize),
     Exchange(Vec<usize>),
+    /// A message to another pipeline stage, or from one.
+    Message(usize),
     /// A batch begins: its stream waits for the main one.
     Fork,
     /// The batch with this number ends.
@@ -33,6 +35,8 @@ pub(super) struct Entry {
     pub(super) item: Item,
     pub(super) lane: usize,
     pub(super) when: When,
+    /// The first instruction of its section.
+    pub(super) section: usize,
 }
 
 /// The buffers that a collective is packed into, and unpacked from.
@@ -44,16 +48,29 @@ fn buffers(instruction: &Instruction) -> impl Iterator<Item = usize> {
     instruction.inputs.iter().chain(&instruction.outputs).copied().chain(staging(instruction).into_iter().flatten())
 }
 
-pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
-    let (mut order, mut batches) = (Order { program, entries: Vec::new(), open: None }, 0);
+/// The entries of one pipeline stage, section by section.
+pub(super) fn entries(program: &Program, stage: usize) -> Result<Vec<Entry>, Error> {
+    let mut order = Order { program, entries: Vec::new(), open: None, section: 0 };
+    let mut batches = 0;
     // For each buffer, the latest batch that has touched it.
     let mut latest = vec![None; program.buffers().len()];
-    let instructions: Vec<(usize, &Instruction)> = program.instructions().iter().enumerate().collect();
+    let sections = program.sections_of(stage);
+    let instructions: Vec<(usize, &Instruction)> =
+        program.instructions_of(stage).map(|index| (index, &program.instructions()[index])).collect();
     for run in instructions.chunk_by(|a, b| a.1.background && a.1.lane() == b.1.lane()) {
+        order.section = sections[sections.partition_point(|section| section.end <= run[0].0)].start;
         match *run {
             [(_, wait @ Instruction { action: Action::Wait, .. })] => {
                 let batch = wait.inputs.iter().filter_map(|&buffer| latest[buffer]).max();
-                order.entries.extend(batch.map(|batch| Entry { item: Item::Join(batch), lane: 0, when: wait.when }));
+                if let Some(batch) = batch {
+                    order.push(Item::Join(batch), 0, wait.when);
+                }
+            }
+            [(index, one @ Instruction { action: Action::Send(_) | Action::Receive(_), .. })] => {
+                order.push(Item::Message(index), 0, one.when);
+            }
+            [(index, one @ Instruction { action: Action::SumOverStages(_), .. })] => {
+                order.push(Item::Exchange(vec![index]), 0, one.when);
             }
             [(index, one)] if !one.background => {
                 order.add(index, one);
@@ -61,7 +78,7 @@ pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
             }
             _ => {
                 let lane = run[0].1.lane() as usize;
-                order.entries.push(Entry { item: Item::Fork, lane, when: When::Always });
+                order.push(Item::Fork, lane, When::Always);
                 for &(index, one) in run {
                     // The workspace and cuBLAS belong to the main stream.
                     let light = matches!(one.action, Action::Convert { .. } | Action::Sum | Action::Accumulate { .. });
@@ -72,7 +89,7 @@ pub(super) fn entries(program: &Program) -> Result<Vec<Entry>, Error> {
                     order.add(index, one);
                 }
                 order.close();
-                order.entries.push(Entry { item: Item::End(batches), lane, when: When::Always });
+                order.push(Item::End(batches), lane, When::Always);
                 batches += 1;
             }
         }
@@ -84,6 +101,7 @@ struct Order<'a> {
     program: &'a Program,
     entries: Vec<Entry>,
     open: Option<Call>,
+    section: usize,
 }
 
 /// A grouped call that more collectives may join.
@@ -96,6 +114,10 @@ struct Call {
 }
 
 impl Order<'_> {
+    fn push(&mut self, item: Item, lane: usize, when: When) {
+        self.entries.push(Entry { item, lane, when, section: self.section });
+    }
+
     fn add(&mut self, index: usize, one: &Instruction) {
         let program = self.program;
         let bytes = |buffer: usize| {
@@ -105,7 +127,8 @@ impl Order<'_> {
         let touched: Vec<Range<usize>> = buffers(one).map(bytes).collect();
         let meets = |theirs: &Range<usize>| touched.iter().any(|own| own.start < theirs.end && theirs.start < own.end);
         let depends = self.open.as_ref().is_some_and(|call| call.touched.iter().any(meets));
-        let entry = |item| Entry { item, lane: one.lane() as usize, when: one.when };
+        let section = self.section;
+        let entry = |item| Entry { item, lane: one.lane() as usize, when: one.when, section };
         if one.collective().is_none() {
             match self.open.as_mut().filter(|_| depends) {
                 Some(call) => {
@@ -135,7 +158,7 @@ impl Order<'_> {
     fn close(&mut self) {
         let Some(Call { members, after, .. }) = self.open.take() else { return };
         let first = &self.program.instructions()[members[0]];
-        self.entries.push(Entry { item: Item::Exchange(members), lane: first.lane() as usize, when: first.when });
+        self.push(Item::Exchange(members), first.lane() as usize, first.when);
         self.entries.extend(after);
     }
 }

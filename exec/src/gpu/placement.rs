@@ -3,7 +3,8 @@
 use shardwright_comm::usable_gpu_memory;
 use shardwright_cuda::kernels::WORKSPACE_BYTES;
 use shardwright_cuda::{Blas, Gpu};
-use shardwright_ir::{self as ir, Mesh};
+use shardwright_ir as ir;
+use shardwright_passes::Program;
 
 use crate::Error;
 use crate::job::Job;
@@ -49,10 +50,12 @@ pub fn local_gpus(ranks: Option<usize>) -> Result<Gpus, Error> {
 }
 
 /// Each rank's GPU, and whether any two have the same. Neighbours in the mesh are the first to share.
-pub(super) fn as_threads(mesh: &Mesh) -> Result<(Vec<&'static Gpu>, bool), ir::Error> {
-    let (all, ranks) = (Gpu::all()?, mesh.ranks());
+pub(super) fn as_threads(program: &Program) -> Result<(Vec<&'static Gpu>, bool), ir::Error> {
+    let all = Gpu::all()?;
+    let ranks = program.ranks();
     let used = all.len().min(ranks);
-    Ok(((0..ranks).map(|rank| &all[mesh.device(rank) * used / ranks]).collect(), ranks > used))
+    let device = |rank: usize| rank - program.position_of(rank) + program.mesh().device(program.position_of(rank));
+    Ok(((0..ranks).map(|rank| &all[device(rank) * used / ranks]).collect(), ranks > used))
 }
 
 /// This process's GPU: the one with its number on the host, or the only one that its launcher lets it see.

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use shardwright_ir::Error;
 
+use crate::board::Board;
 use crate::error::Halt;
 use crate::job::{Job, die, seconds};
 use crate::panics::lock;
-use crate::threads::Board;
 
 pub(super) const TIMEOUT: &str = "SHARDWRIGHT_GPU_TIMEOUT";
 /// How long ranks have to return once one has failed.

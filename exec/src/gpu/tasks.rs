@@ -1,26 +1,33 @@
 //! A program as one rank's launches and collectives, at the run-time sizes of the moment.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use shardwright_cuda::kernels::{Address, Launch, Operand, Script};
 use shardwright_ir::{Error, Op, Shape};
 use shardwright_passes::{Action, Instruction, Program, When};
 
 use super::Trade;
+use super::courier::Message;
 use super::order::{self, Item};
 use crate::convert::{Local, Remote};
 use crate::copy::{Block, Transfer};
+use crate::courier::Link;
 use crate::rank::{Frame, is_first_holder};
 
 pub(super) struct Task {
     pub(super) work: Work,
     pub(super) lane: usize,
     pub(super) when: When,
+    /// The first instruction of its section.
+    section: usize,
 }
 
 pub(super) enum Work {
     Launches { of: Origin, launches: Vec<Launch> },
     Exchange(Vec<Trade>),
+    Send(Message),
+    Receive(Message),
     Fork,
     End(usize),
     Join(usize),
@@ -51,6 +58,8 @@ pub(super) fn describe(instruction: &Instruction) -> String {
         (Action::Compute(op) | Action::AttendBlock { op, .. }, _) => format!("{} ({op})", instruction.value),
         (Action::Backward { op, .. }, _) => format!("the gradient of {} ({op})", instruction.value),
         (_, Some(kind)) => format!("the {kind} of {}", instruction.value),
+        (Action::Receive(channel), _) => format!("the message from stage {}", channel.from),
+        (Action::SumOverStages(_), _) => format!("the sum of {} over the stages", instruction.value),
         _ => instruction.value.to_string(),
     }
 }
@@ -63,30 +72,43 @@ impl Tasks {
         literals: BTreeMap<usize, Address>,
     ) -> Result<Self, Error> {
         let (mesh, instructions) = (program.mesh(), program.instructions());
+        let position = program.position_of(rank);
         let input = |index: usize| &program.buffers()[instructions[index].inputs[0]];
         let remote = |index: usize| Remote::of(program, &instructions[index], rank);
         let local = |index: usize| match &instructions[index].action {
             Action::Convert { step, .. } => {
-                Origin::Local(index, Local::new(&input(index).ty, &input(index).layout, step, mesh, rank))
+                Origin::Local(index, Local::new(&input(index).ty, &input(index).layout, step, mesh, position))
             }
-            Action::Square { .. } => Origin::Kernels(index, is_first_holder(&input(index).layout, mesh, rank)),
+            Action::Square { is_counted, .. } => {
+                Origin::Kernels(index, *is_counted && is_first_holder(&input(index).layout, mesh, position))
+            }
             _ => Origin::Kernels(index, true),
         };
         let launches = |of| Work::Launches { of, launches: Vec::new() };
         let trade = |instruction| Trade { instruction, remote: remote(instruction), send: 0, receive: 0 };
-        let task = |order::Entry { item, lane, when }| {
+        let message = |instruction, channel| Message {
+            instruction,
+            link: Link::new(program, channel, rank),
+            tensors: Vec::new(),
+        };
+        let task = |order::Entry { item, lane, when, section }| {
             let work = match item {
                 Item::Local(index) => launches(local(index)),
                 Item::Pack(index) => launches(Origin::Staging(index, remote(index), true)),
                 Item::Unpack(index) => launches(Origin::Staging(index, remote(index), false)),
                 Item::Exchange(members) => Work::Exchange(members.into_iter().map(trade).collect()),
+                Item::Message(index) => match instructions[index].action {
+                    Action::Send(channel) => Work::Send(message(index, channel)),
+                    Action::Receive(channel) => Work::Receive(message(index, channel)),
+                    _ => unreachable!("only those are messages"),
+                },
                 Item::Fork => Work::Fork,
                 Item::End(batch) => Work::End(batch),
                 Item::Join(batch) => Work::Join(batch),
             };
-            Task { work, lane, when }
+            Task { work, lane, when, section }
         };
-        let all = order::entries(program)?.into_iter().map(task).collect();
+        let all = order::entries(program, program.stage_of_rank(rank))?.into_iter().map(task).collect();
         Ok(Self { all, instructions: instructions.to_vec(), memory, literals })
     }
 
@@ -94,8 +116,19 @@ impl Tasks {
         self.instructions.get(instruction).map(describe).unwrap_or_default()
     }
 
-    /// Makes every launch anew, and finds every collective's pieces.
-    pub(super) fn resize(&mut self, Frame { slots, sizes, .. }: &Frame, mut script: Script) -> Result<(), Error> {
+    /// The positions of the tasks of some whole sections.
+    pub(super) fn of(&self, sections: &Range<usize>) -> Range<usize> {
+        let before = |instruction: usize| self.all.partition_point(|task| task.section < instruction);
+        before(sections.start)..before(sections.end)
+    }
+
+    /// Makes every launch of the frame's section anew, and finds every collective's pieces.
+    pub(super) fn resize(
+        &mut self,
+        Frame { slots, sizes, section, .. }: &Frame,
+        mut script: Script,
+    ) -> Result<(), Error> {
+        let tasks = self.of(section);
         let address = |buffer: usize| self.memory + slots[buffer].offset as Address;
         let operand = |&buffer: &usize| {
             let (slot, dims) = (&slots[buffer], 0..slots[buffer].shape.len());
@@ -113,7 +146,7 @@ impl Tasks {
             let [pack, unpack] = order::staging(one);
             [pack.unwrap_or(one.inputs[0]), unpack.unwrap_or(one.outputs[0])].map(address)
         };
-        for task in &mut self.all {
+        for task in &mut self.all[tasks] {
             match &mut task.work {
                 Work::Launches { of, launches } => {
                     match of {
@@ -161,6 +194,11 @@ impl Tasks {
                         trade.remote.locate(sizes);
                         [trade.send, trade.receive] = ends(&self.instructions[trade.instruction]);
                     }
+                }
+                Work::Send(message) | Work::Receive(message) => {
+                    let one = &self.instructions[message.instruction];
+                    let buffers = one.inputs.iter().chain(&one.outputs);
+                    message.tensors = buffers.map(|&buffer| (address(buffer), slots[buffer].length)).collect();
                 }
                 Work::Fork | Work::End(_) | Work::Join(_) => {}
             }

@@ -136,15 +136,13 @@ impl Watched {
 
 /// A rank's watchdog, which closes the rank's communicators as it ends.
 pub(super) struct Watch {
-    watched: Arc<Watched>,
     status: Arc<SharedStatus>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Watch {
     /// A rank with no peers is not watched.
-    pub(super) fn start(watched: Watched, status: &Arc<SharedStatus>) -> Result<Self, Error> {
-        let watched = Arc::new(watched);
+    pub(super) fn start(watched: &Arc<Watched>, status: &Arc<SharedStatus>) -> Result<Self, Error> {
         let (own, shared) = (watched.clone(), status.clone());
         let watch = move || {
             if let Err(cause) = own.watch(&shared) {
@@ -158,11 +156,7 @@ impl Watch {
         let thread =
             thread.transpose().map_err(|error| Error::new(format!("the watchdog's thread did not start: {error}")))?;
         thread.iter().for_each(|thread| status.enrol(thread.thread().clone()));
-        Ok(Self { watched, status: status.clone(), thread })
-    }
-
-    pub(super) fn watched(&self) -> &Watched {
-        &self.watched
+        Ok(Self { status: status.clone(), thread })
     }
 }
 

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use shardwright_ir as ir;
 pub use shardwright_wire::HOW_TO_GET_MPI;
 pub(crate) use shardwright_wire::{Fingerprint, TIMEOUT, named};
-use shardwright_wire::{Launcher, Part, Wire};
+use shardwright_wire::{Launcher, Parcels, Part, Wait, Wire};
 
 pub use self::memory::host_memory;
 use self::roll::Roll;
@@ -169,23 +169,34 @@ impl Job {
         /// The most bytes in one message: MPI counts in an `int`, and the watchdog has no turn while one is copied.
         const MESSAGE: usize = 64 << 20;
         let longest = sends.clone().chain(receives.clone()).map(|(_, part)| part.len()).max().unwrap_or(0);
+
+        for start in (0..longest).step_by(MESSAGE) {
+            let cut = |(peer, part): Part| Some((peer, window(&part, start, MESSAGE))).filter(|cut| !cut.1.is_empty());
+            let (mut sends, mut receives) = (sends.clone().filter_map(cut), receives.clone().filter_map(cut));
+            self.on_the_wire(|wait| self.wire.transfer((send, &mut sends), (receive, &mut receives), wait));
+        }
+    }
+
+    /// Makes a call for the stages of a pipeline on CPUs. A peer that is lost ends the job.
+    pub(crate) fn with_parcels<T>(&self, call: impl FnOnce(&dyn Parcels, Wait<'_>) -> Result<T, (usize, String)>) -> T {
+        let parcels = self.wire.parcels().expect("CPU ranks start only on a wire that carries tensors");
+        self.on_the_wire(|wait| call(parcels, wait))
+    }
+
+    fn on_the_wire<T>(&self, call: impl FnOnce(Wait<'_>) -> Result<T, (usize, String)>) -> T {
         let wait = |peer: usize, done: &dyn Fn() -> bool| {
             let _waiting = self.watchdog.waiting_for(peer);
             self.patience.until(done);
         };
-        for start in (0..longest).step_by(MESSAGE) {
-            let cut = |(peer, part): Part| Some((peer, window(&part, start, MESSAGE))).filter(|cut| !cut.1.is_empty());
-            let (mut sends, mut receives) = (sends.clone().filter_map(cut), receives.clone().filter_map(cut));
-            if let Err((peer, cause)) = self.wire.transfer((send, &mut sends), (receive, &mut receives), &wait) {
-                self.watchdog.blame(peer, &format!("rank {} lost its connection to it: {cause}", self.rank()));
-            }
-        }
+        call(&wait).unwrap_or_else(|(peer, cause)| {
+            self.watchdog.blame(peer, &format!("rank {} lost its connection to it: {cause}", self.rank()))
+        })
     }
 
     /// Fails unless the ranks are joined by MPI, which the collectives of CPU ranks need.
     #[doc(hidden)]
     pub fn check_carries_tensors(&self) -> Result<(), ir::Error> {
-        if self.wire.carries_tensors() {
+        if self.wire.parcels().is_some() {
             return Ok(());
         }
         let cause = format!(

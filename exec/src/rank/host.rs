@@ -11,6 +11,7 @@ use super::carve::Rest;
 use super::{Device, Frame, Slot, is_first_holder};
 use crate::communicator::Communicator;
 use crate::convert::{Local, Remote};
+use crate::courier::{Courier, Link, outboxes_of};
 use crate::error::Halt;
 use crate::load::Slice;
 
@@ -43,6 +44,8 @@ enum Work {
         optimizer: Optimizer,
         copy: bool,
     },
+    Send(Link),
+    Receive(Link),
     /// A CPU has one stream, so what a wait waits for is already done.
     Nothing,
 }
@@ -58,12 +61,13 @@ struct Task {
 impl Task {
     fn new(program: &Program, instruction: &Instruction, rank: usize) -> Result<Self, Error> {
         let (input, mesh) = (|| &program.buffers()[instruction.inputs[0]], program.mesh());
+        let position = program.position_of(rank);
         let work = match instruction.action {
             Action::Compute(ref op) => Work::Compute(op.clone()),
             Action::AttendBlock { ref op, .. } => Work::AttendBlock(op.clone()),
             Action::Convert { ref step, pack, unpack, .. } => match step.kind {
                 Move::Collective(_) => Work::Remote { remote: Remote::of(program, instruction, rank), pack, unpack },
-                _ => Work::Local(Local::new(&input().ty, &input().layout, step, mesh, rank)),
+                _ => Work::Local(Local::new(&input().ty, &input().layout, step, mesh, position)),
             },
             Action::Seed => Work::Seed,
             Action::Backward { ref op, ref types, ref saved, ref wanted, padding_row, .. } => Work::Backward {
@@ -75,11 +79,16 @@ impl Task {
             },
             Action::Sum => Work::Sum,
             Action::Accumulate { restart, .. } => Work::Accumulate { restart },
-            Action::Square { restart, .. } => {
-                Work::Square { restart, counts: is_first_holder(&input().layout, mesh, rank) }
+            Action::Square { restart, is_counted, .. } => {
+                Work::Square { restart, counts: is_counted && is_first_holder(&input().layout, mesh, position) }
             }
             Action::Update { optimizer, copy, .. } => Work::Update { optimizer, copy },
             Action::Wait => Work::Nothing,
+            Action::Send(channel) => Work::Send(Link::new(program, channel, rank)),
+            Action::Receive(channel) => Work::Receive(Link::new(program, channel, rank)),
+            Action::SumOverStages(_) => {
+                Work::Remote { remote: Remote::of(program, instruction, rank), pack: None, unpack: None }
+            }
             ref other => return Err(Error::new(format!("CPU ranks cannot run {other:?}"))),
         };
         let Instruction { value, ref inputs, ref outputs, when, .. } = *instruction;
@@ -89,10 +98,13 @@ impl Task {
 
 pub(crate) struct Host {
     memory: MmapMut,
+    /// One for each instruction of the rank's stage, from `first_instruction` on.
     tasks: Vec<Task>,
+    first_instruction: usize,
     cpu: Cpu,
     scratch: Box<Scratch>,
     peers: Box<dyn Communicator + Send>,
+    courier: Box<dyn Courier>,
 }
 
 impl Host {
@@ -101,8 +113,12 @@ impl Host {
         (program, rank, frame): (&Program, usize, &Frame),
         mut slices: impl Iterator<Item = (usize, Slice<'a>)>,
         peers: Box<dyn Communicator + Send>,
+        courier: Box<dyn Courier>,
     ) -> Result<Self, Error> {
-        let peak = program.memory().peak;
+        let stage = program.stage_of_rank(rank);
+        // The courier holds the outboxes.
+        let outboxes: usize = outboxes_of(program, rank).iter().map(|outbox| outbox.depth * outbox.message_bytes).sum();
+        let peak = program.memory_of(stage).peak - outboxes as u64;
         let mut memory = MmapMut::map_anon(usize::try_from(peak).unwrap_or(usize::MAX).max(1)).map_err(|error| {
             Error::new(format!("cannot allocate {peak} bytes: {error}")).with_help("plan under a smaller memory budget")
         })?;
@@ -110,14 +126,17 @@ impl Host {
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::HugePage);
         slices.try_for_each(|(buffer, slice)| slice.read(&mut memory[frame.slots[buffer].bytes()]))?;
-        let tasks = program.instructions().iter().map(|one| Task::new(program, one, rank)).collect::<Result<_, _>>()?;
-        Ok(Self { memory, tasks, cpu: Cpu::best(), scratch: Scratch::new(), peers })
+        let instructions = program.instructions_of(stage);
+        let first_instruction = instructions.start;
+        let tasks = program.instructions()[instructions].iter().map(|one| Task::new(program, one, rank));
+        let tasks = tasks.collect::<Result<_, _>>()?;
+        Ok(Self { memory, tasks, first_instruction, cpu: Cpu::best(), scratch: Scratch::new(), peers, courier })
     }
 }
 
 impl Device for Host {
     fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
-        for task in &mut self.tasks {
+        for task in &mut self.tasks[frame.section_from(self.first_instruction)] {
             if let Work::Remote { remote, .. } = &mut task.work {
                 remote.locate(&frame.sizes);
             }
@@ -134,13 +153,19 @@ impl Device for Host {
         Ok(&self.memory[slot.bytes()])
     }
 
+    fn flush(&mut self) {
+        self.courier.flush();
+    }
+
     #[cfg(test)]
     fn choose(&mut self, cpu: Cpu) {
         self.cpu = cpu;
     }
 
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
-        let (Self { memory, tasks, cpu, scratch, peers }, Frame { slots, sizes, micro_batch, earlier }) = (self, frame);
+        let Self { memory, tasks, first_instruction, cpu, scratch, peers, courier } = self;
+        let Frame { slots, sizes, micro_batch, earlier, .. } = frame;
+        let tasks = &tasks[frame.section_from(*first_instruction)];
         let step = || micro_batch.ok_or_else(|| Error::new("only a trainer can run a training step"));
         let (bytes, mut received) = (|slot: usize| slots[slot].bytes(), 0);
         for Task { value, work, inputs, outputs, .. } in tasks.iter().filter(|task| frame.includes(task.when)) {
@@ -226,6 +251,25 @@ impl Device for Host {
                         moments: [mean, square].map(floats),
                         copy: copy.first().map(|&slot| (slots[slot].dtype, rounded)),
                     })?;
+                }
+                Work::Send(link) => {
+                    let fill = |message: &mut Vec<u8>| {
+                        for &input in inputs {
+                            message.extend_from_slice(&memory[bytes(input)]);
+                        }
+                    };
+                    courier.send(link, &fill)?;
+                }
+                Work::Receive(link) => {
+                    let length: usize = outputs.iter().map(|&output| slots[output].length).sum();
+                    courier.receive(link, length, &mut |mut message| {
+                        for &output in outputs {
+                            let (tensor, rest) = message.split_at(slots[output].length);
+                            memory[bytes(output)].copy_from_slice(tensor);
+                            message = rest;
+                        }
+                    })?;
+                    received += length as u64;
                 }
                 Work::Nothing => {}
             }

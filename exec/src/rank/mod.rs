@@ -2,6 +2,7 @@
 
 mod carve;
 mod host;
+mod itinerary;
 
 use std::ops::Range;
 
@@ -10,6 +11,7 @@ use shardwright_ir::{DType, Error, Layout, Mesh, Shape, Tensor};
 use shardwright_passes::{Buffer, Program, Source, When};
 
 pub(crate) use self::host::Host;
+use self::itinerary::Itinerary;
 use crate::copy::Transfer;
 use crate::error::Halt;
 
@@ -65,13 +67,15 @@ pub(crate) struct Frame {
     pub(crate) micro_batch: Option<MicroBatch>,
     /// Each run-time size, summed over the step's earlier micro-batches.
     pub(crate) earlier: Vec<usize>,
+    /// The instructions to run: all of the rank's, or in a pipeline those of one task.
+    pub(crate) section: Range<usize>,
 }
 
 impl Frame {
     /// At the bounds of the run-time sizes.
     pub(crate) fn new(program: &Program, rank: usize) -> Self {
         let slot = |buffer: &Buffer| {
-            let extent = Extent::new(&buffer.ty, &buffer.shard(program.mesh(), rank));
+            let extent = Extent::new(&buffer.ty, &buffer.shard(program.mesh(), program.position_of(rank)));
             let mut slot =
                 Slot { offset: buffer.offset, dtype: buffer.ty.dtype(), extent, shape: Shape::new(), length: 0 };
             slot.resize(&[]);
@@ -82,8 +86,24 @@ impl Frame {
             slots: program.buffers().iter().map(slot).collect(),
             micro_batch: None,
             earlier: vec![0; sizes.len()],
+            section: program.instructions_of(program.stage_of_rank(rank)),
             sizes,
         }
+    }
+
+    /// The section, among instructions that are counted from this one.
+    fn section_from(&self, first: usize) -> Range<usize> {
+        self.section.start - first..self.section.end - first
+    }
+
+    /// Says whether the run-time sizes were others.
+    fn resize(&mut self, sizes: &[usize]) -> bool {
+        let differ = self.sizes != sizes;
+        if differ {
+            self.sizes.copy_from_slice(sizes);
+            self.slots.iter_mut().for_each(|slot| slot.resize(sizes));
+        }
+        differ
     }
 
     /// Whether instructions of this kind run now.
@@ -94,16 +114,19 @@ impl Frame {
 
 /// What holds a rank's buffers and carries out its instructions.
 pub(crate) trait Device: Send {
-    /// Takes note that the run-time sizes have changed. No rank of this process is running.
+    /// Takes note of the sizes and the offsets that the frame's section has now. None of the rank's work is under way.
     fn resize(&mut self, frame: &Frame) -> Result<(), Error>;
 
     /// Has `fill` write a buffer's bytes.
     fn write(&mut self, slot: &Slot, fill: &dyn Fn(&mut [u8])) -> Result<(), Error>;
 
-    /// Runs the program to its end, and returns the bytes taken from other ranks.
+    /// Runs the frame's section to its end, and returns the bytes taken from other ranks.
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt>;
 
     fn read(&mut self, slot: &Slot) -> Result<&[u8], Error>;
+
+    /// Says that a pipeline's last task has run.
+    fn flush(&mut self) {}
 
     /// Chooses the instruction set, if it is a CPU.
     #[cfg(test)]
@@ -118,6 +141,8 @@ pub(crate) struct Rank {
     is_sized: bool,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
+    /// Set in a pipeline.
+    itinerary: Option<Itinerary>,
     /// The bytes taken from other ranks in the last run.
     pub(crate) received: u64,
 }
@@ -125,9 +150,12 @@ pub(crate) struct Rank {
 impl Rank {
     pub(crate) fn new(program: &Program, rank: usize, frame: Frame, device: Box<dyn Device>) -> Self {
         let mesh = program.mesh();
+        let position = program.position_of(rank);
+        let own_buffers = program.buffers_of(program.stage_of_rank(rank));
         let shards =
-            |buffer: &Buffer| [&Layout::replicated(), &buffer.layout].map(|one| one.shard(&buffer.ty, mesh, rank));
-        let input = |(slot, buffer): (usize, &Buffer)| {
+            |buffer: &Buffer| [&Layout::replicated(), &buffer.layout].map(|one| one.shard(&buffer.ty, mesh, position));
+        let input = |slot: usize| {
+            let buffer = &program.buffers()[slot];
             let Some(Source::Input(name)) = &buffer.source else { return None };
             let (tensor, [whole, own]) = (program.inputs().iter().position(|input| input.0 == *name)?, shards(buffer));
             Some(Port { tensor, slot, transfer: Transfer::new(&buffer.ty, &whole, &own) })
@@ -137,20 +165,26 @@ impl Rank {
             let buffer = &program.buffers()[slot];
             let [whole, own] = shards(buffer);
             let transfer = Transfer::new(&buffer.ty, &own, &whole);
-            is_first_holder(&buffer.layout, mesh, rank).then_some(Port { tensor, slot, transfer })
+            let supplies = own_buffers.contains(&slot) && is_first_holder(&buffer.layout, mesh, position);
+            supplies.then_some(Port { tensor, slot, transfer })
         };
-        let inputs = program.buffers().iter().enumerate().filter_map(input).collect();
+        let inputs: Vec<Port> = own_buffers.clone().filter_map(input).collect();
+        let itinerary = Itinerary::new(program, rank, &frame, &inputs);
         let outputs = program.outputs().iter().enumerate().filter_map(output).collect();
-        Self { rank, frame, device, is_sized: false, inputs, outputs, received: 0 }
+        Self { rank, frame, device, is_sized: false, inputs, outputs, itinerary, received: 0 }
     }
 
-    /// Takes the next run's sizes, and this rank's slices of its inputs.
+    /// Takes the next run's sizes, and this rank's slices of its inputs. A pipeline's run has every micro-batch's.
     pub(crate) fn feed<'a>(
         &mut self,
         sizes: &[usize],
         input: impl Fn(usize) -> &'a Tensor,
         micro_batch: Option<MicroBatch>,
     ) -> Result<(), crate::Error> {
+        if let Some(itinerary) = &mut self.itinerary {
+            itinerary.feed(&self.inputs, sizes, input, micro_batch);
+            return Ok(());
+        }
         let (frame, continues, failed) =
             (&mut self.frame, micro_batch.is_some_and(|micro_batch| micro_batch.index > 0), blame(self.rank));
         frame
@@ -160,9 +194,7 @@ impl Rank {
             .for_each(|(sum, size)| *sum = if continues { *sum + size } else { 0 });
         frame.micro_batch = micro_batch;
         // Decode steps all have the same sizes, so shapes and pieces are found only when those change.
-        if frame.sizes != sizes || !self.is_sized {
-            frame.sizes.copy_from_slice(sizes);
-            frame.slots.iter_mut().for_each(|slot| slot.resize(sizes));
+        if frame.resize(sizes) || !self.is_sized {
             self.is_sized = false;
             self.device.resize(frame).map_err(failed)?;
             self.is_sized = true;
@@ -175,7 +207,16 @@ impl Rank {
     }
 
     pub(crate) fn run(&mut self) -> Result<(), Halt> {
-        self.device.run(&self.frame).map(|received| self.received = received)
+        self.received = match &mut self.itinerary {
+            Some(itinerary) => itinerary.run(&mut *self.device, &mut self.frame, &self.inputs)?,
+            None => self.device.run(&self.frame)?,
+        };
+        Ok(())
+    }
+
+    /// On a pipeline's last stage, the sum of the last run's losses.
+    pub(crate) fn summed_loss(&self) -> f64 {
+        self.itinerary.as_ref().map_or(0.0, |itinerary| itinerary.summed_loss)
     }
 
     /// Writes this rank's parts of the last run's outputs.

@@ -20,6 +20,7 @@ use crate::{Error, load};
 /// A buffer that holds something of a weight between steps.
 struct Persistent {
     held: Held,
+    stage: usize,
     buffer: usize,
     ty: TensorType,
     layout: Layout,
@@ -33,8 +34,11 @@ pub struct Trainer {
     team: Team,
     mesh: Mesh,
     step: TrainingStep,
+    /// For each pipeline stage, the buffer of the sum of the gradients' squares.
+    squares: Vec<usize>,
     /// The buffer of a micro-batch's loss.
     loss: usize,
+    /// What the stages hold of each weight, from the first stage on.
     persistent: BTreeMap<String, Vec<Persistent>>,
     counters: Counters,
     /// The loss scale that the gradients carry.
@@ -82,28 +86,43 @@ impl Trainer {
         let (step, buffers) = (step_of(program)?.clone(), program.buffers());
         let keep = |(held, buffer): (Held, usize)| Persistent {
             held,
+            stage: program.stage_of_buffer(buffer),
             buffer,
             ty: buffers[buffer].ty.clone(),
             layout: buffers[buffer].layout.clone(),
         };
-        let mut persistent = BTreeMap::new();
-        for (index, buffer) in buffers.iter().enumerate() {
-            if let Some(Source::Parameter(name)) = &buffer.source {
-                persistent.insert(name.clone(), vec![keep((Held::Weight, index))]);
-            }
-        }
-        for trained in &step.weights {
+        let mut persistent: BTreeMap<String, Vec<Persistent>> = BTreeMap::new();
+        for trained in (0..program.stage_count()).flat_map(|stage| program.trained_on(stage)) {
             if buffers[trained.weight].ty.dtype() != DType::F32 {
                 let error = ir::Error::new(format!("`{}` has 16 bits, and no f32 master to update", trained.name));
                 return Err(error.with_help("run the amp pass").into());
             }
             let moments = trained.moments.iter().enumerate().map(|(index, &buffer)| (Held::Moment(index), buffer));
             let all = [(Held::Weight, trained.weight), (Held::Gradient, trained.gradient)].into_iter().chain(moments);
-            persistent.insert(trained.name.clone(), all.map(keep).collect());
+            persistent.entry(trained.name.clone()).or_default().extend(all.map(keep));
         }
-        let (team, mesh, loss) =
-            (Team::new(program, weights, moments)?, program.mesh().clone(), program.outputs()[0].1);
-        Ok(Self { team, mesh, step, loss, persistent, counters, last_scale: 1.0 })
+        for (index, buffer) in buffers.iter().enumerate() {
+            if let Some(Source::Parameter(name)) = &buffer.source {
+                let known = persistent.entry(name.clone()).or_default();
+                if known.iter().all(|known| known.held == Held::Weight) {
+                    known.push(keep((Held::Weight, index)));
+                }
+            }
+        }
+        let squares = match program.stages() {
+            Some(stages) => stages.stages.iter().filter_map(|stage| stage.squares).collect(),
+            None => vec![step.squares],
+        };
+        Ok(Self {
+            team: Team::new(program, weights, moments)?,
+            mesh: program.mesh().clone(),
+            step,
+            squares,
+            loss: program.outputs()[0].1,
+            persistent,
+            counters,
+            last_scale: 1.0,
+        })
     }
 
     /// Runs forward and backward on each micro-batch, and updates the weights.
@@ -133,13 +152,32 @@ impl Trainer {
         for (index, inputs) in micro_batches.iter().enumerate() {
             self.team.bind(inputs).map_err(|error| error.within(format!("micro-batch {index}")))?;
             self.last_scale = scale;
-            self.team.run(inputs, Some(MicroBatch { index, is_last: index + 1 == given, seed, key, rule }))?;
-            sum += f64::from(self.scalar(self.loss)?);
+            self.team.feed(inputs, Some(MicroBatch { index, is_last: index + 1 == given, seed, key, rule }))?;
+            if self.stages() == 1 {
+                self.team.run()?;
+                sum += f64::from(self.scalar(self.loss)?);
+            }
         }
-        let grad_norm = rule.norm(self.scalar(self.step.squares)?);
+        if self.stages() > 1 {
+            sum = self.run_the_pipeline()?;
+        }
+        let own_stage = self.team.held().start / self.mesh.ranks();
+        let grad_norm = rule.norm(self.scalar(self.squares[own_stage])?);
         let skipped = !grad_norm.is_finite();
         self.counters.count(skipped, self.step.scales_loss);
         Ok(StepOutcome { loss: if count > 0.0 { (sum * share) as f32 } else { 0.0 }, grad_norm, skipped })
+    }
+
+    fn stages(&self) -> usize {
+        self.squares.len()
+    }
+
+    /// Runs all the micro-batches that were fed, and returns the sum of their losses, which only the last stage has.
+    fn run_the_pipeline(&self) -> Result<f64, Error> {
+        self.team.run()?;
+        let sum = self.team.ranks().last().map_or(0.0, |rank| rank.summed_loss());
+        let Some(job) = self.team.job else { return Ok(sum) };
+        Ok(bytemuck::pod_read_unaligned(&job.all_gather("loss", &sum.to_ne_bytes())?[job.ranks() - 1]))
     }
 
     /// What has been counted so far.
@@ -150,6 +188,7 @@ impl Trainer {
     /// Lends one rank's shard, row-major as [`Shard`](ir::Shard) describes, with the whole tensor's type and layout.
     ///
     /// A weight that the loss does not depend on has only [`Held::Weight`]. A gradient still carries the loss scale.
+    /// In a pipeline, ranks count on from stage to stage, and only those that [hold](Self::holds) a weight have a shard.
     /// The rank is locked meanwhile, so `read` must not ask this trainer for a tensor.
     pub fn with_shard<R>(
         &self,
@@ -158,15 +197,24 @@ impl Trainer {
         held: Held,
         read: impl FnOnce(&TensorType, &Layout, &[u8]) -> R,
     ) -> Result<R, Error> {
-        if rank >= self.mesh.ranks() {
+        if rank >= self.stages() * self.mesh.ranks() {
             return Err(ir::Error::new(format!("the mesh {} has no rank {rank}", self.mesh)).into());
         }
         if !self.team.held().contains(&rank) {
             let error = ir::Error::new(format!("rank {rank} is another process"));
             return Err(error.with_help("ask for this process's own rank, or gather the tensor").into());
         }
-        let Persistent { buffer, ty, layout, .. } = self.find(name, held)?;
+        self.find(name, held)?;
+        let stage = rank / self.mesh.ranks();
+        let own = self.persistent[name].iter().find(|one| (one.held, one.stage) == (held, stage));
+        let elsewhere = || ir::Error::new(format!("rank {rank} is on stage {stage}, which does not hold `{name}`"));
+        let Persistent { buffer, ty, layout, .. } = own.ok_or_else(elsewhere)?;
         self.team.with_shard(rank, *buffer, |shard| read(ty, layout, shard))
+    }
+
+    /// Whether a rank has a shard of a weight. Without pipeline stages, every rank has one of each.
+    pub fn holds(&self, rank: usize, name: &str) -> bool {
+        self.persistent.get(name).into_iter().flatten().any(|one| one.stage == rank / self.mesh.ranks())
     }
 
     /// The type of a whole tensor, and its layout. Unlike its bytes, they need not be fetched from a GPU.
@@ -187,17 +235,19 @@ impl Trainer {
 
     fn gather_for(&self, name: &str, held: Held, only_first: bool) -> Result<Tensor, Error> {
         self.team.agree("tensor to gather", |tensor| tensor.shown((name, held, only_first)))?;
-        let (Persistent { buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
+        let (Persistent { stage, buffer, ty, layout, .. }, mesh) = (self.find(name, held)?, &self.mesh);
         let shape = if only_first && self.team.held().start > 0 { [0].into_iter().collect() } else { ty.shape(&[]) };
         let (mut whole, all) = (Tensor::zeros(ty.dtype(), &shape)?, Layout::replicated().shard(ty, mesh, 0));
         if let Some(job) = self.team.job {
-            let assembly = Assembly::new(job, ty, layout, mesh);
+            let assembly = Assembly::new(job, ty, layout, mesh, *stage);
             let mut assembly = if only_first { assembly.for_first() } else { assembly };
-            self.team.with_shard(job.rank(), *buffer, |shard| assembly.run(&[], shard, whole.bytes_mut()))?;
+            self.team.assemble(&mut assembly, *buffer, &[], whole.bytes_mut())?;
         } else {
             for rank in (0..mesh.ranks()).filter(|&rank| is_first_holder(layout, mesh, rank)) {
                 let transfer = Transfer::new(ty, &layout.shard(ty, mesh, rank), &all);
-                self.team.with_shard(rank, *buffer, |shard| transfer.copy(&[], shard, whole.bytes_mut()))?;
+                self.team.with_shard(stage * mesh.ranks() + rank, *buffer, |shard| {
+                    transfer.copy(&[], shard, whole.bytes_mut())
+                })?;
             }
         }
         if ty.dtype() != DType::F32 {
@@ -215,7 +265,9 @@ impl Trainer {
         all.iter().find(|persistent| persistent.held == held).ok_or_else(|| {
             let optimizer = self.step.training.optimizer;
             ir::Error::new(match held {
-                Held::Moment(index) if all.len() > 1 => format!("{optimizer} has no moment {index}"),
+                Held::Moment(index) if all.iter().any(|one| one.held == Held::Gradient) => {
+                    format!("{optimizer} has no moment {index}")
+                }
                 _ => format!("the loss does not depend on `{name}`, so it has no gradient and no moments"),
             })
         })

@@ -14,7 +14,7 @@ mod wire;
 
 pub use fingerprint::Fingerprint;
 pub use launcher::Launcher;
-pub use wire::{Part, Wait, Wire};
+pub use wire::{LANES, Parcels, Part, Wait, Wire};
 
 /// The variable that limits how long ranks wait for each other.
 pub const TIMEOUT: &str = "SHARDWRIGHT_TIMEOUT";

@@ -6,8 +6,9 @@
 #![expect(unsafe_code, reason = "the crate's safe requests allocate, and panic on errors that must name a rank")]
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
@@ -17,11 +18,12 @@ use mpi::ffi::{self, MPI_Request, MPI_Status};
 use mpi::traits::Communicator;
 use shardwright_ir::Error;
 
-use crate::wire::{Part, Wait, Wire};
+use crate::wire::{LANES, Parcels, Part, Wait, Wire};
 use shardwright_base::parallel::lock;
 
 const DATA: c_int = 0;
 const NOTE: c_int = 1;
+const FIRST_LANE: c_int = 2;
 /// A longer note is cut short. One this small is sent at once, so receiving it never waits for its sender.
 const NOTE_BYTES: usize = 3000;
 
@@ -44,6 +46,15 @@ pub(crate) struct Mpi {
     library: Mutex<Library>,
     /// Those of the current transfer, with the peer, and the bytes expected if it receives.
     requests: Mutex<Vec<(Request, usize, Option<usize>)>>,
+    /// For each lane, the parcels on their way, the oldest first.
+    parcels: Mutex<[VecDeque<Parcel>; LANES]>,
+}
+
+/// Bytes that MPI may still read.
+struct Parcel {
+    request: Request,
+    peer: usize,
+    bytes: Vec<u8>,
 }
 
 /// Whether the library is Open MPI. This may be asked before it is started.
@@ -72,7 +83,42 @@ impl Mpi {
             host: mpi::environment::processor_name().unwrap_or_default(),
             library: Mutex::new(Library { is_open: true, notes: Vec::new() }),
             requests: Mutex::new(Vec::with_capacity(2 * ranks)),
+            parcels: Mutex::default(),
         })
+    }
+
+    /// Waits for a request. One that receives must get the bytes that it expects.
+    fn complete(
+        &self,
+        request: Request,
+        peer: usize,
+        expected: Option<usize>,
+        wait: Wait<'_>,
+    ) -> Result<(), (usize, String)> {
+        let state = RefCell::new((request, Ok(None)));
+        wait(peer, &|| {
+            let (request, outcome) = &mut *state.borrow_mut();
+            if matches!(outcome, Ok(None)) {
+                let mut library = lock(&self.library);
+                *outcome =
+                    library.test(request).map(|status| status.map(|status| expected.map(|_| library.length(&status))));
+            }
+            !matches!(outcome, Ok(None))
+        });
+        if state.into_inner().1.map_err(|cause| (peer, cause))? != Some(expected) {
+            return Err((peer, format!("it did not send the {} bytes expected", expected.unwrap_or(0))));
+        }
+        Ok(())
+    }
+
+    /// The lock, if MPI is open and can count so many bytes.
+    fn library_for(&self, bytes: usize) -> Result<MutexGuard<'_, Library>, (usize, String)> {
+        if c_int::try_from(bytes).is_err() {
+            return Err((self.rank, format!("{bytes} bytes between two stages are over MPI's limit of 2 GiB")));
+        }
+        Some(lock(&self.library))
+            .filter(|library| library.is_open)
+            .ok_or_else(|| (self.rank, "it has left the job".to_owned()))
     }
 
     /// The lock, for the watchdog, which must go on even if the thread that holds it is stuck inside MPI.
@@ -97,12 +143,12 @@ impl Library {
 
     /// # Safety
     /// MPI is open, and nothing else touches `count` bytes at `to` until the request is complete or the process ends.
-    unsafe fn receive(&mut self, to: *mut u8, count: usize, peer: usize) -> Result<Request, String> {
+    unsafe fn receive(&mut self, to: *mut u8, count: usize, peer: usize, tag: c_int) -> Result<Request, String> {
         let (to, count, peer) = (to.cast(), count as c_int, peer as c_int);
         // SAFETY: the caller's promise.
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
-            let code = ffi::MPI_Irecv(to, count, ffi::RSMPI_UINT8_T, peer, DATA, ffi::RSMPI_COMM_WORLD, &mut request);
+            let code = ffi::MPI_Irecv(to, count, ffi::RSMPI_UINT8_T, peer, tag, ffi::RSMPI_COMM_WORLD, &mut request);
             self.check(code).map(|()| Request(request))
         }
     }
@@ -138,6 +184,30 @@ impl Library {
     }
 }
 
+impl Parcels for Mpi {
+    fn dispatch(&self, peer: usize, lane: usize, bytes: Vec<u8>) -> Result<(), (usize, String)> {
+        let mut parcels = lock(&self.parcels);
+        // SAFETY: the bytes are kept, where they are, until `reclaim` has seen the request complete.
+        let request = unsafe { self.library_for(bytes.len())?.send(&bytes, peer, FIRST_LANE + lane as c_int) };
+        parcels[lane].push_back(Parcel { request: request.map_err(|cause| (peer, cause))?, peer, bytes });
+        Ok(())
+    }
+
+    fn reclaim(&self, lane: usize, wait: Wait<'_>) -> Result<Option<Vec<u8>>, (usize, String)> {
+        let Some(Parcel { request, peer, bytes }) = lock(&self.parcels)[lane].pop_front() else { return Ok(None) };
+        // After an error MPI may still read them, so they are then never freed.
+        let bytes = ManuallyDrop::new(bytes);
+        self.complete(request, peer, None, wait).map(|()| Some(ManuallyDrop::into_inner(bytes)))
+    }
+
+    fn collect(&self, peer: usize, lane: usize, bytes: &mut [u8], wait: Wait<'_>) -> Result<(), (usize, String)> {
+        let tag = FIRST_LANE + lane as c_int;
+        // SAFETY: as in `transfer`, an early return ends the process while the caller still holds the buffer.
+        let request = unsafe { self.library_for(bytes.len())?.receive(bytes.as_mut_ptr(), bytes.len(), peer, tag) };
+        self.complete(request.map_err(|cause| (peer, cause))?, peer, Some(bytes.len()), wait)
+    }
+}
+
 impl Wire for Mpi {
     fn rank(&self) -> usize {
         self.rank
@@ -151,8 +221,8 @@ impl Wire for Mpi {
         &self.host
     }
 
-    fn carries_tensors(&self) -> bool {
-        true
+    fn parcels(&self) -> Option<&dyn Parcels> {
+        Some(self)
     }
 
     fn transfer(
@@ -161,16 +231,14 @@ impl Wire for Mpi {
         (receive, receives): (&mut [u8], &mut dyn Iterator<Item = Part>),
         wait: Wait<'_>,
     ) -> Result<(), (usize, String)> {
-        let (mut requests, mut library) = (lock(&self.requests), lock(&self.library));
-        if !library.is_open {
-            return Err((self.rank, "it has left the job".to_owned()));
-        }
+        let mut requests = lock(&self.requests);
+        let mut library = self.library_for(0)?;
         let (target, room) = (receive.as_mut_ptr(), receive.len());
         for (peer, part) in receives {
             assert!(part.start < part.end && part.end <= room);
             // SAFETY: the part lies within `receive`. This function returns before all requests are complete only
             // with an error or a panic, and either ends the process while the caller still holds the buffers.
-            let request = unsafe { library.receive(target.add(part.start), part.len(), peer) };
+            let request = unsafe { library.receive(target.add(part.start), part.len(), peer, DATA) };
             requests.push((request.map_err(|cause| (peer, cause))?, peer, Some(part.len())));
         }
         for (peer, part) in sends {
@@ -180,20 +248,7 @@ impl Wire for Mpi {
         }
         drop(library);
         for (request, peer, expected) in requests.drain(..) {
-            let state = RefCell::new((request, Ok(None)));
-            wait(peer, &|| {
-                let (request, outcome) = &mut *state.borrow_mut();
-                if matches!(outcome, Ok(None)) {
-                    let mut library = lock(&self.library);
-                    *outcome = library
-                        .test(request)
-                        .map(|status| status.map(|status| expected.map(|_| library.length(&status))));
-                }
-                !matches!(outcome, Ok(None))
-            });
-            if state.into_inner().1.map_err(|cause| (peer, cause))? != Some(expected) {
-                return Err((peer, format!("it did not send the {} bytes expected", expected.unwrap_or(0))));
-            }
+            self.complete(request, peer, expected, wait)?;
         }
         Ok(())
     }

@@ -22,8 +22,8 @@ pub trait Wire: Send + Sync {
     /// A name that ranks share only if they share a host.
     fn host(&self) -> &str;
 
-    /// Whether it is made for the collectives of CPU ranks.
-    fn carries_tensors(&self) -> bool;
+    /// It has these only if it is made for the tensors of CPU ranks.
+    fn parcels(&self) -> Option<&dyn Parcels>;
 
     /// Returns once all parts have been sent and received; or with the peer at fault and the cause.
     ///
@@ -54,3 +54,20 @@ pub trait Wire: Send + Sync {
     /// Leaves the job in good order. Every rank does so.
     fn close(&self);
 }
+
+/// Sends that return before their peer has received, as the stages of a pipeline need.
+///
+/// A rank has [`LANES`] of them. In each, parcels keep their order, apart from transfers and from the other lanes.
+pub trait Parcels {
+    /// Starts to send some bytes.
+    fn dispatch(&self, peer: usize, lane: usize, bytes: Vec<u8>) -> Result<(), (usize, String)>;
+
+    /// Waits until a lane's oldest parcel has gone, and gives its bytes back. There are none if all have been given back.
+    fn reclaim(&self, lane: usize, wait: Wait<'_>) -> Result<Option<Vec<u8>>, (usize, String)>;
+
+    /// Waits for a peer's next parcel, which must be as long as `bytes`.
+    fn collect(&self, peer: usize, lane: usize, bytes: &mut [u8], wait: Wait<'_>) -> Result<(), (usize, String)>;
+}
+
+/// The number of lanes for [`Parcels`].
+pub const LANES: usize = 2;

@@ -6,13 +6,15 @@
 //! Invariant: two buffers that are alive at once share no byte.
 
 mod pack;
+mod stages;
 
 use std::cmp::Reverse;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use shardwright_ir::Error;
 
 use self::pack::{Room, pack};
+pub(crate) use self::stages::place_stages;
 use crate::{Program, Source};
 
 /// A cache line, and the widest SIMD load.
@@ -46,15 +48,22 @@ pub struct Memory {
     pub peak: u64,
 }
 
-pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
-    let too_large = || Error::new("a rank would need more than 2^63 bytes");
+fn too_large() -> Error {
+    Error::new("a rank would need more than 2^63 bytes")
+}
+
+/// The bytes of each buffer on the fullest rank. No sum of them overflows.
+fn bytes_of_buffers(program: &Program) -> Result<Vec<u64>, Error> {
     let bytes: Vec<u64> = program.buffers.iter().map(|buffer| buffer.layout.local_bytes(&buffer.ty, &[])).collect();
     bytes.iter().try_fold(0i64, |sum, &bytes| sum.checked_add_unsigned(padded(bytes))).ok_or_else(too_large)?;
+    Ok(bytes)
+}
 
+/// Lays those of some buffers that last end to end, and returns a memory with no arena yet.
+fn place_persistent(program: &Program, buffers: Range<usize>, bytes: &[u64], offsets: &mut [u64]) -> Memory {
     let mut memory = Memory::default();
-    let mut offsets = vec![0; bytes.len()];
-    for (index, buffer) in program.buffers.iter().enumerate() {
-        match buffer.source {
+    for index in buffers {
+        match program.buffers[index].source {
             Some(Source::Parameter(_)) => memory.parameters += bytes[index],
             Some(Source::State) => memory.cache += bytes[index],
             Some(Source::Gradient) => memory.gradients += bytes[index],
@@ -64,6 +73,21 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
         offsets[index] = memory.peak;
         memory.peak += padded(bytes[index]);
     }
+    memory
+}
+
+/// Gives each buffer its offset, from that of its owner.
+fn set_offsets(program: &mut Program, offsets: &[u64]) -> Result<(), Error> {
+    for buffer in &mut program.buffers {
+        buffer.offset = usize::try_from(offsets[buffer.owner]).map_err(|_| too_large())? + buffer.within;
+    }
+    Ok(())
+}
+
+pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
+    let bytes = bytes_of_buffers(program)?;
+    let mut offsets = vec![0; bytes.len()];
+    let mut memory = place_persistent(program, 0..bytes.len(), &bytes, &mut offsets);
 
     let size = |life: &Life| padded(bytes[life.buffer]);
     let (lives, backward_start) = (lives(program), program.step.as_ref().map_or(0, |step| step.backward_start));
@@ -94,9 +118,7 @@ pub(crate) fn place(program: &mut Program) -> Result<Memory, Error> {
         memory.arena = memory.arena.max(offset + size(life));
     }
     memory.peak += memory.arena;
-    for buffer in &mut program.buffers {
-        buffer.offset = usize::try_from(offsets[buffer.owner]).map_err(|_| too_large())? + buffer.within;
-    }
+    set_offsets(program, &offsets)?;
     Ok(memory)
 }
 
@@ -141,17 +163,27 @@ fn lives(program: &Program) -> Vec<Life> {
         let (first, last) = spans[program.buffers[buffer].owner].get_or_insert((time, time));
         (*first, *last) = (time.min(*first), time.max(*last));
     };
-    for (index, buffer) in program.buffers.iter().enumerate() {
-        if matches!(buffer.source, Some(Source::Input(_))) {
-            touch(index, 0);
-        }
-    }
     for (time, instruction) in program.instructions.iter().enumerate() {
         instruction.touches().for_each(|buffer| touch(buffer, time));
     }
-    program.outputs.iter().for_each(|&(_, buffer)| touch(buffer, program.instructions.len()));
-    // The gradients' norm is read after the step, like an output.
-    program.step.iter().for_each(|step| touch(step.squares, program.instructions.len()));
+    let inputs = |buffers: Range<usize>| {
+        buffers.filter(|&buffer| matches!(program.buffers[buffer].source, Some(Source::Input(_))))
+    };
+    let outputs = program.outputs.iter().map(|&(_, buffer)| buffer);
+    // The gradients' norm is read after the step, like an output. In a pipeline, both are read as their section ends.
+    if let Some(stages) = &program.stages {
+        for chunk in &stages.chunks {
+            inputs(chunk.buffers.clone()).for_each(|input| touch(input, chunk.forward.start));
+        }
+        outputs.for_each(|output| touch(output, stages.chunks[stages.chunks.len() - 1].forward.end - 1));
+        for stage in &stages.stages {
+            stage.squares.into_iter().for_each(|squares| touch(squares, stage.update.end - 1));
+        }
+    } else {
+        inputs(0..program.buffers.len()).for_each(|input| touch(input, 0));
+        let squares = program.step.as_ref().map(|step| step.squares);
+        outputs.chain(squares).for_each(|buffer| touch(buffer, program.instructions.len()));
+    }
     let persistent = |buffer: usize| program.buffers[buffer].source.as_ref().is_some_and(Source::lasts);
     let life = |(buffer, span): (usize, Option<(usize, usize)>)| span.map(|(first, last)| Life { buffer, first, last });
     let mut lives: Vec<Life> =

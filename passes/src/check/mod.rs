@@ -3,13 +3,17 @@
 //! It asks which elements each rank holds, and from that alone whether each op and each step yields what the plan
 //! says. Nodes and steps that repeat are checked once.
 
+mod cuts;
 mod gradient;
 mod op;
 mod ring;
 mod step;
+mod timetable;
 
 use hashbrown::HashSet;
 use shardwright_ir::{Error, Graph, Layout, Mesh, NodePlan, Op, Plan, Route, Step, TensorType, ValueId};
+
+pub use self::timetable::check_timetable;
 
 /// A mesh of more ranks than this is checked on a sample of them, since the work grows with ranks times peers.
 const EXHAUSTIVE_RANKS: usize = 32;
@@ -17,7 +21,10 @@ const EXHAUSTIVE_RANKS: usize = 32;
 /// Fails, naming the node and the fault, unless running the plan gives what one device would.
 pub fn check(graph: &Graph, plan: &Plan) -> Result<(), Error> {
     let [stage] = &plan.stages[..] else {
-        return Err(Error::new(format!("the plan has {} stages, and only plans with one can run", plan.stages.len())));
+        return Err(Error::new(format!(
+            "the plan has {} entries in `stages`, and its pipeline stages must share one",
+            plan.stages.len()
+        )));
     };
     let (planned, real) = ((stage.nodes.len(), stage.outputs.len()), (graph.values().len(), graph.outputs().len()));
     require(planned == real, || {
@@ -46,7 +53,9 @@ pub fn check(graph: &Graph, plan: &Plan) -> Result<(), Error> {
             .and_then(|()| require(whole, || "it does not end up whole".to_owned()))
             .map_err(|error| error.within(format!("the plan is wrong at output `{}`", output.name)))?;
     }
-    checker.gradients(plan)
+    checker.gradients(plan)?;
+    let Some(pipelining) = &plan.pipelining else { return Ok(()) };
+    cuts::check(graph, plan, pipelining).map_err(|error| error.within("the plan's pipeline is wrong"))
 }
 
 fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<(), Error> {

@@ -1,6 +1,8 @@
 //! What a graph's backward pass needs, whatever the plan: which values have gradients, which tensors are saved, and what
 //! each layer would compute again. The search prices from these answers, and the passes emit from them.
 
+use std::ops::Range;
+
 use shardwright_ir::{DType, Error, Graph, Op, Recompute, TensorType, ValueId};
 use smallvec::SmallVec;
 
@@ -70,10 +72,15 @@ pub struct Flow<'a> {
 impl<'a> Flow<'a> {
     /// Fails if the graph cannot be trained.
     pub fn new(graph: &'a Graph) -> Result<Self, Error> {
+        Self::cut_at(graph, &[])
+    }
+
+    /// The same, with a block beginning at each of these nodes too.
+    pub(crate) fn cut_at(graph: &'a Graph, cuts: &[usize]) -> Result<Self, Error> {
         let (values, flows) = (graph.values().collect(), trained_values(graph)?);
         let (blocks, block_of, block_weights, saved, shared, rerun) = Default::default();
         let mut flow = Self { graph, values, flows, blocks, block_of, block_weights, saved, shared, rerun };
-        flow.find_blocks();
+        flow.find_blocks(cuts);
         for value in graph.values() {
             let (op, count) = (graph.node(value).op(), graph.node(value).operands().len());
             let mut saved: SmallVec<[usize; 5]> =
@@ -87,8 +94,16 @@ impl<'a> Flow<'a> {
         Ok(flow)
     }
 
-    fn find_blocks(&mut self) {
-        self.blocks = blocks(self.graph);
+    fn find_blocks(&mut self, cuts: &[usize]) {
+        for mut block in blocks(self.graph) {
+            for &cut in cuts {
+                if block.values.start < cut && cut < block.values.end {
+                    self.blocks.push(Block { values: block.values.start..cut, is_layer: block.is_layer });
+                    block.values.start = cut;
+                }
+            }
+            self.blocks.push(block);
+        }
         for (index, block) in self.blocks.iter().enumerate() {
             self.block_of.extend(block.values.clone().map(|_| index));
         }
@@ -230,6 +245,17 @@ impl<'a> Flow<'a> {
     /// The first block that reads a weight. Its gradient is complete after that block's backward.
     pub fn first_block(&self, weight: ValueId) -> usize {
         self.graph.users(weight).map(|(user, _)| self.block_of(user)).min().unwrap_or(0)
+    }
+
+    /// The same among some of the blocks.
+    pub(crate) fn first_block_among(&self, weight: ValueId, blocks: &Range<usize>) -> usize {
+        let readers = self.graph.users(weight).map(|(user, _)| self.block_of(user));
+        readers.filter(|block| blocks.contains(block)).min().unwrap_or(blocks.start)
+    }
+
+    /// The blocks of some nodes, which begin and end with one.
+    pub(crate) fn blocks_of(&self, nodes: &Range<usize>) -> Range<usize> {
+        self.block_of[nodes.start]..self.block_of[nodes.end - 1] + 1
     }
 
     /// How many times larger than a weight are all those that travel with it.

@@ -144,7 +144,7 @@ impl Program {
         self.emit(value, Action::Sum, &[sum, term], output)
     }
 
-    pub(super) fn seed(&mut self, flow: &Flow<'_>) -> usize {
+    pub(crate) fn seed(&mut self, flow: &Flow<'_>) -> usize {
         let seed = self.buffer(flow.graph().ty(flow.loss()), &Layout::replicated(), None);
         self.emit(flow.loss(), Action::Seed, &[], seed)
     }

@@ -5,9 +5,13 @@ mod gradients;
 mod passes;
 mod price;
 mod schedule;
+mod update;
 mod weight;
+mod weight_gradients;
 
+use std::ops::Range;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{Error, Graph, Plan, Route, Training};
@@ -16,8 +20,10 @@ pub use self::flow::Flow;
 pub(crate) use self::flow::trained_values;
 pub use self::gradients::gradient_layout;
 pub use self::price::{StepPricer, WeightCost};
+pub(crate) use self::update::Sharing;
 pub use self::weight::{BUCKET_BYTES, is_bucketed};
 use self::weight::{Weight, finish};
+pub(crate) use self::weight_gradients::gives_only_weight_gradients;
 use crate::lower::Lowering;
 use crate::{Instruction, Part};
 
@@ -62,6 +68,12 @@ struct Slot {
     work: Vec<Instruction>,
 }
 
+/// The positions of a block's forward and of its backward among the slots of some blocks.
+fn slots_of(block: usize, blocks: &Range<usize>) -> [usize; 2] {
+    let forward = block - blocks.start;
+    [forward, 2 * blocks.len() - 1 - forward]
+}
+
 /// A training step on its way through the passes. [`Program::new`](crate::Program::new) runs them all.
 ///
 /// Each pass carries out its own part of the plan. To see the program in between, print a clone's
@@ -69,7 +81,9 @@ struct Slot {
 #[derive(Clone, Debug)]
 pub struct Pipeline<'a> {
     lowering: Lowering<'a>,
-    flow: Flow<'a>,
+    flow: Arc<Flow<'a>>,
+    /// All the blocks, or those of one chunk of a pipeline.
+    blocks: Range<usize>,
     /// Each block's forward in order, and then their backwards in reverse.
     slots: Vec<Slot>,
     weights: Vec<Weight>,
@@ -81,27 +95,42 @@ pub struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    /// Checks a plan that trains, and partitions it.
+    /// Checks a plan that trains, and partitions it. It must have no pipeline stages.
     pub fn new(graph: &'a Graph, plan: &'a Plan, cluster: &Cluster) -> Result<Self, Error> {
-        let Some(Training { optimizer, accumulation, .. }) = plan.training else {
+        let Some(training) = plan.training else {
             return Err(Error::new("the plan does not train, so it has no passes after partition"));
         };
-        let (mut lowering, flow) = (Lowering::new(graph, plan, cluster)?, Flow::new(graph)?);
+        if plan.pipelining.is_some() {
+            let error = Error::new("the plan has pipeline stages, each of which goes through the passes apart");
+            return Err(error.with_help("use `Program::new`, or `Planned::program_after`"));
+        }
+        let lowering = Lowering::new(graph, plan, cluster)?;
+        Ok(Self::partition(lowering, Arc::new(Flow::new(graph)?), training))
+    }
+
+    /// Emits each block's forward and backward pass, of the whole graph or of the lowering's chunk.
+    pub(crate) fn partition(mut lowering: Lowering<'a>, flow: Arc<Flow<'a>>, asked: Training) -> Self {
+        let graph = lowering.graph;
+        let Training { optimizer, accumulation, .. } = asked;
+        let blocks = lowering.chunk.as_ref().map_or(0..flow.blocks(), |chunk| flow.blocks_of(&chunk.nodes));
         let mut slots = Vec::new();
-        for block in 0..flow.blocks() {
+        lowering.begin_forward();
+        for block in blocks.clone() {
             flow.block(block).iter().for_each(|&value| lowering.node(value));
-            if block + 1 == flow.blocks() {
-                lowering.outputs();
+            if block + 1 == blocks.end {
+                lowering.end_forward();
             }
             slots.push(Slot { gathers: Vec::new(), work: lowering.program.take(Part::Forward) });
         }
         let [mut sums, mut copies] = [(); 2].map(|()| vec![None; graph.values().len()]);
-        sums[flow.loss().index()] = Some(lowering.program.seed(&flow));
-        for block in (0..flow.blocks()).rev() {
-            flow.block(block)
-                .iter()
-                .rev()
-                .for_each(|&value| lowering.differentiate(&flow, value, &mut sums, &mut copies));
+        lowering.begin_backward(&flow, &mut sums);
+        for block in blocks.clone().rev() {
+            for &value in flow.block(block).iter().rev() {
+                lowering.differentiate(&flow, value, &mut sums, &mut copies);
+            }
+            if block == blocks.start {
+                lowering.end_backward(&flow, &sums);
+            }
             slots.push(Slot { gathers: Vec::new(), work: lowering.program.take(Part::Backward) });
         }
         let weight = |value: shardwright_ir::ValueId| {
@@ -122,7 +151,7 @@ impl<'a> Pipeline<'a> {
                 gather: Vec::new(),
             })
         };
-        Ok(Self {
+        Self {
             weights: graph.parameters().filter_map(weight).collect(),
             training: Training::new(optimizer, 1),
             scales_loss: false,
@@ -130,14 +159,18 @@ impl<'a> Pipeline<'a> {
             accumulation,
             lowering,
             flow,
+            blocks,
             slots,
-        })
+        }
     }
 
     /// Runs every pass up to and including `last`.
     pub fn through(last: Pass, graph: &'a Graph, plan: &'a Plan, cluster: &Cluster) -> Result<Self, Error> {
-        let mut passes = Pass::ALL[1..].iter().take_while(|&&pass| pass <= last);
-        passes.try_fold(Self::new(graph, plan, cluster)?, |pipeline, &pass| pipeline.apply(pass))
+        Self::new(graph, plan, cluster)?.up_to(last)
+    }
+
+    pub(crate) fn up_to(self, last: Pass) -> Result<Self, Error> {
+        Pass::ALL[1..].iter().take_while(|&&pass| pass <= last).try_fold(self, |pipeline, &pass| pipeline.apply(pass))
     }
 
     /// Runs one pass. It fails if that or a later one has run, or if the plan conflicts with it.

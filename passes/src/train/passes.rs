@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 use shardwright_ir::{DType, Error, Recompute, ValueId};
 
-use super::Pipeline;
+use super::{Pipeline, slots_of};
 use crate::{Instruction, Part, Source};
 
 /// The most micro-batches in a step.
@@ -26,7 +26,7 @@ impl Pipeline<'_> {
     /// Emits a layer's ops again in front of its backward, which then reads the new buffers. The old ones die young.
     pub(super) fn recompute(&mut self) -> Result<(), Error> {
         let (flow, stage, graph) = (&self.flow, self.lowering.stage, self.flow.graph());
-        for block in 0..flow.blocks() {
+        for block in self.blocks.clone() {
             let mut ops = flow.block(block).iter().copied().filter(|&value| !graph.node(value).op().is_source());
             let mode_of = |value: ValueId| stage.nodes[value.index()].recompute;
             let Some(first) = ops.clone().next() else { continue };
@@ -58,7 +58,8 @@ impl Pipeline<'_> {
                     fresh.insert(old.tensors[index], self.lowering.read(operand, route));
                 }
             }
-            let backward = &mut self.slots[2 * flow.blocks() - 1 - block].work;
+            let [_, backward] = slots_of(block, &self.blocks);
+            let backward = &mut self.slots[backward].work;
             redirect(backward, &fresh);
             backward.splice(0..0, self.lowering.program.take(Part::Recompute));
         }
@@ -86,18 +87,20 @@ impl Pipeline<'_> {
                 (zero.stage, gradient.result.clone(), zero.gather.steps.clone());
             if zero.stage < 3 {
                 program.refresh(weight);
-                self.slots[flow.first_block(weight.value)].gathers.extend(program.take(Part::Forward));
+                let [first, _] = slots_of(flow.first_block_among(weight.value, &self.blocks), &self.blocks);
+                self.slots[first].gathers.extend(program.take(Part::Forward));
                 continue;
             }
             // The weight's own buffer moves into the arena as its first copy, so that views of it stay right.
             let read = weight.stored;
             program.buffers[read].source = None;
             weight.stored = program.buffer(ty, &zero.gather.from, Some(Source::Parameter(name.clone())));
-            for (visit, (block, again)) in flow.gathers(weight.value).into_iter().enumerate() {
-                let backward = 2 * flow.blocks() - 1 - block;
+            let visits = flow.gathers(weight.value).into_iter().filter(|(block, _)| self.blocks.contains(block));
+            for (visit, (block, again)) in visits.enumerate() {
+                let [forward, backward] = slots_of(block, &self.blocks);
                 let mut copy = program.gather(weight, weight.stored, (visit == 0).then_some(read));
-                self.slots[block].gathers.extend(program.take(Part::Forward));
-                copies[block].insert(read, copy);
+                self.slots[forward].gathers.extend(program.take(Part::Forward));
+                copies[forward].insert(read, copy);
                 if again {
                     copy = program.gather(weight, weight.stored, None);
                     self.slots[backward].gathers.extend(program.take(Part::Backward));

@@ -191,7 +191,7 @@ impl<'a> StepPricer<'a> {
     fn price_update(&mut self, weight: &Weight, gradient: usize, dilution: f64, cost: &mut WeightCost) {
         let program = &mut self.scratch;
         let squares = program.squares(self.flow.graph().ty(self.flow.loss()));
-        program.emit(weight.value, Action::Square { restart: false }, &[gradient], squares);
+        program.emit(weight.value, Action::Square { restart: false, is_counted: true }, &[gradient], squares);
         if let (_, Some(shard)) = program.update(weight, gradient, squares, self.training) {
             program.gather(weight, shard, Some(weight.stored));
         }

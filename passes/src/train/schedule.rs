@@ -3,11 +3,13 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{Axis, DType, Error};
+use shardwright_ir::{Axis, DType, Error, Training};
 
-use super::weight::{BUCKET_BYTES, Weight, finish};
-use super::{Pipeline, Slot};
-use crate::{Action, Instruction, Part, Program, TrainingStep, arena};
+use super::update::Reduced;
+use super::weight::{BUCKET_BYTES, Weight};
+use super::{Pipeline, Slot, slots_of, weight_gradients};
+use crate::stages::{ChunkCode, Work};
+use crate::{Instruction, Part, Program, TrainingStep, arena};
 
 /// Small gradients that wait for each other: what they agree in, their weights with their terms, and their bytes.
 struct Bucket {
@@ -16,76 +18,130 @@ struct Bucket {
     bytes: usize,
 }
 
+/// A chunk of a pipeline, added to a program.
+pub(crate) struct EmittedChunk {
+    pub(crate) program: Program,
+    pub(crate) code: ChunkCode,
+    pub(crate) gradients: Vec<Reduced>,
+    pub(crate) scales_loss: bool,
+}
+
+/// Adds slots to a program, with their gathers before them and their reductions behind.
+struct Emitter {
+    program: Program,
+    weights: Vec<Weight>,
+    training: Training,
+    /// For each weight, the block whose backward completes its gradient, and then the buffer of that once it is reduced.
+    blocks: Vec<usize>,
+    gradients: Vec<usize>,
+}
+
+/// A slot, with the weights whose gradients are complete after it.
+struct Turn {
+    slot: Slot,
+    completed: Vec<usize>,
+}
+
 impl Pipeline<'_> {
     /// The program that the passes so far have made.
     pub fn finish(self) -> Result<Program, Error> {
-        let Self { lowering, flow, mut slots, weights, training, scales_loss, .. } = self;
-        let (mut program, blocks) = (lowering.program, flow.blocks());
-        program.instructions.reserve(slots.iter().map(|slot| 2 * slot.work.len()).sum::<usize>() + 8 * weights.len());
-        let mut complete = vec![Vec::new(); slots.len()];
-        for (index, weight) in weights.iter().enumerate().rev() {
-            complete[2 * blocks - 1 - flow.first_block(weight.value)].push(index);
-        }
-
-        let mut gradients = vec![0; weights.len()];
-        let (mut buckets, mut reductions, mut backward_start) = (Vec::<Bucket>::new(), 0..0, 0);
-        let mut gathers = program.issue(std::mem::take(&mut slots[0].gathers));
-        for index in 0..slots.len() {
-            backward_start = if index == blocks { program.instructions.len() } else { backward_start };
-            program.wait(gathers);
-            gathers = program
-                .issue(slots.get_mut(index + 1).map(|next| std::mem::take(&mut next.gathers)).unwrap_or_default());
-            let Slot { work, .. } = std::mem::take(&mut slots[index]);
-            program.instructions.extend(work);
-
-            let backward = program.instructions.len();
-            program.wait(reductions);
-            let start = program.instructions.len();
-            let terms: Vec<usize> =
-                complete[index].iter().map(|&weight| program.terms(&weights[weight], training)).collect();
-            for (&weight, terms) in complete[index].iter().zip(terms) {
-                match weights[weight].bucket_step(&program) {
-                    Some(step) => program.add_to_bucket(&mut buckets, &step.axes, (weight, &weights[weight]), terms),
-                    None => gradients[weight] = program.reduce(&weights[weight], terms, None, training),
-                }
-            }
-            for bucket in buckets.extract_if(.., |bucket| bucket.bytes >= BUCKET_BYTES || index + 1 == slots.len()) {
-                let members: Vec<_> = bucket.members.iter().map(|&(weight, terms)| (&weights[weight], terms)).collect();
-                let reduced = program.reduce_bucket(&members, &bucket.key.0, training);
-                bucket.members.iter().zip(reduced).for_each(|(member, gradient)| gradients[member.0] = gradient);
-            }
-            reductions = start..program.instructions.len();
-            program.instructions[backward..].iter_mut().for_each(|one| one.part = Part::Backward);
-        }
-        program.wait(reductions);
-
-        let (update, terms) = (program.instructions.len(), program.squares(flow.graph().ty(flow.loss())));
-        for (index, (weight, &gradient)) in weights.iter().zip(&gradients).enumerate() {
-            program.emit(weight.value, Action::Square { restart: index == 0 }, &[gradient], terms);
-        }
-        let squares = program.convert(flow.loss(), terms, &finish(&program.buffers[terms].layout), None);
-        let (mut trained, mut gathers) = (vec![None; weights.len()], 0..0);
-        for block in complete.iter().rev().filter(|block| !block.is_empty()) {
-            let mut shards = Vec::new();
-            for &index in block.iter().rev() {
-                let (buffers, shard) = program.update(&weights[index], gradients[index], squares, training);
-                trained[index] = Some(buffers);
-                shards.extend(shard.map(|shard| (&weights[index], shard)));
-            }
-            program.wait(gathers);
-            let start = program.instructions.len();
-            for (weight, shard) in shards {
-                program.gather(weight, shard, Some(weight.stored));
-            }
-            gathers = start..program.instructions.len();
-        }
-        program.wait(gathers);
-        program.mark_update(update);
-
-        let weights = trained.into_iter().flatten().collect();
+        let (flow, scales_loss, training) = (self.flow.clone(), self.scales_loss, self.training);
+        let (mut emitter, turns) = self.into_turns();
+        let backward_start = emitter.emit(turns)[flow.blocks()];
+        let (mut program, reduced) = emitter.finish();
+        let update = program.emit_update(&flow, &reduced, training, None);
+        let weights = update.trained.into_values().collect();
+        let squares = update.squares;
         program.step = Some(TrainingStep { training, scales_loss, weights, squares, backward_start, exposure: 1.0 });
         program.memory = arena::place(&mut program)?;
         Ok(program)
+    }
+
+    /// Emits a chunk's sections up to `last`, behind some earlier instructions. No background work outlasts its section.
+    pub(crate) fn emit_chunk(mut self, earlier: Vec<Instruction>, last: Work) -> EmittedChunk {
+        let blocks = self.blocks.len();
+        let scales_loss = self.scales_loss;
+        if last == Work::WeightGradients {
+            let put_off =
+                weight_gradients::put_off(self.flow.graph(), &self.lowering.program, &mut self.slots[blocks..]);
+            self.slots.extend(put_off);
+        }
+        self.lowering.program.instructions = earlier;
+        let (mut emitter, turns) = self.into_turns();
+        let mut turns = turns.into_iter();
+        let [forward, backward, weight_gradients] = std::array::from_fn(|_| {
+            let start = emitter.program.instructions.len();
+            emitter.emit(turns.by_ref().take(blocks).collect());
+            start..emitter.program.instructions.len()
+        });
+        let (program, gradients) = emitter.finish();
+        let code = ChunkCode { forward, backward, weight_gradients, ..ChunkCode::default() };
+        EmittedChunk { program, code, gradients, scales_loss }
+    }
+
+    fn into_turns(self) -> (Emitter, Vec<Turn>) {
+        let Self { lowering, flow, blocks: all, slots, weights, training, .. } = self;
+        let mut program = lowering.program;
+        program.instructions.reserve(slots.iter().map(|slot| 2 * slot.work.len()).sum::<usize>() + 8 * weights.len());
+        // Where the weights' gradients were put off, their slots follow the backward's in the same order.
+        let put_off = slots.len() - 2 * all.len();
+        let mut turns: Vec<Turn> = slots.into_iter().map(|slot| Turn { slot, completed: Vec::new() }).collect();
+        let blocks: Vec<usize> = weights.iter().map(|weight| flow.first_block_among(weight.value, &all)).collect();
+        for (weight, &block) in blocks.iter().enumerate().rev() {
+            let [_, backward] = slots_of(block, &all);
+            turns[backward + put_off].completed.push(weight);
+        }
+        (Emitter { program, gradients: vec![0; weights.len()], weights, training, blocks }, turns)
+    }
+}
+
+impl Emitter {
+    /// Returns the instruction at which each turn starts.
+    fn emit(&mut self, mut turns: Vec<Turn>) -> Vec<usize> {
+        let gathers_of = |turns: &mut [Turn], index: usize| {
+            turns.get_mut(index).map(|turn| std::mem::take(&mut turn.slot.gathers)).unwrap_or_default()
+        };
+        let mut starts = Vec::with_capacity(turns.len());
+        let mut buckets = Vec::new();
+        let mut reductions = 0..0;
+        let mut gathers = self.program.issue(gathers_of(&mut turns, 0));
+        for index in 0..turns.len() {
+            starts.push(self.program.instructions.len());
+            self.program.wait(gathers);
+            gathers = self.program.issue(gathers_of(&mut turns, index + 1));
+            self.program.instructions.extend(std::mem::take(&mut turns[index].slot.work));
+
+            let end_of_work = self.program.instructions.len();
+            self.program.wait(reductions);
+            reductions = self.reduce(&turns[index].completed, &mut buckets, index + 1 == turns.len());
+            self.program.instructions[end_of_work..].iter_mut().for_each(|one| one.part = Part::Backward);
+        }
+        self.program.wait(reductions);
+        starts
+    }
+
+    /// Starts the reductions of some weights' gradients, and of the buckets that are due. Returns those instructions.
+    fn reduce(&mut self, completed: &[usize], buckets: &mut Vec<Bucket>, is_last: bool) -> Range<usize> {
+        let Self { program, weights, training, gradients, .. } = self;
+        let start = program.instructions.len();
+        let terms: Vec<usize> = completed.iter().map(|&weight| program.terms(&weights[weight], *training)).collect();
+        for (&weight, terms) in completed.iter().zip(terms) {
+            match weights[weight].bucket_step(program) {
+                Some(step) => program.add_to_bucket(buckets, &step.axes, (weight, &weights[weight]), terms),
+                None => gradients[weight] = program.reduce(&weights[weight], terms, None, *training),
+            }
+        }
+        for bucket in buckets.extract_if(.., |bucket| bucket.bytes >= BUCKET_BYTES || is_last) {
+            let members: Vec<_> = bucket.members.iter().map(|&(weight, terms)| (&weights[weight], terms)).collect();
+            let reduced = program.reduce_bucket(&members, &bucket.key.0, *training);
+            bucket.members.iter().zip(reduced).for_each(|(member, gradient)| gradients[member.0] = gradient);
+        }
+        start..program.instructions.len()
+    }
+
+    fn finish(self) -> (Program, Vec<Reduced>) {
+        let all = self.weights.into_iter().zip(self.gradients).zip(self.blocks);
+        (self.program, all.map(|((weight, gradient), block)| Reduced { weight, gradient, block }).collect())
     }
 }
 

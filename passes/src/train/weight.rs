@@ -26,7 +26,7 @@ pub fn is_bucketed(ty: &TensorType) -> bool {
 
 /// A weight that is trained. The passes fill this in, and the schedule emits from it.
 #[derive(Clone, Debug)]
-pub(super) struct Weight {
+pub(crate) struct Weight {
     pub(super) value: ValueId,
     pub(super) name: String,
     /// The buffer that it lasts in.

@@ -3,6 +3,7 @@
 mod arena;
 mod checker;
 mod simulator;
+mod timetables;
 mod training;
 
 use shardwright_comm::Cluster;

@@ -12,6 +12,7 @@ use super::holdings::KINDS;
 use super::names::{group, storage_text};
 use super::{Explanation, explain};
 use crate::TrainingReport;
+use crate::summary::answer;
 
 /// How another plan differs from this one. It prints as text. Times are predictions for one step.
 #[derive(Clone, Debug, Serialize)]
@@ -77,7 +78,11 @@ pub fn against(planned: &Planned, other: &Planned) -> Result<Comparison, Error> 
         settings: Change { name: "plan".to_owned(), this: setting(planned, &both[0]), other: setting(other, &both[1]) },
         same_work: does_the_work_of(planned, other),
         training: match (&both[0].plan.training, &both[1].plan.training) {
-            (Some(ours), Some(theirs)) => training_against(planned, ours, theirs),
+            (Some(ours), Some(theirs)) => {
+                let mut changes = choices_against([planned, other], &both);
+                changes.extend(training_against(planned, ours, theirs));
+                changes
+            }
             _ => Vec::new(),
         },
         seconds,
@@ -101,6 +106,18 @@ fn does_the_work_of(planned: &Planned, other: &Planned) -> bool {
         Some((ours, theirs)) => ours == theirs && weight_types(planned).eq(weight_types(other)),
         None => planned.task.phases == other.task.phases && node_types(planned).eq(node_types(other)),
     }
+}
+
+/// The stages, the schedule and the way of attention, where two plans' reports differ in them.
+fn choices_against(plans: [&Planned; 2], both: &[Explanation; 2]) -> Vec<Change<String>> {
+    let lines = [0, 1].map(|side| answer(plans[side], &both[side].plan));
+    let change = |name: &str| {
+        let [this, other] = lines.each_ref().map(|lines| {
+            lines.iter().find(|(label, _)| *label == name).map_or_else(|| "-".to_owned(), |(_, line)| line.clone())
+        });
+        (this != other).then(|| Change { name: name.to_owned(), this, other })
+    };
+    ["stages", "schedule", "attention"].into_iter().filter_map(change).collect()
 }
 
 fn training_against(planned: &Planned, ours: &TrainingReport, theirs: &TrainingReport) -> Vec<Change<String>> {
@@ -141,7 +158,7 @@ fn node_types(planned: &Planned) -> impl Iterator<Item = impl PartialEq> {
 fn stored_layouts(planned: &Planned) -> impl Iterator<Item = (&str, String)> {
     let is_stored = |&value: &ValueId| matches!(planned.graph.node(value).op(), Op::Parameter | Op::State);
     planned.graph.values().filter(is_stored).map(|value| {
-        let (node, plan) = (planned.graph.node(value), &planned.plan.stages[0].nodes[value.index()]);
+        let (node, plan) = (planned.graph.node(value), planned.plan.node(value));
         (node.path(), storage_text(plan, node.ty(), planned.program.mesh()))
     })
 }

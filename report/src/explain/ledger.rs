@@ -36,7 +36,7 @@ impl<'a> Ledger<'a> {
             let alone = program.seconds(&task.cluster, &phase.sizes)?;
             let shares = program.exposed_seconds(&task.cluster, phase)?;
             for (index, one) in program.instructions().iter().enumerate() {
-                let whole = one.when.times(phase.repeats) as f64 * alone[index];
+                let whole = one.when.times(phase.repeats) as f64 * alone[index] / program.concurrent_stages() as f64;
                 // Shares are differences of a clock, so what is wholly exposed may seem to leave a little over.
                 overlapped[index] += if shares[index] < whole * (1.0 - 1e-6) { whole - shares[index] } else { 0.0 };
             }
@@ -73,13 +73,17 @@ impl<'a> Ledger<'a> {
 
     /// As in the plan's report, any wait for the second stream counts as time in collectives.
     fn communicates(&self, instruction: &Instruction) -> bool {
-        instruction.collective().is_some() || self.is_on_second_stream(instruction)
+        instruction.communicates() || self.is_on_second_stream(instruction)
     }
 
     /// The kind of work that an instruction is.
     pub(crate) fn work(&self, instruction: &Instruction) -> String {
         match (&instruction.action, instruction.collective()) {
             (_, Some(collective)) => collective.to_string(),
+            _ if instruction.is_between_stages() && self.planned.plan.training.is_some() => {
+                "bubble and transfers".to_owned()
+            }
+            _ if instruction.is_between_stages() => "transfers".to_owned(),
             _ if self.is_on_second_stream(instruction) => "background kernels".to_owned(),
             (Action::Compute(op) | Action::AttendBlock { op, .. } | Action::Backward { op, .. }, _) => kind_of(op),
             (Action::Convert { .. }, _) => "local copy".to_owned(),
@@ -119,7 +123,11 @@ impl<'a> Ledger<'a> {
     pub(crate) fn memory_by_kind(&self) -> Vec<KindMemory> {
         let memory = self.planned.program.memory();
         let used = memory.parameters + memory.cache + memory.gradients + memory.optimizer + memory.live;
-        let kinds = KINDS.into_iter().zip(self.live[self.fullest]).chain([("gaps", memory.peak - used)]);
+        // In a pipeline, the slots hold more than the one micro-batch that the holdings follow.
+        let others = used.saturating_sub(self.live[self.fullest].iter().sum());
+        let others = if self.planned.plan.pipelining.is_some() { others } else { 0 };
+        let rest = [("other micro-batches and messages", others), ("gaps", memory.peak - used)];
+        let kinds = KINDS.into_iter().zip(self.live[self.fullest]).chain(rest);
         kinds.filter(|kind| kind.1 > 0).map(|(kind, bytes)| KindMemory { kind, bytes }).collect()
     }
 
@@ -131,8 +139,12 @@ impl<'a> Ledger<'a> {
             group.items.iter().for_each(|value| module[value.index()] = modules.len());
             modules.push(ModuleCost { path: group.path, ..ModuleCost::default() });
         }
+        let between_stages = modules.len();
+        modules.push(ModuleCost { path: "(between stages)".to_owned(), ..ModuleCost::default() });
         for (index, instruction) in program.instructions().iter().enumerate() {
-            let cost = &mut modules[module[instruction.value.index()]];
+            let owner =
+                if instruction.is_between_stages() { between_stages } else { module[instruction.value.index()] };
+            let cost = &mut modules[owner];
             cost.hidden_seconds += self.overlapped[index];
             if self.communicates(instruction) {
                 cost.collective_seconds += self.seconds(index);

@@ -7,6 +7,7 @@ pub(crate) mod holdings;
 pub(crate) mod ledger;
 mod matching;
 pub(crate) mod names;
+pub(crate) mod stages;
 pub(crate) mod text;
 mod ways;
 mod why;
@@ -20,11 +21,13 @@ use shardwright_planner::Planned;
 
 use self::ledger::Ledger;
 pub use self::why::{Alternative, Decision, Obstacle, Why, why};
+use crate::summary::mesh_text;
 use crate::{Report, report};
 
 /// Where a plan's time and memory go. It prints as text, and serialises as the `--json` of `shardwright explain`.
 ///
-/// Times are predictions for one step. Bytes are those of the fullest rank.
+/// Times are predictions for one step. Bytes are those of the fullest rank. In a pipeline that trains, times are
+/// those of the average stage.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Explanation {
@@ -42,6 +45,9 @@ pub struct Explanation {
     pub collectives: Vec<CollectiveCause>,
     #[serde(skip)]
     heading: String,
+    /// In a pipeline, its stages and its schedule as text.
+    #[serde(skip)]
+    stages: Option<String>,
 }
 
 /// The time of one kind of work.
@@ -69,7 +75,8 @@ pub struct KindTime {
 #[non_exhaustive]
 pub struct KindMemory {
     /// `weights`, `KV cache`, `activations`, `weight copies`, `staging` or `gaps`. In training also `gradients`,
-    /// `optimizer state`, `kept activations` and `gradients in flight`.
+    /// `optimizer state`, `kept activations` and `gradients in flight`. In a pipeline also
+    /// `other micro-batches and messages`.
     pub kind: &'static str,
     /// Its bytes.
     pub bytes: u64,
@@ -140,6 +147,7 @@ pub(crate) fn explain_from(planned: &Planned, ledger: &Ledger<'_>) -> Result<Exp
         memory_by_kind: ledger.memory_by_kind(),
         modules: ledger.modules(),
         collectives: causes::collectives(ledger)?,
+        stages: stages::text(planned)?,
         heading: format!("{} on {}", planned.task.name, setting_of(planned)),
     })
 }
@@ -147,5 +155,5 @@ pub(crate) fn explain_from(planned: &Planned, ledger: &Ledger<'_>) -> Result<Exp
 /// The devices, the mesh and the workload, on one line.
 pub(crate) fn setting_of(planned: &Planned) -> String {
     let workload = planned.task.sizes().map(|workload| format!("; {workload}")).unwrap_or_default();
-    format!("{}, mesh {}{workload}", planned.task.cluster, planned.program.mesh())
+    format!("{}, mesh {}{workload}", planned.task.cluster, mesh_text(planned))
 }

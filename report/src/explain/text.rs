@@ -138,6 +138,9 @@ impl fmt::Display for Explanation {
         let (step, peak) = (self.plan.step_seconds, self.plan.peak_bytes);
         writeln!(f, "{}\n{} a step, {} per rank\n", self.heading, format_seconds(step), format_bytes(peak))?;
 
+        if let Some(stages) = &self.stages {
+            writeln!(f, "{stages}")?;
+        }
         writeln!(f, "{}", self.time_table())?;
 
         let kinds = self.memory_by_kind.iter();

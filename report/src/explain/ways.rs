@@ -27,13 +27,13 @@ impl fmt::Display for Way {
 }
 
 pub(super) fn held_layout<'p>(planned: &Planned, plan: &'p Plan, value: ValueId) -> &'p Layout {
-    let node = &plan.stages[0].nodes[value.index()];
+    let node = plan.node(value);
     if planned.graph.node(value).op().is_source() { node.stored() } else { node.result.to() }
 }
 
 /// What the plan does with a tensor along each axis.
 pub(super) fn ways_of(planned: &Planned, value: ValueId) -> Vec<Way> {
-    let (node, held) = (&planned.plan.stages[0].nodes[value.index()], held_layout(planned, &planned.plan, value));
+    let (node, held) = (planned.plan.node(value), held_layout(planned, &planned.plan, value));
     let is_gathered = |axis| {
         planned.graph.node(value).op().is_source() && held.is_split_on(axis) && !node.result.from.is_split_on(axis)
     };

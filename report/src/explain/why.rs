@@ -132,7 +132,7 @@ fn layout_counts(planned: &Planned, plan: &Plan, values: &[ValueId]) -> BTreeMap
     for &value in values {
         let (node, mesh) = (planned.graph.node(value), planned.program.mesh());
         let text = if node.op().is_source() {
-            storage_text(&plan.stages[0].nodes[value.index()], node.ty(), mesh)
+            storage_text(plan.node(value), node.ty(), mesh)
         } else {
             held_layout(planned, plan, value).text(node.ty(), mesh)
         };

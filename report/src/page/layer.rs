@@ -61,8 +61,7 @@ pub(super) fn section(planned: &Planned) -> String {
     let alike = layers.into_iter().map(|(path, values)| {
         let read = values.iter().flat_map(|&value| graph.node(value).operands());
         let weights = read.filter(|&&operand| *graph.node(operand).op() == Op::Parameter);
-        let nodes =
-            values.iter().chain(weights).map(|value| (graph.node(*value).op(), &plan.stages[0].nodes[value.index()]));
+        let nodes = values.iter().chain(weights).map(|value| (graph.node(*value).op(), plan.node(*value)));
         (path, nodes.collect::<Vec<_>>(), values)
     });
     let mut groups = group(graph, alike);

@@ -61,7 +61,7 @@ pub(super) fn section(planned: &Planned, explanation: &Explanation) -> String {
         let spans = if nodes.len() > 1 { format!("{} nodes", nodes.len()) } else { "one node".to_owned() };
         let splits = |kind: fn(&Op) -> bool| {
             let mut values = graph.values().filter(|&value| kind(graph.node(value).op()));
-            values.any(|value| plan.stages[0].nodes[value.index()].stored().is_split_on(axis))
+            values.any(|value| plan.node(value).stored().is_split_on(axis))
         };
         let split = [
             ("weights", splits(|op| *op == Op::Parameter)),
@@ -81,5 +81,8 @@ pub(super) fn section(planned: &Planned, explanation: &Explanation) -> String {
         "splits",
         if explanation.hidden_seconds() > 0.0 { "exposed collectives" } else { "collectives over it" },
     ];
-    drawing + &note("Ranks, coloured by the node that they are on.") + &table("words", &header, axes.iter().map(row))
+    let whose = if plan.pipelining.is_some() { "The first stage's ranks" } else { "Ranks" };
+    drawing
+        + &note(&format!("{whose}, coloured by the node that they are on."))
+        + &table("words", &header, axes.iter().map(row))
 }

@@ -7,6 +7,7 @@ mod layer;
 mod memory;
 mod mesh;
 mod plot;
+mod stages;
 mod svg;
 mod time;
 
@@ -19,6 +20,7 @@ use crate::explain::ledger::Ledger;
 use crate::explain::text::share;
 use crate::explain::{Explanation, explain_from, setting_of};
 use crate::summary::answer;
+use crate::summary::stages::timeline;
 
 /// Should a name ever escape its escaping, the browser still runs and fetches nothing.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
@@ -37,7 +39,10 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
     let recipes = card("recipes", "Against the recipes", time::recipes(planned, &explanation));
     let curve = card("curve", "Step time against memory budget", memory::curve(planned)?);
     let layer = card("layer", "Layouts in a layer", layer::section(planned));
-    let memory = card("memory", "Memory over the step", memory::section(&ledger, &explanation)?);
+    let memory = match timeline(planned)? {
+        Some(timeline) => card("stages", "Stages and their schedule", stages::section(planned, &timeline)),
+        None => card("memory", "Memory over the step", memory::section(&ledger, &explanation)?),
+    };
     let mut body = card("answer", "The plan", answer_table(planned, &explanation));
     body += &match &explanation.plan.training {
         // Training is mostly a matter of what fits, so memory comes before layouts.

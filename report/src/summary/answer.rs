@@ -7,6 +7,7 @@ use shardwright_ir::ContextComm;
 use shardwright_planner::{Planned, memory_breakdown};
 use shardwright_search::AttentionSplit;
 
+use super::stages::{schedule_text, stages_text};
 use super::text::count;
 use super::training::zero_text;
 use super::{Degrees, PhaseReport, Report, TargetReport, throughput};
@@ -19,6 +20,10 @@ const BILLION: u64 = 1_000_000_000;
 
 pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     let mut lines = vec![("degrees", degrees(report))];
+    if let Some(pipelining) = &planned.plan.pipelining {
+        lines.push(("stages", stages_text(report)));
+        lines.extend(schedule_text(pipelining, report).map(|text| ("schedule", text)));
+    }
     if report.degrees.cp > 1 {
         lines.extend(attention(planned).map(|text| ("attention", text)));
     }
@@ -31,7 +36,8 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     lines.extend(rates(planned, report).map(|rates| ("rate", rates)));
     lines.extend(whole_run(planned, report).map(|run| ("run", run)));
     let used = memory_breakdown(&planned.program.memory());
-    lines.push(("per rank", format!("{used} (of {})", format_bytes(report.budget_bytes))));
+    let fullest = planned.program.stages().map(|stages| format!(", on stage {}", stages.fullest())).unwrap_or_default();
+    lines.push(("per rank", format!("{used} (of {}){fullest}", format_bytes(report.budget_bytes))));
     lines.push(("headroom", headroom(planned, report)));
     lines.push(("search", quality(planned, report)));
     lines.extend(report.target.as_ref().map(|target| ("target", target_cost(target, report))));
@@ -40,9 +46,10 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
 }
 
 fn degrees(report: &Report) -> String {
-    let Degrees { dp, cp, tp, .. } = report.degrees;
+    let Degrees { dp, cp, tp, pp, .. } = report.degrees;
+    let stages = if pp > 1 { format!(" x pp {pp}") } else { String::new() };
     let irregular = if report.regular { "" } else { "; not regular: layers or weights differ" };
-    format!("dp {dp} x cp {cp} x tp {tp}{irregular}")
+    format!("dp {dp} x cp {cp} x tp {tp}{stages}{irregular}")
 }
 
 /// How attention sees the whole sequence, which context parallelism has split.
@@ -63,7 +70,7 @@ fn attention(planned: &Planned) -> Option<String> {
 fn zero(Planned { graph, plan, program, .. }: &Planned) -> String {
     let mut elements: BTreeMap<String, f64> = BTreeMap::new();
     for weight in graph.parameters() {
-        let node = &plan.stages[0].nodes[weight.index()];
+        let node = plan.node(weight);
         if node.gradient.is_some() {
             *elements.entry(zero_text(node, program.mesh())).or_default() += graph.ty(weight).elements() as f64;
         }

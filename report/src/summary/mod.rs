@@ -1,6 +1,7 @@
 //! What a plan does and costs, as data.
 
 mod answer;
+pub(crate) mod stages;
 mod text;
 mod throughput;
 mod training;
@@ -10,15 +11,17 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use shardwright_base::Error;
-use shardwright_ir::{Collective, Mesh, Phase, Role, ValueId};
+use shardwright_ir::{Collective, Phase, Pipelining, Plan, Role, ValueId};
 use shardwright_passes::Instruction;
+use shardwright_passes::stages::Timeline;
 use shardwright_planner::{HintReport, Planned, RecipeReport};
 use shardwright_search::{AxisRole, Parallelism};
 use shardwright_targets::Target;
 use shardwright_targets::torch::{Applied, Calls};
 
 pub(crate) use self::answer::answer;
-pub(crate) use self::text::columns;
+pub use self::stages::StageReport;
+pub(crate) use self::text::{columns, mesh_text};
 pub use self::training::TrainingReport;
 
 /// A plan in figures. It prints as one screen of text, and serialises as the `--json` of `shardwright plan`.
@@ -33,7 +36,7 @@ pub struct Report {
     pub cluster: String,
     /// The number of weights' elements, with tied ones counted once.
     pub parameters: u64,
-    /// The mesh's axes, major first.
+    /// The mesh's axes, major first. In a pipeline, those of each stage.
     pub mesh: Vec<AxisReport>,
     /// The degrees of parallelism, by what the axes really do.
     pub degrees: Degrees,
@@ -42,6 +45,17 @@ pub struct Report {
     /// In training, the sequences or samples in one replica's micro-batch.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub micro_batch: Option<usize>,
+    /// Each pipeline stage. A plan without a pipeline has one.
+    pub stages: Vec<StageReport>,
+    /// In training, the schedule as `--schedule` takes it. One stage runs `1f1b`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<String>,
+    /// In training, the chunks of layers on each stage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub virtual_stages: Option<usize>,
+    /// In training, the seconds of a step in which the busiest stage waits for others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bubble_seconds: Option<f64>,
     /// In training a language model, the tokens that one device gets through in a second.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens_per_second_per_gpu: Option<f64>,
@@ -113,15 +127,15 @@ pub struct Degrees {
     pub tp: usize,
     /// Expert parallelism. No plan has any, so it is 1.
     pub ep: usize,
-    /// Pipeline stages. Every plan has one.
+    /// Pipeline stages.
     pub pp: usize,
 }
 
 impl Degrees {
-    fn new(parallelism: &Parallelism, mesh: &Mesh) -> Self {
+    fn new(parallelism: &Parallelism, plan: &Plan) -> Self {
         let cp = parallelism.parts(AxisRole::Context);
         let tp = parallelism.parts(AxisRole::Tensor);
-        Self { dp: parallelism.replicas(mesh), cp, tp, ep: 1, pp: 1 }
+        Self { dp: parallelism.replicas(plan.mesh()), cp, tp, ep: 1, pp: plan.pipeline_stages() }
     }
 }
 
@@ -163,32 +177,12 @@ pub struct PhaseReport {
 pub fn report(planned: &Planned) -> Result<Report, Error> {
     let Planned { graph, task, plan, program, result, .. } = planned;
     let (mesh, memory) = (program.mesh(), program.memory());
-    let mut phases = Vec::new();
-    for phase in &task.phases {
-        let seconds = program.seconds(&task.cluster, &phase.sizes)?;
-        let (name, repeats) = (phase.name.clone(), phase.repeats);
-        let sum = |keep: &dyn Fn(&Instruction) -> bool| {
-            let kept = seconds.iter().zip(program.instructions()).filter(|pair| keep(pair.1));
-            kept.fold(0.0, |sum, (seconds, one)| {
-                sum + seconds * (one.when.times(repeats.max(1)) as f64 / repeats.max(1) as f64)
-            })
-        };
-        let is_hidden = |one: &Instruction| one.background && !task.cluster.is_cpu();
-        let (seconds, collective_seconds) = if plan.training.is_some() || program.instructions().iter().any(is_hidden) {
-            let share = match plan.training {
-                Some(_) => result.step_seconds / repeats as f64,
-                None => program.step_seconds(&task.cluster, &[Phase::new(&name, phase.sizes.clone(), 1)])?,
-            };
-            let compute = sum(&|one| one.collective().is_none() && !is_hidden(one));
-            (share, if share - compute > share * 1e-9 { share - compute } else { 0.0 })
-        } else {
-            (sum(&|_| true), sum(&|one| one.collective().is_some()))
-        };
-        phases.push(PhaseReport { name, repeats, seconds, collective_seconds });
-    }
+    let timeline = stages::timeline(planned)?.filter(|_| plan.training.is_some());
+    let phases = task.phases.iter().map(|phase| phase_report(planned, phase, timeline.as_ref()));
+    let phases = phases.collect::<Result<_, _>>()?;
     let (mut placements, mut layouts) = (BTreeMap::new(), BTreeMap::new());
     for value in graph.parameters() {
-        let (node, layout) = (graph.node(value), plan.stages[0].nodes[value.index()].stored());
+        let (node, layout) = (graph.node(value), plan.node(value).stored());
         placements.insert(node.path().into(), layout.placements(mesh).iter().map(ToString::to_string).collect());
         layouts.insert(node.path().into(), layout.text(node.ty(), mesh));
     }
@@ -203,14 +197,20 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         cluster: task.cluster.to_string(),
         parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
         mesh: mesh.axes().map(|axis| AxisReport { name: mesh.name(axis), size: axis.size() }).collect(),
-        degrees: Degrees::new(&parallelism, mesh),
+        degrees: Degrees::new(&parallelism, plan),
         regular: planned.search()?.is_regular(plan),
         micro_batch: samples_in_a_run.map(|samples| parallelism.samples_on_a_replica(samples)),
+        stages: stages::stages(planned),
+        schedule: plan
+            .training
+            .map(|_| plan.pipelining.as_ref().map(|one| one.schedule).unwrap_or_default().to_string()),
+        virtual_stages: plan.training.map(|_| plan.pipelining.as_ref().map_or(1, Pipelining::virtual_stages)),
+        bubble_seconds: plan.training.map(|_| timeline.as_ref().map_or(0.0, Timeline::bubble_seconds)),
         tokens_per_second_per_gpu: throughput::tokens_per_second_per_gpu(planned),
         mfu: throughput::mfu(planned, &parallelism),
         days: throughput::days(planned),
         cost: planned.campaign.tokens.and_then(|tokens| throughput::cost(planned, tokens)),
-        warnings: warnings::warnings(planned, &parallelism),
+        warnings: warnings::warnings(planned, &parallelism, timeline.as_ref()),
         step_seconds: result.step_seconds,
         objective: result.objective,
         lower_bound: result.lower_bound,
@@ -234,6 +234,36 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
     };
     report.text = text::screen(planned, &report, calls.as_ref());
     Ok(report)
+}
+
+/// In a pipeline that trains, the figures are those of the average stage, whose waiting does not count as collectives.
+fn phase_report(planned: &Planned, phase: &Phase, timeline: Option<&Timeline>) -> Result<PhaseReport, Error> {
+    let Planned { task, plan, program, result, .. } = planned;
+    let seconds = program.seconds(&task.cluster, &phase.sizes)?;
+    let name = phase.name.clone();
+    let repeats = phase.repeats;
+    let runs = (repeats.max(1) * program.concurrent_stages()) as f64;
+    let sum = |keep: &dyn Fn(&Instruction) -> bool| {
+        let kept = seconds.iter().zip(program.instructions()).filter(|pair| keep(pair.1));
+        kept.fold(0.0, |sum, (seconds, one)| sum + seconds * (one.when.times(repeats.max(1)) as f64 / runs))
+    };
+    let is_hidden = |one: &Instruction| one.background && !task.cluster.is_cpu();
+    if plan.training.is_none() && !program.instructions().iter().any(is_hidden) {
+        return Ok(PhaseReport {
+            name,
+            repeats,
+            seconds: sum(&|_| true),
+            collective_seconds: sum(&Instruction::communicates),
+        });
+    }
+    let share = match plan.training {
+        Some(_) => result.step_seconds / repeats as f64,
+        None => program.step_seconds(&task.cluster, &[Phase::new(&name, phase.sizes.clone(), 1)])?,
+    };
+    let idle =
+        |timeline: &Timeline| (0..timeline.stages.len()).map(|stage| timeline.idle_seconds(stage)).sum::<f64>() / runs;
+    let rest = share - sum(&|one| !one.communicates() && !is_hidden(one)) - timeline.map_or(0.0, idle);
+    Ok(PhaseReport { name, repeats, seconds: share, collective_seconds: if rest > share * 1e-9 { rest } else { 0.0 } })
 }
 
 fn unsplittable(planned: &Planned) -> Vec<String> {

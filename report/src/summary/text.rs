@@ -18,11 +18,11 @@ const MOST_NAMES: usize = 3;
 pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) -> String {
     let Planned { task, program, .. } = planned;
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
-    text += &format!(" on {}, mesh {}\n", report.cluster, program.mesh());
+    text += &format!(" on {}, mesh {}\n", report.cluster, mesh_text(planned));
     text.extend(task.sizes().map(|sizes| format!("{sizes}\n")));
     text += "\n";
     text.extend(answer(planned, report).into_iter().map(|(label, line)| format!("{label:<11}{line}\n")));
-    if program.mesh().ranks() > 1 && !report.recipes.is_empty() {
+    if program.ranks() > 1 && !report.recipes.is_empty() {
         text += &format!("\n{}", recipes(report));
     }
     text += &hints(report);
@@ -33,6 +33,15 @@ pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) 
         text += &format!("\nreplicated, with no way to split: {listed}{more}\n");
     }
     text.trim_end().to_owned()
+}
+
+/// The mesh as `--mesh` takes it, with the stages as its first axis.
+pub(crate) fn mesh_text(Planned { plan, .. }: &Planned) -> String {
+    match plan.pipeline_stages() {
+        1 => plan.mesh().to_string(),
+        stages if plan.mesh().ranks() == 1 => format!("pp={stages}"),
+        stages => format!("pp={stages},{}", plan.mesh()),
+    }
 }
 
 fn recipes(report: &Report) -> String {
@@ -61,7 +70,7 @@ fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
     let mesh = program.mesh();
     let persistent = graph.values().filter(|&value| matches!(graph.node(value).op(), Op::Parameter | Op::State));
     let rows = persistent.map(|value| {
-        let (node, own) = (graph.node(value), &plan.stages[0].nodes[value.index()]);
+        let (node, own) = (graph.node(value), plan.node(value));
         let tied = *node.op() == Op::Parameter && graph.users(value).count() > 1;
         let zero = plan.training.map(|_| zero_text(own, mesh));
         (node.path(), (own.stored(), node.ty().shape(&[]), tied, node.ty().dtype(), zero))
@@ -74,7 +83,8 @@ fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
         let bytes = format_bytes(layout.local_bytes(&ty, &[]) * folded.count as u64);
         Some([name, split_in_words(layout, mesh), shards(layout, &ty, mesh), bytes].into_iter().chain(zero).collect())
     });
-    let header = ["tensor", "split", "shard", "per rank", "ZeRO"];
+    let bytes = if plan.pipelining.is_some() { "over all stages" } else { "per rank" };
+    let header = ["tensor", "split", "shard", bytes, "ZeRO"];
     table(&header[..if plan.training.is_some() { 5 } else { 4 }], rows.collect())
 }
 
@@ -115,7 +125,12 @@ fn collectives(Planned { graph, plan, program, .. }: &Planned, calls: Option<&Ca
         };
     }
     if program.training().is_some() {
-        return table(&["collectives in a step", "over", "carrying", "largest"], collective_rows(graph, program));
+        let rows = collective_rows(graph, program);
+        return if rows.is_empty() {
+            "no collectives\n".into()
+        } else {
+            table(&["collectives in a step", "over", "carrying", "largest"], rows)
+        };
     }
     let rows = program.instructions().iter().filter_map(|instruction| {
         let (kind, hop, node) = (instruction.collective()?, program.hop(instruction)?, graph.node(instruction.value));

@@ -33,5 +33,5 @@ pub(super) fn cost(planned: &Planned, tokens: u64) -> Option<f64> {
 }
 
 fn ranks(planned: &Planned) -> f64 {
-    planned.program.mesh().ranks() as f64
+    planned.program.ranks() as f64
 }

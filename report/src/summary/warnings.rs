@@ -1,5 +1,6 @@
 //! What a reader should know before acting on a plan's figures.
 
+use shardwright_passes::stages::Timeline;
 use shardwright_planner::Planned;
 use shardwright_search::{AxisRole, Parallelism, role_of};
 
@@ -12,8 +13,15 @@ const LARGE_ATTENTION_SHARE: f64 = 0.25;
 /// With no more useful work than this share, half of the cluster is idle.
 const HALF: f64 = 0.5;
 
-pub(super) fn warnings(planned: &Planned, parallelism: &Parallelism) -> Vec<String> {
+/// From this share of a training step on, the bubble is worth a warning.
+const LARGE_BUBBLE: f64 = 0.25;
+
+/// `timeline` is that of a pipeline that trains.
+pub(super) fn warnings(planned: &Planned, parallelism: &Parallelism, timeline: Option<&Timeline>) -> Vec<String> {
     let mut warnings = Vec::from_iter(idle(planned, parallelism));
+    if timeline.is_some_and(|timeline| timeline.bubble_seconds() >= LARGE_BUBBLE * timeline.seconds()) {
+        warnings.push("the bubble is large: use more micro-batches, or fewer stages".to_owned());
+    }
     warnings.extend(misleading_axes(planned, parallelism));
     if !planned.task.cluster.is_cpu() {
         warnings.extend(beyond_measurements(planned, parallelism));
@@ -42,7 +50,9 @@ fn misleading_axes(planned: &Planned, parallelism: &Parallelism) -> Vec<String> 
         let name = mesh.name(axis);
         let named_role = role_of(&name);
         if name == "pp" {
-            warnings.push("the axis `pp` is no pipeline: every rank runs every layer".to_owned());
+            warnings.push(
+                "the axis `pp` is no pipeline, since a hint or a pin names it: every rank runs every layer".to_owned(),
+            );
         } else if names_give_roles && named_role != AxisRole::Free && parallelism.role(axis) != Some(named_role) {
             warnings.push(format!("the axis `{name}` does not do what its name says; go by the degrees"));
         }
@@ -64,13 +74,16 @@ fn beyond_measurements(planned: &Planned, parallelism: &Parallelism) -> Vec<Stri
         }
         return warnings;
     }
-    if program.mesh().ranks() > LARGEST_MEASURED_RUN {
+    if program.ranks() > LARGEST_MEASURED_RUN {
         warnings.push(format!(
             "the time is extrapolated: no measured run has over {LARGEST_MEASURED_RUN} GPUs, and stragglers are not modelled"
         ));
     }
     if parallelism.parts(AxisRole::Context) > 1 {
         warnings.push("the time is extrapolated: no measured run has context parallelism".to_owned());
+    }
+    if planned.plan.pipelining.is_some() {
+        warnings.push("the time is extrapolated: the cost model has not been scored on runs with stages".to_owned());
     }
     let attention_share = parallelism.attention_flops / parallelism.forward_flops;
     if attention_share >= LARGE_ATTENTION_SHARE {

@@ -123,6 +123,11 @@ impl Anchor {
         Self { options, chain: column.chain.clone() }
     }
 
+    /// Its own plan, with the shared variables decided in every layer.
+    pub(super) fn plan(&self, space: &Space<'_>) -> Option<Chain> {
+        space.folded.chain.iter().zip(&self.chain).map(|(&block, plan)| self.fit(space, block, plan)).collect()
+    }
+
     /// The plan with the shared variables decided, unless it disagrees about any other.
     fn fit(&self, space: &Space<'_>, block: BlockId, plan: &Arc<BlockPlan>) -> Option<Arc<BlockPlan>> {
         let mut plan = Arc::clone(plan);

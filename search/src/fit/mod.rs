@@ -17,6 +17,7 @@ mod constraints;
 mod contention;
 mod descent;
 mod frontier;
+mod in_flight;
 mod pricing;
 mod realise;
 mod regular;
@@ -70,8 +71,7 @@ pub(crate) struct Budgets {
 
 impl Budgets {
     pub(crate) fn hold(self, found: &Found) -> bool {
-        let memory = found.program.memory();
-        memory.peak <= self.memory && memory.parameters <= self.parameters
+        found.program.memory().peak <= self.memory && found.program.most_parameter_bytes() <= self.parameters
     }
 }
 

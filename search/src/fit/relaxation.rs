@@ -103,6 +103,8 @@ pub(super) struct Relaxation {
     priced_bound: f64,
     /// Without this, only persistent bytes count against the budget.
     pub(super) counts_activations: bool,
+    /// How many times the arena counts. Each stage of a pipeline has its own, with several micro-batches in it.
+    pub(super) in_flight: f64,
     /// The oldest first.
     pub(super) columns: Vec<Arc<Column>>,
     pub(super) mix: Option<Mix>,
@@ -125,6 +127,7 @@ impl Relaxation {
             bound: 0.0,
             priced_bound: 0.0,
             counts_activations: true,
+            in_flight: 1.0,
             columns: Vec::new(),
             mix: None,
             rows: Vec::new(),
@@ -303,7 +306,10 @@ impl Relaxation {
         let traffic = (0..FABRICS).map(Constraint::Traffic);
         for constraint in [Constraint::Parameters, Constraint::Persistent].into_iter().chain(fullest).chain(traffic) {
             if self.rows.iter().all(|row| row.constraint != constraint) {
-                let row = Row::new(space, constraint);
+                let mut row = Row::new(space, constraint);
+                for (_, coefficient) in &mut row.coefficients.moments {
+                    *coefficient *= self.in_flight;
+                }
                 if mix.load.cost(&row.coefficients)
                     > self.limit(&row.constraint) + if row.is_on_memory() { 0.5 } else { 0.0 }
                 {

@@ -23,8 +23,8 @@ pub trait Source {
     /// The tensors' names. The other methods take an index into them.
     fn keys(&self) -> Vec<String>;
 
-    /// A tensor's whole shape, and any rank's shard of it.
-    fn describe(&self, tensor: usize, rank: usize) -> Result<(Vec<usize>, Shard), Error>;
+    /// A tensor's whole shape, and any rank's shard of it. A rank of another pipeline stage has none.
+    fn describe(&self, tensor: usize, rank: usize) -> Result<(Vec<usize>, Option<Shard>), Error>;
 
     /// Shows the shard of a rank of this process.
     fn with_bytes<T>(&self, tensor: usize, rank: usize, see: impl FnOnce(&[u8]) -> T) -> Result<T, Error>;
@@ -110,7 +110,7 @@ impl Saver {
             // Shards are told apart by their indices. Their offsets would not do: an empty one has a full one's.
             let mut own = Vec::new();
             for (tensor, key) in keys.iter().enumerate() {
-                let (shape, shard) = source.describe(tensor, rank)?;
+                let (shape, Some(shard)) = source.describe(tensor, rank)? else { continue };
                 let ranges = |dim| shard.ranges(dim).iter().map(|range| [range.start, range.end]).collect();
                 let ranges: Vec<Vec<_>> = (0..shape.len()).map(ranges).collect();
                 tensors.entry(key.clone()).or_insert(Sharded { shape, shards: Vec::new() });

@@ -33,12 +33,13 @@ impl Source for Spread {
         vec![key("w", None)]
     }
 
-    fn describe(&self, _: usize, rank: usize) -> Result<(Vec<usize>, Shard), Error> {
-        Ok((self.ty.shape(&[]).to_vec(), self.layout.shard(&self.ty, &self.mesh, rank)))
+    fn describe(&self, _: usize, rank: usize) -> Result<(Vec<usize>, Option<Shard>), Error> {
+        Ok((self.ty.shape(&[]).to_vec(), Some(self.layout.shard(&self.ty, &self.mesh, rank))))
     }
 
     fn with_bytes<T>(&self, tensor: usize, rank: usize, see: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
         let (shape, shard) = self.describe(tensor, rank)?;
+        let shard = shard.unwrap();
         let held = (0..shape.len()).fold(vec![0], |outer: Vec<usize>, dim| {
             let (size, indices) = (shape[dim], shard.ranges(dim).iter().cloned().flatten());
             outer.iter().flat_map(|outer| indices.clone().map(move |index| outer * size + index)).collect()

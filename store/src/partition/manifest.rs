@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use shardwright_base::Error;
-use shardwright_ir::Mesh;
+use shardwright_passes::Program;
 
 pub(super) const NAME: &str = "manifest.json";
 pub(super) const PROGRAM: &str = "program.json";
@@ -115,10 +115,17 @@ pub(super) fn check_header(path: &Path, bytes: &[u8], wanted: &str, latest: u64)
 }
 
 impl Manifest {
-    pub(super) fn new(model: &str, mesh: &Mesh, files: BTreeMap<String, Entry>) -> Self {
-        let (format, model, ranks) = (FORMAT.to_owned(), model.to_owned(), mesh.ranks());
-        let mut manifest =
-            Self { format, version: VERSION, sha256: String::new(), model, mesh: mesh.to_string(), ranks, files };
+    pub(super) fn new(model: &str, program: &Program, files: BTreeMap<String, Entry>) -> Self {
+        let (format, model, ranks) = (FORMAT.to_owned(), model.to_owned(), program.ranks());
+        let mut manifest = Self {
+            format,
+            version: VERSION,
+            sha256: String::new(),
+            model,
+            mesh: program.mesh().to_string(),
+            ranks,
+            files,
+        };
         manifest.sha256 = Entry::of(manifest.to_text().as_bytes()).sha256;
         manifest
     }

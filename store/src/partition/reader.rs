@@ -39,7 +39,7 @@ impl Reader {
         let path = manifest.path(folder, PROGRAM);
         let programs = Programs::read(&path, &manifest.contents(folder, PROGRAM)?)?;
         let mesh = programs.run.program.mesh();
-        if mesh.to_string() != manifest.mesh || mesh.ranks() != manifest.ranks {
+        if mesh.to_string() != manifest.mesh || programs.run.program.ranks() != manifest.ranks {
             return Err(damaged(&path, format!("its mesh is {mesh}, which is not that of {}", manifest::NAME)));
         }
         Ok((Self { folder: folder.to_owned(), manifest }, programs))

@@ -29,10 +29,13 @@ struct Part {
 }
 
 impl Part {
-    fn new(planned: &Planned, weight: ValueId, rank: usize) -> Self {
-        let (ty, layout) = (planned.graph.ty(weight), planned.plan.stages[0].nodes[weight.index()].stored());
-        let shard = layout.shard(ty, planned.program.mesh(), rank);
-        Self { whole: ty.shape(&[]), local: shard.shape(), shard }
+    /// A rank of another pipeline stage has none.
+    fn new(planned: &Planned, weight: ValueId, rank: usize) -> Option<Self> {
+        let program = &planned.program;
+        let (ty, layout) = (planned.graph.ty(weight), planned.plan.node(weight).stored());
+        let shard = layout.shard(ty, program.mesh(), program.position_of(rank));
+        let is_held = planned.plan.stage_holds(program.stage_of_rank(rank), &planned.graph, weight);
+        is_held.then(|| Self { whole: ty.shape(&[]), local: shard.shape(), shard })
     }
 
     /// From an element of the whole weight on: its place in the shard if it is held, and a number of elements that
@@ -68,22 +71,28 @@ pub(super) fn write(planned: &Planned, weights: &dyn Weights, folder: &Path) -> 
     let mut order: Vec<ValueId> = graph.parameters().collect();
     // The widest first, so that every tensor is aligned.
     order.sort_by_key(|&weight| std::cmp::Reverse(graph.ty(weight).dtype().bytes()));
-    let (ranks, mut entries) = ((0..planned.program.mesh().ranks()).collect::<Vec<_>>(), BTreeMap::new());
+    let (ranks, mut entries) = ((0..planned.program.ranks()).collect::<Vec<_>>(), BTreeMap::new());
     for ranks in ranks.chunks(OPEN_FILES) {
         let create = |&rank: &usize| {
             let shard = |&weight: &ValueId| {
-                (graph.node(weight).path(), graph.ty(weight).dtype(), Part::new(planned, weight, rank).local.to_vec())
+                Some((
+                    graph.node(weight).path(),
+                    graph.ty(weight).dtype(),
+                    Part::new(planned, weight, rank)?.local.to_vec(),
+                ))
             };
-            Writer::create(&folder.join(rank_file(rank)), order.iter().map(shard))
+            Writer::create(&folder.join(rank_file(rank)), order.iter().filter_map(shard))
         };
         let mut files = ranks.iter().map(create).collect::<io::Result<Vec<_>>>()?;
         for &weight in &order {
-            let parts: Vec<Part> = ranks.iter().map(|&rank| Part::new(planned, weight, rank)).collect();
+            let parts: Vec<Option<Part>> = ranks.iter().map(|&rank| Part::new(planned, weight, rank)).collect();
             let (node, elements) = (graph.node(weight), graph.ty(weight).elements());
             for start in (0..elements).step_by(BLOCK) {
                 let block = read_block(weights, node, start, BLOCK.min(elements - start));
                 let block = block.map_err(|error| io::Error::other(Error::from(error)))?;
-                parts.iter().zip(&mut files).try_for_each(|(part, file)| append(part, &block, start, file))?;
+                for (part, file) in parts.iter().zip(&mut files) {
+                    part.iter().try_for_each(|part| append(part, &block, start, file))?;
+                }
             }
         }
         for (&rank, file) in ranks.iter().zip(files) {
@@ -124,8 +133,10 @@ fn append(part: &Part, block: &Tensor, start: usize, file: &mut Writer) -> io::R
 pub struct Shards {
     files: Vec<Checkpoint>,
     /// Each weight's type and shape, and its part in each of the files.
-    weights: HashMap<String, (DType, Vec<usize>, Vec<Part>)>,
+    weights: HashMap<String, Spread>,
 }
+
+type Spread = (DType, Vec<usize>, Vec<Option<Part>>);
 
 impl Shards {
     /// Opens each rank's file, which must hold exactly that rank's shards.
@@ -135,16 +146,18 @@ impl Shards {
         let mut weights = HashMap::new();
         for weight in planned.graph.parameters() {
             let (name, ty) = (planned.graph.node(weight).path(), planned.graph.ty(weight));
-            let parts: Vec<Part> = paths.iter().map(|&(rank, _)| Part::new(planned, weight, rank)).collect();
+            let parts: Vec<Option<Part>> = paths.iter().map(|&(rank, _)| Part::new(planned, weight, rank)).collect();
             for ((part, file), (_, path)) in parts.iter().zip(&files).zip(paths) {
+                let Some(part) = part else { continue };
                 if file.describe(name).ok() != Some((ty.dtype(), part.local.to_vec())) {
                     return Err(damaged(path, format!("it has no `{name}` of {}{:?}", ty.dtype(), part.local)));
                 }
             }
             weights.insert(name.to_owned(), (ty.dtype(), ty.shape(&[]).to_vec(), parts));
         }
-        for (file, (_, path)) in files.iter().zip(paths) {
-            if let Some(name) = file.names().into_iter().find(|&name| !weights.contains_key(name)) {
+        for (position, (file, (_, path))) in files.iter().zip(paths).enumerate() {
+            let is_its_own = |name: &str| weights.get(name).is_some_and(|(_, _, parts)| parts[position].is_some());
+            if let Some(name) = file.names().into_iter().find(|name| !is_its_own(name)) {
                 return Err(damaged(path, format!("it has `{name}`, which the program lacks")));
             }
         }
@@ -158,16 +171,18 @@ impl Shards {
 
     /// The bytes of the first rank's shards of all the weights.
     pub fn first_rank_bytes(&self) -> u64 {
-        self.weights.values().map(|(dtype, _, parts)| (parts[0].shard.elements() * dtype.bytes()) as u64).sum()
+        let bytes = |(dtype, _, parts): &Spread| Some((parts[0].as_ref()?.shard.elements() * dtype.bytes()) as u64);
+        self.weights.values().filter_map(bytes).sum()
     }
 
     /// The indices that the first rank holds of a weight, and those elements.
     pub fn first_rank_shard(&self, name: &str) -> Result<(&Shard, Tensor), Error> {
         let elements = read_whole(&self.files[0], name)?;
-        Ok((&self.weights[name].2[0].shard, elements))
+        let part = self.weight(name)?.2[0].as_ref();
+        Ok((&part.ok_or_else(|| Error::bad(format!("`{name}` is on another pipeline stage")))?.shard, elements))
     }
 
-    fn weight(&self, name: &str) -> Result<&(DType, Vec<usize>, Vec<Part>), ir::Error> {
+    fn weight(&self, name: &str) -> Result<&Spread, ir::Error> {
         self.weights.get(name).ok_or_else(|| ir::Error::new(format!("there is no weight named `{name}`")))
     }
 }
@@ -184,7 +199,7 @@ impl Weights for Shards {
         }
         while !out.is_empty() {
             let held = parts.iter().zip(&self.files).find_map(|(part, file)| {
-                let (place, length) = part.run_at(start);
+                let (place, length) = part.as_ref()?.run_at(start);
                 Some((file, place?, length))
             });
             let (file, place, length) =

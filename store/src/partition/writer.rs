@@ -13,7 +13,8 @@ use std::path::Path;
 
 use shardwright_base::Error;
 use shardwright_base::folder::{Folder, names, sync};
-use shardwright_ir::{Mesh, Weights};
+use shardwright_ir::Weights;
+use shardwright_passes::Program;
 
 use super::manifest::{self, Entry, MAX_RANKS, Manifest, PROGRAM, STAGING, is_file_name, rank_file, read_bytes};
 use super::program::Programs;
@@ -58,17 +59,17 @@ impl Writer {
         companions: &[(String, Vec<u8>)],
     ) -> Result<BTreeMap<String, u64>, Error> {
         let planned = programs.main();
-        let mesh = planned.program.mesh();
-        if mesh.ranks() > MAX_RANKS {
-            let cause = format!("the plan has {} ranks, and a partition at most {MAX_RANKS}", mesh.ranks());
+        let ranks = planned.program.ranks();
+        if ranks > MAX_RANKS {
+            let cause = format!("the plan has {ranks} ranks, and a partition at most {MAX_RANKS}");
             return Err(Error::bad(cause).help("plan for fewer"));
         }
         let program = programs.to_bytes()?;
         let mut small = vec![(PROGRAM, &program)];
         small.extend(companions.iter().map(|(name, bytes)| (name.as_str(), bytes)));
         let mut names: Vec<String> = small.iter().map(|(name, _)| (*name).to_owned()).collect();
-        names.extend((0..mesh.ranks()).map(rank_file));
-        let files = self.replace(&planned.task.name, mesh, &names, |staging| {
+        names.extend((0..ranks).map(rank_file));
+        let files = self.replace(&planned.task.name, &planned.program, &names, |staging| {
             let mut files = shards::write(planned, weights, staging)?;
             for (name, bytes) in small {
                 write_file(&staging.join(name), bytes)?;
@@ -83,7 +84,7 @@ impl Writer {
     fn replace(
         mut self,
         model: &str,
-        mesh: &Mesh,
+        program: &Program,
         files: &[String],
         fill: impl FnOnce(&Path) -> io::Result<BTreeMap<String, Entry>>,
     ) -> Result<BTreeMap<String, Entry>, Error> {
@@ -93,7 +94,7 @@ impl Writer {
             let cause = format!("{} holds a `{name}` that is not its partition's, and would lose it", path.display());
             return Err(Error::bad(cause).help(format!("move that file, or {HELP}")));
         }
-        let committed = self.commit(&path, |staging| Ok(Manifest::new(model, mesh, fill(staging)?)));
+        let committed = self.commit(&path, |staging| Ok(Manifest::new(model, program, fill(staging)?)));
         let kept =
             if self.manifest.is_some() { "the partition that was there is whole" } else { "nothing was written" };
         let written = committed.map(|new| self.manifest.insert(new).files.clone());

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use shardwright_base::Error;
 use shardwright_base::files::{read_text, write_whole};
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_ir::{Graph, Op, Optimizer, Phase, Training};
+use shardwright_ir::{Graph, Op, Optimizer, Phase, Pipelining, Training};
 use shardwright_models::{Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
 use shardwright_planner::{
@@ -22,8 +22,9 @@ use shardwright_targets::Target;
 pub(crate) use self::v1::File as Stored;
 
 const FORMAT: &str = "shardwright-plan";
-/// The latest version. Version 2 adds the caches that hold only a sliding window, and version 3 zigzag splits and rings.
-const VERSION: u64 = 3;
+/// The latest version. Version 2 adds the caches that hold only a sliding window, version 3 zigzag splits and rings, and
+/// version 4 pipeline stages.
+const VERSION: u64 = 4;
 const MAX_BYTES: u64 = 256 << 20;
 
 /// A saved plan. `shardwright::PlanFile` wraps it.
@@ -214,10 +215,13 @@ impl PlanFile {
         })?;
         let (cluster, train) = (self.cluster()?, self.train_options()?);
         plan.training = train.as_ref().map(|train| Training::new(train.optimizer, train.accumulate.unwrap_or(1)));
+        if let Some(v1::Pipeline { stages, schedule, cuts }) = &self.0.pipeline {
+            plan.pipelining = Some(Pipelining::new(*stages, cuts.clone(), schedule.parse()?));
+        }
         let program = Program::new(&graph, &plan, &cluster)?;
         let used = program.memory();
-        if used.peak > *memory || param_memory.is_some_and(|budget| used.parameters > budget) {
-            let (peak, weights) = (format_bytes(used.peak), format_bytes(used.parameters));
+        if used.peak > *memory || param_memory.is_some_and(|budget| program.most_parameter_bytes() > budget) {
+            let (peak, weights) = (format_bytes(used.peak), format_bytes(program.most_parameter_bytes()));
             let cause =
                 format!("the plan needs {peak} per rank with {weights} of weights, which is over its own budget");
             return Err(Error::bad(cause).help("plan again; the weights may be stored in a wider type than it assumed"));

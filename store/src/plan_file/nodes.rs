@@ -60,7 +60,10 @@ pub(super) fn write(stage: &Stage, graph: &Graph) -> v1::Stage {
 
 pub(super) fn read(stages: &[v1::Stage], graph: &Graph) -> Result<Plan, Error> {
     let [stage] = stages else {
-        return Err(Error::bad(format!("it has {} stages, and this release runs plans with one", stages.len())));
+        return Err(Error::bad(format!(
+            "it has {} entries in `stages`, and its pipeline stages must share one",
+            stages.len()
+        )));
     };
     let mesh: Mesh = stage.mesh.parse()?;
     let (mut values, mut nodes) = (graph.values(), Vec::new());

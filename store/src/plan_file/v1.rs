@@ -1,6 +1,6 @@
 //! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
 //!
-//! Version 2 has the same keys, and two more ops. Version 3 has them too, and more layouts.
+//! Version 2 has the same keys, and two more ops. Version 3 has them too, and more layouts. Version 4 adds `pipeline`.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +28,18 @@ pub(crate) struct File {
     pub(super) memory: u64,
     pub(super) param_memory: Option<u64>,
     pub(super) search: Search,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) pipeline: Option<Pipeline>,
     pub(super) stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Pipeline {
+    pub(super) stages: usize,
+    pub(super) schedule: String,
+    /// The position of the node at which each chunk but the first begins, with the layers unfolded.
+    pub(super) cuts: Vec<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -55,6 +55,11 @@ impl PlanFile {
                 hints,
                 recipes,
             },
+            pipeline: plan.pipelining.as_ref().map(|pipelining| v1::Pipeline {
+                stages: pipelining.stages,
+                schedule: pipelining.schedule.to_string(),
+                cuts: pipelining.cuts.clone(),
+            }),
             stages: plan.stages.iter().map(|stage| nodes::write(stage, graph)).collect(),
         })
     }
@@ -75,7 +80,9 @@ fn oldest_version(graph: &Graph, plan: &Plan) -> u64 {
         graph.values().zip(&stage.nodes).any(|(value, node)| needs_version_3(value, node))
             || stage.outputs.iter().any(zigzags)
     };
-    if plan.stages.iter().any(of_stage) {
+    if plan.pipelining.is_some() {
+        4
+    } else if plan.stages.iter().any(of_stage) {
         3
     } else if has_windowed_cache(graph) {
         2

@@ -55,6 +55,7 @@ pub struct Applied<'a> {
 impl<'a> Applied<'a> {
     /// Fails, naming the place and the reason, unless PyTorch can carry the plan out.
     pub fn new(planned: PlanView<'a>) -> Result<Self, Error> {
+        planned.check_has_one_stage()?;
         let PlanView { graph, plan, program, .. } = planned;
         if graph.sizes().is_empty() && !planned.is_described || planned.sizes.is_none() {
             return Err(super::no_modules(planned.model));
@@ -94,7 +95,7 @@ impl<'a> Applied<'a> {
     }
 
     pub(super) fn node(&self, value: ValueId) -> &'a NodePlan {
-        &self.planned.plan.stages[0].nodes[value.index()]
+        self.planned.plan.node(value)
     }
 
     /// The routes from a value to all that use it.

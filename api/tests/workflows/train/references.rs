@@ -1,8 +1,8 @@
 //! Losses and gradient norms against PyTorch's.
 
 use serde_json::{Value, json};
-use shardwright::TrainSettings;
-use shardwright::ir::ContextComm;
+use shardwright::ir::{ContextComm, Schedule};
+use shardwright::{PipelineDegree, TrainSettings};
 use shardwright_fixtures::{fixture, list};
 
 use super::{Job, assert_close, figures, on};
@@ -96,5 +96,41 @@ fn smollm2_matches_with_context_split(is_tried: fn(usize, usize) -> bool) {
             "{} on dp {dp} x cp {cp} x tp {tp}: {steps:?}, not {expected:?}",
             WAYS[comm]
         );
+    }
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn smollm2_matches_transformers_in_stages() {
+    smollm2_matches_in_stages(|degrees, schedule| degrees == schedule);
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn before_a_release_smollm2_matches_transformers_in_stages_under_every_other_schedule() {
+    smollm2_matches_in_stages(|degrees, schedule| degrees != schedule);
+}
+
+/// As pp, dp and tp.
+const STAGED_DEGREES: [[usize; 3]; 5] = [[3, 1, 1], [2, 1, 2], [2, 2, 1], [4, 1, 1], [2, 1, 1]];
+const SCHEDULES: [Schedule; 4] =
+    [Schedule::GPipe, Schedule::OneForwardOneBackward, Schedule::Interleaved, Schedule::ZeroBubble];
+
+/// `is_tried` gets a position among the degrees, and one among the schedules.
+fn smollm2_matches_in_stages(is_tried: fn(usize, usize) -> bool) {
+    let reference: Value = serde_json::from_str(include_str!("../../fixtures/smollm2_train.json")).unwrap();
+    let job = job("HuggingFaceTB/SmolLM2-135M-Instruct", &reference["ids"]);
+    let expected = expected(&reference["steps"]);
+    let pairings =
+        (0..STAGED_DEGREES.len()).flat_map(|degrees| (0..SCHEDULES.len()).map(move |schedule| (degrees, schedule)));
+    for (degrees, schedule) in pairings.filter(|&(degrees, schedule)| is_tried(degrees, schedule)) {
+        let [pp, dp, tp] = STAGED_DEGREES[degrees];
+        let mut options = on(&(pp * dp * tp).to_string(), 1, 4 / dp);
+        (options.pp, options.dp, options.tp) = (Some(PipelineDegree::Exactly(pp)), Some(dp), Some(tp));
+        options.schedule = Some(SCHEDULES[schedule]);
+        // The second step already shows the first one's update.
+        let steps = figures(&job.run(&options, &settings(&job, &reference, 2)));
+        let close = steps.as_flattened().iter().zip(expected.as_flattened()).all(|(a, b)| (a - b).abs() <= 1e-3);
+        assert!(close && steps.len() == 2, "{} on pp {pp} x dp {dp} x tp {tp}: {steps:?}", SCHEDULES[schedule]);
     }
 }

@@ -34,6 +34,23 @@ fn launch_generates_and_trains_with_no_mpi() {
 }
 
 #[test]
+fn stages_send_through_nccl() {
+    let folder = Folder::with_gpus("gpus=4");
+    let job = folder.json(&format!("{LAUNCH} 4 -- SELF {GENERATE} --device cuda --pp 2"));
+    assert_eq!(job["sequences"], folder.json(&format!("SELF {GENERATE}"))["sequences"]);
+
+    write_text(&folder);
+    let cpu = folder.json(&format!("SELF {TRAIN} --ranks 1 --steps 2"));
+    for flags in ["--mesh pp=2,dp=2 --virtual-stages 2", "--mesh pp=4 --schedule zero-bubble"] {
+        check_steps(
+            &folder.json(&format!("{LAUNCH} 4 -- SELF {TRAIN} --device cuda --dtype f32 --steps 2 {flags}")),
+            &cpu,
+            0,
+        );
+    }
+}
+
+#[test]
 #[cfg(feature = "mpi")]
 fn mpirun_generates() {
     check_generates(&Folder::with_gpus("gpus=3"), "SELF launch -n 3 --");

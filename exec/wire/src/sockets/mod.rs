@@ -18,7 +18,7 @@ use shardwright_ir::Error;
 
 pub(super) use self::handshake::Credentials;
 pub(super) use self::place::{Hosts, Place};
-use crate::wire::{Part, Wait, Wire};
+use crate::wire::{Parcels, Part, Wait, Wire};
 use shardwright_base::parallel::lock;
 
 const DATA: usize = 0;
@@ -116,8 +116,8 @@ impl Wire for Sockets {
         &self.host
     }
 
-    fn carries_tensors(&self) -> bool {
-        false
+    fn parcels(&self) -> Option<&dyn Parcels> {
+        None
     }
 
     fn transfer(

@@ -19,8 +19,8 @@ use crate::plan_file::has_windowed_cache;
 use crate::tensors::Encoded;
 
 const FORMAT: &str = "shardwright-program";
-/// The latest version. It adds the ops of a cache that holds only a sliding window.
-const VERSION: u64 = 2;
+/// The latest version. Version 2 adds the ops of a cache that holds only a sliding window, and version 3 pipeline stages.
+const VERSION: u64 = 3;
 
 /// What a partition can do. Both plans store every weight alike, so one file serves a rank for both.
 #[derive(Clone, Debug)]
@@ -54,7 +54,13 @@ impl Programs {
         let (run, generate) = (store(&self.run)?, self.generate.as_ref().map(store).transpose()?);
         let constants = constants.list.iter().map(|literal| Encoded::new(literal.tensor())).collect();
         let mut all = self.generate.iter().chain([&self.run]);
-        let version = if all.any(|planned| has_windowed_cache(&planned.graph)) { 2 } else { 1 };
+        let version = if self.run.plan.pipelining.is_some() {
+            3
+        } else if all.any(|planned| has_windowed_cache(&planned.graph)) {
+            2
+        } else {
+            1
+        };
         let file = v1::File { format: FORMAT.to_owned(), version, run, generate, constants };
         // Only maps with keys other than strings fail to serialise, and there are none.
         let bytes = serde_json::to_vec(&file).unwrap_or_default();
@@ -95,10 +101,19 @@ impl Programs {
         let Some(generate) = generate else { return Ok(()) };
         let stored = |planned: &Planned| -> Vec<_> {
             let Planned { graph, plan, .. } = planned;
-            let weights = graph.parameters().map(|weight| (graph.node(weight), &plan.stages[0].nodes[weight.index()]));
-            weights
-                .map(|(n, plan)| (n.path().to_owned(), n.ty().dtype(), n.ty().shape(&[]), plan.stored().clone()))
-                .collect()
+            let describe = |weight| {
+                let node = graph.node(weight);
+                let holders: Vec<bool> =
+                    (0..plan.pipeline_stages()).map(|stage| plan.stage_holds(stage, graph, weight)).collect();
+                (
+                    node.path().to_owned(),
+                    node.ty().dtype(),
+                    node.ty().shape(&[]),
+                    plan.node(weight).stored().clone(),
+                    holders,
+                )
+            };
+            graph.parameters().map(describe).collect()
         };
         if run.program.mesh() != generate.program.mesh() || stored(run) != stored(generate) {
             return Err(Error::bad("the plans for `run` and for `generate` store the weights differently"));

@@ -22,7 +22,7 @@ fn pass_on_the_emulator(tests: &[&str]) {
 #[test]
 #[cfg(target_os = "linux")]
 fn inference_is_sound_on_emulated_gpus() {
-    pass_on_the_emulator(&["graphs::", "routes::", "windows::"]);
+    pass_on_the_emulator(&["graphs::", "routes::", "stages::inference", "windows::"]);
 }
 
 #[test]
@@ -32,6 +32,7 @@ fn training_is_sound_on_emulated_gpus() {
         "training::context::",
         "training::gradients::",
         "training::pitfalls::",
+        "training::stages::",
         "training::steps::",
         "training::trainer::",
     ]);

@@ -4,7 +4,7 @@ use shardwright_ir::{DType, Graph, Op, ValueId};
 use shardwright_rules::Rules;
 
 use crate::dice::for_cases;
-use crate::plans::{Expected, Placed, Planner};
+use crate::plans::{Expected, Placed, Planner, in_random_stages};
 use crate::random_graph::{KINDS, RandomGraph, SPATIAL_KINDS};
 
 /// An op, and the two nodes that come with it if it is a cross-entropy.
@@ -45,7 +45,7 @@ fn every_strategy_on_two_axes_is_right() {
 }
 
 #[test]
-fn random_graphs_under_random_plans_are_right() {
+fn random_graphs_under_random_plans_and_stages_are_right() {
     for_cases(250, |dice| {
         let mesh = dice.mesh(&["a=1", "a=2", "a=3", "a=4", "a=2,b=2", "a=3,b=2", "a=2,b=2@0,2,1,3", "a=2,b=2,c=2"]);
         let mut random_graph = RandomGraph::new(dice);
@@ -68,6 +68,11 @@ fn random_graphs_under_random_plans_are_right() {
                 }
             }
         }
-        Expected::new(&sample).check(&planner.plan(&placed));
+        let expected = Expected::new(&sample);
+        let plan = planner.plan(&placed);
+        expected.check(&plan);
+        if let Some(staged) = in_random_stages(graph, &plan, dice).filter(|_| mesh.ranks() <= 4) {
+            expected.check(&staged);
+        }
     });
 }

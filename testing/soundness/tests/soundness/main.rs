@@ -14,5 +14,6 @@ mod reference;
 mod routes;
 mod search;
 mod session;
+mod stages;
 mod training;
 mod windows;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use shardwright_comm::{Cluster, Hop, Router};
 use shardwright_exec::Session;
 use shardwright_ir::{
-    Collective, DType, Graph, Layout, Mesh, Move, NodePlan, Op, Plan, Route, Split, Step, TensorType, ValueId,
+    Collective, DType, Graph, Layout, Mesh, Move, NodePlan, Op, Pipelining, Plan, Route, Schedule, Split, Step,
+    TensorType, ValueId,
 };
 use shardwright_passes::Program;
 use shardwright_rules::Strategy;
@@ -143,6 +144,31 @@ pub(crate) fn devices(mesh: &Mesh) -> Cluster {
     if are_tested() { Cluster::preset(&format!("h100:{}", mesh.ranks())).unwrap() } else { cpus(mesh) }
 }
 
+/// The same for all the stages of a plan.
+pub(crate) fn devices_of(plan: &Plan) -> Cluster {
+    devices(plan.mesh()).with_devices(plan.mesh().ranks() * plan.pipeline_stages()).unwrap()
+}
+
+/// The plan cut at random nodes, unless the checker refuses every try.
+pub(crate) fn in_random_stages(graph: &Graph, plan: &Plan, dice: &Dice) -> Option<Plan> {
+    let attempt = |_| {
+        let stages = 2 + dice.below(if plan.mesh().ranks() > 2 { 1 } else { 3 });
+        let schedule = dice.pick(SCHEDULES);
+        let virtual_stages =
+            if schedule == Schedule::Interleaved && plan.training.is_some() { 1 + dice.below(3) } else { 1 };
+        let mut cuts = dice.shuffled(1..graph.values().len());
+        cuts.truncate(stages * virtual_stages - 1);
+        cuts.sort_unstable();
+        let mut staged = plan.clone();
+        staged.pipelining = Some(Pipelining::new(stages, cuts, schedule));
+        shardwright_passes::check(graph, &staged).is_ok().then_some(staged)
+    };
+    (0..8).find_map(attempt)
+}
+
+pub(crate) const SCHEDULES: &[Schedule] =
+    &[Schedule::GPipe, Schedule::OneForwardOneBackward, Schedule::Interleaved, Schedule::ZeroBubble];
+
 /// A sample with the reference's outputs.
 pub(crate) struct Expected<'a> {
     sample: &'a Sample,
@@ -167,7 +193,8 @@ impl<'a> Expected<'a> {
     /// Panics unless the plan passes the checker and gives these outputs. Returns what each rank received.
     pub(crate) fn check(&self, plan: &Plan) -> (Program, Vec<u64>) {
         let (Sample { graph, sources, sizes }, mesh) = (self.sample, &plan.stages[0].mesh);
-        let program = Program::new(graph, plan, &devices(mesh)).unwrap_or_else(|e| panic!("{e}\non {mesh}\n{graph}"));
+        let program =
+            Program::new(graph, plan, &devices_of(plan)).unwrap_or_else(|e| panic!("{e}\non {mesh}\n{graph}"));
         let context = || format!("on {mesh} at {sizes:?}\n{program}");
         let inputs: Vec<_> = program.inputs().iter().map(|(name, _)| (name.as_str(), &sources[name])).collect();
         let mut session = Session::new(&program, sources).unwrap();

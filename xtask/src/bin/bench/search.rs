@@ -50,7 +50,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     run(against_highs(&shared, &folder.join("problems"))?.args(["--budgets", "5"]))
 }
 
-/// Training steps: the two with targets, and then some whose budget makes the search weigh micro-batches too.
+/// Training steps: those with targets, and some whose budget makes the search weigh micro-batches too.
 fn training(targets: &mut Targets) -> Result<()> {
     let cases = [
         ("llama-3.1-8b", "--cluster h100:64 --mesh dp=8,tp=8 --batch 16", Some((0.15, 1024.0))),
@@ -58,12 +58,15 @@ fn training(targets: &mut Targets) -> Result<()> {
         ("llama-3.1-8b", "--cluster h100:8 --batch 512", None),
         ("llama-3.1-70b", "--cluster h100:64 --batch 128", None),
         ("llama-3.1-405b", "--cluster h100:512 --batch 1024", None),
+        ("llama-3.1-70b", "--cluster h100:64 --batch 128 --pp 4", None),
+        ("llama-3.1-405b", "--cluster h100:16384 --batch 2048 --pp auto", Some((2.0, 512.0))),
     ];
     for (model, flags, target) in cases {
         let flags = format!("--train {flags} --seq 8192");
         let ([seconds, bytes], gap) = (command(model, &flags)?, training_gap(model, &flags)?.context("nothing fits")?);
         println!("{:>21}  gap {gap:.2}%", "");
         if let Some((most, mebibytes)) = target {
+            let model = if flags.contains("--pp") { &format!("{model} with stages") } else { model };
             targets.at_most(&format!("training {model}: seconds over {most}"), seconds / most, 1.0);
             targets.at_most(&format!("training {model}: memory over {mebibytes} MiB"), bytes / MIB / mebibytes, 1.0);
             targets.at_most(&format!("training {model}: gap in %"), gap, 1.0);

@@ -1,4 +1,4 @@
-//! A training step of SmolLM2 on two ranks at ZeRO 3, against PyTorch's `fully_shard` on gloo.
+//! A training step of SmolLM2 on two ranks, against PyTorch on gloo: at ZeRO 3, and in two pipeline stages.
 
 use std::path::Path;
 use std::process::Command;
@@ -6,8 +6,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
-use shardwright::ir::Recompute;
-use shardwright::{Model, Options, Progress, Recipe, TrainEvent, TrainOptions, TrainSettings, ZeroStage, format_bytes};
+use shardwright::ir::{Recompute, Schedule};
+use shardwright::{
+    Device, Model, Options, PipelineDegree, Progress, Recipe, Report, TrainEvent, TrainOptions, TrainSettings,
+    ZeroStage, format_bytes,
+};
 
 use crate::run::json;
 use crate::shell::{python, root};
@@ -23,11 +26,25 @@ const LEARNING_RATE: f32 = 1e-4;
 const STEPS: usize = 4;
 const ROUNDS: usize = 3;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Split {
+    Zero3,
+    /// 1F1B, with a micro-batch for each line.
+    Stages,
+}
+
 /// One contender's round.
 #[derive(Deserialize)]
 struct Round {
     losses: Vec<f64>,
     seconds: Vec<f64>,
+}
+
+struct Measured {
+    round: Round,
+    plan: Report,
+    /// The most that the process grew by, where the system says.
+    grown: Option<f64>,
 }
 
 impl Round {
@@ -42,17 +59,34 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     let line = |row| json!({ "input_ids": Vec::from_iter((0..TOKENS).map(|at| (37 * (row * TOKENS + at) + 11) % 1000 + 100)) });
     let data = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
     std::fs::write(&data, (0..BATCH).map(|row| format!("{}\n", line(row))).collect::<String>())?;
-    println!("{MODEL}: AdamW in f32 on {BATCH} x {TOKENS} tokens, {RANKS} data-parallel ranks of one thread at ZeRO 3");
+    [Split::Zero3, Split::Stages]
+        .into_iter()
+        .try_for_each(|split| compare(targets, split, &model, data.path(), python.as_deref()))
+}
+
+fn compare(targets: &mut Targets, split: Split, model: &Model, data: &Path, python: Option<&Path>) -> Result<()> {
+    let (name, peer) = match split {
+        Split::Zero3 => ("ZeRO 3", "fully_shard"),
+        Split::Stages => ("two stages", "distributed.pipelining"),
+    };
+    println!("\n{MODEL}: AdamW in f32 on {BATCH} x {TOKENS} tokens, {RANKS} ranks of one thread, {name}");
 
     // The machine's speed drifts, so the contenders take turns.
-    let (mut best, mut memory, mut loss_error) = ([f64::INFINITY; 2], None, 0.0f64);
+    let mut best = [f64::INFINITY; 2];
+    let mut predicted = f64::INFINITY;
+    let mut memory = None;
+    let mut loss_error = 0.0f64;
     for _ in 0..ROUNDS {
-        let (ours, bytes) = measure(&model, data.path())?;
-        (best[0], memory) = (best[0].min(ours.step_seconds()), memory.or(bytes));
-        let Some(python) = &python else { continue };
+        let Measured { round: ours, plan, grown } = measure(model, data, split)?;
+        best[0] = best[0].min(ours.step_seconds());
+        predicted = predicted.min(plan.step_seconds);
+        let planned: u64 = plan.stages.iter().map(|stage| stage.peak_bytes * (RANKS / plan.stages.len()) as u64).sum();
+        memory = memory.or(grown.map(|grown| [planned as f64, grown]));
+        let Some(python) = python else { continue };
         let mut driver = Command::new(python);
-        driver.arg(root().join("xtask/src/bin/bench/train_torch.py")).arg(MODEL).arg(data.path());
+        driver.arg(root().join("xtask/src/bin/bench/train_torch.py")).arg(MODEL).arg(data);
         driver.args([format!("--ranks={RANKS}"), format!("--steps={STEPS}"), format!("--lr={LEARNING_RATE}")]);
+        driver.args((split == Split::Stages).then(|| format!("--first-stage-layers={}", plan.stages[0].layers)));
         let theirs: Round = serde_json::from_value(json(&mut driver)?).context("PyTorch's driver gave no result")?;
         ensure!(theirs.losses.len() == STEPS && theirs.seconds.len() == STEPS, "PyTorch's driver missed steps");
         best[1] = best[1].min(theirs.step_seconds());
@@ -60,45 +94,67 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     }
 
     println!("{:36} {:>8} {:>9}", format!("best of {ROUNDS} rounds' medians"), "ms", "tokens/s");
-    for (name, seconds) in ["Shardwright", "PyTorch, fully_shard"].into_iter().zip(best).filter(|row| row.1.is_finite())
+    for (row, seconds) in
+        ["Shardwright", &format!("PyTorch, {peer}")].into_iter().zip(best).filter(|row| row.1.is_finite())
     {
-        println!("{name:36} {:8.0} {:9.0}", 1e3 * seconds, (BATCH * (TOKENS - 1)) as f64 / seconds);
+        println!("{row:36} {:8.0} {:9.0}", 1e3 * seconds, (BATCH * (TOKENS - 1)) as f64 / seconds);
     }
-    if let Some([predicted, grown]) = memory {
-        let [shown, real] = [predicted, grown].map(|bytes| format_bytes(bytes as u64));
-        println!("{RANKS} x peak_bytes is {shown}, and the process grew by {real}");
+    if split == Split::Stages {
+        println!("the calibrated prediction is {:.0} ms", 1e3 * predicted);
+        targets.at_most(&format!("{name}: error of the prediction"), (predicted / best[0] - 1.0).abs(), 0.25);
+    }
+    if let Some([planned, grown]) = memory {
+        let [shown, real] = [planned, grown].map(|bytes| format_bytes(bytes as u64));
+        println!("the ranks' peak_bytes add up to {shown}, and the process grew by {real}");
         targets.at_most(
-            "training: peak_bytes against the process's growth: error",
-            (predicted / grown - 1.0).abs(),
+            &format!("{name}: peak_bytes against the process's growth: error"),
+            (planned / grown - 1.0).abs(),
             0.05,
         );
     }
     if python.is_some() {
         println!("the losses differ from PyTorch's by at most {loss_error:.1e}");
         ensure!(loss_error <= 1e-3, "PyTorch's losses are not ours, so the two did different work");
-        targets.at_least("training step: times faster than fully_shard", best[1] / best[0], 1.5);
+        targets.at_least(&format!("{name}: times faster than {peer}"), best[1] / best[0], 1.5);
     }
     Ok(())
 }
 
-/// Also all ranks' predicted bytes and the most that the process grew by, where the system says.
-fn measure(model: &Model, data: &Path) -> Result<(Round, Option<[f64; 2]>)> {
+fn options(split: Split) -> Result<Options> {
     let mut train = TrainOptions::default();
-    (train.zero, train.recompute, train.accumulate) = (Some(ZeroStage::new(3)), Some(Recompute::None), Some(1));
+    train.recompute = Some(Recompute::None);
     let mut options = Options::default();
-    (options.mesh, options.recipe) = (Some(format!("dp={RANKS}").parse()?), Some(Recipe::Ddp));
-    (options.batch, options.train) = (Some(BATCH), Some(train));
+    options.batch = Some(BATCH);
+    match split {
+        Split::Zero3 => {
+            train.zero = Some(ZeroStage::new(3));
+            train.accumulate = Some(1);
+            options.mesh = Some(format!("dp={RANKS}").parse()?);
+            options.recipe = Some(Recipe::Ddp);
+        }
+        Split::Stages => {
+            train.accumulate = Some(BATCH);
+            options.cluster = Some(shardwright::calibrate(Some(RANKS), Device::Cpu)?);
+            options.pp = Some(PipelineDegree::Exactly(RANKS));
+            options.schedule = Some(Schedule::OneForwardOneBackward);
+        }
+    }
+    options.train = Some(train);
+    Ok(options)
+}
+
+fn measure(model: &Model, data: &Path, split: Split) -> Result<Measured> {
     let mut settings = TrainSettings::new(STEPS as u64);
     (settings.data, settings.learning_rate) = (Some(data.to_owned()), Some(LEARNING_RATE));
 
     // From when the plan is made, and no rank has started, to the end of the last step.
     let mut resident = Vec::new();
-    let trained = shardwright::train(model, &options, &settings, |event| {
+    let trained = shardwright::train(model, &options(split)?, &settings, |event| {
         if matches!(event, TrainEvent::Planned(_) | TrainEvent::Step(_)) {
             resident.extend(status_bytes("self", "VmRSS:"));
         }
     })?;
     let grown = resident.first().map(|before| resident.iter().fold(0.0, |most, now| (now - before).max(most)));
     let (losses, seconds) = trained.steps.iter().map(|step| (f64::from(step.loss), step.seconds)).unzip();
-    Ok((Round { losses, seconds }, grown.map(|grown| [RANKS as f64 * trained.plan.peak_bytes as f64, grown])))
+    Ok(Measured { round: Round { losses, seconds }, plan: trained.plan, grown })
 }

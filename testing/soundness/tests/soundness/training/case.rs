@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 
 use shardwright_exec::{Held, Hyperparameters, StepOutcome, Trainer};
-use shardwright_ir::{Builder, DType, Error, Graph, Layout, Mesh, Move, Plan, Reduction, Tensor, ValueId};
+use shardwright_ir::{
+    Builder, DType, Error, Graph, Layout, Mesh, Move, Pipelining, Plan, Reduction, Schedule, Tensor, ValueId,
+};
 use shardwright_rules::{Rules, Strategy};
 
 use super::plans::Regime;
@@ -81,7 +83,20 @@ impl Case {
     }
 
     pub(super) fn start(&self, regime: Regime<'_>) -> Run<'_> {
-        let trainer = Trainer::new(&lower(&self.graph, &self.plan(regime)), &self.weights).unwrap();
+        self.start_under(&self.plan(regime), regime)
+    }
+
+    /// Each numbered module begins a chunk, but for the first.
+    pub(super) fn start_in_stages(&self, regime: Regime<'_>, stages: usize, schedule: Schedule) -> Run<'_> {
+        let layers = shardwright_passes::blocks(&self.graph).into_iter().filter(|block| block.is_layer);
+        let cuts = layers.skip(1).map(|layer| layer.values.start).collect();
+        let mut plan = self.plan(regime);
+        plan.pipelining = Some(Pipelining::new(stages, cuts, schedule));
+        self.start_under(&plan, regime)
+    }
+
+    fn start_under(&self, plan: &Plan, regime: Regime<'_>) -> Run<'_> {
+        let trainer = Trainer::new(&lower(&self.graph, plan), &self.weights).unwrap();
         Run { mesh: &self.mesh, trainer, settings: Hyperparameters::new(regime.optimizer) }
     }
 }

@@ -8,6 +8,7 @@ mod pipeline;
 mod pitfalls;
 mod plans;
 mod search;
+mod stages;
 mod steps;
 mod trainer;
 
@@ -15,12 +16,12 @@ use shardwright_exec::{Held, Hyperparameters, StepOutcome, Trainer};
 use shardwright_ir::{Graph, Mesh, Plan, Tensor};
 use shardwright_passes::Program;
 
-use crate::plans::devices;
+use crate::plans::devices_of;
 use crate::random_graph::Tensors;
 
 fn lower(graph: &Graph, plan: &Plan) -> Program {
     let mesh = &plan.stages[0].mesh;
-    Program::new(graph, plan, &devices(mesh)).unwrap_or_else(|error| panic!("{error}\non {mesh}\n{graph}"))
+    Program::new(graph, plan, &devices_of(plan)).unwrap_or_else(|error| panic!("{error}\non {mesh}\n{graph}"))
 }
 
 fn try_step(
@@ -34,11 +35,18 @@ fn try_step(
     trainer.step(&named.iter().map(Vec::as_slice).collect::<Vec<_>>(), count, settings)
 }
 
-/// A whole tensor, once it is certain that ranks with the same shard of it agree to the bit.
+/// More than any plan of these tests has.
+const MOST_STAGES: usize = 8;
+
+/// A whole tensor, once it is certain that ranks with the same shard of it agree to the bit, on any stage.
 fn gather(trainer: &Trainer, mesh: &Mesh, name: &str, held: Held) -> Vec<f32> {
-    let copy =
-        |rank| trainer.with_shard(rank, name, held, |ty, layout, bytes| (layout.shard(ty, mesh, rank), bytes.to_vec()));
-    let copies: Vec<_> = (0..mesh.ranks()).map(|rank| copy(rank).unwrap()).collect();
+    let copy = |rank: usize| {
+        trainer.with_shard(rank, name, held, |ty, layout, bytes| {
+            (layout.shard(ty, mesh, rank % mesh.ranks()), bytes.to_vec())
+        })
+    };
+    let holders = (0..MOST_STAGES * mesh.ranks()).filter(|&rank| trainer.holds(rank, name));
+    let copies: Vec<_> = holders.map(|rank| copy(rank).unwrap()).collect();
     for (rank, (shard, bytes)) in copies.iter().enumerate() {
         let agrees = copies[..rank].iter().all(|other| other.0 != *shard || other.1 == *bytes);
         assert!(agrees, "rank {rank} has drifted in the {held:?} of `{name}`");

@@ -64,7 +64,7 @@ fn random_graphs_have_the_right_gradients() {
 }
 
 /// For each of three steps: the loss and the norm, then all gradients, and then how far all weights have moved.
-fn history(training_case: &TrainingCase, program: &Program, settings: &Hyperparameters) -> Vec<Vec<f32>> {
+pub(super) fn history(training_case: &TrainingCase, program: &Program, settings: &Hyperparameters) -> Vec<Vec<f32>> {
     let (step, weights) = (program.training().unwrap(), training_case.weights());
     let zeros =
         weights.iter().map(|(name, w)| (name.clone(), shardwright_ir::Tensor::zeros(DType::F32, w.shape()).unwrap()));

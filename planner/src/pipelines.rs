@@ -1,0 +1,126 @@
+//! Hands a request's arrangements of stages to the search for pipelines.
+
+use std::sync::OnceLock;
+
+use shardwright_base::Error;
+use shardwright_ir::{self as ir, Mesh};
+use shardwright_search::{
+    Arrangement, Candidate, Chosen, Found, Limits, Pipelines, Search, StageSettings, StagedOutcome, fastest_pipeline,
+};
+
+use crate::meshes::Freedom;
+use crate::round::{Planner, Round};
+use crate::rounds::{Lazy, LazyRounds, Make};
+use crate::stages::no_fit;
+
+/// A pipeline is preferred to one stage only if it is faster by more than this share, since fewer tools can run it.
+const STAGES_MARGIN: f64 = 5e-3;
+
+pub(crate) struct Searcher<'s> {
+    /// That of a round with `first_count` micro-batches.
+    pub(crate) planner: &'s Planner<'s>,
+    pub(crate) first_count: usize,
+    pub(crate) make: Make<'s>,
+    pub(crate) limits: &'s Limits<'s>,
+}
+
+struct Source<'a> {
+    arrangements: Vec<Arrangement>,
+    meshes: Vec<Mesh>,
+    settings: &'a StageSettings,
+    /// Every number of micro-batches of any arrangement, ascending, and the round of each.
+    counts: &'a [usize],
+    rounds: LazyRounds<'a>,
+}
+
+impl<'a> Pipelines<'a> for Source<'a> {
+    fn arrangements(&self) -> &[Arrangement] {
+        &self.arrangements
+    }
+
+    fn settings(&self) -> &StageSettings {
+        self.settings
+    }
+
+    fn round(&self, arrangement: usize, micro_batches: usize) -> Result<(&Search<'a>, Candidate), ir::Error> {
+        self.candidate(arrangement, micro_batches).map_err(|error| ir::Error::new(error.to_string()))
+    }
+}
+
+impl<'a> Source<'a> {
+    fn candidate(&self, arrangement: usize, micro_batches: usize) -> Result<(&Search<'a>, Candidate), Error> {
+        let (planner, search) = self.rounds.get(self.counts.partition_point(|&count| count < micro_batches))?;
+        let resolved = planner.resolve(&self.meshes[arrangement])?;
+        Ok((search, planner.candidate(&resolved, Freedom::Roles, |_| true)?))
+    }
+}
+
+impl Searcher<'_> {
+    /// Lends the arrangements, with rounds that are built once they are needed.
+    fn with_source<T>(&self, search: impl FnOnce(&Source<'_>) -> Result<T, Error>) -> Result<T, Error> {
+        let request = self.planner.request;
+        let arranged = self.planner.arrangements(self.first_count)?;
+        if arranged.is_empty() {
+            return Err(Error::bad("no mesh of a stage has dp x --micro-batch x --accumulate equal to the batch")
+                .help("drop --micro-batch to have it searched"));
+        }
+        let (arrangements, meshes): (Vec<_>, Vec<_>) =
+            arranged.into_iter().map(|one| (one.arrangement, one.mesh)).unzip();
+        if request.mesh.is_none() {
+            self.planner.hints.check_axes_are_searched(&meshes[0])?;
+        }
+        let mut counts: Vec<usize> = arrangements.iter().flat_map(|one| &one.micro_batches).copied().collect();
+        counts.sort_unstable();
+        counts.dedup();
+        let places: Vec<Lazy<Round>> = counts.iter().map(|_| OnceLock::new()).collect();
+        let rounds = LazyRounds::new(request, &counts, self.make, &places);
+        search(&Source { arrangements, meshes, settings: &request.stages.settings, counts: &counts, rounds })
+    }
+
+    fn chosen(&self, source: &Source<'_>, arrangement: usize, best: Found) -> Chosen {
+        Chosen {
+            best,
+            roles: self.planner.requested_roles(&source.meshes[arrangement], Freedom::Roles),
+            recipes: Vec::new(),
+        }
+    }
+
+    /// The fastest pipeline, where the user has asked for one.
+    pub(crate) fn fastest(&self) -> Result<Chosen, Error> {
+        self.with_source(|source| {
+            let mut outcome = fastest_pipeline(source, self.limits, f64::INFINITY)?;
+            if let Some(smallest) = outcome.or_smallest(source, self.limits)? {
+                return Err(no_fit(&self.planner.round.task, &smallest.program));
+            }
+            let unmet =
+                || Error::bad("no pipeline meets all the hints together").help("drop some of them, or drop --pp");
+            let (arrangement, found) = outcome.best.take().ok_or_else(unmet)?;
+            Ok(self.chosen(source, arrangement, outcome.bounded(found, f64::INFINITY)))
+        })
+    }
+
+    /// The plan of one stage, unless a pipeline is faster or alone fits.
+    ///
+    /// A model that cannot be cut has no pipelines, which is an error only if the user has said more about them.
+    pub(crate) fn beside(&self, one_stage: Option<Chosen>) -> Result<Option<Chosen>, Error> {
+        let to_beat = one_stage.as_ref().map_or(f64::INFINITY, |one| one.best.step_seconds / (1.0 + STAGES_MARGIN));
+        let search = |source: &Source<'_>| -> Result<(StagedOutcome, Option<Chosen>), Error> {
+            let mut outcome = fastest_pipeline(source, self.limits, to_beat)?;
+            let staged = outcome.best.take().map(|(arrangement, found)| self.chosen(source, arrangement, found));
+            Ok((outcome, staged))
+        };
+        let asked = &self.planner.request.stages;
+        let is_detailed =
+            asked.degree.is_some() && (asked.settings.schedule.is_some() || asked.settings.virtual_stages.is_some());
+        let (outcome, staged) = match self.with_source(search) {
+            Err(_) if !is_detailed => return Ok(one_stage),
+            searched => searched?,
+        };
+        let bound = one_stage.as_ref().map_or(f64::INFINITY, |one| one.best.lower_bound);
+        let chosen = match (staged, one_stage) {
+            (Some(staged), Some(one_stage)) => Some(Chosen { recipes: one_stage.recipes, ..staged }),
+            (staged, one_stage) => staged.or(one_stage),
+        };
+        Ok(chosen.map(|chosen| Chosen { best: outcome.bounded(chosen.best, bound), ..chosen }))
+    }
+}

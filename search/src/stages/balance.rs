@@ -1,0 +1,302 @@
+//! Where to cut, and what each stage recomputes, for one timetable.
+//!
+//! A stage recomputes as little as lets its micro-batches in flight fit. Given that, a local search moves segments from chunk to
+//! chunk. It starts once from equal times, and once from equal memory.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use shardwright_ir::Error;
+use shardwright_passes::stages::{Segment, Task, Timetable, Timing, Work};
+
+use super::costs::Costs;
+use crate::fit::Budgets;
+
+/// With more chunks than this, segments move only out of the worst stage, and only as far as the pipeline is deep.
+const FEW_CHUNKS: usize = 8;
+/// The most moves of one local search. Llama 3.1 405B in 16 stages takes about five.
+const MOST_MOVES: usize = 64;
+/// Equal layers' seconds differ by rounding, which must not look like a gain.
+const ROUNDING: f64 = 1e-9;
+
+/// In inference the cuts change only the transfers. Even memory is worth this share of the step, as a regular plan is.
+const INFERENCE_MARGIN: f64 = 5e-3;
+
+/// For each chunk its first segment, and then the number of segments.
+pub(super) type Bounds = Vec<usize>;
+
+pub(super) struct Balancer<'b> {
+    pub(super) costs: &'b Costs,
+    pub(super) timetable: &'b Timetable,
+    budgets: Budgets,
+    /// For each stage, the bytes by which its program was seen to need more than its sums.
+    pub(super) excess: Vec<u64>,
+    /// For each stage, its slots as sets of chunks that share so many.
+    pools: Vec<Vec<(Vec<usize>, u64)>>,
+}
+
+/// A way to cut, with what it comes to.
+#[derive(Clone, Debug)]
+pub(super) struct Balance {
+    pub(super) bounds: Bounds,
+    /// For each segment, the position of its mode among those measured.
+    pub(super) modes: Vec<usize>,
+    pub(super) stages: Vec<StageLoad>,
+    score: Score,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct StageLoad {
+    seconds: f64,
+    /// Its peak, without the excess.
+    pub(super) bytes: u64,
+    /// The bytes by which it is over the two budgets.
+    overflow: u64,
+    /// The sum of the squares of its chunks' seconds.
+    squares: f64,
+}
+
+/// Compared in the order of its fields.
+#[derive(Clone, Copy, Debug)]
+struct Score {
+    worst_overflow: u64,
+    overflow: u64,
+    /// Alpa's estimate: one micro-batch goes through every stage, and the others wait for the slowest.
+    seconds: f64,
+    /// Seconds that differ by less than this share count as equal.
+    margin: f64,
+    /// In training, of the times; and in inference, of the memory.
+    unevenness: f64,
+}
+
+impl Score {
+    fn is_better_than(&self, other: &Self) -> bool {
+        let compare =
+            |a: f64, b: f64, margin: f64| if (a - b).abs() <= margin * b { Ordering::Equal } else { a.total_cmp(&b) };
+        let overflows = (self.worst_overflow, self.overflow).cmp(&(other.worst_overflow, other.overflow));
+        let seconds = compare(self.seconds, other.seconds, self.margin);
+        overflows.then(seconds).then(compare(self.unevenness, other.unevenness, ROUNDING)).is_lt()
+    }
+}
+
+impl Balance {
+    pub(super) fn fits(&self) -> bool {
+        self.score.overflow == 0
+    }
+}
+
+fn seconds(segment: &Segment) -> f64 {
+    segment.forward + segment.backward + segment.weight_gradients + segment.update
+}
+
+impl<'b> Balancer<'b> {
+    pub(super) fn new(costs: &'b Costs, timetable: &'b Timetable, budgets: Budgets) -> Self {
+        let pools_of = |stage: usize| {
+            let mut pools: Vec<(Vec<usize>, u64)> = Vec::new();
+            for mut users in timetable.slot_users(stage) {
+                users.sort_unstable();
+                match pools.iter_mut().find(|(known, _)| *known == users) {
+                    Some((_, slots)) => *slots += 1,
+                    None => pools.push((users, 1)),
+                }
+            }
+            pools
+        };
+        let stages = timetable.shape.stages;
+        Self { costs, timetable, budgets, excess: vec![0; stages], pools: (0..stages).map(pools_of).collect() }
+    }
+
+    /// The best that is found. There must be a segment for each chunk.
+    pub(super) fn best(&self) -> Balance {
+        let by_time = self.descend(self.evenly(|segment| seconds(&self.costs.segments[0][segment])));
+        if by_time.fits() {
+            return by_time;
+        }
+        let by_memory = self.descend(self.evenly(|segment| self.costs.segments[0][segment].persistent as f64));
+        if by_memory.score.is_better_than(&by_time.score) { by_memory } else { by_time }
+    }
+
+    /// Whether stages of equal times fit, so that no smaller mode of recompute is needed.
+    pub(super) fn fits_evenly(&self) -> bool {
+        self.weigh(self.evenly(|segment| seconds(&self.costs.segments[0][segment]))).fits()
+    }
+
+    /// Each cut is as near as it can be to its share of some measure.
+    fn evenly(&self, measure: impl Fn(usize) -> f64) -> Bounds {
+        let segments = self.costs.len();
+        let chunks = self.timetable.shape.chunks();
+        let total: f64 = (0..segments).map(&measure).sum();
+        let mut bounds = vec![0];
+        let mut before = 0.0;
+        for segment in 0..segments {
+            let chunks_to_begin = chunks - bounds.len();
+            let is_due = before + measure(segment) / 2.0 >= total * bounds.len() as f64 / chunks as f64;
+            if segment > 0 && chunks_to_begin > 0 && (is_due || segments - segment == chunks_to_begin) {
+                bounds.push(segment);
+            }
+            before += measure(segment);
+        }
+        bounds.push(segments);
+        bounds
+    }
+
+    fn descend(&self, bounds: Bounds) -> Balance {
+        let mut best = self.weigh(bounds);
+        for _ in 0..MOST_MOVES {
+            let mut next: Option<Balance> = None;
+            for bounds in self.neighbours(&best) {
+                let neighbour = self.weigh(bounds);
+                if neighbour.score.is_better_than(&next.as_ref().unwrap_or(&best).score) {
+                    next = Some(neighbour);
+                }
+            }
+            let Some(next) = next else { break };
+            best = next;
+        }
+        best
+    }
+
+    /// The bounds in which one chunk has given 1, 2, 4 or more segments to another, and those between have shifted.
+    fn neighbours(&self, balance: &Balance) -> Vec<Bounds> {
+        let shape = self.timetable.shape;
+        let by_load = |a: &usize, b: &usize| {
+            let [a, b] = [a, b].map(|&stage| balance.stages[stage]);
+            a.overflow.cmp(&b.overflow).then(a.seconds.total_cmp(&b.seconds))
+        };
+        let worst = (0..shape.stages).max_by(by_load);
+        let are_few = shape.chunks() <= FEW_CHUNKS;
+        let mut neighbours = Vec::new();
+        for giver in (0..shape.chunks()).filter(|chunk| are_few || Some(chunk % shape.stages) == worst) {
+            let length = balance.bounds[giver + 1] - balance.bounds[giver];
+            let takers = (0..shape.chunks())
+                .filter(|&taker| taker != giver && (are_few || taker.abs_diff(giver) < shape.stages));
+            for taker in takers {
+                for count in (0..).map(|power| 1 << power).take_while(|&count| count < length) {
+                    let mut bounds = balance.bounds.clone();
+                    for bound in &mut bounds[giver.min(taker) + 1..=giver.max(taker)] {
+                        *bound = if giver < taker { *bound - count } else { *bound + count };
+                    }
+                    neighbours.push(bounds);
+                }
+            }
+        }
+        neighbours
+    }
+
+    pub(super) fn weigh(&self, bounds: Bounds) -> Balance {
+        let shape = self.timetable.shape;
+        let mut modes = vec![0; self.costs.len()];
+        let stages: Vec<StageLoad> = (0..shape.stages).map(|stage| self.load(stage, &bounds, &mut modes)).collect();
+        let slowest = stages.iter().map(|stage| stage.seconds).fold(0.0, f64::max);
+        let all: f64 = stages.iter().map(|stage| stage.seconds).sum();
+        let trains = shape.schedule.is_some();
+        let unevenness = |stage: &StageLoad| {
+            if trains { stage.seconds.powi(2) + stage.squares } else { (stage.bytes as f64).powi(2) }
+        };
+        let score = Score {
+            worst_overflow: stages.iter().map(|stage| stage.overflow).max().unwrap_or(0),
+            overflow: stages.iter().map(|stage| stage.overflow).fold(0, u64::saturating_add),
+            seconds: all + slowest * (shape.micro_batches - 1) as f64,
+            margin: if trains { ROUNDING } else { INFERENCE_MARGIN },
+            unevenness: stages.iter().map(unevenness).sum(),
+        };
+        Balance { bounds, modes, stages, score }
+    }
+
+    fn chunks_of(&self, stage: usize) -> impl Iterator<Item = usize> + Clone + use<> {
+        (stage..self.timetable.shape.chunks()).step_by(self.timetable.shape.stages)
+    }
+
+    /// Sets the modes of a stage's segments, and adds it up.
+    fn load(&self, stage: usize, bounds: &[usize], modes: &mut [usize]) -> StageLoad {
+        let stages = self.timetable.shape.stages;
+        let segments_of = |chunk: usize| bounds[chunk]..bounds[chunk + 1];
+        let own = || self.chunks_of(stage).flat_map(segments_of);
+        let plain = &self.costs.segments[0];
+        let parameters: u64 = own().map(|segment| plain[segment].parameters).sum();
+        let fixed = own().map(|segment| plain[segment].persistent).sum::<u64>() + self.outboxes(stage, bounds);
+        let mut working = own().map(|segment| plain[segment].working).max().unwrap_or(0);
+        let saved_by = |chunk: usize| plain[segments_of(chunk)].iter().map(|segment| segment.saved).sum();
+        let mut saved: Vec<u64> = self.chunks_of(stage).map(saved_by).collect();
+        let mut raised = vec![0; saved.len()];
+        let budget = self.budgets.memory.saturating_sub(self.excess[stage]);
+        let bytes = loop {
+            let of_pool = |(chunks, slots): &(Vec<usize>, u64)| {
+                slots.saturating_mul(chunks.iter().map(|chunk| saved[chunk / stages]).max().unwrap_or(0))
+            };
+            let bytes = self.pools[stage].iter().map(of_pool).fold(fixed + working, u64::saturating_add);
+            // A chunk's segments all go to the second mode before any goes to the third.
+            let steps = |chunk: usize| segments_of(chunk).len() * (self.costs.modes.len() - 1);
+            let can_save_less = self.chunks_of(stage).filter(|&chunk| raised[chunk / stages] < steps(chunk));
+            let Some(chunk) = can_save_less.max_by_key(|chunk| saved[chunk / stages]).filter(|_| bytes > budget) else {
+                break bytes;
+            };
+            let segment = bounds[chunk] + raised[chunk / stages] % segments_of(chunk).len();
+            let [before, after] = [0, 1].map(|step| &self.costs.segments[modes[segment] + step][segment]);
+            saved[chunk / stages] = saved[chunk / stages] + after.saved - before.saved;
+            working = working.max(after.working);
+            modes[segment] += 1;
+            raised[chunk / stages] += 1;
+        };
+        let overflow = bytes.saturating_sub(budget).saturating_add(parameters.saturating_sub(self.budgets.parameters));
+        let mut load = StageLoad { bytes, overflow, ..StageLoad::default() };
+        for chunk in self.chunks_of(stage) {
+            let first = self.first_segment(chunk, bounds, modes);
+            let at_the_cuts = first.hidden_forward + first.hidden_backward + self.receiving(chunk, bounds);
+            let seconds = self.sum(segments_of(chunk), modes, seconds) + at_the_cuts;
+            load.seconds += seconds;
+            load.squares += seconds * seconds;
+        }
+        load
+    }
+
+    fn outboxes(&self, stage: usize, bounds: &[usize]) -> u64 {
+        let largest =
+            |side: usize| self.chunks_of(stage).map(|chunk| self.costs.messages[bounds[chunk + side]].bytes).max();
+        let [forward, backward] = self.timetable.depths[stage].map(|depth| depth as u64);
+        forward * largest(1).unwrap_or(0) + backward * largest(0).unwrap_or(0)
+    }
+
+    fn first_segment(&self, chunk: usize, bounds: &[usize], modes: &[usize]) -> &Segment {
+        &self.costs.segments[modes[bounds[chunk]]][bounds[chunk]]
+    }
+
+    fn receiving(&self, chunk: usize, bounds: &[usize]) -> f64 {
+        let gradients = self.timetable.shape.schedule.map_or(0.0, |_| self.costs.messages[bounds[chunk + 1]].seconds);
+        self.costs.messages[bounds[chunk]].seconds + gradients
+    }
+
+    fn sum(&self, segments: Range<usize>, modes: &[usize], measure: impl Fn(&Segment) -> f64) -> f64 {
+        segments.map(|segment| measure(&self.costs.segments[modes[segment]][segment])).sum()
+    }
+
+    /// The step, with the timetable played on the segments' sums.
+    pub(super) fn estimate(&self, Balance { bounds, modes, .. }: &Balance) -> Result<f64, Error> {
+        let shape = self.timetable.shape;
+        let share = 1.0 / shape.micro_batches as f64;
+        let is_put_off = shape.last_work() == Work::WeightGradients;
+        let sum =
+            |chunk: usize, measure: fn(&Segment) -> f64| self.sum(bounds[chunk]..bounds[chunk + 1], modes, measure);
+        let timings_of = |chunk: usize| {
+            let receiving = |bound: usize, seconds: f64| Timing {
+                transfer: share * self.costs.messages[bounds[bound]].seconds,
+                ..Timing::of(share * seconds)
+            };
+            let weight_gradients = sum(chunk, |segment| segment.weight_gradients);
+            let backward = sum(chunk, |segment| segment.backward) + if is_put_off { 0.0 } else { weight_gradients };
+            let update = self.chunks_of(chunk % shape.stages).map(|own| sum(own, |segment| segment.update)).sum();
+            // The first segment's gathers come before the chunk's message, and its reductions after the chunk's own.
+            let first = self.first_segment(chunk, bounds, modes);
+            let gathers = share * first.hidden_forward;
+            let reductions = share * first.hidden_backward;
+            [
+                Timing { until_receive: gathers, ..receiving(chunk, sum(chunk, |segment| segment.forward)) },
+                Timing { after_send: if is_put_off { 0.0 } else { reductions }, ..receiving(chunk + 1, backward) },
+                Timing::of(share * weight_gradients + reductions),
+                Timing::of(update),
+            ]
+        };
+        let timings: Vec<[Timing; 4]> = (0..shape.chunks()).map(timings_of).collect();
+        Ok(self.timetable.play(|task: &Task| timings[task.chunk][task.work as usize])?.seconds())
+    }
+}
