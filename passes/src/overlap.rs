@@ -103,6 +103,15 @@ impl Program {
         Ok(self.simulate_phase(cluster, phase)?.exposed)
     }
 
+    /// The share of a phase that is charged to collectives between nodes.
+    #[doc(hidden)]
+    pub fn seconds_waiting_for_the_network(&self, cluster: &Cluster, phase: &Phase) -> Result<f64, Error> {
+        let pricer = self.pricer(cluster, 0)?;
+        let crosses_nodes = |one: &Instruction| self.hop(one).and_then(|hop| fabric_of(&pricer, &hop)) == Some(1);
+        let shares = self.instructions.iter().zip(self.exposed_seconds(cluster, phase)?);
+        Ok(shares.filter(|(one, _)| crosses_nodes(one)).map(|(_, share)| share).sum())
+    }
+
     /// For one of a phase's repeats, the seconds from its start at which the main stream comes to each instruction, and
     /// then at which it ends. Fails if the cluster is smaller than the mesh.
     pub fn clock(&self, cluster: &Cluster, phase: &Phase, repeat: usize) -> Result<Vec<f64>, Error> {

@@ -32,7 +32,7 @@ pub use forward::{check_forward, plan_beside, plan_forward};
 pub use graph::plan_graph;
 pub use hints::{Hint, HintReport, Hints, Style};
 pub use language::plan_language;
-pub use planned::{Planned, RecipeReport, Roles, SearchResult};
+pub use planned::{FasterPipeline, Planned, RecipeReport, Roles, SearchResult};
 pub use request::{Campaign, Effort, Request, SearchProgress, Sizes};
 pub use stages::{PipelineDegree, StageRequest};
 pub use task::Task;

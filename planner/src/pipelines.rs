@@ -2,19 +2,25 @@
 
 use std::sync::OnceLock;
 
-use shardwright_base::Error;
-use shardwright_ir::{self as ir, Mesh};
+use shardwright_base::{Error, deadline};
+use shardwright_ir::{self as ir, Mesh, Phase};
 use shardwright_search::{
     Arrangement, Candidate, Chosen, Found, Limits, Pipelines, Search, StageSettings, StagedOutcome, fastest_pipeline,
 };
 
 use crate::meshes::Freedom;
+use crate::planned::FasterPipeline;
 use crate::round::{Planner, Round};
 use crate::rounds::{Lazy, LazyRounds, Make};
 use crate::stages::no_fit;
 
 /// A pipeline is preferred to one stage only if it is faster by more than this share, since fewer tools can run it.
 const STAGES_MARGIN: f64 = 5e-3;
+/// A pipeline that was not asked for is reported if it is faster by more than this share.
+const NOTABLE_GAIN: f64 = 0.03;
+/// It is looked for only if the plan waits for the network for this share of its step. That is what stages save, and their own
+/// bubble and recompute take some of it back. Looking takes two to three times as long as the plan did.
+const NETWORK_SHARE_TO_LOOK: f64 = 0.15;
 
 pub(crate) struct Searcher<'s> {
     /// That of a round with `first_count` micro-batches.
@@ -97,6 +103,23 @@ impl Searcher<'_> {
             let (arrangement, found) = outcome.best.take().ok_or_else(unmet)?;
             Ok(self.chosen(source, arrangement, outcome.bounded(found, f64::INFINITY)))
         })
+    }
+
+    /// The pipeline that `--pp auto` would return for this plan's request, if that is worth telling.
+    pub(crate) fn much_faster_than(&self, plan: &Found) -> Option<FasterPipeline> {
+        let task = &self.planner.round.task;
+        if task.cluster.is_cpu() || deadline::has_passed(self.limits.deadline) {
+            return None;
+        }
+        let repeats = plan.plan.training?.accumulation;
+        let phase = Phase::new("step", Vec::new(), repeats);
+        let waiting = plan.program.seconds_waiting_for_the_network(&task.cluster, &phase).ok()?;
+        if waiting < NETWORK_SHARE_TO_LOOK * plan.step_seconds {
+            return None;
+        }
+        let to_beat = plan.step_seconds / (1.0 + NOTABLE_GAIN);
+        let (_, found) = self.with_source(|source| Ok(fastest_pipeline(source, self.limits, to_beat)?)).ok()?.best?;
+        Some(FasterPipeline { stages: found.program.stage_count(), step_seconds: found.step_seconds })
     }
 
     /// The plan of one stage, unless a pipeline is faster or alone fits.

@@ -58,6 +58,8 @@ pub struct SearchResult {
     pub timed_out: bool,
     /// Under another target, the step of the plan that was found without its limits.
     pub native_step_seconds: Option<f64>,
+    /// A much faster pipeline, which was not asked for. A plan file does not keep it.
+    pub faster_pipeline: Option<FasterPipeline>,
     /// The recipe that it was held to.
     pub recipe: Option<String>,
     /// What each recipe would cost.
@@ -66,6 +68,15 @@ pub struct SearchResult {
     pub hints: Hints,
     /// What became of each.
     pub outcomes: Vec<HintReport>,
+}
+
+/// What `--pp auto` would return.
+#[derive(Clone, Copy, Debug)]
+pub struct FasterPipeline {
+    /// Its number of stages.
+    pub stages: usize,
+    /// Its predicted step.
+    pub step_seconds: f64,
 }
 
 /// What a recipe would cost.

@@ -10,7 +10,7 @@ use shardwright_search::{Candidate, Chosen, Found, Parallelism, PricedRecipe, Ro
 
 use crate::hints::BoundHints;
 use crate::meshes::{Freedom, has_roles_by_name};
-use crate::planned::{Planned, RecipeReport, Roles, SearchResult};
+use crate::planned::{FasterPipeline, Planned, RecipeReport, Roles, SearchResult};
 use crate::request::{Campaign, Request};
 use crate::round::{Planner, Round};
 use crate::{PipelineDegree, advice, pipelines, stages};
@@ -19,6 +19,11 @@ pub(crate) type Lazy<T> = OnceLock<Result<T, Error>>;
 
 /// Builds the round of so many micro-batches.
 pub(crate) type Make<'m> = &'m (dyn Fn(usize) -> Result<Round, Error> + Sync);
+
+struct Outcome {
+    chosen: Chosen,
+    faster_pipeline: Option<FasterPipeline>,
+}
 
 /// A round for each number of micro-batches, and its search. Each is made once it is needed.
 pub(crate) struct LazyRounds<'a> {
@@ -61,7 +66,7 @@ impl<'a> LazyRounds<'a> {
         Err(Error::bad(cause).help("drop --micro-batch to have it searched"))
     }
 
-    fn choose(&self) -> Result<Option<Chosen>, Error> {
+    fn choose(&self) -> Result<Option<Outcome>, Error> {
         let request = self.request;
         let deadline = request.effort.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         let progress = |done, total| request.effort.progress.report(done, total);
@@ -82,12 +87,18 @@ impl<'a> LazyRounds<'a> {
         let pipelines =
             pipelines::Searcher { planner: &planner, first_count: self.counts[0], make: self.make, limits: &limits };
         if needs_stages {
-            return pipelines.fastest().map(Some);
+            return Ok(Some(Outcome { chosen: pipelines.fastest()?, faster_pipeline: None }));
         }
         let without_stages = shardwright_search::choose(self, &limits)?;
         // Hints, a recipe and degrees that were written for one stage would mean something else in a pipeline.
         let is_last_resort = without_stages.is_none() && request.leaves_the_plan_open();
-        if has_stages && (is_auto || is_last_resort) { pipelines.beside(without_stages) } else { Ok(without_stages) }
+        if has_stages && (is_auto || is_last_resort) {
+            return Ok(pipelines.beside(without_stages)?.map(|chosen| Outcome { chosen, faster_pipeline: None }));
+        }
+        let Some(chosen) = without_stages else { return Ok(None) };
+        let may_advise = has_stages && request.leaves_the_plan_open();
+        let faster_pipeline = may_advise.then(|| pipelines.much_faster_than(&chosen.best)).flatten();
+        Ok(Some(Outcome { chosen, faster_pipeline }))
     }
 }
 
@@ -148,13 +159,14 @@ pub(crate) fn plan(
         None
     };
     let request = staged.as_ref().unwrap_or(request);
-    let chosen = LazyRounds::new(request, counts, &make, &rounds).choose();
+    let outcome = LazyRounds::new(request, counts, &make, &rounds).choose();
     if request.effort.is_interrupted() {
         return Err(Error::failed("the search was interrupted"));
     }
-    let Some(Chosen { mut best, roles: best_roles, recipes }) = chosen? else {
+    let Some(Outcome { chosen, faster_pipeline }) = outcome? else {
         return Err(advice::no_plan(request, counts, make));
     };
+    let Chosen { mut best, roles: best_roles, recipes } = chosen;
     let recipes = recipes.into_iter().map(|priced| recipe_report(&priced, &best)).collect();
 
     let count = best.plan.training.map_or(1, |training| training.accumulation);
@@ -176,6 +188,7 @@ pub(crate) fn plan(
         lower_bound: best.lower_bound,
         timed_out: best.timed_out,
         native_step_seconds: None,
+        faster_pipeline,
         recipe: request.recipe.map(|recipe| recipe.to_string()),
         recipes,
         hints: hints.as_applied(),

@@ -248,3 +248,16 @@ fn stages_that_cannot_be_had_are_refused_with_a_way_out() {
     let advice = error.split("help: ").nth(1).unwrap().split(" would fit").next().unwrap();
     assert_eq!(folder.json(&format!("{line} {advice}"))["degrees"]["pp"], 4);
 }
+
+#[test]
+fn the_report_says_what_stages_would_gain_on_a_slow_network() {
+    let folder = Folder::new();
+    fs::write(folder.path("slow.toml"), "preset = \"h100\"\nnodes = 4\n[network]\nbandwidth_per_node = \"25 Gb/s\"\n")
+        .unwrap();
+    let plan = |flags: &str| folder.json(&format!("plan llama-3.1-70b --train --batch 32 --seq 2048 {flags}"));
+    let advice = |plan: &Value| plan["warnings"].to_string().contains("--pp auto finds a plan");
+    let [plain, staged] = ["", "--pp auto"].map(|flag| plan(&format!("--cluster slow.toml {flag}")));
+    let gain = 100.0 * (number(&plain["step_seconds"]) / number(&staged["step_seconds"]) - 1.0);
+    assert!(plain["warnings"].to_string().contains(&format!("{gain:.0}% faster")), "{}", plain["warnings"]);
+    assert!(advice(&plain) && !advice(&staged));
+}

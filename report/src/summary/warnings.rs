@@ -22,6 +22,10 @@ pub(super) fn warnings(planned: &Planned, parallelism: &Parallelism, timeline: O
     if timeline.is_some_and(|timeline| timeline.bubble_seconds() >= LARGE_BUBBLE * timeline.seconds()) {
         warnings.push("the bubble is large: use more micro-batches, or fewer stages".to_owned());
     }
+    if let Some(pipeline) = planned.result.faster_pipeline {
+        let gain = 100.0 * (planned.result.step_seconds / pipeline.step_seconds - 1.0);
+        warnings.push(format!("--pp auto finds a plan with {} stages that is {gain:.0}% faster", pipeline.stages));
+    }
     warnings.extend(misleading_axes(planned, parallelism));
     if !planned.task.cluster.is_cpu() {
         warnings.extend(beyond_measurements(planned, parallelism));

@@ -19,6 +19,9 @@ const MOST_MOVES: usize = 64;
 /// Equal layers' seconds differ by rounding, which must not look like a gain.
 const ROUNDING: f64 = 1e-9;
 
+/// Cuts are refined on the played timetable while the chunks, squared, times the micro-batches are at most this.
+const MOST_WORK_TO_REFINE: usize = 1 << 14;
+
 /// In inference the cuts change only the transfers. Even memory is worth this share of the step, as a regular plan is.
 const INFERENCE_MARGIN: f64 = 5e-3;
 
@@ -85,6 +88,15 @@ impl Balance {
     }
 }
 
+/// The bounds after one chunk has given so many segments to another, and those between have shifted.
+fn given(bounds: &[usize], giver: usize, taker: usize, count: usize) -> Bounds {
+    let mut bounds = bounds.to_vec();
+    for bound in &mut bounds[giver.min(taker) + 1..=giver.max(taker)] {
+        *bound = if giver < taker { *bound - count } else { *bound + count };
+    }
+    bounds
+}
+
 fn seconds(segment: &Segment) -> f64 {
     segment.forward + segment.backward + segment.weight_gradients + segment.update
 }
@@ -114,6 +126,34 @@ impl<'b> Balancer<'b> {
         }
         let by_memory = self.descend(self.evenly(|segment| self.costs.segments[0][segment].persistent as f64));
         if by_memory.score.is_better_than(&by_time.score) { by_memory } else { by_time }
+    }
+
+    /// Moves single cuts while the played timetable gets shorter. Even stages can still wait for each other's uneven chunks.
+    pub(super) fn refine(&self, mut balance: Balance) -> Result<Balance, Error> {
+        let shape = self.timetable.shape;
+        if shape.virtual_stages == 1 || shape.chunks().pow(2) * shape.micro_batches > MOST_WORK_TO_REFINE {
+            return Ok(balance);
+        }
+        let mut seconds = self.estimate(&balance)?;
+        for _ in 0..MOST_MOVES {
+            let before = seconds;
+            let moves = (0..shape.chunks()).flat_map(|giver| (0..shape.chunks()).map(move |taker| (giver, taker)));
+            for (giver, taker) in moves.filter(|&(giver, taker)| (1..=shape.stages).contains(&giver.abs_diff(taker))) {
+                if balance.bounds[giver + 1] - balance.bounds[giver] == 1 {
+                    continue;
+                }
+                let moved = self.weigh(given(&balance.bounds, giver, taker, 1));
+                let estimate = if moved.fits() { self.estimate(&moved)? } else { f64::INFINITY };
+                if estimate < seconds * (1.0 - ROUNDING) {
+                    seconds = estimate;
+                    balance = moved;
+                }
+            }
+            if seconds == before {
+                break;
+            }
+        }
+        Ok(balance)
     }
 
     /// Whether stages of equal times fit, so that no smaller mode of recompute is needed.
@@ -172,11 +212,7 @@ impl<'b> Balancer<'b> {
                 .filter(|&taker| taker != giver && (are_few || taker.abs_diff(giver) < shape.stages));
             for taker in takers {
                 for count in (0..).map(|power| 1 << power).take_while(|&count| count < length) {
-                    let mut bounds = balance.bounds.clone();
-                    for bound in &mut bounds[giver.min(taker) + 1..=giver.max(taker)] {
-                        *bound = if giver < taker { *bound - count } else { *bound + count };
-                    }
-                    neighbours.push(bounds);
+                    neighbours.push(given(&balance.bounds, giver, taker, count));
                 }
             }
         }

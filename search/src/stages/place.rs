@@ -204,6 +204,7 @@ impl<'a> Placer<'_, 'a> {
             if !is_small && (estimate >= to_beat || has_had_its_turn) {
                 continue;
             }
+            let balance = Balancer::new(&costs[position], timetable, self.budgets).refine(balance)?;
             let mut found = Vec::from_iter(self.realise(&mut costs[position], timetable, balance)?);
             lowered.extend(found.first().map(|_| schedule));
             if is_small {

@@ -241,6 +241,7 @@ impl PlanFile {
             lower_bound: if same { search.lower_bound.min(search.objective).max(0.0) } else { 0.0 },
             timed_out: search.timed_out,
             native_step_seconds: search.native_step_seconds.filter(|_| same),
+            faster_pipeline: None,
             recipe: search.recipe.clone(),
             recipes: search.recipes.iter().filter(|_| same).map(recipe).collect(),
             hints: Hints::default(),

@@ -2,6 +2,7 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod networks;
+mod published;
 mod run;
 mod search;
 #[expect(dead_code, reason = "the tasks use the rest")]

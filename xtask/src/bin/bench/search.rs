@@ -43,6 +43,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     training(targets)?;
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
+    crate::published::bench(targets, &shared)?;
     println!("\nThe solver beside HiGHS, on the reference problems");
     run(&mut against_highs(&shared, &shared.join("problems"))?)?;
     println!("\nThe solver beside HiGHS, on our own problems");
@@ -88,11 +89,15 @@ fn training(targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
+/// What `shardwright plan --json` prints, which may be an error.
+pub(crate) fn plan_json(model: &str, flags: &str) -> Result<serde_json::Value> {
+    let mut command = Command::new(target().join("release/shardwright"));
+    Ok(serde_json::from_slice(&command.args(["plan", "--json", model]).args(flags.split(' ')).output()?.stdout)?)
+}
+
 /// The reported gap in percent, unless nothing fits.
 fn training_gap(model: &str, flags: &str) -> Result<Option<f64>> {
-    let mut command = Command::new(target().join("release/shardwright"));
-    let plan: serde_json::Value =
-        serde_json::from_slice(&command.args(["plan", "--json", model]).args(flags.split(' ')).output()?.stdout)?;
+    let plan = plan_json(model, flags)?;
     Ok(plan["objective"]
         .as_f64()
         .zip(plan["lower_bound"].as_f64())
