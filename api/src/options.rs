@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use shardwright_comm::Cluster;
-use shardwright_ir::{ContextComm, DType, Mesh, Optimizer, Schedule};
-use shardwright_models::Recipe;
+use shardwright_ir::{ContextComm, DType, MAX_RANKS, Mesh, Optimizer, Precision, Schedule};
+use shardwright_models::{Assumptions, Recipe};
 use shardwright_planner::{Campaign, Effort, PipelineDegree, Request, Sizes, StageRequest};
 use shardwright_search::{FixedDegrees, RoleSettings, StageSettings};
 
@@ -32,6 +32,9 @@ pub struct Options {
     pub cp: Option<usize>,
     /// Fixes the degree of tensor parallelism, which splits the weights of every layer.
     pub tp: Option<usize>,
+    /// Fixes the degree of expert parallelism, which deals a layer's experts out. It regroups ranks of `dp` x `cp` x `tp`, and
+    /// adds none.
+    pub ep: Option<usize>,
     /// The number of pipeline stages, each of which has `dp` x `cp` x `tp` ranks. Without it there is one, unless only a
     /// pipeline fits.
     pub pp: Option<PipelineDegree>,
@@ -55,6 +58,15 @@ pub struct Options {
     pub inputs: Option<Tensors>,
     /// The compute type. The default is f32 on a CPU and bf16 on a GPU.
     pub dtype: Option<DType>,
+    /// What if the projections' weights were stored so? The default is the checkpoint's own format. A plan with anything
+    /// quantised is for other engines, and does not run here.
+    pub weight_dtype: Option<Precision>,
+    /// The same for the KV cache, in bf16 or fp8.
+    pub kv_dtype: Option<Precision>,
+    /// The same for what the projections multiply in, which is bf16 or fp8.
+    pub matmul_dtype: Option<Precision>,
+    /// Where experts are dealt out, the fullest rank's tokens over the mean. The default is 1.2.
+    pub expert_imbalance: Option<f64>,
     /// Bytes for everything on one rank. The default is what a process can use of the device's memory.
     pub memory: Option<u64>,
     /// Bytes for the weights on one rank, in the type that they are held in.
@@ -113,6 +125,7 @@ impl Options {
             is_local: self.cluster.is_none(),
             sizes: self.sizes(),
             dtype: self.dtype.unwrap_or(usual_dtype),
+            assumptions: self.assumptions(),
             memory: self.memory,
             param_memory: self.param_memory,
             train: self.train.clone(),
@@ -124,8 +137,17 @@ impl Options {
     }
 
     pub(crate) fn degrees(&self) -> FixedDegrees {
-        let settings = RoleSettings { sequence_parallel: self.sequence_parallel, cp_comm: self.cp_comm };
+        let settings = RoleSettings { sequence_parallel: self.sequence_parallel, cp_comm: self.cp_comm, ep: self.ep };
         FixedDegrees { dp: self.dp, cp: self.cp, tp: self.tp, settings }
+    }
+
+    pub(crate) fn assumptions(&self) -> Assumptions {
+        Assumptions {
+            weights: self.weight_dtype,
+            cache: self.kv_dtype,
+            matmul: self.matmul_dtype,
+            imbalance: self.expert_imbalance,
+        }
     }
 
     fn stages(&self) -> StageRequest {
@@ -136,12 +158,14 @@ impl Options {
     /// The ranks that the degrees come to, if they fix that: those that are not given count as 1 unless a count is given.
     fn ranks_by_degrees(&self) -> Option<usize> {
         let is_open = self.ranks.is_none() && self.cluster.is_none() && self.mesh.is_none();
-        let product = self
-            .degrees()
-            .given()
-            .map(|(_, degree)| degree)
-            .chain(self.stages().fixed())
-            .reduce(usize::saturating_mul)?;
+        let of_a_stage = self.degrees().given().map(|(_, degree)| degree).fold(1, usize::saturating_mul);
+        // The experts need a multiple of `ep` ranks on each stage, which a degree that is not given can supply.
+        let holds_the_experts =
+            |ranks: &usize| self.degrees().given().count() == 3 || ranks.is_multiple_of(self.ep.unwrap_or(1));
+        let of_a_stage = (1..=self.ep.unwrap_or(1).min(MAX_RANKS))
+            .map(|times| of_a_stage.saturating_mul(times))
+            .find(holds_the_experts)?;
+        let product = of_a_stage.saturating_mul(self.stages().fixed().unwrap_or(1));
         let usual = machine::ranks(None, self.device.unwrap_or_default()).ok()?.devices();
         let is_complete = self.degrees().given().count() == 3 && self.pp != Some(PipelineDegree::Auto);
         (is_open && product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product)
@@ -227,6 +251,7 @@ impl Options {
             ("--dp", self.dp.is_some()),
             ("--cp", self.cp.is_some()),
             ("--tp", self.tp.is_some()),
+            ("--ep", self.ep.is_some()),
             ("--pp", self.pp.is_some()),
             ("--schedule", self.schedule.is_some()),
             ("--virtual-stages", self.virtual_stages.is_some()),
@@ -249,7 +274,7 @@ impl Options {
             ("--time-limit", self.time_limit.is_some()),
             ("--target", self.target != Target::Native),
         ];
-        given.iter().filter(|flag| flag.1).map(|flag| flag.0).collect()
+        given.iter().filter(|flag| flag.1).map(|flag| flag.0).chain(self.assumptions().flags()).collect()
     }
 
     /// Fails unless this machine has the device, and the plan will be for that.

@@ -33,7 +33,11 @@ pub(crate) fn plan_stored(
         Some(file) => options.check_beside(&file.0).and_then(|()| file.0.for_model(model, checkpoint)),
         None => planner::plan_language(model, &options.request()?, inputs, checkpoint),
     };
-    Ok(planner::Planned { campaign, ..planned? })
+    let planned = planned?;
+    if checkpoint.is_some() {
+        shardwright_exec::check_not_quantized(&planned.program)?;
+    }
+    Ok(planner::Planned { campaign, ..planned })
 }
 
 /// Plans a forward pass of any model, or loads `options.plan`. Any inputs give its dims, or must suit the saved plan.
@@ -75,10 +79,13 @@ pub fn plan_graph(graph: Graph, phases: &[Phase], pins: &[Pin], options: &Option
     }
     let by_replica = options.train.as_ref().and_then(|train| train.micro_batch);
     if options.degrees().any() || by_replica.is_some() {
-        return Err(Error::bad("dp, cp, tp, sequence_parallel, cp_comm and micro_batch apply only to a model")
+        return Err(Error::bad("dp, cp, tp, ep, sequence_parallel, cp_comm and micro_batch apply only to a model")
             .help("a graph does not say which of its dims is the batch, so give it a mesh and pins"));
     }
     options.campaign(false)?;
+    if let Some(flag) = options.assumptions().flags().next() {
+        return Err(Error::bad(format!("{flag} applies only to a model")).help("a graph has its own types"));
+    }
     if !options.dims.is_empty() || options.inputs.is_some() {
         return Err(Error::bad("dims and inputs apply only to a model").help("a graph has its own sizes"));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use shardwright::ir::{ContextComm, DType, Mesh, Optimizer, Recompute, Schedule};
+use shardwright::ir::{ContextComm, DType, Mesh, Optimizer, Precision, Recompute, Schedule};
 use shardwright::{
     Device, Options, PipelineDegree, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes,
 };
@@ -42,6 +42,9 @@ pub(crate) struct Planning {
     /// Fix the degree of tensor parallelism [default: searched]
     #[arg(long, value_name = "N", value_parser = positive)]
     tp: Option<usize>,
+    /// Fix the degree of expert parallelism, which regroups ranks of dp x cp x tp [default: searched]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    ep: Option<usize>,
     /// The number of pipeline stages, each of dp x cp x tp ranks [default: 1, unless only a pipeline fits]
     #[arg(long, value_name = "N|auto")]
     pp: Option<PipelineDegree>,
@@ -72,6 +75,18 @@ pub(crate) struct Planning {
     /// The compute type: f32, bf16 or f16 [default: f32 on a CPU, bf16 on a GPU]
     #[arg(long)]
     dtype: Option<DType>,
+    /// Price the projections' weights as stored so [default: the checkpoint's own]
+    #[arg(long, value_name = "bf16|fp8|int8|int4|mxfp4|nvfp4")]
+    weight_dtype: Option<Precision>,
+    /// Price the KV cache as stored so [default: the checkpoint's own]
+    #[arg(long, value_name = "bf16|fp8")]
+    kv_dtype: Option<Precision>,
+    /// Price the projections as multiplied so [default: the checkpoint's own, and bf16 in training]
+    #[arg(long, value_name = "bf16|fp8")]
+    matmul_dtype: Option<Precision>,
+    /// Where experts are dealt out, the fullest rank's tokens over the mean [default: 1.2]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    expert_imbalance: Option<f64>,
     /// Budget per rank for everything. GB is 10^9; GiB and g are 2^30 [default: what a process can use of the device's]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, allow_hyphen_values = true)]
     memory: Option<u64>,
@@ -195,11 +210,16 @@ impl Planning {
         options.dp = self.dp;
         options.cp = self.cp;
         options.tp = self.tp;
+        options.ep = self.ep;
         options.pp = self.pp;
         options.schedule = self.schedule;
         options.virtual_stages = self.virtual_stages;
         options.sequence_parallel = self.sequence_parallel;
         options.cp_comm = self.cp_comm;
+        options.weight_dtype = self.weight_dtype;
+        options.kv_dtype = self.kv_dtype;
+        options.matmul_dtype = self.matmul_dtype;
+        options.expert_imbalance = self.expert_imbalance;
         options.tokens = self.tokens;
         options.price = self.price;
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;

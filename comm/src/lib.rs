@@ -26,6 +26,8 @@ mod route;
 #[doc(hidden)]
 pub use cluster::usable_gpu_memory;
 pub use cluster::{Cluster, CpuMeasurements};
+#[doc(hidden)]
+pub use cost::KernelKinds;
 pub use cost::{Kernel, Span};
 pub use route::{Hop, Pricer, Router};
 #[doc(inline)]

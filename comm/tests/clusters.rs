@@ -5,6 +5,7 @@ use proptest::test_runner::RngSeed;
 use shardwright_comm::{Cluster, CpuMeasurements};
 
 const GPU_V1: &str = include_str!("fixtures/cluster-v1.toml");
+const GPU_V2: &str = include_str!("fixtures/cluster-v2.toml");
 const CPU_V1: &str = include_str!("fixtures/cpu-v1.toml");
 
 fn read(text: &str) -> Cluster {
@@ -136,7 +137,7 @@ fn errors_name_the_cause_and_a_way_out() {
         "h100:99999999999999999999",
     ];
     let on_h100 = [
-        "version = 2\nracks = 4",
+        "version = 3\nracks = 4",
         "version = 0",
         "device_per_node = 4",
         "memory = '80 GiB'",
@@ -224,4 +225,12 @@ proptest! {
             Err(error) => prop_assert!(error.to_string().contains("help: "), "{}", error),
         }
     }
+}
+
+#[test]
+fn a_file_of_version_2_says_whether_its_gpu_has_fp8() {
+    let cluster = read(GPU_V2);
+    assert!(cluster.has_fp8() && !preset("a100-80g").has_fp8() && preset("h100").has_fp8());
+    assert!(cluster.to_toml().starts_with("version = 2") && read(&cluster.to_toml()) == cluster);
+    assert!(read(&preset("h100").to_toml()).has_fp8());
 }

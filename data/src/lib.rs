@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use shardwright_base::Error;
 use shardwright_ir::Tensor;
-use shardwright_models::Model;
+use shardwright_models::{Model, PADDING_LABEL};
 
 use self::notes::Notes;
 
@@ -135,7 +135,7 @@ impl Data {
     pub fn micro_batch(&self, cursor: &mut usize, rows: usize, seq: usize) -> Result<MicroBatch, Error> {
         let sequences: Vec<Range<usize>> = (0..rows).map(|_| self.sequence(cursor, seq)).collect();
         let tokens = sequences.iter().map(Range::len).max().unwrap_or(1);
-        let (mut ids, mut labels) = (vec![0; rows * tokens], vec![IGNORED.cast_signed(); rows * tokens]);
+        let (mut ids, mut labels) = (vec![0; rows * tokens], vec![PADDING_LABEL; rows * tokens]);
         for (row, sequence) in sequences.into_iter().enumerate() {
             for (slot, at) in (row * tokens..).zip(sequence) {
                 (ids[slot], labels[slot]) = (self.ids[at].cast_signed(), self.label(at + 1).cast_signed());

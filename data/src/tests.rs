@@ -37,8 +37,8 @@ fn lines_are_shifted_padded_and_served_in_a_ring() {
         {"input_ids": [0, 8, 9, 0], "attention_mask": [0, 1, 1, 0], "text": "not this"}"#;
     let (data, cursor) = (read("a.jsonl", lines).unwrap(), &mut 0);
     assert_eq!(data.seq(2), 3);
-    assert_eq!(next(&data, cursor, 2, 8), [[1, 2, 3, 5, 6, 0], [2, 3, 4, -1, 9, -1]]);
-    assert_eq!(next(&data, cursor, 2, 8), [[8, 0, 0, 1, 2, 3], [9, -1, -1, 2, 3, 4]]);
+    assert_eq!(next(&data, cursor, 2, 8), [[1, 2, 3, 5, 6, 0], [2, 3, 4, -1, 9, -2]]);
+    assert_eq!(next(&data, cursor, 2, 8), [[8, 0, 0, 1, 2, 3], [9, -2, -2, 2, 3, 4]]);
     assert_eq!(data.micro_batch(cursor, 2, 8).unwrap().targets, 2);
 }
 

@@ -58,5 +58,7 @@ pub use gpu::{Gpus, local_gpus};
 pub use job::Job;
 #[doc(hidden)]
 pub use job::{HAS_MPI, HOW_TO_GET_MPI, host_memory};
+#[doc(hidden)]
+pub use load::check_not_quantized;
 pub use session::Session;
 pub use trainer::{Counters, Held, Hyperparameters, StepOutcome, Trainer};

@@ -1,6 +1,6 @@
 //! Reads one rank's slice of a weight, and nothing more of it.
 
-use shardwright_ir::{Error, Layout, Mesh, TensorType, Weights};
+use shardwright_ir::{Error, Layout, Mesh, Precision, TensorType, Weights};
 use shardwright_passes::{Buffer, Program, Source};
 
 use crate::copy::Transfer;
@@ -15,6 +15,17 @@ pub(crate) fn check(weights: &dyn Weights, name: &str, ty: &TensorType) -> Resul
         return Ok(());
     }
     Err(Error::new(format!("the weight `{name}` is {dtype}{shape:?}, but the graph needs {ty}")))
+}
+
+/// Fails if a program has anything quantised, which no back end has kernels for.
+pub fn check_not_quantized(program: &Program) -> Result<(), Error> {
+    if let Some(stored) = program.buffers().iter().find_map(|buffer| buffer.ty.quantization()) {
+        let what =
+            if stored.precision == Precision::Bf16 { "fp8 matmuls".to_owned() } else { format!("tensors in {stored}") };
+        let error = Error::new(format!("the plan has {what}, which only other engines can run"));
+        return Err(error.with_help("plan a 16-bit model, without --weight-dtype, --kv-dtype and --matmul-dtype"));
+    }
+    Ok(())
 }
 
 /// One rank's shard of a weight.

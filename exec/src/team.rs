@@ -61,6 +61,7 @@ pub(crate) struct Team {
 impl Team {
     /// Starts the ranks. Each reads only its own slices of the weights, and of the optimizer's moments if there are any.
     pub(crate) fn new(program: &Program, weights: &dyn Weights, moments: &[&dyn Weights]) -> Result<Self, Error> {
+        load::check_not_quantized(program)?;
         let job = Job::current()?;
         let identity = job.map_or(Ok(0), |job| enlist(job, program))?;
         let count = if job.is_some() { 1 } else { program.ranks() };

@@ -37,6 +37,7 @@ mod pattern;
 mod pin;
 mod pipelining;
 mod plan;
+mod quantization;
 #[doc(hidden)]
 pub mod rewrite;
 mod shared;
@@ -55,13 +56,19 @@ pub use layout::HeldIndices;
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
 pub use module::{Module, layer_of};
-pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unary, Window};
 #[doc(hidden)]
-pub use op::{Foreign, LocalTensor, RingAttention, RingFactors, Work};
+pub use op::{
+    AttentionVariant, CPU_ROWS, ExpertSizes, ExpertWorkspace, Experts, Foreign, Gating, LocalTensor, MAX_GROUPS,
+    RingAttention, RingFactors, RotaryPart, Routing, Work,
+};
+pub use op::{Binary, Factor, Literal, Op, Pooling, Role, Scalar, Signature, Unary, Window};
 pub use pattern::Pattern;
 pub use pin::{Demand, Pin};
 pub use pipelining::{Pipelining, Schedule};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};
+pub use quantization::Precision;
+#[doc(hidden)]
+pub use quantization::Quantization;
 pub use tensor::{Tensor, Weights};
 pub use training::{GradientPlan, Optimizer, Recompute, Training, Zero};
 pub use ty::{MAX_DIMS, MAX_ELEMENTS, Shape, Size, TensorType};

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::error::ensure;
 use crate::shared::Shared;
-use crate::{DType, Error};
+use crate::{DType, Error, Quantization};
 
 /// The most dims that a tensor may have.
 pub const MAX_DIMS: usize = 8;
@@ -72,6 +72,7 @@ struct Dims {
     /// Factor boundaries as (dim, product of the factors after the boundary), ascending. Within a dim, each divides
     /// the next.
     cuts: SmallVec<[(usize, usize); 2]>,
+    quantization: Option<Quantization>,
 }
 
 impl TensorType {
@@ -79,7 +80,11 @@ impl TensorType {
     pub fn new(dtype: DType, sizes: impl IntoIterator<Item = impl Into<Size>>) -> Result<Self, Error> {
         let ty = Self {
             dtype,
-            dims: Shared::new(Dims { sizes: sizes.into_iter().map(Into::into).collect(), cuts: SmallVec::new() }),
+            dims: Shared::new(Dims {
+                sizes: sizes.into_iter().map(Into::into).collect(),
+                cuts: SmallVec::new(),
+                quantization: None,
+            }),
         };
         ensure!(
             ty.dims.sizes.len() <= MAX_DIMS,
@@ -101,6 +106,21 @@ impl TensorType {
     #[must_use]
     pub fn with_dtype(&self, dtype: DType) -> Self {
         Self { dtype, ..self.clone() }
+    }
+
+    /// How it is stored, unless that is in its element type.
+    #[doc(hidden)]
+    #[inline]
+    pub fn quantization(&self) -> Option<Quantization> {
+        self.dims.quantization
+    }
+
+    #[doc(hidden)]
+    pub fn quantized(self, quantization: Option<Quantization>) -> Self {
+        if quantization == self.quantization() {
+            return self;
+        }
+        Self { dims: Shared::new(Dims { quantization, ..Dims::clone(&self.dims) }), ..self }
     }
 
     /// The size of each dim.

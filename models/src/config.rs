@@ -12,6 +12,7 @@ use crate::json::{Fields, brief, number};
 pub(crate) const MAX_LAYERS: usize = 1 << 12;
 pub(crate) const MAX_WIDTH: usize = 1 << 20;
 pub(crate) const MAX_HEAD_WIDTH: usize = 1 << 12;
+pub(crate) const MAX_EXPERTS: usize = 1 << 14;
 pub(crate) const MAX_VOCABULARY: usize = 1 << 24;
 
 /// The keys that every family reads.
@@ -19,8 +20,7 @@ const COMMON_KEYS: [&str; 6] =
     ["architectures", "eos_token_id", "model_type", "tie_word_embeddings", "torch_dtype", "vocab_size"];
 
 /// Keys that change what a model computes: the one number that does not, if any, and the feature that they ask for.
-const REFUSED: [(&str, Option<f64>, &str); 21] = [
-    ("quantization_config", None, "quantized weights"),
+const REFUSED: [(&str, Option<f64>, &str); 20] = [
     ("quantization", None, "quantized weights"),
     ("compression_config", None, "compressed weights"),
     ("partial_rotary_factor", Some(1.0), "rotating part of each head"),
@@ -49,6 +49,15 @@ pub(crate) fn size(config: &Fields, key: &str, most: usize) -> Result<Option<usi
     config.count(key, 1, most)
 }
 
+/// A size that may be given under either of two names.
+pub(crate) fn aliased(config: &Fields, [own, common]: [&str; 2], default: usize, most: usize) -> Result<usize> {
+    let (first, second) = (size(config, own, most)?, size(config, common, most)?);
+    if let (Some(first), Some(second)) = (first, second) {
+        ensure!(first == second, "`{own}` is {first}, but its other name, `{common}`, is {second}"; "remove one");
+    }
+    Ok(first.or(second).unwrap_or(default))
+}
+
 pub(crate) fn activation(config: &Fields, key: &str, default: &str) -> Result<Unary> {
     match config.text(key)?.unwrap_or(default).trim().to_lowercase().as_str() {
         "silu" | "swish" => Ok(Unary::Silu),
@@ -68,9 +77,14 @@ pub(crate) fn stored_type(config: &Fields) -> Result<DType> {
     dtype.ok_or_else(|| Error::bad(format!("`{key}` is `{text}`, but must be bfloat16, float16 or float32")))
 }
 
-pub(crate) fn refuse_features(config: &Fields) -> Result<()> {
+/// `own_keys` are those that the family reads. With `own_class`, an `auto_map` may name that class, which transformers has too.
+pub(crate) fn refuse_features(config: &Fields, own_keys: &[&str], own_class: Option<&str>) -> Result<()> {
+    let names_own_class = |map: &Value| {
+        let named = map["AutoModelForCausalLM"].as_str().and_then(|path| path.rsplit('.').next());
+        named.is_some() && named == own_class
+    };
     ensure!(
-        config.get("auto_map").is_none_or(is_off),
+        config.get("auto_map").is_none_or(|map| is_off(map) || names_own_class(map)),
         "`auto_map` says that the model is defined by its own Python code, which cannot be run here";
         "if transformers runs the model correctly without `trust_remote_code`, remove `auto_map` from the config"
     );
@@ -81,7 +95,7 @@ pub(crate) fn refuse_features(config: &Fields) -> Result<()> {
         "give that file one of these names, and remove `transformers_weights` from the config"
     );
     ensure!(config.flag("is_causal")? != Some(false), "`is_causal` is false, but only causal attention is supported");
-    for (key, neutral, feature) in REFUSED {
+    for (key, neutral, feature) in REFUSED.into_iter().filter(|(key, ..)| !own_keys.contains(key)) {
         let harmless = |value| neutral.map_or_else(|| is_off(value), |neutral| number(value) == Some(neutral));
         if let Some(value) = config.get(key).filter(|&value| !harmless(value)) {
             let help = if feature.ends_with("weights") {

@@ -39,6 +39,19 @@ impl Fields {
         self
     }
 
+    pub(crate) fn without(mut self, key: &str) -> Self {
+        self.0.remove(key);
+        self
+    }
+
+    /// The same, with each default that is not `null` in place of an absent key.
+    pub(crate) fn or(mut self, defaults: &Self) -> Self {
+        for (key, value) in defaults.0.iter().filter(|(_, value)| !value.is_null()) {
+            self.0.entry(key).or_insert_with(|| value.clone());
+        }
+        self
+    }
+
     /// The object as the text of a file.
     pub(crate) fn to_text(&self) -> String {
         format!("{:#}\n", Value::Object(self.0.clone()))
@@ -87,6 +100,19 @@ impl Fields {
         self.typed(key, "a number above 0, in the range of f32", |value| number(value).filter(fits))
     }
 
+    pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a number", |value| number(value).filter(|number| number.is_finite()))
+    }
+
+    pub(crate) fn positives(&self, key: &str) -> Result<Option<Vec<f32>>> {
+        let positive = |value| Some(number(value)? as f32).filter(|number| number.is_normal() && *number > 0.0);
+        self.typed(key, "a list of numbers above 0", |value| value.as_array()?.iter().map(positive).collect())
+    }
+
+    pub(crate) fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.typed(key, "a list of whole numbers", |value| one_or_many(value).iter().map(whole).collect())
+    }
+
     /// The probability with which dropout zeroes an element.
     pub(crate) fn rate(&self, key: &str) -> Result<Option<f32>> {
         let rate = |value| Some(number(value)? as f32).filter(|rate| (0.0..1.0).contains(rate)).map(f32::abs);
@@ -107,6 +133,12 @@ impl Fields {
     fn typed<'a, T>(&'a self, key: &str, wanted: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         let wrong = |value| Error::bad(format!("`{key}` is {}, but must be {wanted}", brief(value)));
         self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
+    }
+}
+
+impl From<Fields> for Value {
+    fn from(fields: Fields) -> Self {
+        Self::Object(fields.0)
     }
 }
 

@@ -28,7 +28,7 @@ mod generation;
 mod gpt2;
 mod inputs;
 mod json;
-mod llama;
+
 mod model;
 mod net;
 mod network;
@@ -41,8 +41,10 @@ mod rotary;
 mod sequence;
 mod sidecars;
 mod spec;
+mod storage;
 mod tokenizer;
 mod trace;
+mod transformer;
 
 pub use checkpoint::Checkpoint;
 pub use decoder::{Decoder, DecoderShape};
@@ -56,3 +58,5 @@ pub use shardwright_hub::Progress;
 #[doc(hidden)]
 pub use tokenizer::{ChatTemplate, Conversation};
 pub use tokenizer::{TextStream, Tokenizer};
+#[doc(hidden)]
+pub use {storage::Assumptions, transformer::PADDING_LABEL};

@@ -5,6 +5,7 @@ use shardwright_ir::{Builder, DType, Op, Size, ValueId, Weights};
 use crate::error::Result;
 use crate::recipe::{Role, Roles};
 use crate::sequence::Task;
+use crate::storage::Storage;
 use crate::{Checkpoint, Decoder};
 
 const HEAD: &str = "lm_head.weight";
@@ -16,6 +17,7 @@ pub(crate) struct Types<'a> {
     /// The stored type according to the config.
     pub(crate) declared: DType,
     pub(crate) task: Task<'a>,
+    pub(crate) storage: &'a Storage,
 }
 
 impl Types<'_> {
@@ -40,6 +42,8 @@ pub(crate) enum Projection {
     Column,
     /// By its inputs: a projection back to the hidden size.
     Row,
+    /// Not at all: a projection into a latent that all heads read.
+    Whole,
     /// By the heads, each `unit` wide, inside each of the `parts` that its outputs join.
     Fused { parts: usize, unit: usize },
 }
@@ -49,6 +53,7 @@ impl Projection {
     fn roles(self, outputs: usize) -> [Role; 2] {
         match self {
             Self::Column => [Role::Split(outputs), Role::Split(0)],
+            Self::Whole => [Role::Whole; 2],
             Self::Row => [Role::Split(1 - outputs), Role::RowBias],
             Self::Fused { parts, unit } => [outputs, 0].map(|dim| Role::Fused { dim, parts, unit }),
         }
@@ -95,9 +100,34 @@ impl Net<'_> {
 
     pub(crate) fn parameter(&mut self, name: &str, shape: &[usize], role: Role) -> Result<ValueId> {
         let dtype = self.types.held(&format!("{}{name}", self.prefix));
+        self.parameter_in(name, dtype, shape, role)
+    }
+
+    /// A weight that is held in this type, whatever it is stored in.
+    pub(crate) fn parameter_in(&mut self, name: &str, dtype: DType, shape: &[usize], role: Role) -> Result<ValueId> {
         let value = self.b.parameter(name, dtype, shape.iter().copied())?;
         self.roles.parameters.push((value, role));
         Ok(value)
+    }
+
+    /// The weight of a projection, which may be quantised. Its inputs are its last dim, unless it `is_transposed`.
+    pub(crate) fn matrix(&mut self, name: &str, shape: &[usize], role: Role, is_transposed: bool) -> Result<ValueId> {
+        let weight = self.parameter(name, shape, role)?;
+        let trains = matches!(self.types.task, Task::Train { .. });
+        let mut quantization = self.types.storage.of_module(self.prefix.trim_end_matches('.'), trains);
+        if let Some(quantization) = quantization.as_mut().filter(|_| is_transposed) {
+            quantization.block.reverse();
+        }
+        self.b.quantize(weight, quantization);
+        Ok(weight)
+    }
+
+    pub(crate) fn expert_imbalance(&self) -> f32 {
+        self.types.storage.assumptions.expert_imbalance() as f32
+    }
+
+    pub(crate) fn in_type(&mut self, x: ValueId, dtype: DType) -> Result<ValueId> {
+        Ok(if self.b.ty(x).dtype() == dtype { x } else { self.b.cast(x, dtype)? })
     }
 
     /// The `[vocabulary, hidden]` embedding, which may be the head's weight too.
@@ -132,7 +162,7 @@ impl Net<'_> {
     ) -> Result<ValueId> {
         self.module(name, |net| {
             let [weight_role, bias_role] = how.roles(0);
-            let weight = net.parameter("weight", &[width, net.width(x)], weight_role)?;
+            let weight = net.matrix("weight", &[width, net.width(x)], weight_role, false)?;
             let bias = bias.then(|| net.parameter("bias", &[width], bias_role)).transpose()?;
             let y = net.b.linear(x, weight, bias)?;
             Ok(net.batched(y))
@@ -143,7 +173,7 @@ impl Net<'_> {
     pub(crate) fn conv1d(&mut self, name: &str, x: ValueId, width: usize, how: Projection) -> Result<ValueId> {
         self.module(name, |net| {
             let [weight_role, bias_role] = how.roles(1);
-            let weight = net.parameter("weight", &[net.width(x), width], weight_role)?;
+            let weight = net.matrix("weight", &[net.width(x), width], weight_role, true)?;
             let bias = net.parameter("bias", &[width], bias_role)?;
             let y = net.b.add_matmul(bias, x, weight, 1.0, 1.0)?;
             Ok(net.batched(y))
@@ -164,10 +194,11 @@ impl Net<'_> {
         Ok(self.b.module(name, |b| if drops { b.dropout(x, rate) } else { Ok(x) })?)
     }
 
-    pub(crate) fn rms_norm(&mut self, name: &str, x: ValueId, epsilon: f32) -> Result<ValueId> {
+    /// If it `adds_one`, it multiplies by `1 + weight`.
+    pub(crate) fn rms_norm(&mut self, name: &str, x: ValueId, epsilon: f32, adds_one: bool) -> Result<ValueId> {
         self.module(name, |net| {
             let weight = net.parameter("weight", &[net.width(x)], Role::Whole)?;
-            Ok(net.b.rms_norm(x, weight, epsilon)?)
+            Ok(if adds_one { net.b.rms_norm_plus_one(x, weight, epsilon) } else { net.b.rms_norm(x, weight, epsilon) }?)
         })
     }
 
@@ -176,6 +207,7 @@ impl Net<'_> {
         let mut sizes = self.b.ty(update).sizes().to_vec();
         sizes[1] = length;
         let cache = self.b.state(name, self.types.task.dtype(), sizes)?;
+        self.b.quantize(cache, self.types.storage.of_cache());
         Ok(self.batched(cache))
     }
 
@@ -185,7 +217,7 @@ impl Net<'_> {
         value
     }
 
-    fn width(&self, x: ValueId) -> usize {
+    pub(crate) fn width(&self, x: ValueId) -> usize {
         self.b.ty(x).sizes().last().map_or(1, |size| size.bound())
     }
 }

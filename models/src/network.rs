@@ -2,128 +2,166 @@
 
 use shardwright_base::ensure;
 
+use crate::checkpoint::Regrouping;
 use crate::config::{is_off, refuse_features, refuse_typos};
 use crate::error::{Error, Result};
 use crate::gpt2::{self, Gpt2};
 use crate::json::{Fields, brief};
-use crate::llama::{self, Family, Llama};
+use crate::net::Types;
 use crate::sequence::Task;
+use crate::storage::Storage;
+use crate::transformer::{FAMILIES, Family, Transformer};
 use crate::{Checkpoint, Decoder};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Llama(Family),
-    Gpt2,
-}
-
-/// Each `model_type`, with the class of its causal language model.
-const KINDS: [(Kind, &str, &str); 6] = [
-    (Kind::Llama(Family::Llama), "llama", "LlamaForCausalLM"),
-    (Kind::Llama(Family::Mistral), "mistral", "MistralForCausalLM"),
-    (Kind::Llama(Family::Mistral), "ministral", "MinistralForCausalLM"),
-    (Kind::Llama(Family::Qwen2), "qwen2", "Qwen2ForCausalLM"),
-    (Kind::Llama(Family::Qwen3), "qwen3", "Qwen3ForCausalLM"),
-    (Kind::Gpt2, "gpt2", "GPT2LMHeadModel"),
-];
-const SUPPORTED: &str =
-    "the supported model types are llama, mistral, ministral, qwen2, qwen3 and gpt2, as dense causal language models";
+const GPT_2: [&str; 2] = ["gpt2", "GPT2LMHeadModel"];
 const EXPERT_COUNTS: [&str; 4] = ["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"];
+/// What the model around a `text_config` settles for it.
+const OUTER_KEYS: [&str; 5] = ["dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"];
+/// The starts of well-known `model_type`s that are not supported, and what each would need.
+const NEEDS: [(&str, &str); 5] = [
+    ("llama4", "attention in chunks, and layers without rotary positions"),
+    ("qwen3_5", "linear attention"),
+    ("qwen3_next", "linear attention"),
+    ("glm_moe_dsa", "sparse attention, with an indexer that picks the keys"),
+    ("deepseek_v32", "sparse attention, with an indexer that picks the keys"),
+];
 
 /// A checked config whose graph we can build faithfully.
 #[derive(Clone, Debug)]
 pub(crate) enum Network {
-    Llama(Llama),
+    Transformer(Box<Transformer>),
     Gpt2(Gpt2),
 }
 
 impl Network {
     pub(crate) fn new(config: &Fields) -> Result<Self> {
-        let (kind, _) = identify(config)?;
-        refuse_features(config)?;
-        match kind {
-            Kind::Llama(family) => Llama::new(config, family).map(Self::Llama),
-            Kind::Gpt2 => Gpt2::new(config).map(Self::Gpt2),
+        let family = identify(config)?;
+        let has_experts = |key: &&str| config.get(key).is_some_and(|experts| !is_off(experts));
+        let reads = |key: &&str| family.is_some_and(|family| family.reads(key));
+        if let Some(key) = EXPERT_COUNTS.into_iter().find(has_experts).filter(|key| !reads(key)) {
+            let name = family.map_or(GPT_2[0], |family| family.model_type);
+            let count = config.get(key).map(brief).unwrap_or_default();
+            return Err(Error::bad(format!("`{key}` is {count}, but a {name} model takes no experts from that key"))
+                .help(format!("remove `{key}`, or correct `model_type`")));
+        }
+        match family {
+            Some(family) => Ok(Self::Transformer(Transformer::new(config, family)?.into())),
+            None => refuse_features(config, &[], None).and_then(|()| Gpt2::new(config).map(Self::Gpt2)),
         }
     }
 
+    fn transformer(&self) -> Option<&Transformer> {
+        if let Self::Transformer(transformer) = self { Some(transformer) } else { None }
+    }
+
+    /// Its `model_type` as transformers spells it, even if the config gives only `architectures`.
+    pub(crate) fn model_type(&self) -> &'static str {
+        self.transformer().map_or(GPT_2[0], |transformer| transformer.family().model_type)
+    }
+
+    pub(crate) fn has_torch_plans(&self) -> bool {
+        self.transformer().is_none_or(|transformer| transformer.family().has_torch_plans)
+    }
+
+    pub(crate) fn balances_experts(&self) -> bool {
+        self.transformer().is_some_and(Transformer::balances_experts)
+    }
+
     pub(crate) fn vocabulary(&self) -> usize {
-        let (Self::Llama(Llama { vocabulary, .. }) | Self::Gpt2(Gpt2 { vocabulary, .. })) = self;
-        *vocabulary
+        match self {
+            Self::Transformer(transformer) => transformer.vocabulary,
+            Self::Gpt2(gpt2) => gpt2.vocabulary,
+        }
     }
 
     pub(crate) fn max_positions(&self) -> usize {
-        let (Self::Llama(Llama { max_positions, .. }) | Self::Gpt2(Gpt2 { max_positions, .. })) = self;
-        *max_positions
+        match self {
+            Self::Transformer(transformer) => transformer.rotary.max_positions,
+            Self::Gpt2(gpt2) => gpt2.max_positions,
+        }
     }
 
     /// What the config asks for and does not get, in transformers either.
     pub(crate) fn notes(&self) -> &[String] {
-        match self {
-            Self::Llama(llama) => &llama.rotary.notes,
-            Self::Gpt2(_) => &[],
-        }
+        self.transformer().map_or(&[], |transformer| &transformer.rotary.notes)
     }
 
     /// The end token of a config that does not mention one.
     pub(crate) fn default_end_token(&self) -> Option<u32> {
-        match self {
-            Self::Llama(llama) => llama.default_end_token(),
-            Self::Gpt2(_) => Some(gpt2::END_TOKEN),
-        }
+        self.transformer().map_or(Some(gpt2::END_TOKEN), |transformer| transformer.family().end_token)
     }
 
-    /// The graph's name for a stored tensor, or none if it is a buffer that the graph computes for itself.
+    /// The graph's name for a stored tensor, or none if the graph has no use for it.
     pub(crate) fn weight_name(&self, stored: &str) -> Option<String> {
-        match self {
-            Self::Llama(_) => llama::weight_name(stored),
-            Self::Gpt2(_) => gpt2::weight_name(stored),
-        }
+        self.transformer().map_or_else(|| gpt2::weight_name(stored), |transformer| transformer.weight_name(stored))
     }
 
-    pub(crate) fn graph(&self, task: Task<'_>, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
+    pub(crate) fn regroupings(&self) -> impl Iterator<Item = Regrouping> {
+        self.transformer().into_iter().flat_map(Transformer::regroupings)
+    }
+
+    pub(crate) fn graph(&self, task: Task<'_>, checkpoint: Option<&Checkpoint>, storage: &Storage) -> Result<Decoder> {
+        let types = |declared| Types { checkpoint, declared, task, storage };
         match self {
-            Self::Llama(llama) => llama.graph(task, checkpoint),
-            Self::Gpt2(gpt2) => gpt2.graph(task, checkpoint),
+            Self::Transformer(transformer) => transformer.graph(types(transformer.stored)),
+            Self::Gpt2(gpt2) => gpt2.graph(types(gpt2.stored)),
         }
     }
 }
 
-/// The config's `model_type` as transformers spells it, even if it gives only `architectures`.
-pub(crate) fn model_type(config: &Fields) -> Result<&'static str> {
-    identify(config).map(|(_, name)| name)
+/// The config of the text model, if this is that of a model which also takes images.
+pub(crate) fn text_model(config: &Fields) -> Result<Option<Fields>> {
+    let named = config.text("model_type")?;
+    let Some(family) = FAMILIES.iter().find(|family| family.wrapper.is_some() && family.wrapper == named) else {
+        return Ok(None);
+    };
+    let mut text = config.object("text_config")?.unwrap_or_default();
+    for key in OUTER_KEYS {
+        if let Some(value) = config.get(key) {
+            text = text.with(key, value.clone());
+        }
+    }
+    Ok(Some(text.with("model_type", family.model_type).with("architectures", vec![family.class])))
 }
 
-fn identify(config: &Fields) -> Result<(Kind, &'static str)> {
+/// Its family, unless it is GPT-2.
+fn identify(config: &Fields) -> Result<Option<&'static Family>> {
     let classes = config.texts("architectures")?.unwrap_or_default();
-    let named = config.text("model_type")?.or_else(|| classes.first()?.split("For").next());
+    let named = config.text("model_type")?.or(classes.first().copied());
     let Some(named) = named else {
         refuse_typos(config, &[])?;
         return Err(Error::bad("it has neither `model_type` nor `architectures`")
             .help("give the config.json that transformers saves with a model"));
     };
-    for key in EXPERT_COUNTS {
-        if let Some(experts) = config.get(key).filter(|&experts| !is_off(experts)) {
-            let cause = format!("`{named}` is a mixture of experts (`{key}` is {})", brief(experts));
-            return Err(Error::bad(format!("{cause}, which is not supported")).help(SUPPORTED));
-        }
-    }
     let same = |typed: &str, known: &str| typed.trim().eq_ignore_ascii_case(known);
-    let Some(&(kind, name, class)) = KINDS.iter().find(|(_, name, class)| same(named, name) || same(named, class))
-    else {
-        return Err(Error::bad(format!("the architecture `{named}` is not supported")).help(SUPPORTED));
-    };
+    let stem = named.split("For").next().unwrap_or(named);
+    let is_named = |[name, class]: [&str; 2]| same(stem, name) || same(stem, class.trim_end_matches("ForCausalLM"));
+    let family = FAMILIES.iter().copied().find(|family| is_named([family.model_type, family.class]));
+    if family.is_none() && !is_named(GPT_2) {
+        let need = NEEDS.iter().find(|(start, _)| named.starts_with(start));
+        let reason = need.map(|(_, need)| format!(": it needs {need}")).unwrap_or_default();
+        return Err(Error::bad(format!("the architecture `{stem}` is not supported{reason}")).help(supported()));
+    }
+    let [name, class] = family.map_or(GPT_2, |family| [family.model_type, family.class]);
     // transformers changes a Mistral with `layer_types` into a Ministral, and may keep the class. It also loads the weights
     // of a model that was saved without its head, if that is tied.
+    let as_mistral = |class: &str| class.replace("Ministral", "Mistral");
     let is_causal_or_bare = |given: &str| {
-        let mut same_kind = KINDS.iter().filter(|(other, ..)| *other == kind).map(|(.., class)| *class);
-        same_kind.any(|class| same(given, class) || same(given, &bare_class(class)))
+        let given = as_mistral(given).replace("TextModel", "Model");
+        same(&given, &as_mistral(class)) || same(&given, &bare_class(&as_mistral(class)))
     };
+    let supported = supported();
     ensure!(
         classes.is_empty() || classes.iter().any(|given| is_causal_or_bare(given)),
         "`architectures` is {}, but a {name} model is supported only as {class}", classes.join(", ");
-        "{SUPPORTED}"
+        "{supported}"
     );
-    Ok((kind, name))
+    Ok(family)
+}
+
+fn supported() -> String {
+    let names: Vec<&str> = FAMILIES.iter().map(|family| family.model_type).collect();
+    format!("the supported model types are {} and {}, as causal language models", names.join(", "), GPT_2[0])
 }
 
 /// The class of a language model without its head.

@@ -17,10 +17,20 @@ pub(crate) struct Preset {
     stretch: Option<f64>,
     tied: bool,
     end_token: u32,
+    /// Further keys, as JSON. They replace those above.
+    more: &'static str,
 }
 
-const LLAMA_2: Preset =
-    Preset { name: "", family: "llama", sizes: [0; 7], theta: 1e4, stretch: None, tied: false, end_token: 2 };
+const LLAMA_2: Preset = Preset {
+    name: "",
+    family: "llama",
+    sizes: [0; 7],
+    theta: 1e4,
+    stretch: None,
+    tied: false,
+    end_token: 2,
+    more: "{}",
+};
 const LLAMA_3: Preset = Preset { theta: 5e5, stretch: Some(8.0), end_token: 128_001, ..LLAMA_2 };
 const LLAMA_3_SMALL: Preset = Preset { stretch: Some(32.0), tied: true, ..LLAMA_3 };
 const MISTRAL: Preset = Preset { family: "mistral", theta: 1e6, ..LLAMA_2 };
@@ -29,7 +39,12 @@ const QWEN_3: Preset = Preset { family: "qwen3", ..QWEN_2 };
 const SMOLLM_2: Preset = Preset { theta: 1e5, tied: true, ..LLAMA_2 };
 const GPT_2: Preset = Preset { family: "gpt2", tied: true, end_token: gpt2::END_TOKEN, ..LLAMA_2 };
 
-pub(crate) static ALL: [Preset; 11] = [
+const MIXTRAL: Preset = Preset { family: "mixtral", ..MISTRAL };
+const QWEN_3_MOE: Preset = Preset { family: "qwen3_moe", ..QWEN_2 };
+const GPT_OSS: Preset = Preset { family: "gpt_oss", theta: 1.5e5, end_token: 200_002, ..LLAMA_2 };
+const GEMMA: Preset = Preset { tied: true, end_token: 1, ..LLAMA_2 };
+
+pub(crate) static ALL: [Preset; 26] = [
     Preset { name: "llama-2-7b", sizes: [32, 4096, 11008, 32, 32, 32000, 4096], ..LLAMA_2 },
     Preset { name: "llama-2-70b", sizes: [80, 8192, 28672, 64, 8, 32000, 4096], ..LLAMA_2 },
     Preset { name: "llama-3.1-8b", sizes: [32, 4096, 14336, 32, 8, 128256, 131072], ..LLAMA_3 },
@@ -41,6 +56,116 @@ pub(crate) static ALL: [Preset; 11] = [
     Preset { name: "qwen3-8b", sizes: [36, 4096, 12288, 32, 8, 151936, 40960], ..QWEN_3 },
     Preset { name: "smollm2-135m", sizes: [30, 576, 1536, 9, 3, 49152, 8192], ..SMOLLM_2 },
     Preset { name: "gpt2", sizes: [12, 768, 3072, 12, 12, 50257, 1024], ..GPT_2 },
+    Preset { name: "mixtral-8x7b", sizes: [32, 4096, 14336, 32, 8, 32000, 32768], ..MIXTRAL },
+    Preset { name: "mixtral-8x22b", sizes: [56, 6144, 16384, 48, 8, 32000, 65536], ..MIXTRAL },
+    Preset {
+        name: "qwen3-30b-a3b",
+        sizes: [48, 2048, 6144, 32, 4, 151936, 40960],
+        more: r#"{"head_dim": 128, "norm_topk_prob": true}"#,
+        ..QWEN_3_MOE
+    },
+    Preset {
+        name: "qwen3-235b-a22b",
+        sizes: [94, 4096, 12288, 64, 4, 151936, 40960],
+        more: r#"{"head_dim": 128, "norm_topk_prob": true, "moe_intermediate_size": 1536}"#,
+        ..QWEN_3_MOE
+    },
+    Preset {
+        name: "olmoe-1b-7b",
+        sizes: [16, 2048, 1024, 16, 16, 50304, 4096],
+        family: "olmoe",
+        end_token: 50279,
+        ..LLAMA_2
+    },
+    Preset {
+        name: "deepseek-v2-lite",
+        sizes: [27, 2048, 10944, 16, 16, 102400, 163840],
+        family: "deepseek_v2",
+        end_token: 100_001,
+        more: r#"{"q_lora_rank": null, "first_k_dense_replace": 1, "num_experts_per_tok": 6,
+            "moe_intermediate_size": 1408, "rms_norm_eps": 1e-6,
+            "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+                "mscale": 0.707, "mscale_all_dim": 0.707}}"#,
+        ..LLAMA_2
+    },
+    Preset {
+        name: "deepseek-v3",
+        sizes: [61, 7168, 18432, 128, 128, 129280, 163840],
+        family: "deepseek_v3",
+        end_token: 1,
+        more: r#"{"rms_norm_eps": 1e-6, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+                "mscale": 1, "mscale_all_dim": 1}}"#,
+        ..LLAMA_2
+    },
+    Preset {
+        name: "kimi-k2",
+        sizes: [61, 7168, 18432, 64, 64, 163840, 131072],
+        family: "kimi_k2",
+        theta: 5e4,
+        end_token: 163_585,
+        more: r#"{"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
+            "routed_scaling_factor": 2.827, "rms_norm_eps": 1e-6,
+            "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            "rope_scaling": {"type": "yarn", "factor": 32, "original_max_position_embeddings": 4096,
+                "beta_fast": 1, "mscale": 1, "mscale_all_dim": 1}}"#,
+        ..LLAMA_2
+    },
+    Preset {
+        name: "glm-4.5-air",
+        sizes: [46, 4096, 10944, 96, 8, 151552, 131072],
+        family: "glm4_moe",
+        theta: 1e6,
+        end_token: 151_329,
+        more: r#"{"head_dim": 128, "attention_bias": true}"#,
+        ..LLAMA_2
+    },
+    Preset {
+        name: "gpt-oss-20b",
+        sizes: [24, 2880, 2880, 64, 8, 201088, 131072],
+        more: r#"{"num_local_experts": 32, "sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}"#,
+        ..GPT_OSS
+    },
+    Preset {
+        name: "gpt-oss-120b",
+        sizes: [36, 2880, 2880, 64, 8, 201088, 131072],
+        more: r#"{"sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}"#,
+        ..GPT_OSS
+    },
+    Preset {
+        name: "gemma-2-9b",
+        sizes: [42, 3584, 14336, 16, 8, 256000, 8192],
+        family: "gemma2",
+        more: r#"{"sliding_window": 4096, "rms_norm_eps": 1e-6}"#,
+        ..GEMMA
+    },
+    Preset {
+        name: "gemma-3-27b",
+        sizes: [62, 5376, 21504, 32, 16, 262208, 131072],
+        family: "gemma3_text",
+        theta: 1e6,
+        more: r#"{"head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024, "rms_norm_eps": 1e-6,
+            "rope_scaling": {"rope_type": "linear", "factor": 8}}"#,
+        ..GEMMA
+    },
+    Preset {
+        name: "phi-4",
+        sizes: [40, 5120, 17920, 40, 10, 100352, 16384],
+        family: "phi3",
+        theta: 2.5e5,
+        end_token: 100_265,
+        more: r#"{"pad_token_id": 100349}"#,
+        ..LLAMA_2
+    },
+    Preset {
+        name: "olmo-2-7b",
+        sizes: [32, 4096, 11008, 32, 32, 100352, 4096],
+        family: "olmo2",
+        theta: 5e5,
+        end_token: 100_257,
+        more: r#"{"pad_token_id": 100277, "rms_norm_eps": 1e-6}"#,
+        ..LLAMA_2
+    },
 ];
 
 impl Preset {
@@ -85,8 +210,10 @@ impl Preset {
             "sliding_window": null,
             "tie_word_embeddings": self.tied,
             "eos_token_id": self.end_token,
-            "dtype": "bfloat16",
-        });
-        Fields::parse(config.to_string().as_bytes())
+            "dtype": "bfloat16", });
+        let more = Fields::parse(self.more.as_bytes())?;
+        Ok(more.iter().fold(Fields::parse(config.to_string().as_bytes())?, |config, (key, value)| {
+            config.with(key, value.clone())
+        }))
     }
 }

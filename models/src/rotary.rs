@@ -6,22 +6,42 @@
 use std::f64::consts::TAU;
 
 use shardwright_base::ensure;
+use shardwright_ir::{RotaryPart, ValueId};
 
 use crate::error::{Error, Result, nearest};
 use crate::json::{Fields, number};
+use crate::net::Net;
+use crate::sequence::Sequence;
 
 pub(crate) const MAX_POSITIONS: usize = 1 << 30;
 const ORIGINAL: &str = "original_max_position_embeddings";
-const COMMON_KEYS: [&str; 5] = ["rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL];
+const SHARE: &str = "partial_rotary_factor";
+const COMMON_KEYS: [&str; 5] = ["rope_type", "type", "rope_theta", SHARE, ORIGINAL];
 /// `finetuned` is left over from the YaRN authors' code, where it changes nothing at a fixed factor.
 const YARN_KEYS: [&str; 8] =
     ["factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"];
 
+const LONG_KEYS: [&str; 4] = ["short_factor", "long_factor", "factor", "attention_factor"];
+
+/// What a family and its other keys say of the rotation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RotaryDefaults {
+    pub(crate) head_width: usize,
+    pub(crate) max_positions: usize,
+    pub(crate) theta: f64,
+    /// The share of each head that turns, if the family lets that be less than all.
+    pub(crate) share: Option<f64>,
+}
+
 /// The attributes of a model's rotary ops.
 #[derive(Clone, Debug)]
 pub(crate) struct Rotary {
-    pub(crate) frequencies: Vec<f32>,
-    pub(crate) scale: f32,
+    frequencies: Vec<f32>,
+    /// LongRoPE's for a sequence of more than so many tokens.
+    long: Option<(usize, Vec<f32>)>,
+    scale: f32,
+    /// What YaRN multiplies the scores of latent attention by.
+    pub(crate) score_gain: f64,
     /// How many positions they serve.
     pub(crate) max_positions: usize,
     /// One for each key that has no effect.
@@ -30,11 +50,11 @@ pub(crate) struct Rotary {
 
 impl Rotary {
     /// Reads `rope_theta` and `rope_scaling`, or the `rope_parameters` that replace them in transformers 5.
-    pub(crate) fn new(config: &Fields, head_width: usize, max_positions: usize) -> Result<Self> {
+    pub(crate) fn new(config: &Fields, defaults: RotaryDefaults) -> Result<Self> {
         let scaling = config.object("rope_scaling")?.filter(|scaling| scaling.iter().next().is_some());
         let parameters = config.object("rope_parameters")?.unwrap_or_default();
         let (key, rope) = scaling.as_ref().map_or(("rope_parameters", &parameters), |rope| ("rope_scaling", rope));
-        let theta = rope.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(1e4);
+        let theta = rope.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(defaults.theta);
         // Versions of transformers disagree on which spelling wins, so a config must not depend on it.
         for other in [config, &parameters] {
             ensure!(
@@ -44,7 +64,29 @@ impl Rotary {
             );
         }
         let original = config.count(ORIGINAL, 1, MAX_POSITIONS)?;
-        Self::scaled(rope, theta, head_width, max_positions, original).map_err(|error| error.within(format!("`{key}`")))
+        let share = rope.positive(SHARE)?.or(config.positive(SHARE)?).or(defaults.share).unwrap_or(1.0);
+        let scaled = turning_width(defaults, share)
+            .and_then(|width| Self::scaled(rope, theta, width, defaults.max_positions, original));
+        scaled.map_err(|error| error.within(format!("`{key}`")))
+    }
+
+    /// The length after which a sequence has other frequencies, if there is one.
+    pub(crate) fn changes_after(&self) -> Option<usize> {
+        self.long.as_ref().map(|(original, _)| *original)
+    }
+
+    /// Rotates `[batch, tokens, heads, width]`. Without a `part`, the first columns of each head turn.
+    pub(crate) fn apply(
+        &self,
+        net: &mut Net<'_>,
+        x: ValueId,
+        sequence: Sequence,
+        part: Option<RotaryPart>,
+    ) -> Result<ValueId> {
+        let long = self.long.as_ref().filter(|(original, _)| sequence.longest() > *original);
+        let frequencies = long.map_or(&self.frequencies, |(_, frequencies)| frequencies);
+        let part = part.or_else(|| (2 * frequencies.len() < net.width(x)).then(RotaryPart::default));
+        Ok(net.b.rotary_on([x, sequence.positions], part, frequencies, self.scale)?)
     }
 
     fn scaled(rope: &Fields, theta: f64, width: usize, max_positions: usize, original: Option<usize>) -> Result<Self> {
@@ -56,8 +98,14 @@ impl Rotary {
 
         let power = |i: usize| f64::from(theta as f32).powf(f64::from((2 * i) as f32 / width as f32)) as f32;
         let powers: Vec<f32> = (0..width / 2).map(power).collect();
-        let mut rotary =
-            Self { frequencies: powers.iter().map(|x| x.recip()).collect(), scale: 1.0, max_positions, notes };
+        let mut rotary = Self {
+            frequencies: powers.iter().map(|x| x.recip()).collect(),
+            long: None,
+            scale: 1.0,
+            score_gain: 1.0,
+            max_positions,
+            notes,
+        };
         match kind {
             "linear" => {
                 let factor = needed("factor")? as f32;
@@ -73,12 +121,29 @@ impl Rotary {
                 let factor = if implied { max_positions as f64 / original } else { needed("factor")? };
                 rotary.yarn(rope, &powers, theta, factor, original)?;
             }
+            "longrope" => rotary.longrope(rope, &powers, original)?,
             // Dynamic scaling starts past `max_positions`, where no decoder may go.
             _ => {}
         }
         let finite = rotary.frequencies.iter().chain([&rotary.scale]).all(|value| value.is_finite());
         ensure!(finite, "these settings give frequencies that are not finite");
         Ok(rotary)
+    }
+
+    /// Each frequency has a factor of its own, from one list up to the original length and from another past it.
+    fn longrope(&mut self, rope: &Fields, powers: &[f32], original: f64) -> Result<()> {
+        let frequencies = |key: &str| -> Result<Vec<f32>> {
+            let factors = rope.positives(key)?.filter(|factors| factors.len() == powers.len());
+            let factors = factors
+                .ok_or_else(|| Error::bad(format!("longrope scaling needs `{key}`, with {} numbers", powers.len())))?;
+            Ok(factors.iter().zip(powers).map(|(factor, power)| (factor * power).recip()).collect())
+        };
+        self.frequencies = frequencies("short_factor")?;
+        self.long = Some((original as usize, frequencies("long_factor")?));
+        let stretch = rope.positive("factor")?.unwrap_or(self.max_positions as f64 / original);
+        let usual = if stretch <= 1.0 { 1.0 } else { (1.0 + stretch.ln() / original.ln()).sqrt() };
+        self.scale = rope.positive("attention_factor")?.unwrap_or(usual) as f32;
+        Ok(())
     }
 
     /// Slows the long waves by `factor`, keeps the short ones, and blends those between.
@@ -105,6 +170,8 @@ impl Rotary {
             _ => gain(1.0),
         } as f32;
 
+        self.score_gain = setting("mscale_all_dim")?.map_or(1.0, |weight| gain(weight).powi(2));
+
         let width = 2.0 * powers.len() as f64;
         let index = |turns: f64| width * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
         let mut low = index(setting("beta_fast")?.unwrap_or(32.0));
@@ -124,6 +191,17 @@ impl Rotary {
     }
 }
 
+fn turning_width(defaults: RotaryDefaults, share: f64) -> Result<usize> {
+    ensure!(share == 1.0 || defaults.share.is_some(), "`{SHARE}` is {share}, but only whole heads can be rotated");
+    let width = (defaults.head_width as f64 * share) as usize;
+    ensure!(
+        width.is_multiple_of(2) && (2..=defaults.head_width).contains(&width),
+        "`{SHARE}` is {share}, which does not leave an even part of a head of {}",
+        defaults.head_width
+    );
+    Ok(width)
+}
+
 /// A near miss of an absent key is refused as a typo. Any other unknown key gets a note, since transformers only warns of it.
 fn check_keys(rope: &Fields, kind: &str) -> Result<Vec<String>> {
     let own: &[&str] = match kind {
@@ -131,9 +209,10 @@ fn check_keys(rope: &Fields, kind: &str) -> Result<Vec<String>> {
         "linear" | "dynamic" => &["factor"],
         "llama3" => &["factor", "low_freq_factor", "high_freq_factor"],
         "yarn" => &YARN_KEYS,
+        "longrope" => &LONG_KEYS,
         _ => {
             return Err(Error::bad(format!("the rotary type `{kind}` is not supported"))
-                .help("the supported types are default, linear, dynamic, llama3 and yarn"));
+                .help("the supported types are default, linear, dynamic, llama3, yarn and longrope"));
         }
     };
     let known: Vec<&str> = COMMON_KEYS.iter().chain(own).copied().collect();
@@ -145,8 +224,7 @@ fn check_keys(rope: &Fields, kind: &str) -> Result<Vec<String>> {
         }
         notes.push(format!("{cause}, so that has no effect, as in transformers"));
     }
-    let part = rope.positive("partial_rotary_factor")?.unwrap_or(1.0);
-    ensure!(part == 1.0, "`partial_rotary_factor` is {part}, but only whole heads can be rotated");
+
     Ok(notes)
 }
 
@@ -163,7 +241,9 @@ mod tests {
         for case in cases {
             let config = Fields::parse(case["config"].to_string().as_bytes()).unwrap();
             let expected: Vec<f32> = serde_json::from_value(case["frequencies"].clone()).unwrap();
-            let rotary = Rotary::new(&config, 2 * expected.len(), 131072).unwrap();
+            let defaults =
+                RotaryDefaults { head_width: 2 * expected.len(), max_positions: 131072, theta: 1e4, share: None };
+            let rotary = Rotary::new(&config, defaults).unwrap();
             assert_eq!(rotary.scale, case["scale"].as_f64().unwrap() as f32, "{config:?}");
             // PyTorch's vectorised `pow` is now and then one bit from the correctly rounded result.
             let pairs = rotary.frequencies.iter().zip(&expected);

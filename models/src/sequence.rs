@@ -1,6 +1,6 @@
 //! What differs between generating and training, so that a family states its layers once for both.
 
-use shardwright_ir::{DType, Mask, Reduction, Size, ValueId};
+use shardwright_ir::{AttentionVariant, Binary, DType, Mask, Reduction, Size, ValueId};
 
 use crate::DecoderShape;
 use crate::error::Result;
@@ -51,6 +51,9 @@ pub(crate) struct Attention {
     pub(crate) scale: f32,
     /// The rate in training.
     pub(crate) dropout: f32,
+    pub(crate) variant: AttentionVariant,
+    /// Set if the variant has them.
+    pub(crate) sinks: Option<ValueId>,
 }
 
 impl Sequence {
@@ -73,17 +76,37 @@ impl Sequence {
         Ok(Self { batch, tokens, ids, positions, goal })
     }
 
+    /// Set in training.
+    pub(crate) fn labels(self) -> Option<ValueId> {
+        if let Goal::Loss { labels } = self.goal { Some(labels) } else { None }
+    }
+
+    pub(crate) fn is_cached(self) -> bool {
+        matches!(self.goal, Goal::Logits { .. })
+    }
+
+    /// The most tokens that a sequence has in all.
+    pub(crate) fn longest(self) -> usize {
+        if let Goal::Logits { context, .. } = self.goal { context.bound() } else { self.tokens.bound() }
+    }
+
     /// Attention over `[batch, tokens, heads, width]`. Generating also attends to the cached keys and values, and
     /// caches the new ones.
     pub(crate) fn attend(self, net: &mut Net<'_>, [q, k, v]: [ValueId; 3], how: Attention) -> Result<ValueId> {
-        let y = match (self.goal, how.mask) {
+        let Attention { mask, scale, dropout, variant, sinks } = how;
+        let with_sinks = |operands: &[ValueId]| [operands, sinks.as_slice()].concat();
+        let y = match (self.goal, mask) {
             (Goal::Logits { context, last, windowed_cache: true }, Mask::Window(window))
                 if window < context.bound() =>
             {
                 let key_ring = net.cache("key_cache", k, window.into())?;
                 let value_ring = net.cache("value_cache", v, window.into())?;
-                let y =
-                    net.b.window_attention([q, k, v], self.positions, [key_ring, value_ring], context, how.scale)?;
+                let y = net.b.window_attention(
+                    &with_sinks(&[q, k, v, self.positions, key_ring, value_ring]),
+                    context,
+                    scale,
+                    variant,
+                )?;
                 net.b.ring_write(key_ring, k, self.positions, last)?;
                 net.b.ring_write(value_ring, v, self.positions, last)?;
                 y
@@ -93,11 +116,21 @@ impl Sequence {
                 let k = net.b.cache_write(key_cache, k, self.positions)?;
                 let value_cache = net.cache("value_cache", v, context)?;
                 let v = net.b.cache_write(value_cache, v, self.positions)?;
-                net.b.attention([q, k, v], Some(self.positions), how.mask, how.scale)?
+                net.b.attention_as(&with_sinks(&[q, k, v, self.positions]), mask, [scale, 0.0], variant)?
             }
-            (Goal::Loss { .. }, _) => net.b.attention_with_dropout([q, k, v], how.mask, how.scale, how.dropout)?,
-            (Goal::AllLogits, _) => net.b.attention([q, k, v], None, how.mask, how.scale)?,
+            (Goal::Loss { .. }, _) => net.b.attention_as(&with_sinks(&[q, k, v]), mask, [scale, dropout], variant)?,
+            (Goal::AllLogits, _) => net.b.attention_as(&with_sinks(&[q, k, v]), mask, [scale, 0.0], variant)?,
         };
+        Ok(net.batched(y))
+    }
+
+    /// Caches one head of new keys, and attends to the cache as both keys and values. The graph must have a cache.
+    pub(crate) fn attend_to_latents(self, net: &mut Net<'_>, q: ValueId, keys: ValueId, scale: f32) -> Result<ValueId> {
+        let Goal::Logits { context, .. } = self.goal else { unreachable!("the caller has asked whether it is cached") };
+        let cache = net.cache("latent_cache", keys, context)?;
+        let keys = net.b.cache_write(cache, keys, self.positions)?;
+        let variant = AttentionVariant { values_are_keys: true, ..AttentionVariant::default() };
+        let y = net.b.attention_as(&[q, keys, keys, self.positions], Mask::Causal, [scale, 0.0], variant)?;
         Ok(net.batched(y))
     }
 
@@ -109,13 +142,14 @@ impl Sequence {
         }
     }
 
-    /// Makes the graph's output from the head's logits.
-    pub(crate) fn finish(self, net: &mut Net<'_>, logits: ValueId) -> Result<()> {
+    /// Makes the graph's output from the head's logits, and in training from any further term of the loss.
+    pub(crate) fn finish(self, net: &mut Net<'_>, logits: ValueId, further: Option<ValueId>) -> Result<()> {
         let Goal::Loss { labels } = self.goal else { return Ok(net.b.batched_output("logits", logits)?) };
         let losses = net.b.cross_entropy(logits, labels)?;
         net.batched(losses);
         // A sum, since only the whole step knows how many tokens count.
         let loss = net.b.reduce(Reduction::Sum, losses, &[0, 1], false)?;
+        let loss = further.map_or(Ok(loss), |term| net.b.binary(Binary::Add, loss, term))?;
         Ok(net.b.output("loss", loss)?)
     }
 }

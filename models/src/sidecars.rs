@@ -1,9 +1,9 @@
 //! The files beside a config with which other libraries change what the model computes.
 
-use shardwright_base::ensure;
-
 use crate::error::{Error, Result};
 use crate::files::Files;
+use crate::json::Fields;
+use crate::storage::{Format, of_side_file};
 
 /// peft's, for a LoRA or another adapter.
 const ADAPTER: &str = "adapter_config.json";
@@ -14,7 +14,7 @@ const CHECKPOINT: &str = "checkpoint.json";
 const MERGE: &str = "merge it first: `peft.AutoPeftModelForCausalLM.from_pretrained(model).merge_and_unload().save_pretrained(folder)`, \
      and copy the base model's tokenizer files into that folder";
 
-/// Downloads those that the model has, so that [`check`] finds them now and later. It gives a note if it cannot.
+/// Downloads those that the model has, so that they are found now and later. It gives a note if it cannot.
 pub(crate) fn fetch(files: &Files) -> Option<String> {
     let Files::Hub(repo) = files else { return None };
     repo.fetch_sidecars(&[QUANTIZATION, ADAPTER]).err().map(|_| {
@@ -25,15 +25,14 @@ pub(crate) fn fetch(files: &Files) -> Option<String> {
     })
 }
 
-/// Refuses quantized weights, and gives a note on an adapter. It never waits for the network.
-pub(crate) fn check(files: &Files) -> Result<Option<String>> {
-    ensure!(
-        files.local(QUANTIZATION).is_none(),
-        "{QUANTIZATION} says that the weights are quantized, and there is no support for that";
-        "use the model's bf16, f16 or f32 release"
-    );
-    // Some trainers leave the adapter beside weights into which they have already merged it.
-    Ok(files.local(ADAPTER).map(|_| format!("the adapter beside the weights is not applied; if they lack it, {MERGE}")))
+/// The format of the weights, if a file beside the config states it. It never waits for the network.
+pub(crate) fn format(files: &Files) -> Result<Option<Format>> {
+    files.local(QUANTIZATION).map(|path| of_side_file(QUANTIZATION, &Fields::read(&path)?)).transpose()
+}
+
+/// Some trainers leave the adapter beside weights into which they have already merged it.
+pub(crate) fn note(files: &Files) -> Option<String> {
+    files.local(ADAPTER).map(|_| format!("the adapter beside the weights is not applied; if they lack it, {MERGE}"))
 }
 
 /// The error for a missing config or file of weights.

@@ -53,6 +53,6 @@ pub use {
     check::check_timetable,
     overlap::{FABRICS, fabric_of},
     program::Lane,
-    time::{OpCost, RingCost, node_cost},
+    time::{OpCost, Overhead, kernel_on, node_cost},
     train::{BUCKET_BYTES, Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
 };

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use shardwright_comm::Cluster;
-use shardwright_ir::{DType, Error, Graph, Layout, Op, Plan, Route, Stage, ValueId};
+use shardwright_ir::{DType, Error, Graph, Layout, MAX_ELEMENTS, Op, Plan, Route, Stage, TensorType, ValueId};
 use smallvec::SmallVec;
 
 use crate::stages::chunk::Chunk;
+use crate::time::workspace_bytes;
 use crate::{Action, Program, Source, check};
 
 /// The buffers of one node.
@@ -49,9 +50,18 @@ impl Program {
         let output = self.buffer(&node.ty().with_dtype(if is_widened { DType::F32 } else { dtype }), layout, None);
         let log_sum_exp = self.ring_of(op, &inputs).map(|ring| self.ring_forward(value, op, &ring, &inputs, output));
         if log_sum_exp.is_none() {
-            self.emit(value, Action::Compute(op.clone()), &inputs, output);
+            let outputs: SmallVec<[usize; 2]> =
+                [output].into_iter().chain(self.workspace(graph, value, &inputs)).collect();
+            self.push(value, Action::Compute(op.clone()), &inputs, &outputs);
         }
         Computed { result: self.in_dtype(value, output, dtype), log_sum_exp }
+    }
+
+    /// A buffer that an op's kernels may use as they like, if they need one. It is the last output of their instruction.
+    pub(crate) fn workspace(&mut self, graph: &Graph, value: ValueId, operands: &[usize]) -> Option<usize> {
+        let bytes = workspace_bytes(graph, value, |operand| &self.buffers[operands[operand]].layout, self.for_cpu)?;
+        let ty = TensorType::new(DType::U8, [bytes.min(MAX_ELEMENTS)]).expect("it is within the limit");
+        Some(self.buffer(&ty, &Layout::replicated(), None))
     }
 }
 

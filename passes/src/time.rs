@@ -11,13 +11,13 @@ use crate::{Action, FABRICS, Instruction, Lane, Program, fabric_of, padded};
 pub struct OpCost {
     /// Its seconds, with any by which a ring's transfers hold it up.
     pub seconds: f64,
-    /// Set if it runs as a ring.
-    pub ring: Option<RingCost>,
+    /// Set if it runs as a ring, or has a workspace.
+    pub overhead: Option<Overhead>,
 }
 
-/// What a ring needs beyond its seconds.
+/// What an op needs beyond its seconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct RingCost {
+pub struct Overhead {
     /// The seconds of its transfers over each fabric.
     pub traffic: [f64; FABRICS],
     /// The bytes that it is certain to have alive at once, beside the op's own tensors.
@@ -33,11 +33,32 @@ struct Access<'a> {
     cold: bool,
 }
 
+impl OpCost {
+    pub(crate) fn beside(seconds: f64, workspace_bytes: Option<usize>) -> Self {
+        let overhead = |bytes: usize| Overhead { working_bytes: padded(bytes as u64), ..Overhead::default() };
+        Self { seconds, overhead: workspace_bytes.map(overhead) }
+    }
+}
+
+/// The workspace of a node's op, with its operands in these layouts.
+pub(crate) fn workspace_bytes<'l>(
+    graph: &Graph,
+    value: ValueId,
+    layout: impl Fn(usize) -> &'l Layout,
+    for_cpu: bool,
+) -> Option<usize> {
+    let node = graph.node(value);
+    let shape = |operand: usize| layout(operand).local_shape(graph.ty(node.operands()[operand]), &[]);
+    node.op().workspace_bytes(shape, node.ty().dtype(), for_cpu)
+}
+
 /// What a node's op costs, with its operands and result in these layouts.
 pub fn node_cost(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands: &[Layout], result: &Layout) -> OpCost {
     let node = graph.node(value);
     if node.op().ring_axis(operands.iter()).is_none() {
-        return OpCost { seconds: kernel_seconds(pricer, graph, value, operands, result), ring: None };
+        let seconds = kernel_seconds(pricer, graph, value, operands, result);
+        let workspace = workspace_bytes(graph, value, |operand| &operands[operand], pricer.cluster().is_cpu());
+        return OpCost::beside(seconds, workspace);
     }
     let mut scratch = Program::empty(pricer.mesh(), pricer.cluster().is_cpu());
     let mut tensors = Vec::new();
@@ -77,7 +98,7 @@ fn kernel_seconds(pricer: &Pricer<'_>, graph: &Graph, value: ValueId, operands: 
 impl Program {
     /// The cost of a program that is one ring. `tensors` are the buffers that the op would have without one too.
     pub(crate) fn ring_cost(&self, pricer: &Pricer<'_>, tensors: &[usize]) -> OpCost {
-        let mut ring = RingCost::default();
+        let mut ring = Overhead::default();
         let mut total = 0.0;
         for phase in pricer.phases() {
             let seconds = self.seconds_by(pricer, self.instructions_of(0), &phase.sizes);
@@ -95,7 +116,7 @@ impl Program {
             let own_bytes: u64 = buffers().map(|buffer| padded(buffer.layout.local_bytes(&buffer.ty, &[]))).sum();
             ring.working_bytes = self.most_alive().saturating_sub(own_bytes);
         }
-        OpCost { seconds: total, ring: Some(ring) }
+        OpCost { seconds: total, overhead: Some(ring) }
     }
 
     fn bytes(&self, buffers: &[usize], sizes: &[usize]) -> u64 {
@@ -119,8 +140,13 @@ impl Program {
             let buffer = &self.buffers[buffer];
             Access { ty: &buffer.ty, layout: &buffer.layout, dtype: buffer.ty.dtype(), cold: buffer.cold }
         };
-        let tensors =
-            || instruction.inputs.iter().chain(&instruction.outputs).map(access).collect::<SmallVec<[_; 8]>>();
+        // Any workspace comes after an op's results.
+        let results = match &instruction.action {
+            Action::Compute(_) => &instruction.outputs[..1],
+            Action::Backward { wanted, .. } => &instruction.outputs[..wanted.len()],
+            _ => &instruction.outputs,
+        };
+        let tensors = || instruction.inputs.iter().chain(results).map(access).collect::<SmallVec<[_; 8]>>();
         // For work without an op: the operations on each element of the first tensor, and from which tensor on each is
         // both read and written.
         let streaming = |flops: f64, updated: usize| {
@@ -170,6 +196,12 @@ impl Access<'_> {
     }
 }
 
+/// The kernel of an op whose operands and result are held like this. The fit prices measured kernels with it.
+pub fn kernel_on(op: &Op, tensors: &[(TensorType, Layout)]) -> Kernel {
+    let tensors = tensors.iter().map(|(ty, layout)| Access { ty, layout, dtype: ty.dtype(), cold: false });
+    kernel(op, &tensors.collect::<Vec<_>>(), &[])
+}
+
 /// The kernel of an op, on its operands and its result.
 fn kernel(op: &Op, tensors: &[Access<'_>], sizes: &[usize]) -> Kernel {
     kernel_of(op.work(&local(tensors, sizes), sizes), tensors[tensors.len() - 1].dtype, tensors)
@@ -192,13 +224,16 @@ fn kernel_of(work: Work, dtype: DType, tensors: &[Access<'_>]) -> Kernel {
     kernel.matmul = work.matmul;
     kernel.matrix_units = work.matrix_units;
     kernel.cpu_flops = work.cpu_flops;
+    kernel.routed_bytes = work.routed_elements * tensors[0].dtype.bytes() as f64;
+    kernel.fp8 = tensors.iter().filter_map(|tensor| tensor.ty.quantization()).find(|stored| stored.multiplies_in_fp8);
     with_bytes(kernel, tensors, work.touched)
 }
 
 /// Adds the traffic of so many elements of each tensor.
 fn with_bytes(mut kernel: Kernel, tensors: &[Access<'_>], touched: impl IntoIterator<Item = f64>) -> Kernel {
     for (tensor, elements) in tensors.iter().zip(touched) {
-        let bytes = elements * tensor.dtype.bytes() as f64;
+        let stored = tensor.ty.quantization().map(|stored| stored.bytes_per_element(tensor.dtype));
+        let bytes = elements * stored.unwrap_or(tensor.dtype.bytes() as f64);
         kernel.bytes += bytes;
         kernel.streamed_bytes += if tensor.cold { bytes } else { 0.0 };
     }

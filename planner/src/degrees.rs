@@ -1,6 +1,6 @@
 //! Holds a request, and then its plan, to the degrees and the micro-batch that the user has fixed.
 
-use shardwright_base::Error;
+use shardwright_base::{Error, ensure};
 use shardwright_ir::{ContextComm, Plan};
 use shardwright_models::Recipe;
 use shardwright_search::{AxisRole, Parallelism};
@@ -28,6 +28,7 @@ impl Planner<'_> {
             let cause = format!("--dp splits the batch, and no input of {} starts with a dynamic batch dim", task.name);
             return Err(Error::bad(cause).help("drop --dp, or export the model with a dynamic batch"));
         }
+        self.check_experts()?;
         self.check_sequence_parallelism()?;
         self.check_cp_comm()?;
         match &request.mesh {
@@ -37,6 +38,19 @@ impl Planner<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    fn check_experts(&self) -> Result<(), Error> {
+        let name = &self.round.task.name;
+        let ep = self.request.degrees.settings.ep.unwrap_or(1);
+        let Some(experts) = self.round.experts() else {
+            ensure!(ep == 1, "--ep splits the experts, and {name} has none"; "drop --ep");
+            let has_imbalance = self.request.assumptions.imbalance.is_some();
+            ensure!(!has_imbalance, "--expert-imbalance applies to experts, and {name} has none"; "drop --expert-imbalance");
+            return Ok(());
+        };
+        ensure!(ep <= experts, "--ep {ep} is more than the {experts} experts of {name}"; "use --ep {experts} or less");
+        Ok(())
     }
 
     fn check_sequence_parallelism(&self) -> Result<(), Error> {
@@ -92,6 +106,12 @@ impl Planner<'_> {
         if let Some(comm) = fixed.settings.cp_comm.filter(|&comm| cp > 1 && found != [comm]) {
             let cause = format!("--cp-comm {comm} cannot split this model's attention {cp} ways");
             return Err(Error::bad(cause).help("drop --cp-comm to have it searched"));
+        }
+        if let Some((ep, found)) = fixed.settings.ep.zip(parallelism.experts).filter(|(ep, found)| *ep != found.parts) {
+            let cause =
+                format!("--ep {ep} cannot be kept: on the mesh {} the plan has ep {}", plan.mesh(), found.parts);
+            return Err(Error::bad(cause)
+                .help("drop --ep, or any --mesh, recipe and hints: some of the mesh's axes must multiply to it"));
         }
         let is_met = |(given, found): (Option<usize>, usize)| given.is_none_or(|given| given == found);
         let overriders = match (request.recipe, request.hints.is_empty()) {

@@ -81,6 +81,7 @@ pub fn plan_beside(
         is_local: false,
         sizes: Sizes::default(),
         dtype: sizes.dtype,
+        assumptions: task.assumptions,
         memory: Some(task.memory),
         param_memory: task.param_memory,
         train: None,

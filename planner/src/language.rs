@@ -1,6 +1,8 @@
 //! Plans for a language model that generates or trains.
 
-use shardwright_base::Error;
+use std::borrow::Cow;
+
+use shardwright_base::{Error, ensure};
 use shardwright_models::{Checkpoint, Model};
 
 use crate::inputs::Tensors;
@@ -25,10 +27,34 @@ pub fn plan_language(
             });
         };
         let whole = TrainingSizes::new(model, request, inputs)?;
+        let request = &*with_the_batch_whole_if_needed(model, request, whole.batch)?;
+        let train = request.train.as_ref().unwrap_or(train);
         rounds::plan(request, &train.micro_batch_counts(whole.batch, request.cluster.devices())?, |count| {
             let sizes = TrainingSizes { micro_batches: count, ..whole };
             let task = Task::new(model.name(), Workload::Train(sizes), micro_batches(count), request);
             Ok(Round::of_model(sizes.decoder(model, checkpoint)?, task))
         })
     })
+}
+
+/// The experts' balance loss is that of a whole step's tokens, and no sum over its parts.
+fn with_the_batch_whole_if_needed<'r>(
+    model: &Model,
+    request: &'r Request,
+    batch: usize,
+) -> Result<Cow<'r, Request>, Error> {
+    let mut request = Cow::Borrowed(request);
+    if !model.balances_experts() {
+        return Ok(request);
+    }
+    let ranks = request.cluster.devices();
+    if let Some(train) = &mut request.to_mut().train {
+        ensure!(
+            train.micro_batch_counts(batch, ranks)?.contains(&1),
+            "`output_router_logits` turns on a balance loss over the whole batch, which micro-batches would change";
+            "drop --accumulate and --micro-batch, or set `output_router_logits` to false in the config"
+        );
+        train.accumulate = Some(1);
+    }
+    Ok(request)
 }

@@ -51,7 +51,12 @@ impl Planner<'_> {
     pub(crate) fn assumes_roles(&self) -> bool {
         let request = self.request;
         let by_default = match &request.mesh {
-            Some(mesh) => request.stages.fixed().is_some() || has_roles_by_name(mesh) || mesh.axis("cp").is_ok(),
+            Some(mesh) => {
+                request.stages.fixed().is_some()
+                    || has_roles_by_name(mesh)
+                    || mesh.axis("cp").is_ok()
+                    || (mesh.axis("ep").is_ok() && self.round.experts().is_some())
+            }
             None => request.hints.is_empty() && self.other_carrier().is_none(),
         };
         let could_have_roles = request.train.is_some() && request.target == Target::Native && self.has_labels();

@@ -1,7 +1,7 @@
 //! The pins of a recipe and of a ZeRO stage.
 
 use shardwright_base::Error;
-use shardwright_ir::{Demand, Graph, Mesh, Pin, Placement};
+use shardwright_ir::{Demand, Graph, Mesh, Op, Pin, Placement};
 use shardwright_models::{Decoder, Recipe};
 use shardwright_search::{ZeroPin, ZeroStage};
 use shardwright_targets::{Target, torch};
@@ -40,7 +40,11 @@ pub(crate) fn base_pins(
         pins.retain(|pin| !matches!(pin.demand, Demand::Held(along, Placement::Replicate) if is_carrier(along)));
     }
     if let Some(axis) = axis.filter(|_| recipe.is_none()) {
-        pins.extend(graph.parameters().map(|weight| Pin::new(weight, Demand::Read(axis, Placement::Replicate))));
+        // The data axis may deal the experts out, and ZeRO is then over the other axes.
+        let is_of_experts =
+            |weight| graph.users(weight).any(|(user, _)| matches!(graph.node(user).op(), Op::Experts(_)));
+        let others = graph.parameters().filter(|&weight| !is_of_experts(weight));
+        pins.extend(others.map(|weight| Pin::new(weight, Demand::Read(axis, Placement::Replicate))));
         // A weight with several users could otherwise be stored split, and gathered by each of them.
         let whole = graph.parameters().filter(|&weight| stage < 3 && graph.users(weight).count() > 1);
         pins.extend(whole.map(|weight| Pin::new(weight, Demand::Held(axis, Placement::Replicate))));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use shardwright_comm::Cluster;
 use shardwright_ir::{DType, Mesh};
-use shardwright_models::Recipe;
+use shardwright_models::{Assumptions, Recipe};
 use shardwright_search::{FixedDegrees, TrainOptions, ZeroStage};
 use shardwright_targets::Target;
 
@@ -29,6 +29,8 @@ pub struct Request {
     pub sizes: Sizes,
     /// The compute type.
     pub dtype: DType,
+    /// What is supposed of the model's storage and routing.
+    pub assumptions: Assumptions,
     /// Bytes for everything on one rank. The default is what a process can use of the device's.
     pub memory: Option<u64>,
     /// Whether the cluster is this machine, whose memory already leaves out what the driver and NCCL need.

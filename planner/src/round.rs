@@ -2,9 +2,9 @@
 
 use shardwright_base::Error;
 use shardwright_comm::Cluster;
-use shardwright_ir::{Graph, Mesh, Pin};
+use shardwright_ir::{Graph, Mesh, Op, Pin};
 use shardwright_models::{Decoder, Recipe};
-use shardwright_search::{Candidate, Limits, Search, data_degree};
+use shardwright_search::{Candidate, Limits, RoleSettings, Search, data_degree};
 use shardwright_targets::{Target, torch};
 
 use crate::hints::{BoundHints, Resolved};
@@ -39,6 +39,13 @@ impl Round {
             Built::Model(decoder) => decoder.graph(),
             Built::Own(graph, _) => graph,
         }
+    }
+
+    /// The experts of a routed layer, if the graph has one.
+    pub(crate) fn experts(&self) -> Option<usize> {
+        let graph = self.graph();
+        let gates = graph.values().find(|&value| matches!(graph.node(value).op(), Op::Route(_)))?;
+        graph.ty(gates).shape(&[]).last().copied()
     }
 
     pub(crate) fn pins(&self) -> &[Pin] {
@@ -118,6 +125,13 @@ impl<'a> Planner<'a> {
         meshes.iter().map(|mesh| self.resolve(mesh)).collect()
     }
 
+    /// What the user has fixed about the roles. An axis `ep` of the mesh fixes that degree too.
+    pub(crate) fn settings_on(&self, mesh: &Mesh) -> RoleSettings {
+        let settings = self.request.degrees.settings;
+        let by_mesh = mesh.axis("ep").ok().filter(|_| self.round.experts().is_some()).map(|axis| axis.size());
+        RoleSettings { ep: settings.ep.or(by_mesh), ..settings }
+    }
+
     /// `keep` picks among the hints, by their place.
     pub(crate) fn candidate(
         &self,
@@ -128,7 +142,7 @@ impl<'a> Planner<'a> {
         let mut candidate =
             self.round.task.candidate(resolved.mesh(), [&resolved.pins(keep), self.round.pins()].concat())?;
         candidate.roles = self.requested_roles(resolved.mesh(), freedom);
-        candidate.settings = self.request.degrees.settings;
+        candidate.settings = self.settings_on(resolved.mesh());
         Ok(candidate)
     }
 

@@ -111,8 +111,10 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
         self.request.micro_batch().is_some()
     }
 
+    /// With experts, free axes take five times as long to search as all roles do, and the roles already let any axis split those.
     fn may_free_the_axes(&self) -> bool {
-        !self.request.mesh.as_ref().is_some_and(has_roles_by_name)
+        let has_experts = self.get(0).is_ok_and(|(planner, _)| planner.round.experts().is_some());
+        !has_experts && !self.request.mesh.as_ref().is_some_and(has_roles_by_name)
     }
 
     fn recipes(&self) -> usize {
@@ -121,7 +123,8 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
 
     fn is_unconstrained(&self) -> bool {
         let request = self.request;
-        let names_roles = !self.may_free_the_axes() && self.get(0).is_ok_and(|(planner, _)| planner.assumes_roles());
+        let names_roles = request.mesh.as_ref().is_some_and(has_roles_by_name)
+            && self.get(0).is_ok_and(|(planner, _)| planner.assumes_roles());
         request.leaves_the_plan_open() && !names_roles
     }
 
@@ -181,7 +184,7 @@ pub(crate) fn plan(
     resolved.check(&best.plan)?;
     planner.check_degrees_of(&best.plan)?;
     let pins = planner.candidate(&resolved, Freedom::Roles, |_| true)?.pins;
-    let roles = Roles { axes: best_roles, settings: request.degrees.settings };
+    let roles = Roles { axes: best_roles, settings: planner.settings_on(best.program.mesh()) };
     let result = SearchResult {
         objective: best.objective,
         step_seconds: best.step_seconds,

@@ -166,8 +166,7 @@ impl Planner<'_> {
                 Err(error) if request.stages.fixed().is_some() => return Err(error),
                 meshes => meshes.unwrap_or_default(),
             };
-            // A second data axis serves ZeRO 3, which a pipeline seldom needs.
-            for mesh in meshes.into_iter().filter(|mesh| request.mesh.is_some() || mesh.axis("dp_outer").is_err()) {
+            for mesh in self.suited_to_stages(meshes) {
                 let mut micro_batches = self.micro_batch_counts(&mesh, first_count);
                 if micro_batches.len() > 1 {
                     micro_batches.retain(|&count| count * stages <= MAX_TASKS / 4);
@@ -188,6 +187,22 @@ impl Planner<'_> {
             (data_degree(&one.mesh) * one.mesh.axis("cp").map_or(1, |cp| cp.size()), one.arrangement.stages)
         });
         Ok(all)
+    }
+
+    /// A second data axis serves ZeRO 3, which a pipeline seldom needs. But it also keeps the experts' traffic within a node.
+    fn suited_to_stages(&self, mut meshes: Vec<Mesh>) -> Vec<Mesh> {
+        let has_two = |mesh: &Mesh| mesh.axis("dp_outer").is_ok();
+        if self.request.mesh.is_some() || self.request.degrees.settings.ep > Some(1) {
+            return meshes;
+        }
+        if self.round.experts().is_none() {
+            meshes.retain(|mesh| !has_two(mesh));
+            return meshes;
+        }
+        let inner_degrees = |mesh: &Mesh| ["cp", "tp"].map(|name| mesh.axis(name).map_or(1, |axis| axis.size()));
+        let with_two: Vec<[usize; 2]> = meshes.iter().filter(|mesh| has_two(mesh)).map(inner_degrees).collect();
+        meshes.retain(|mesh| has_two(mesh) || !with_two.contains(&inner_degrees(mesh)));
+        meshes
     }
 
     /// Those that give every replica an equal part of a micro-batch, descending; or else that give each some part.

@@ -2,12 +2,36 @@
 
 use std::time::Instant;
 
-use shardwright_base::{Error, ErrorKind};
+use shardwright_base::{Error, ErrorKind, ensure};
+use shardwright_ir::Precision;
 use shardwright_models::Model;
 use shardwright_targets::Target;
 use shardwright_targets::torch::{self, Applied};
 
 use crate::{Planned, Request};
+
+/// The model as the request supposes it. Fails on what the request's work, target or devices rule out.
+fn assumed(model: &Model, request: &Request) -> Result<Model, Error> {
+    let assumptions = request.assumptions;
+    if let Some(flag) = assumptions.flags().next() {
+        ensure!(model.is_language_model(), "{flag} applies only to a built-in language model"; "drop {flag}");
+        ensure!(request.target == Target::Native, "{flag} conflicts with the target {}", request.target; "drop {flag}, or use the target native");
+    }
+    for (flag, given) in [("--weight-dtype", assumptions.weights), ("--kv-dtype", assumptions.cache)] {
+        ensure!(
+            request.train.is_none() || given.is_none_or(|given| given == Precision::Bf16),
+            "{flag} conflicts with --train, which has 16-bit weights and no cache";
+            "drop {flag}; --matmul-dtype fp8 prices training in FP8"
+        );
+    }
+    let model = model.assuming(assumptions)?;
+    ensure!(
+        assumptions.matmul != Some(Precision::Fp8) || request.cluster.has_fp8(),
+        "--matmul-dtype fp8 needs GPUs that multiply in FP8, which {} does not have", request.cluster;
+        "drop --matmul-dtype, use another --cluster such as h100, or write `fp8 = true` under [device] in the cluster file"
+    );
+    Ok(model)
+}
 
 /// Runs `search` for the target of the request, and then once more to learn what that costs.
 pub(crate) fn plan(
@@ -19,11 +43,20 @@ pub(crate) fn plan(
         planned.task.description = model.description();
         planned
     };
+    let model = &assumed(model, request)?;
     if request.target == Target::Native {
         return search(model, request).map(described);
     }
     if !model.is_language_model() && !model.is_traced() {
         return Err(torch::no_modules(model.name()));
+    }
+    if !model.has_torch_plans() {
+        let cause = format!("{}: the target {} does not know the modules of its family", model.name(), request.target);
+        return Err(Error::bad(cause).help("use the target native"));
+    }
+    if request.train.is_none() && model.check_not_quantized().is_err() {
+        let cause = format!("the target {} takes no quantised weights, which {} has", request.target, model.name());
+        return Err(Error::bad(cause).help("use the target native"));
     }
     if let Some((zero, mesh)) = request.zero().zip(request.mesh.as_ref()) {
         torch::check_zero_axis(zero, mesh)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shardwright_base::Error;
 use shardwright_comm::Cluster;
 use shardwright_ir::{Graph, Mesh, Phase, Pin, Training};
-use shardwright_models::Decoder;
+use shardwright_models::{Assumptions, Decoder};
 use shardwright_search::{Candidate, LabelledInputs, Limits, Search, TrainOptions, ZeroStage};
 use shardwright_targets::Target;
 use shardwright_targets::torch::Sites;
@@ -23,6 +23,8 @@ pub struct Task {
     pub description: Option<Arc<str>>,
     /// What a step does.
     pub workload: Workload,
+    /// What is supposed of the model's storage and routing.
+    pub assumptions: Assumptions,
     /// The runs of the graph that make up a step.
     pub phases: Vec<Phase>,
     /// The devices.
@@ -49,6 +51,7 @@ impl Task {
             name: name.to_owned(),
             description: None,
             workload,
+            assumptions: request.assumptions,
             phases,
             cluster: request.cluster.clone(),
             memory: request.memory.unwrap_or(request.usable_memory(&request.cluster)),

@@ -136,11 +136,14 @@ fn plan(
     })?;
     let has_target = flags.iter().any(|flag| flag.starts_with("--target="));
     let planned = patiently(py, move |interrupt| {
+        let is_named = description.is_none();
         let model = match description {
             Some(text) => Model::described(&name, &text)?,
             None => Model::open(&name, Progress::default())?,
         };
-        if !has_target && (model.is_language_model() || model.is_traced()) {
+        // A module is meant for PyTorch, so it is refused if that target does not know it. A name may be meant for anything.
+        let suits_torch = model.has_torch_plans() || !is_named;
+        if !has_target && suits_torch && (model.is_language_model() || model.is_traced()) {
             options.target = Target::Torch;
         }
         // Left to itself, the library would take a launcher's processes for a job of its own, and wait for them.

@@ -32,5 +32,5 @@ pub use strategy::Strategy;
 #[doc(hidden)]
 pub use {
     labels::{Label, Labels},
-    roles::{AxisRole, ContextSplit, RoleSettings, Roles},
+    roles::{AxisRole, ContextSplit, RoleSettings, Roles, expert_parts},
 };

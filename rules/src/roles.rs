@@ -26,6 +26,8 @@ pub struct RoleSettings {
     pub sequence_parallel: Option<bool>,
     /// How attention gets at the sequence that context parallelism splits.
     pub cp_comm: Option<ContextComm>,
+    /// Into how many parts the experts are split, by axes of any role.
+    pub ep: Option<usize>,
 }
 
 /// How context parallelism may split a graph's sequence.
@@ -80,6 +82,9 @@ impl Roles<'_> {
         let types = graph.types(value);
         let offer = |axis: Axis| (axis, self.choices(&op, &types, axis));
         let mut axes: Vec<(Axis, Vec<Choice>)> = mesh.axes().map(offer).collect();
+        if let Some(experts) = op.signature.experts() {
+            return self.expert_strategies(&op.signature, experts, &types, &axes);
+        }
         let mut strategies = combine(&op.signature, &types, &axes);
         if op.needs_a_whole_sequence() && self.axes.contains(&AxisRole::Context) {
             // An all-to-all cuts the heads that tensor parallelism has left to a rank, so there its axis is the minor one.
@@ -90,6 +95,32 @@ impl Roles<'_> {
                 }
             }
         }
+        strategies
+    }
+
+    /// Any of the axes that split the tokens may split the experts in their place. The tokens are then gathered along those.
+    fn expert_strategies(
+        &self,
+        signature: &Signature,
+        experts: usize,
+        types: &[&TensorType],
+        usual: &[(Axis, Vec<Choice>)],
+    ) -> Vec<Strategy> {
+        let splits_tokens =
+            |axis: &Axis| axis.size() > 1 && matches!(self.axes[axis.index()], AxisRole::Data | AxisRole::Context);
+        let mut offers = vec![usual.to_vec()];
+        for axis in usual.iter().map(|(axis, _)| *axis).filter(splits_tokens) {
+            for mut offer in offers.clone() {
+                offer[axis.index()].1 = vec![Choice::Split(vec![Cut::new(experts, axis, 1, 1)])];
+                offers.push(offer);
+            }
+        }
+        let mut strategies: Vec<Strategy> = offers.iter().flat_map(|offer| combine(signature, types, offer)).collect();
+        let parts = |strategy: &Strategy| expert_parts(signature, strategy.operands().iter());
+        keep_if_any(&mut strategies, |strategy| match self.settings.ep {
+            Some(fixed) => parts(strategy) == fixed,
+            None => parts(strategy) <= signature.factors()[experts].size.bound(),
+        });
         strategies
     }
 
@@ -175,14 +206,14 @@ impl Labelled {
         Some(Choice::Split([ring.queries, ring.keys].map(|factor| Cut::new(factor, axis, 1, 1)).into()))
     }
 
-    /// The kind of context parallelism that a choice is, for an op that could run as a ring.
+    /// The kind of context parallelism that a choice is, for attention.
     fn comm_of(&self, choice: &Choice) -> Option<ContextComm> {
-        let (Some(ring), Choice::Split(cuts)) = (self.signature.ring(), choice) else { return None };
-        let cuts_factor = |factor: usize| cuts.iter().any(|cut| cut.factor == factor);
-        Some(match [ring.queries, ring.keys].map(cuts_factor) {
-            [_, true] => ContextComm::Ring,
-            [true, false] => ContextComm::AllGather,
-            [false, false] => ContextComm::AllToAll,
+        let Choice::Split(cuts) = choice else { return None };
+        let is_ring = self.signature.ring().is_some_and(|ring| cuts.iter().any(|cut| cut.factor == ring.keys));
+        Some(match (is_ring, cuts_any(choice, &self.sequence)) {
+            (true, _) => ContextComm::Ring,
+            (false, true) => ContextComm::AllGather,
+            (false, false) => ContextComm::AllToAll,
         })
     }
 
@@ -214,13 +245,21 @@ impl Labelled {
     }
 }
 
+/// Into how many parts an op's experts are split, if its operands have these layouts.
+pub fn expert_parts<'l>(signature: &Signature, mut operands: impl Iterator<Item = &'l Layout>) -> usize {
+    let Some((tensor, dim, ..)) = signature.experts().and_then(|experts| signature.uses(experts).next()) else {
+        return 1;
+    };
+    operands.nth(tensor).map_or(1, |layout| layout.splits_of(dim).iter().map(|split| split.axis.size()).product())
+}
+
 fn cuts_any(choice: &Choice, factors: &[OpFactor]) -> bool {
     let is_labelled = |cut: &Cut| factors.contains(&OpFactor { factor: cut.factor, outer: cut.outer });
     matches!(choice, Choice::Split(cuts) if cuts.iter().any(is_labelled))
 }
 
 /// Keeps the wanted choices, unless there is none.
-fn keep_if_any(choices: &mut Vec<Choice>, is_wanted: impl Fn(&Choice) -> bool) {
+fn keep_if_any<T>(choices: &mut Vec<T>, is_wanted: impl Fn(&T) -> bool) {
     if choices.iter().any(&is_wanted) {
         choices.retain(is_wanted);
     }

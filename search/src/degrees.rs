@@ -6,6 +6,8 @@ use shardwright_rules::{AxisRole, RoleSettings};
 
 /// The data axis that crosses the nodes, where `dp` stays within one.
 const OUTER_DATA_AXIS: &str = "dp_outer";
+/// The part of tensor parallelism that does not split the experts, where `tp` does.
+const OUTER_TENSOR_AXIS: &str = "tp_outer";
 /// Context parallelism is searched only where it leaves a rank at least so many tokens of a sequence.
 const FEWEST_TOKENS: usize = 256;
 /// Tensor parallelism is searched over at most so many nodes. Its collectives are not hidden, and cross the network in every layer.
@@ -41,9 +43,9 @@ pub struct RoleMeshes<'a> {
 #[doc(hidden)]
 pub fn role_of(name: &str) -> AxisRole {
     match name {
-        "dp" | OUTER_DATA_AXIS => AxisRole::Data,
+        "dp" | "ep" | OUTER_DATA_AXIS => AxisRole::Data,
         "cp" => AxisRole::Context,
-        "tp" => AxisRole::Tensor,
+        "tp" | OUTER_TENSOR_AXIS => AxisRole::Tensor,
         _ => AxisRole::Free,
     }
 }
@@ -51,11 +53,12 @@ pub fn role_of(name: &str) -> AxisRole {
 /// The number of replicas on a mesh, on which every axis but `cp` and `tp` is taken to split the batch.
 #[doc(hidden)]
 pub fn data_degree(mesh: &Mesh) -> usize {
-    mesh.ranks() / size_of_axis(mesh, "cp") / size_of_axis(mesh, "tp")
+    mesh.ranks() / degree_of(mesh, "cp") / degree_of(mesh, "tp")
 }
 
-fn size_of_axis(mesh: &Mesh, name: &str) -> usize {
-    mesh.axis(name).map_or(1, |axis| axis.size())
+/// The ranks along the axes that have the role of this name.
+fn degree_of(mesh: &Mesh, name: &str) -> usize {
+    mesh.axes().filter(|&axis| role_of(&mesh.name(axis)) == role_of(name)).map(|axis| axis.size()).product()
 }
 
 impl FixedDegrees {
@@ -73,12 +76,16 @@ impl FixedDegrees {
 
     /// The flags that fix the degrees, as they are typed.
     pub fn flags(&self) -> String {
-        self.given().map(|(name, degree)| format!("--{name} {degree}")).collect::<Vec<_>>().join(" ")
+        self.given()
+            .chain(self.settings.ep.map(|ep| ("ep", ep)))
+            .map(|(name, degree)| format!("--{name} {degree}"))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// Whether a mesh has these degrees, by the names of its axes.
     pub fn are_those_of(&self, mesh: &Mesh) -> bool {
-        let degree = |name: &str| if name == "dp" { data_degree(mesh) } else { size_of_axis(mesh, name) };
+        let degree = |name: &str| if name == "dp" { data_degree(mesh) } else { degree_of(mesh, name) };
         self.given().all(|(name, size)| degree(name) == size)
     }
 
@@ -87,6 +94,10 @@ impl FixedDegrees {
         if let Some((name, _)) = self.given().find(|&(_, degree)| degree == 0) {
             return Err(Error::new(format!("--{name} is 0, and must be at least 1"))
                 .with_help(format!("use --{name} 1 for none")));
+        }
+        if let Some(ep) = self.settings.ep.filter(|&ep| !ranks.is_multiple_of(ep)) {
+            return Err(Error::new(format!("--ep {ep} does not divide the {ranks} ranks"))
+                .with_help("ep adds no ranks: it regroups those of dp x cp x tp"));
         }
         let product = self.given().try_fold(1_usize, |product, (_, degree)| product.checked_mul(degree));
         let is_complete = self.given().count() == 3;
@@ -124,11 +135,36 @@ impl RoleMeshes<'_> {
         degrees.sort_by_key(|degrees| (degrees.tp * degrees.cp, degrees.cp));
         let mut meshes = Vec::new();
         for degrees in degrees {
-            for inner in self.inner_data_degrees(degrees) {
+            for inner in self.inner_degrees(degrees) {
                 meshes.push(self.mesh(degrees, inner)?);
             }
         }
+        if meshes.is_empty() {
+            let cause = format!("no mesh of {devices} ranks has {}", self.fixed.flags());
+            return Err(
+                Error::new(cause).with_help("ep takes all of cp or none of it; leave a degree out to have it searched")
+            );
+        }
         Ok(meshes)
+    }
+
+    /// The sizes of the inner axes. With a fixed `ep`, some of them multiply to that.
+    fn inner_degrees(&self, degrees: Degrees) -> Vec<Degrees> {
+        let Degrees { dp, cp, tp } = degrees;
+        let Some(ep) = self.fixed.settings.ep.filter(|&ep| ep > 1) else {
+            return self.inner_data_degrees(degrees).into_iter().map(|dp| Degrees { dp, ..degrees }).collect();
+        };
+        let mut all = Vec::new();
+        for of_tensor in divisors(tp).filter(|&part| ep.is_multiple_of(part)) {
+            for of_context in [1, cp].into_iter().filter(|&part| (ep / of_tensor).is_multiple_of(part)) {
+                let of_data = ep / of_tensor / of_context;
+                let whole_if_unused = |part: usize, whole: usize| if part == 1 { whole } else { part };
+                let inner = Degrees { dp: whole_if_unused(of_data, dp), cp, tp: whole_if_unused(of_tensor, tp) };
+                all.extend(Some(inner).filter(|inner| dp.is_multiple_of(of_data) && !all.contains(inner)));
+            }
+        }
+        keep_if_any(&mut all, |inner| inner.tp == tp);
+        all
     }
 
     /// Whether so many neighbouring ranks divide a node or span whole nodes.
@@ -146,8 +182,14 @@ impl RoleMeshes<'_> {
         [dp].into_iter().chain(divisors(dp).filter(fills_a_node).filter(|_| self.may_split_data_axis)).collect()
     }
 
-    fn mesh(&self, Degrees { dp, cp, tp }: Degrees, inner: usize) -> Result<Mesh, Error> {
-        let axes = [(OUTER_DATA_AXIS, dp / inner), (self.data_axis, inner), ("cp", cp), ("tp", tp)];
+    fn mesh(&self, Degrees { dp, cp, tp }: Degrees, inner: Degrees) -> Result<Mesh, Error> {
+        let axes = [
+            (OUTER_DATA_AXIS, dp / inner.dp),
+            (self.data_axis, inner.dp),
+            ("cp", cp),
+            (OUTER_TENSOR_AXIS, tp / inner.tp),
+            ("tp", inner.tp),
+        ];
         let is_needed = |&(name, size): &(&str, usize)| {
             size > 1 || self.named.contains(&name) || (name == self.data_axis && dp * cp * tp == 1)
         };
@@ -155,7 +197,7 @@ impl RoleMeshes<'_> {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Degrees {
     dp: usize,
     cp: usize,

@@ -53,7 +53,7 @@ pub use {
     choice::{Chosen, PricedRecipe, Rounds, Scope, choose},
     degrees::{FixedDegrees, RoleMeshes, data_degree, role_of},
     meshes::{MeshChoice, MeshFamily},
-    parallelism::{AttentionSplit, Parallelism},
+    parallelism::{AttentionSplit, ExpertSplit, Parallelism},
     search::LabelledInputs,
     shardwright_rules::{AxisRole, RoleSettings},
     shardwright_space::{Passage, Restriction},

@@ -3,7 +3,7 @@
 use shardwright_ir::{
     Axis, ContextComm, Graph, Layout, LocalTensor, Mesh, NodePlan, Op, Plan, Route, TensorType, ValueId,
 };
-use shardwright_rules::{AxisRole, Labels};
+use shardwright_rules::{AxisRole, Labels, expert_parts};
 
 use crate::LabelledInputs;
 
@@ -21,6 +21,20 @@ pub struct Parallelism {
     pub busy_share: f64,
     /// How context parallelism splits attention, the commonest way first.
     pub attention: Vec<AttentionSplit>,
+    /// How the experts are split, if there are any. Their matmuls do not count towards the other degrees.
+    pub experts: Option<ExpertSplit>,
+}
+
+/// What most of the routed layers do with their experts.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertSplit {
+    /// The experts of a layer.
+    pub count: usize,
+    /// The parts that they are dealt out in, which is `ep`.
+    pub parts: usize,
+    /// The parts of each one.
+    pub inner_parts: usize,
 }
 
 /// What attention does where the sequence is split around it.
@@ -38,6 +52,7 @@ impl Parallelism {
         let sequence = Labels::new(graph, &inputs.sequence, 1);
         let is_weight = made_of_weights(graph);
         let mut ways: Vec<(Vec<(Axis, AxisRole)>, f64)> = Vec::new();
+        let mut expert_ways = Vec::new();
         let mut attention_flops = 0.0;
         let mut matmul_flops = 0.0;
         let mut flops_on_a_rank = 0.0;
@@ -50,6 +65,10 @@ impl Parallelism {
             let node = &*stage.nodes[value.index()];
             matmul_flops += whole;
             flops_on_a_rank += flops(graph, value, Some(node));
+            if let Some(way) = expert_split(graph, value, node) {
+                expert_ways.push(way);
+                continue;
+            }
             let splits = splits_of(graph, value, node, &is_weight, &sequence);
             match ways.iter_mut().find(|(known, _)| *known == splits) {
                 Some((_, total)) => *total += whole,
@@ -63,6 +82,10 @@ impl Parallelism {
         Self {
             attention: context_axis.map(|axis| attention_splits(graph, plan, axis, &sequence)).unwrap_or_default(),
             splits,
+            experts: expert_ways
+                .iter()
+                .copied()
+                .max_by_key(|way| expert_ways.iter().filter(|&other| other == way).count()),
             forward_flops: matmul_flops + attention_flops,
             attention_flops,
             busy_share: if flops_on_all_ranks > 0.0 { matmul_flops / flops_on_all_ranks } else { 1.0 },
@@ -114,6 +137,15 @@ impl Parallelism {
         let devices = (0..mesh.ranks()).map(|rank| mesh.device(rank)).collect();
         Mesh::new(mesh.axes().map(name)).ok()?.with_device_order(devices).ok()
     }
+}
+
+fn expert_split(graph: &Graph, value: ValueId, node: &NodePlan) -> Option<ExpertSplit> {
+    let signature = graph.signature(value);
+    let count = signature.factors()[signature.experts()?].size.bound();
+    let parts = expert_parts(&signature, node.operands.iter().map(Route::to));
+    // The result has a term from each part of the experts, and from each part of one.
+    let terms: usize = node.result.from.pending().iter().map(|axis| axis.size()).product();
+    Some(ExpertSplit { count, parts, inner_parts: terms / parts })
 }
 
 /// The ways in which an axis splits the ops that could run as a ring, the commonest first.

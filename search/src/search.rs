@@ -279,8 +279,11 @@ impl<'a> Search<'a> {
         finds_floor: bool,
     ) -> Result<Fit<'a>, Error> {
         let candidate = &job.candidate;
-        let context_axes = candidate.roles.iter().enumerate().filter(|(_, role)| **role == AxisRole::Context);
-        let also_along = context_axes.map(|(axis, _)| 1 << axis).sum();
+        // A fixed `ep` cuts the data axis in two, and ZeRO is still over both.
+        let carries =
+            |role: AxisRole| role == AxisRole::Context || (role == AxisRole::Data && candidate.settings.ep > Some(1));
+        let also_along =
+            candidate.roles.iter().enumerate().filter(|(_, role)| carries(**role)).map(|(axis, _)| 1 << axis).sum();
         let zero = candidate.zero.filter(|_| self.step.is_some()).map(|pin| ZeroRule { pin, also_along });
         let allowed = space.allowed(&candidate.mesh, demands, zero)?;
         Ok(Fit::new(space, allowed, budgets, finds_floor))

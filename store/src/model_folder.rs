@@ -22,6 +22,7 @@ const STAGING: &str = ".shardwright-partial";
 pub struct Exporter {
     path: PathBuf,
     target: Option<Target>,
+    model: Model,
 }
 
 impl Exporter {
@@ -29,7 +30,7 @@ impl Exporter {
     pub fn claim(path: &Path, model: &Model) -> Result<Self, Error> {
         let mut target = None;
         together::once("folder to export to", || Target::claim(path, model).map(|claimed| target = Some(claimed)))?;
-        Ok(Self { path: path.to_owned(), target })
+        Ok(Self { path: path.to_owned(), target, model: model.clone() })
     }
 
     /// The folder.
@@ -40,7 +41,7 @@ impl Exporter {
     /// `weight` gives each of the graph's weights, whole and in f32 on the first rank. A tied one is one weight there, and so here.
     pub fn export(&self, graph: &Graph, weight: impl Fn(&str) -> Result<Tensor, Error>) -> Result<(), Error> {
         let mut weights = graph.parameters().map(|value| weight(graph.node(value).path()));
-        let written = self.target.as_ref().map_or(Ok(()), |target| target.write(graph, &mut weights));
+        let written = self.target.as_ref().map_or(Ok(()), |target| target.write(graph, &self.model, &mut weights));
         // All ranks gather each weight together, whether or not it is written.
         if Job::current()?.is_some() {
             weights.try_for_each(|weight| weight.map(drop))?;
@@ -97,16 +98,21 @@ impl Target {
         self.folder.path()
     }
 
-    fn write(&self, graph: &Graph, tensors: impl Iterator<Item = Result<Tensor, Error>>) -> Result<(), Error> {
+    fn write(
+        &self,
+        graph: &Graph,
+        model: &Model,
+        tensors: impl Iterator<Item = Result<Tensor, Error>>,
+    ) -> Result<(), Error> {
         let staging = self.path().join(STAGING);
         let write = || {
             fs::create_dir_all(&staging)?;
-            let weights =
-                || graph.parameters().map(|value| (graph.node(value).path(), graph.ty(value).shape(&[]).to_vec()));
-            let mut file = TensorFile::create(&staging.join(WEIGHTS), weights())?;
-            weights()
-                .zip(tensors)
-                .try_for_each(|((name, _), tensor)| file.write(name, tensor.map_err(io::Error::other)?.bytes()))?;
+            let published = model.published_tensors(graph);
+            let header = published.iter().map(|(name, shape)| (name.as_str(), shape.clone()));
+            let mut file = TensorFile::create(&staging.join(WEIGHTS), header)?;
+            for (weight, tensor) in graph.parameters().zip(tensors) {
+                file.write(graph.node(weight).path(), tensor.map_err(io::Error::other)?.bytes())?;
+            }
             file.finish()?;
             for (name, bytes) in &self.companions {
                 let mut file = File::create(make_room(&staging, name)?)?;

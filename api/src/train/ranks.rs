@@ -37,7 +37,12 @@ impl<'a> Ranks<'a> {
     fn new(Planned { graph, program, .. }: &'a Planned, training: Training, trainer: Trainer) -> Self {
         let parts = [None].into_iter().chain((0..training.optimizer.moments()).map(Some));
         let tensors = parts.flat_map(|part| graph.parameters().map(move |weight| (graph.node(weight).path(), part)));
-        Self { trainer, program, accumulation: training.accumulation, tensors: tensors.collect() }
+        // A weight that is not trained, such as a router's bias for the choice, has no moments.
+        let is_held = |&(name, moment): &(&str, Option<usize>)| {
+            trainer.layout(name, moment.map_or(Held::Weight, Held::Moment)).is_ok()
+        };
+        let tensors = tensors.filter(is_held).collect();
+        Self { trainer, program, accumulation: training.accumulation, tensors }
     }
 
     /// Trains on the next batch, and moves `run` on. It also returns the number of targets.

@@ -2,13 +2,27 @@
 
 use serde_json::Value;
 use shardwright::ir::{DType, Tensor};
-use shardwright::{Generator, Options, Recipe, plan, plan_graph, verify};
+use shardwright::{Generator, Model, Options, Recipe, plan, plan_graph, verify};
 use shardwright_fixtures::{fixture, likeliest, list, on_cpus, open};
 
-/// Three sequences start at different points of transformers' text, and each must predict the rest of it.
 fn matches_transformers(name: &str, ranks: &str, recipe: Option<Recipe>, weight_share: Option<f64>) {
-    let expected = std::fs::read(fixture(name) + "/expected.json").unwrap();
-    let expected: Value = serde_json::from_slice(&expected).unwrap();
+    let context = format!("{name} on {ranks} under {recipe:?} and {weight_share:?}");
+    generates_like_transformers(name, &context, |model, sizes| {
+        let mut options = on_cpus(ranks, sizes);
+        let whole = || plan(model, &on_cpus("1", sizes)).unwrap().report().unwrap().parameter_bytes;
+        (options.recipe, options.param_memory) = (recipe, weight_share.map(|share| (share * whole() as f64) as u64));
+        options
+    });
+}
+
+/// What transformers computed for a fixture.
+pub(super) fn expected_of(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(fixture(name) + "/expected.json").unwrap()).unwrap()
+}
+
+/// Three sequences start at different points of transformers' text, and each must predict the rest of it.
+pub(super) fn generates_like_transformers(name: &str, context: &str, options: impl Fn(&Model, [usize; 3]) -> Options) {
+    let expected = expected_of(name);
     let (prompt, logits): (Vec<u32>, Vec<f32>) = (list(&expected["ids"]), list(&expected["logits"]));
     let text = [prompt.clone(), list(&expected["greedy_ids"])].concat();
     let starts = [prompt.len(), prompt.len() - 5, prompt.len() + 1];
@@ -16,11 +30,7 @@ fn matches_transformers(name: &str, ranks: &str, recipe: Option<Recipe>, weight_
 
     // The plan has room for a longer prompt and one more sequence than it gets.
     let (model, sizes) = (open(&fixture(name)), [4, starts[2] + 3, steps]);
-    let mut options = on_cpus(ranks, sizes);
-    let whole = || plan(&model, &on_cpus("1", sizes)).unwrap().report().unwrap().parameter_bytes;
-    (options.recipe, options.param_memory) = (recipe, weight_share.map(|share| (share * whole() as f64) as u64));
-    let context = format!("{name} on {ranks} under {recipe:?} and {weight_share:?}");
-    let planned = plan(&model, &options).unwrap_or_else(|error| panic!("{context}: {error}"));
+    let planned = plan(&model, &options(&model, sizes)).unwrap_or_else(|error| panic!("{context}: {error}"));
     let mut generator = Generator::new(&planned, &model.checkpoint().unwrap()).unwrap();
     // What an earlier prompt left in the cache must not show.
     generator.prefill(&vec![vec![5; sizes[1]]; 4]).unwrap();

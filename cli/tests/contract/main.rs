@@ -2,6 +2,7 @@
 
 mod advice;
 mod degrees;
+mod experts;
 mod explain;
 mod exports;
 mod help;
@@ -35,13 +36,17 @@ impl Folder {
     fn new() -> Self {
         let folder = Self(TempDir::new().unwrap());
         for model in ["llama3", "qwen3", "mistral", "gpt2"] {
-            let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/fixtures").join(model);
-            fs::create_dir(folder.path(model)).unwrap();
-            for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
-                fs::copy(file.path(), folder.path(model).join(file.file_name())).unwrap();
-            }
+            folder.copy(&format!("../models/tests/fixtures/{model}"), model);
         }
         folder
+    }
+
+    /// Copies the files of a folder, which is given from the crate's.
+    fn copy(&self, from: &str, to: &str) {
+        fs::create_dir_all(self.path(to)).unwrap();
+        for file in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(from)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), self.path(to).join(file.file_name())).unwrap();
+        }
     }
 
     fn path(&self, file: &str) -> std::path::PathBuf {

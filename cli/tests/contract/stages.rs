@@ -194,11 +194,7 @@ fn a_plan_of_version_4_opens_whole_and_runs() {
 #[test]
 fn a_partition_with_a_program_of_version_3_opens_whole_and_runs() {
     let folder = Folder::new();
-    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/pipeline-partition-v3");
-    fs::create_dir(folder.path("parts")).unwrap();
-    for file in fs::read_dir(stored).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), folder.path("parts").join(file.file_name())).unwrap();
-    }
+    folder.copy("tests/fixtures/pipeline-partition-v3", "parts");
     let [ours, theirs] = ["parts", "llama3 --ranks 1"]
         .map(|what| folder.json(&format!("generate {what} --ignore-eos --prompt shards --max-new-tokens 6")));
     assert_eq!((&ours["ids"], &ours["plan"]["degrees"]["pp"]), (&theirs["ids"], &2.into()));

@@ -7,7 +7,8 @@ use super::keys::{Part, line};
 use super::section::{Section, scalar};
 use super::{Cluster, Device, Link, Network, Processor, presets, suggest};
 
-const VERSION: u64 = 1;
+/// The latest version. Version 2 adds the key `fp8`.
+const VERSION: u64 = 2;
 const TOP_KEYS: &[&str] = &["version", "preset", "devices", "nodes", "devices_per_node", "device", "link", "network"];
 
 /// On the A100 and H100, f32 arithmetic is about this many times slower than the tensor cores.
@@ -65,11 +66,15 @@ impl Cluster {
     /// Writes a cluster file that reads back as exactly this cluster. It spells out every constant, so it means the
     /// same after the presets have been fitted again.
     pub fn to_toml(&self) -> String {
-        let mut text = format!("version = {VERSION}\ndevices = {}\n", self.devices);
+        // Without the key, the device's name says whether it has FP8.
+        let states_fp8 = !self.is_cpu() && self.has_fp8() != presets::has_fp8(&self.device.name);
+        let version = if states_fp8 { 2 } else { 1 };
+        let mut text = format!("version = {version}\ndevices = {}\n", self.devices);
         let (kind, numbers) = match &self.device.processor {
             Processor::Gpu(gpu) => {
                 text += &format!("devices_per_node = {}\n", self.devices_per_node);
-                ("gpu", gpu.lines())
+                let fp8 = states_fp8.then(|| format!("fp8 = {}\n", gpu.has_fp8));
+                ("gpu", gpu.lines() + &fp8.unwrap_or_default())
             }
             Processor::Cpu(cpu) => {
                 let total =
@@ -89,15 +94,12 @@ impl Cluster {
 
 fn check_version(version: &str) -> Result<(), Error> {
     match version.trim().parse::<u64>() {
-        Ok(VERSION) => Ok(()),
+        Ok(1..=VERSION) => Ok(()),
         Ok(newer) if newer > VERSION => Err(Error::new(format!(
             "this is a version {newer} cluster file, and this release reads up to version {VERSION}"
         ))
         .with_help("upgrade Shardwright")),
-        _ => {
-            Err(Error::new(format!("there is no version `{version}`"))
-                .with_help(format!("write `version = {VERSION}`")))
-        }
+        _ => Err(Error::new(format!("there is no version `{version}`")).with_help("write `version = 1`")),
     }
 }
 
@@ -155,7 +157,12 @@ fn gpu_base(top: &Section<'_>, device: &Section<'_>, link: &Section<'_>) -> Resu
 
 fn read_device(device: &mut Device, section: &Section<'_>) -> Result<(), Error> {
     match &mut device.processor {
-        Processor::Gpu(gpu) => gpu.read(section, &["kind", "name", "memory"])?,
+        Processor::Gpu(gpu) => {
+            gpu.read(section, &["kind", "name", "memory", "fp8"])?;
+            let is_known_to = gpu.has_fp8 || section.text("name")?.is_some_and(presets::has_fp8);
+            let flag = |value: &toml::Value| value.as_bool().ok_or_else(|| Error::new("it must be true or false"));
+            gpu.has_fp8 = section.get("fp8", flag)?.unwrap_or(is_known_to);
+        }
         Processor::Cpu(cpu) => {
             cpu.read(section, &["kind", "name", "memory", "total_memory_bandwidth"])?;
             cpu.total_memory_bandwidth = section.quantity("total_memory_bandwidth", Quantity::Bandwidth)?;

@@ -19,6 +19,8 @@ pub(crate) struct Gpu {
     /// Dense, in 16-bit types.
     pub(crate) matmul_flops: f64,
     pub(crate) f32_flops: f64,
+    /// Whether its tensor cores multiply in FP8.
+    pub(crate) has_fp8: bool,
     pub(crate) memory_bandwidth: f64,
     pub(crate) compute_efficiency: f64,
     pub(crate) memory_efficiency: f64,

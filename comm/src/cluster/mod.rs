@@ -69,6 +69,12 @@ impl Cluster {
         matches!(self.device.processor, Processor::Cpu(_))
     }
 
+    /// Whether the devices multiply in FP8.
+    #[doc(hidden)]
+    pub fn has_fp8(&self) -> bool {
+        matches!(&self.device.processor, Processor::Gpu(gpu) if gpu.has_fp8)
+    }
+
     /// The FLOPs that one device does in a second of matmuls in this type. For a GPU it is the datasheet's rate.
     #[doc(hidden)]
     pub fn peak_flops(&self, dtype: DType) -> f64 {

@@ -23,6 +23,7 @@ struct Preset {
     /// Dense TFLOP/s in bf16 and in f32.
     teraflops: (f64, f64),
     memory_gbytes: f64,
+    has_fp8: bool,
     kernels: &'static str,
     link: &'static str,
     /// One GPU's share of the node's network: a NIC each, except in the PCIe box.
@@ -32,17 +33,17 @@ struct Preset {
 #[rustfmt::skip]
 const PRESETS: &[Preset] = &[
     Preset { key: "a100-40g", name: "A100-40G", memory_gib: 40, teraflops: (312.0, 19.5), memory_gbytes: 1555.0,
-             kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
+             has_fp8: false, kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
     Preset { key: "a100-80g", name: "A100-80G", memory_gib: 80, teraflops: (312.0, 19.5), memory_gbytes: 2039.0,
-             kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
+             has_fp8: false, kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
     Preset { key: "h100", name: "H100", memory_gib: 80, teraflops: (989.0, 67.0), memory_gbytes: 3350.0,
-             kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
+             has_fp8: true, kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "h200", name: "H200", memory_gib: 141, teraflops: (989.0, 67.0), memory_gbytes: 4800.0,
-             kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
+             has_fp8: true, kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "b200", name: "B200", memory_gib: 180, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
-             kernels: "h100", link: "nvlink5", network_gbits: 400.0 },
+             has_fp8: true, kernels: "h100", link: "nvlink5", network_gbits: 400.0 },
     Preset { key: "pcie", name: "RTX PRO 6000", memory_gib: 96, teraflops: (468.0, 117.0), memory_gbytes: 1792.0,
-             kernels: "h100", link: "pcie5", network_gbits: 100.0 },
+             has_fp8: true, kernels: "h100", link: "pcie5", network_gbits: 100.0 },
 ];
 
 /// Each kind of link, its nominal GB/s, and the fitted constants that it uses.
@@ -86,6 +87,7 @@ impl Cluster {
             matmul_flops: preset.teraflops.0 * 1e12,
             f32_flops: preset.teraflops.1 * 1e12,
             memory_bandwidth: preset.memory_gbytes * 1e9,
+            has_fp8: preset.has_fp8,
             ..gpu(preset.kernels)?
         };
         let node = Self {
@@ -101,6 +103,11 @@ impl Cluster {
         };
         node.with_devices(devices)
     }
+}
+
+/// Whether a preset has a GPU of this name that multiplies in FP8.
+pub(super) fn has_fp8(name: &str) -> bool {
+    PRESETS.iter().any(|preset| preset.name == name && preset.has_fp8)
 }
 
 /// A GPU with these fitted constants, and its datasheet figures still at zero.

@@ -1,8 +1,8 @@
 //! The time of a kernel: a launch, then a roofline.
 
-use shardwright_ir::DType;
+use shardwright_ir::{DType, Quantization};
 
-use super::ramped;
+use super::{KernelKinds, ramped};
 use crate::Cluster;
 use crate::cluster::{Cpu, Gpu, Processor};
 
@@ -29,6 +29,12 @@ pub struct Kernel {
     pub training: bool,
     /// What it costs a CPU in place of `flops`, as operations of a plain matmul, where a CPU has a method of its own.
     pub cpu_flops: Option<f64>,
+    /// In a mixture of experts, the part of `bytes` that is moved before, between and after the grouped matmuls.
+    #[doc(hidden)]
+    pub routed_bytes: f64,
+    /// The storage of its weight, if it multiplies in FP8 on a GPU that can.
+    #[doc(hidden)]
+    pub fp8: Option<Quantization>,
 }
 
 impl Kernel {
@@ -43,6 +49,8 @@ impl Kernel {
             matrix_units: false,
             training: false,
             cpu_flops: None,
+            routed_bytes: 0.0,
+            fp8: None,
         }
     }
 
@@ -67,14 +75,20 @@ impl Kernel {
 impl Cluster {
     /// The seconds that a kernel takes on one device, while all the others are busy too.
     pub fn kernel_seconds(&self, kernel: &Kernel) -> f64 {
+        self.kernel_seconds_under(kernel, &KernelKinds::fitted())
+    }
+
+    /// The same under other constants, for the fit.
+    #[doc(hidden)]
+    pub fn kernel_seconds_under(&self, kernel: &Kernel, kinds: &KernelKinds) -> f64 {
         match &self.device.processor {
-            Processor::Gpu(gpu) => on_gpu(gpu, kernel),
+            Processor::Gpu(gpu) => on_gpu(gpu, kernel, kinds),
             Processor::Cpu(cpu) => on_cpu(cpu, self.devices, kernel),
         }
     }
 }
 
-fn on_gpu(gpu: &Gpu, kernel: &Kernel) -> f64 {
+fn on_gpu(gpu: &Gpu, kernel: &Kernel, kinds: &KernelKinds) -> f64 {
     // An f32 matmul stays off the tensor cores, as it does in PyTorch unless TF32 is switched on.
     let (peak, flops) = match kernel.dtype {
         DType::Bf16 | DType::F16 => (gpu.matmul_flops, kernel.padded_flops(TILE)),
@@ -83,10 +97,24 @@ fn on_gpu(gpu: &Gpu, kernel: &Kernel) -> f64 {
     let [matmul, attention, traffic] =
         if kernel.training { [gpu.training_matmul, gpu.training_attention, gpu.training_memory] } else { [1.0; 3] };
     let rate = kernel.rate(peak, gpu.attention_efficiency, gpu.f32_flops) * kernel.rate(1.0, attention, 1.0);
-    let compute = flops / (gpu.compute_efficiency * rate * if kernel.matmul.is_some() { matmul } else { 1.0 });
-    let memory = kernel.bytes.max(0.0) / (gpu.memory_bandwidth * gpu.memory_efficiency * traffic);
+    let mut compute = flops / (gpu.compute_efficiency * rate * if kernel.matmul.is_some() { matmul } else { 1.0 });
+    let bandwidth = gpu.memory_bandwidth * gpu.memory_efficiency * traffic;
+    let memory = (kernel.bytes - kernel.routed_bytes).max(0.0) / bandwidth;
+    // The kernels that run before and after it, and so overlap with nothing.
+    let mut around = 0.0;
+    let mut routed_bytes = kernel.routed_bytes;
+    if let Some(stored) = kernel.fp8.filter(|_| gpu.has_fp8 && kernel.matmul.is_some()) {
+        compute /= kinds.fp8_speedup;
+        // With no blocks to scale, the experts' tokens are rounded once, and then moved in 8 bits.
+        routed_bytes /= if stored.block == [1, 1] { 2.0 } else { 1.0 };
+        around += kinds.fp8_launches * gpu.launch;
+    }
+    if routed_bytes > 0.0 {
+        compute /= kinds.grouped_compute;
+        around += kinds.grouped_launches * gpu.launch + routed_bytes / (bandwidth * kinds.grouped_traffic);
+    }
     // A small matmul has too few tiles to fill the GPU, and a middling one ends on a part-filled wave.
-    gpu.launch + roofline(ramped(compute, gpu.launch, gpu.ramp), memory)
+    gpu.launch + around + roofline(ramped(compute, gpu.launch, gpu.ramp), memory)
 }
 
 fn on_cpu(cpu: &Cpu, ranks: usize, kernel: &Kernel) -> f64 {

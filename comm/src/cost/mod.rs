@@ -6,8 +6,10 @@
 
 mod collective;
 mod kernel;
+mod kinds;
 mod span;
 
+pub use self::kinds::KernelKinds;
 pub use kernel::Kernel;
 pub use span::Span;
 

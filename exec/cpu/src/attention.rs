@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{Error, HeldIndices, Op, Reduction};
+use shardwright_ir::{Error, HeldIndices, Op, Reduction, Scalar};
 
 use super::dropout::{Draw, Key, Mask};
 use super::gemm::{Product, Rows};
@@ -24,6 +24,7 @@ pub(super) struct Problem<'a> {
     pub(super) keys: usize,
     pub(super) kv_heads: usize,
     pub(super) scale: f32,
+    pub(super) cap: Option<f32>,
     pub(super) mask: Option<Mask>,
     causal: bool,
     window: Option<usize>,
@@ -72,6 +73,7 @@ impl<'a> Problem<'a> {
             keys,
             kv_heads,
             scale: scale.get(),
+            cap: op.attention_variant().cap.map(Scalar::get),
             mask: Mask::new(draw, dropout.get()),
             causal,
             window,
@@ -93,6 +95,7 @@ impl<'a> Problem<'a> {
             keys: context,
             kv_heads: k.shape[2],
             scale,
+            cap: call.op.attention_variant().cap.map(Scalar::get),
             mask: None,
             causal: true,
             window: Some(key_ring.shape[1]),
@@ -168,6 +171,10 @@ struct Tile<'a, E> {
     head: Head<'a, E>,
     ring: Option<Ring<'a, E>>,
     width: usize,
+    /// The width of a value, and the elements from one row of the result to the next.
+    value_width: usize,
+    out_stride: usize,
+    cap: Option<f32>,
     /// The keys that each query sees.
     visible: &'a [Range<usize>],
     /// The dropout, with each query's part of it.
@@ -183,12 +190,16 @@ pub(super) fn run<L: Lanes>(
     scratch: &mut Scratch,
 ) -> Result<(), Error> {
     let [q, k, v] = [0, 1, 2].map(call.operand);
+    let operands = call.operands - usize::from(call.op.attention_variant().has_sinks);
+    let optional = |index: usize| call.optional(index).filter(|_| index < operands);
     let problem = match *call.op {
         Op::WindowAttention { scale, context, .. } => Problem::windowed(call, scale.get(), context.bound())?,
-        _ => Problem::new(call.op, [&q, &k], call.optional(3).map(|positions| positions.elements()), call.draw)?,
+        _ => Problem::new(call.op, [&q, &k], optional(3).map(|positions| positions.elements()), call.draw)?,
     };
-    let rings = call.optional(4).zip(call.optional(5)).map(<[View<'_>; 2]>::from);
-    let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, scale, mask, key_indices, .. } = problem;
+    let rings = optional(4).zip(optional(5)).map(<[View<'_>; 2]>::from);
+    let sinks: &[f32] = call.optional(operands).map_or(&[], |sinks| sinks.elements());
+    let value_width = v.shape[3];
+    let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, scale, cap, mask, key_indices, .. } = problem;
     let log_sum_exp = start(hop, out);
     if keys == 0 {
         return Ok(());
@@ -204,15 +215,16 @@ pub(super) fn run<L: Lanes>(
         {
             let (token, member) = if by_token { (first, other) } else { (other, first) };
             let visible = &mut visible[..QUERIES.min(rows - first)];
+            let mut totals = [NO_KEYS; QUERIES];
             for (row, visible) in visible.iter_mut().enumerate() {
                 let (token, member) = if by_token { (token + row, member) } else { (token, member + row) };
                 *visible = problem.seen_by(sequence, token);
                 drawn[row] = problem.drawn_by([sequence, token, kv_head * group + member]);
+                totals[row] = sinks.get(kv_head * group + member).map_or(NO_KEYS, |&sink| totals_of(sink));
             }
             let query = ((sequence * tokens + token) * heads + kv_head * group + member) * width;
             // Without a ring there is no log-sum-exp, and so no row of it.
             let rows_of_sums = (query / width..log_sum_exp.len()).step_by(stride / width).take(visible.len());
-            let mut totals = [NO_KEYS; QUERIES];
             for (totals, row) in totals.iter_mut().zip(rows_of_sums.clone()) {
                 *totals = totals_of(log_sum_exp[row]);
             }
@@ -225,8 +237,9 @@ pub(super) fn run<L: Lanes>(
                     end: problem.position(sequence, 0) - problem.query_indices.start,
                 });
                 let dropped = mask.map(|mask| (mask, &drawn[..]));
-                let tile = Tile { queries, head, ring, width, visible, dropped, key_indices };
-                tile.attend(lanes, scale, &mut totals, &mut out[query..], scratch);
+                let out_stride = stride / width * value_width;
+                let tile = Tile { queries, head, ring, width, value_width, out_stride, cap, visible, dropped, key_indices };
+                tile.attend(lanes, scale, &mut totals, &mut out[query / width * value_width..], scratch);
             });
             for ((largest, sum), row) in totals.into_iter().zip(rows_of_sums) {
                 log_sum_exp[row] = largest + sum.ln();
@@ -264,20 +277,32 @@ impl<'a, E: Element> Tile<'a, E> {
 
     fn attend<L: Lanes>(&self, lanes: L, scale: f32, running: &mut [Totals], out: &mut [f32], scratch: &mut Scratch) {
         let Scratch { panel, scores, .. } = scratch;
-        let (m, width, stride) = (self.visible.len(), self.width, self.queries.stride);
+        let m = self.visible.len();
+        let Self { value_width: width, out_stride: stride, .. } = *self;
         let Range { start: mut first, end } = covering(self.visible.iter());
         while first < end {
             let (block, together) = self.block(first);
             let count = together.min(end - first);
             let (a, b) = (self.queries, block.keys);
-            Product { m, n: count, k: width, a, b, transposed: true, alpha: scale, accumulate: false, c_stride: KEYS }
-                .compute(lanes, scores, panel);
+            Product {
+                m,
+                n: count,
+                k: self.width,
+                a,
+                b,
+                transposed: true,
+                alpha: scale,
+                accumulate: false,
+                c_stride: KEYS,
+            }
+            .compute(lanes, scores, panel);
             lanes.enabled(
                 #[inline(always)]
                 || {
                     for (row, (visible, running)) in self.visible.iter().zip(&mut *running).enumerate() {
                         let seen = |key: usize| key.clamp(first, first + count) - first;
                         let scores = &mut scores[row * KEYS..][..count.next_multiple_of(16)];
+                        cap_scores(scores, self.cap);
                         weigh(
                             scores,
                             seen(visible.start)..seen(visible.end),
@@ -306,6 +331,14 @@ impl<'a, E: Element> Tile<'a, E> {
 pub(super) fn covering<'a>(visible: impl Iterator<Item = &'a Range<usize>>) -> Range<usize> {
     let seen = visible.filter(|keys| !keys.is_empty()).cloned();
     seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+}
+
+#[inline(always)]
+pub(super) fn cap_scores(scores: &mut [f32], cap: Option<f32>) {
+    let Some(cap) = cap else { return };
+    for score in scores {
+        *score = cap * math::tanh(*score / cap);
+    }
 }
 
 /// Turns one query's scores for a block into weights. They come padded to whole vectors, so no loop has a remainder.

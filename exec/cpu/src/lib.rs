@@ -10,6 +10,7 @@ mod backward;
 mod blocked;
 mod dropout;
 mod exact;
+mod experts;
 mod extent;
 mod gemm;
 mod lanes;
@@ -20,6 +21,7 @@ mod matmul;
 mod movement;
 mod pointwise;
 mod ring;
+mod routing;
 mod rowwise;
 mod scan;
 mod spatial;
@@ -28,10 +30,10 @@ mod walk;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use shardwright_ir::{DType, Error, Op, Reduction};
+use shardwright_ir::{DType, Error, Experts, Op, Reduction};
 
 pub use self::attention::RingHop;
-pub use self::backward::{Backward, MAX_GRADIENTS};
+pub use self::backward::{Backward, MAX_OUTPUTS};
 pub use self::dropout::{Draw, Key};
 pub use self::extent::Extent;
 use self::lanes::{Lanes, Portable};
@@ -173,6 +175,11 @@ impl Cpu {
         Ok(())
     }
 
+    /// Writes the result of the experts' op, which needs its [workspace](Op::workspace_bytes).
+    pub fn mix(self, call: &Call<'_>, op: Experts, out: &mut [u8], workspace: &mut [u8], scratch: &mut Scratch) {
+        with_lanes!(self, lanes => experts::run(lanes, call, op, floats(out), floats(workspace), scratch));
+    }
+
     /// Runs one hop of ring attention, on the queries and one block of keys and values.
     pub fn attend_block(
         self,
@@ -191,7 +198,7 @@ impl Cpu {
     pub fn backward(
         self,
         call: &Backward<'_>,
-        outs: [&mut [u8]; MAX_GRADIENTS],
+        outs: [&mut [u8]; MAX_OUTPUTS],
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         with_lanes!(self, lanes => backward::run(lanes, call, outs.map(floats), scratch))
@@ -228,9 +235,18 @@ fn arithmetic<L: Lanes>(lanes: L, call: &Call<'_>, out: &mut [f32], scratch: &mu
         }
         Op::Reduce { reduction, mean, ref dims, .. } => rowwise::reduce(lanes, reduction, mean, &x, dims, out),
         Op::Softmax { dim, .. } => rowwise::softmax(lanes, &x, dim, out),
-        Op::Norm { centred, epsilon, .. } => rowwise::norm(lanes, call, centred, epsilon.get(), out),
-        Op::Rotary { ref frequencies, scale, .. } => {
-            rowwise::rotary(lanes, &x, (call.operand)(1).elements(), frequencies, [scale.get(); 2], out);
+        Op::Norm { .. } => rowwise::norm(lanes, call, rowwise::Normalising::of(call.op)?, out),
+        Op::Route(how) => routing::route(how, x.elements(), x.shape[x.shape.len() - 1], out),
+        Op::Rotary { ref frequencies, scale, part, .. } => {
+            rowwise::rotary(
+                lanes,
+                &x,
+                (call.operand)(1).elements(),
+                frequencies,
+                part.unwrap_or_default(),
+                [scale.get(); 2],
+                out,
+            );
         }
         Op::Attention { .. } | Op::WindowAttention { .. } => attention::run(lanes, call, None, out, scratch)?,
         Op::Conv { ref window, .. } => spatial::conv(lanes, call, window, out, &mut scratch.windows),

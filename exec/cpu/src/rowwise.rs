@@ -1,10 +1,10 @@
 //! Kernels that need a whole row at once: reductions, softmax, norms and rotary embedding.
 
-use shardwright_ir::{Reduction, Scalar, Shape};
+use shardwright_ir::{Error, Op, Reduction, RotaryPart, Scalar, Shape};
 
 use super::lanes::Lanes;
 use super::walk::{Walk, strides};
-use super::{Call, View, math};
+use super::{Call, View, math, no_kernel};
 
 pub(super) fn reduce<L: Lanes>(
     lanes: L,
@@ -66,7 +66,27 @@ pub(super) fn softmax<L: Lanes>(lanes: L, x: &View<'_>, dim: usize, out: &mut [f
     );
 }
 
-pub(super) fn norm<L: Lanes>(lanes: L, call: &Call<'_>, centred: bool, epsilon: f32, out: &mut [f32]) {
+/// The attributes of a norm.
+pub(super) struct Normalising {
+    pub(super) centred: bool,
+    pub(super) epsilon: f32,
+    /// What is added to each weight.
+    pub(super) added: f32,
+}
+
+impl Normalising {
+    pub(super) fn of(op: &Op) -> Result<Self, Error> {
+        let &Op::Norm { centred, epsilon, adds_one, .. } = op else { return Err(no_kernel(op)) };
+        Ok(Self { centred, epsilon: epsilon.get(), added: f32::from(adds_one) })
+    }
+}
+
+pub(super) fn norm<L: Lanes>(
+    lanes: L,
+    call: &Call<'_>,
+    Normalising { centred, epsilon, added }: Normalising,
+    out: &mut [f32],
+) {
     let (x, weight): (&[f32], &[f32]) = ((call.operand)(0).elements(), (call.operand)(1).elements());
     let bias: &[f32] = call.optional(2).map_or(&[], |bias| bias.elements());
     let width = weight.len();
@@ -78,7 +98,7 @@ pub(super) fn norm<L: Lanes>(lanes: L, call: &Call<'_>, centred: bool, epsilon: 
                 let variance = math::fold(Reduction::Sum, x, |x| (x - mean) * (x - mean)) / width as f32;
                 let scale = 1.0 / (variance + epsilon).sqrt();
                 for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-                    *out = (x - mean) * scale * weight;
+                    *out = (x - mean) * scale * (weight + added);
                 }
                 out.iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
             }
@@ -93,11 +113,16 @@ pub(super) fn rotary<L: Lanes>(
     x: &View<'_>,
     positions: &[i32],
     frequencies: &[Scalar],
+    part: RotaryPart,
     [sine_scale, cosine_scale]: [f32; 2],
     out: &mut [f32],
 ) {
     const BLOCK: usize = 64;
     let (half, token) = (frequencies.len(), x.shape[2] * x.shape[3]);
+    let width = x.shape[3];
+    if width > 2 * half {
+        out.copy_from_slice(x.elements());
+    }
     let tokens = x.elements::<f32>().chunks_exact(token).zip(out.chunks_exact_mut(token)).zip(positions);
     lanes.enabled(
         #[inline(always)]
@@ -110,7 +135,16 @@ pub(super) fn rotary<L: Lanes>(
                         let turn = math::sin_cos(position as f32 * frequency.get());
                         (*sin, *cos) = (turn.0 * sine_scale, turn.1 * cosine_scale);
                     }
-                    for (x, out) in x.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
+                    for (x, out) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
+                        let x = &x[part.start..];
+                        let out = &mut out[part.start..];
+                        if part.is_interleaved {
+                            let pairs = x[2 * first..].as_chunks().0.iter().zip(out[2 * first..].as_chunks_mut().0);
+                            for (([a, b], out), (sin, cos)) in pairs.zip(sines[..count].iter().zip(&cosines)) {
+                                *out = [a * cos - b * sin, b * cos + a * sin];
+                            }
+                            continue;
+                        }
                         let (a, b) = (&x[first..][..count], &x[half + first..][..count]);
                         let (out_a, out_b) = out.split_at_mut(half);
                         let (out_a, out_b) = (&mut out_a[first..][..count], &mut out_b[first..][..count]);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use memmap2::MmapMut;
-use shardwright_cpu::{Backward, Call, Cpu, Draw, MAX_GRADIENTS, RingHop, Scratch, Update, floats};
+use shardwright_cpu::{Backward, Call, Cpu, Draw, MAX_OUTPUTS, RingHop, Scratch, Update, floats};
 use shardwright_ir::{Error, Move, Op, Optimizer, TensorType, ValueId};
 use shardwright_passes::{Action, Instruction, Program, When};
 
@@ -178,7 +178,7 @@ impl Device for Host {
             let output = |index: usize| outputs.get(index).map_or(0..0, |&slot| bytes(slot));
             match *work {
                 Work::Compute(ref op) => {
-                    let (rest, [out]) = Rest::around(memory, [output(0)]);
+                    let (rest, [out, workspace]) = Rest::around(memory, [output(0), output(1)]);
                     // An operand that is updated in place is reached through the result.
                     let operand = |index: usize| match index {
                         0 if op.updates_in_place() => slots[inputs[0]].view(&[], sizes),
@@ -186,7 +186,10 @@ impl Device for Host {
                     };
                     let result = slots[outputs[0]].view(&[], sizes);
                     let call = Call { op, operands: inputs.len(), operand: &operand, result, draw };
-                    cpu.run(&call, out, scratch).map_err(|error| error.within(format!("{value} ({op})")))?;
+                    match *op {
+                        Op::Experts(experts) => cpu.mix(&call, experts, out, workspace, scratch),
+                        _ => cpu.run(&call, out, scratch).map_err(|error| error.within(format!("{value} ({op})")))?,
+                    }
                 }
                 Work::AttendBlock(ref op) => {
                     let (rest, [out, log_sum_exp]) = Rest::around(memory, [output(0), output(1)]);
@@ -216,7 +219,7 @@ impl Device for Host {
                 }
                 Work::Seed => floats(&mut memory[output(0)]).fill(step()?.seed),
                 Work::Backward { ref op, ref types, ref saved, ref wanted, padding_row } => {
-                    let (rest, outs) = Rest::<MAX_GRADIENTS>::around(memory, std::array::from_fn(output));
+                    let (rest, outs) = Rest::<MAX_OUTPUTS>::around(memory, std::array::from_fn(output));
                     let input = |index: usize| slots[inputs[index]].view(rest.get(bytes(inputs[index])), sizes);
                     let saved = &|tensor| saved.iter().position(|&own| own == tensor).map(|index| input(index + 1));
                     let first = slots[outputs[0]].view(&[], sizes);

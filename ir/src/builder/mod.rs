@@ -1,5 +1,6 @@
 //! The public way to make a graph.
 
+mod decoders;
 mod indexed;
 mod ring;
 mod spatial;
@@ -12,8 +13,8 @@ use petgraph::graph::NodeIndex;
 
 use crate::error::ensure;
 use crate::{
-    Binary, DType, Error, Foreign, Graph, Node, Op, Output, Reduction, RunTimeSize, Scalar, Size, TensorType, Unary,
-    ValueId, joined,
+    AttentionVariant, Binary, DType, Error, Foreign, Graph, Node, Op, Output, Reduction, RunTimeSize, Size, TensorType,
+    Unary, ValueId, joined,
 };
 
 /// The most nodes that a graph may have.
@@ -29,13 +30,6 @@ pub enum Mask {
     Causal,
     /// The last so many up to its own position, itself included.
     Window(usize),
-}
-
-impl Mask {
-    fn attention(self, scale: f32, dropout: f32) -> Op {
-        let window = if let Self::Window(window) = self { Some(window) } else { None };
-        Op::Attention { scale: scale.into(), causal: self != Self::None, window, dropout: dropout.into() }
-    }
 }
 
 /// Builds a [`Graph`], checking each op's operands as it is added.
@@ -194,13 +188,13 @@ impl Builder {
 
     /// Divides by the root mean square of the last dim, and multiplies by `weight`.
     pub fn rms_norm(&mut self, x: ValueId, weight: ValueId, epsilon: f32) -> Built {
-        self.apply(Op::Norm { centred: false, epsilon: epsilon.into() }, &[x, weight], None)
+        self.apply(Op::Norm { centred: false, epsilon: epsilon.into(), adds_one: false }, &[x, weight], None)
     }
 
     /// Gives the last dim mean 0 and variance 1, multiplies by `weight` and adds `bias`.
     pub fn layer_norm(&mut self, x: ValueId, weight: ValueId, bias: Option<ValueId>, epsilon: f32) -> Built {
         let operands: Vec<_> = [x, weight].into_iter().chain(bias).collect();
-        self.apply(Op::Norm { centred: true, epsilon: epsilon.into() }, &operands, None)
+        self.apply(Op::Norm { centred: true, epsilon: epsilon.into(), adds_one: false }, &operands, None)
     }
 
     /// The same elements in another shape. A run-time size stays a dim of its own.
@@ -251,8 +245,7 @@ impl Builder {
     ///
     /// Elements `i` and `i + width / 2` turn by `position * frequencies[i]`, and are multiplied by `scale`.
     pub fn rotary(&mut self, x: ValueId, positions: ValueId, frequencies: &[f32], scale: f32) -> Built {
-        let frequencies = frequencies.iter().copied().map(Scalar::from).collect();
-        self.apply(Op::Rotary { frequencies, scale: scale.into() }, &[x, positions], None)
+        self.rotary_on([x, positions], None, frequencies, scale)
     }
 
     /// `softmax(scale * q kᵀ) v`, on `[batch, tokens, heads, width]`. Keys and values may have fewer heads, each
@@ -261,12 +254,12 @@ impl Builder {
     /// A key's position is its index. A query's is too, unless `[batch, tokens]` positions are given, as with a cache.
     pub fn attention(&mut self, [q, k, v]: [ValueId; 3], positions: Option<ValueId>, mask: Mask, scale: f32) -> Built {
         let operands: Vec<_> = [q, k, v].into_iter().chain(positions).collect();
-        self.apply(mask.attention(scale, 0.0), &operands, None)
+        self.attention_as(&operands, mask, [scale, 0.0], AttentionVariant::default())
     }
 
     /// As [`attention`](Self::attention) with no positions, and with [`dropout`](Self::dropout) on the softmax.
     pub fn attention_with_dropout(&mut self, qkv: [ValueId; 3], mask: Mask, scale: f32, rate: f32) -> Built {
-        self.apply(mask.attention(scale, rate), &qkv, None)
+        self.attention_as(&qkv, mask, [scale, rate], AttentionVariant::default())
     }
 
     /// Zeroes each element with probability `rate`, and divides the others by `1 - rate`.

@@ -4,24 +4,23 @@
 //! earlier ones from the ring, and comes before the write.
 
 use super::{Builder, Built};
-use crate::{Op, Size, ValueId};
+use crate::{AttentionVariant, Op, Size, ValueId};
 
 #[doc(hidden)]
 impl Builder {
     /// Causal [`attention`](Self::attention) to the last `window` positions, given `[batch, window, heads, width]`
     /// rings of the keys and values before this run's.
     ///
-    /// A sequence's `[batch, tokens]` positions must be consecutive, and below `context`.
+    /// The operands are the queries, keys and values, the positions, the two rings, and any sinks. A sequence's
+    /// `[batch, tokens]` positions must be consecutive, and below `context`.
     pub fn window_attention(
         &mut self,
-        [q, k, v]: [ValueId; 3],
-        positions: ValueId,
-        [key_ring, value_ring]: [ValueId; 2],
+        operands: &[ValueId],
         context: Size,
         scale: f32,
+        variant: AttentionVariant,
     ) -> Built {
-        let op = Op::WindowAttention { scale: scale.into(), context };
-        self.apply(op, &[q, k, v, positions, key_ring, value_ring], None)
+        self.apply(Op::WindowAttention { scale: scale.into(), context, variant }, operands, None)
     }
 
     /// Writes `update[b, t]` to `ring[b, positions[b, t] % window]` in place, for each `t` up to `last[b]` in turn. The

@@ -14,6 +14,7 @@ pub(super) enum Flaw {
     AxisTwice,
     NoSuchFactor(Split),
     NoZigzag(usize),
+    CutsABlock { dim: usize, block: usize },
 }
 
 impl Flaw {
@@ -24,6 +25,10 @@ impl Flaw {
             Self::NoSuchFactor(Split { dim, outer, unit, .. }) => {
                 Error::new(format!("cannot view dim {dim} of {ty} as {outer} x _ x {unit} to split its middle"))
                     .with_help("the factors must divide the dim, and whatever its earlier splits leave of it")
+            }
+            Self::CutsABlock { dim, block } => {
+                Error::new(format!("a shard of dim {dim} of {ty} would cut a quantised block of {block}"))
+                    .with_help("split the dim into fewer parts, or split another")
             }
             Self::NoZigzag(dim) => Error::new(format!("cannot split dim {dim} of {ty} in zigzag"))
                 .with_help("one whole axis can do that, to a dim with a run-time size, such as the tokens"),
@@ -58,6 +63,7 @@ fn one_dim(ty: &TensorType, given: &[Split], out: &mut SmallVec<[Split; 2]>) -> 
     if !zigzags.next().is_none_or(may_zigzag) || zigzags.next().is_some() {
         return Err(Flaw::NoZigzag(given[0].dim));
     }
+    let block = ty.quantization().map_or(1, |quantization| quantization.block_along(given[0].dim, ty.dims()));
     let (mut given_outer, mut outer) = (1, 1);
     // The distinct non-zero lengths that ranks hold of the factor being cut, largest first.
     let mut lengths: SmallVec<[usize; 4]> = smallvec![size.bound()];
@@ -83,6 +89,10 @@ fn one_dim(ty: &TensorType, given: &[Split], out: &mut SmallVec<[Split; 2]>) -> 
         }
         if !lengths.iter().all(|length| length.is_multiple_of(split.unit)) {
             return Err(flaw);
+        }
+        let cuts_a_block = |&length: &usize| split.chunk(length) < length && !split.chunk(length).is_multiple_of(block);
+        if block > 1 && lengths.iter().any(cuts_a_block) {
+            return Err(Flaw::CutsABlock { dim: split.dim, block });
         }
         let plain = Split { outer, unit: 1, ..split };
         let unit = if lengths.iter().all(|&length| plain.chunk(length) == split.chunk(length)) {

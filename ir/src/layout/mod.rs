@@ -254,6 +254,10 @@ impl Layout {
 
     /// The bytes of the largest shard when the run-time sizes have these values; `&[]` gives the bounds.
     pub fn local_bytes(&self, ty: &TensorType, sizes: &[usize]) -> u64 {
-        (self.local_shape(ty, sizes).iter().product::<usize>() * ty.dtype().bytes()) as u64
+        let elements: usize = self.local_shape(ty, sizes).iter().product();
+        match ty.quantization() {
+            None => (elements * ty.dtype().bytes()) as u64,
+            Some(quantization) => (elements as f64 * quantization.bytes_per_element(ty.dtype())).ceil() as u64,
+        }
     }
 }

@@ -5,8 +5,8 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Binary, Op, Unary};
-use crate::{DType, Reduction};
+use super::{Binary, CPU_ROWS, Op, Unary};
+use crate::{DType, Reduction, Shape};
 
 /// Whose bytes an op's result is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +26,7 @@ enum Storage {
 enum Backward {
     /// There is no kernel, so a loss must not depend on a weight through this op.
     Missing,
-    /// Nothing passes through it, since the backward of another op accounts for it.
+    /// Nothing passes through it: it is a step function, or the backward of another op accounts for it.
     Covered,
     /// An operand with as many elements as the result, and of its type, has the very same gradient.
     Identity,
@@ -51,8 +51,8 @@ struct Facts {
     storage: Storage,
     backward: Backward,
     narrow: Narrow,
-    /// The saved tensor that a CPU's backward kernel takes in 16 bits.
-    narrow_in_backward: Option<usize>,
+    /// The saved tensors that a CPU's backward kernel takes in 16 bits.
+    narrow_in_backward: &'static [usize],
     /// Its work outgrows its tensors.
     is_heavy: bool,
 }
@@ -65,7 +65,7 @@ impl Op {
             storage: Storage::Fresh,
             backward,
             narrow: Narrow::Operands(&[]),
-            narrow_in_backward: None,
+            narrow_in_backward: &[],
             is_heavy: false,
         };
         let moves = |backward| Facts { narrow: Narrow::All, ..computes(backward) };
@@ -75,7 +75,7 @@ impl Op {
             Self::Binary(function) => computes(function.backward()),
             Self::MatMul { .. } => Facts {
                 narrow: Narrow::Operands(&[1]),
-                narrow_in_backward: Some(1),
+                narrow_in_backward: &[1],
                 is_heavy: true,
                 ..computes(PerOperand)
             },
@@ -83,6 +83,12 @@ impl Op {
             Self::WindowAttention { .. } => {
                 Facts { narrow: Narrow::Operands(&[1, 2, 4, 5]), is_heavy: true, ..computes(Missing) }
             }
+            Self::Experts(_) => Facts {
+                narrow: Narrow::Operands(&[2, 3]),
+                narrow_in_backward: &[2, 3],
+                is_heavy: true,
+                ..computes(Joint)
+            },
             Self::Conv { .. } => Facts { is_heavy: true, ..computes(Missing) },
             Self::Embedding => Facts { narrow: Narrow::Operands(&[0]), ..computes(PerOperand) },
             Self::Norm { .. } => computes(Joint),
@@ -91,14 +97,14 @@ impl Op {
             Self::CumSum { .. } | Self::Product { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => {
                 computes(Missing)
             }
-            Self::LogitMax | Self::LogitSum => computes(Covered),
+            Self::LogitMax | Self::LogitSum | Self::Route(_) => computes(Covered),
             Self::CrossEntropy => computes(FirstOperand),
             Self::Reshape => Facts { storage: Storage::View, ..moves(Identity) },
             Self::CacheWrite => Facts { storage: Storage::InPlace, ..moves(PerOperand) },
             Self::RingWrite => Facts { storage: Storage::InPlace, ..moves(Missing) },
             Self::Cast(_) | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => moves(PerOperand),
-            Self::Select | Self::Constant(_) => moves(PerOperand),
-            Self::Where | Self::Expand | Self::Gather { .. } | Self::GatherNd { .. } => moves(Missing),
+            Self::Select | Self::Constant(_) | Self::Expand => moves(PerOperand),
+            Self::Where | Self::Gather { .. } | Self::GatherNd { .. } => moves(Missing),
             Self::Foreign(op) => Facts {
                 storage: if op.is_view { Storage::View } else { Storage::Fresh },
                 is_heavy: op.flops > 0,
@@ -186,15 +192,16 @@ impl Op {
             Self::Softmax { .. } => smallvec![result],
             Self::Embedding | Self::Select | Self::Rotary { .. } => smallvec![1],
             Self::Attention { .. } => (0..=result).collect(),
-            Self::CrossEntropy => (0..operands).collect(),
+            Self::CrossEntropy | Self::Experts(_) => (0..operands).collect(),
             Self::Foreign(op) => op.saved.iter().copied().collect(),
             // These are linear, and a dropout's mask is drawn again.
             Self::Reduce { reduction: Reduction::Sum, .. } | Self::Cast(_) | Self::Dropout { .. } => smallvec![],
             Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => smallvec![],
+            Self::Expand => smallvec![],
             // No gradient passes through these.
             Self::Input | Self::Parameter | Self::State | Self::Constant(_) | Self::CacheWrite => smallvec![],
-            Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } => smallvec![],
-            Self::Where | Self::Expand | Self::Gather { .. } | Self::GatherNd { .. } => self.saved_without_backward(),
+            Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } | Self::Route(_) => smallvec![],
+            Self::Where | Self::Gather { .. } | Self::GatherNd { .. } => self.saved_without_backward(),
             Self::WindowAttention { .. } | Self::RingWrite => self.saved_without_backward(),
             Self::CumSum { .. } | Self::Product { .. } => self.saved_without_backward(),
             Self::Conv { .. } | Self::Pool { .. } | Self::BatchNorm { .. } => self.saved_without_backward(),
@@ -206,9 +213,20 @@ impl Op {
         smallvec![]
     }
 
+    /// The bytes that its kernels need beside their tensors, forward and backward alike, unless they need none.
+    /// `shape` gives the local shape of an operand, and `dtype` is that of the result.
+    pub fn workspace_bytes(&self, shape: impl Fn(usize) -> Shape, dtype: DType, for_cpu: bool) -> Option<usize> {
+        let Self::Experts(experts) = self else { return None };
+        let sizes = experts.sizes(&shape(0), &shape(3));
+        if for_cpu {
+            return Some(sizes.tokens.min(CPU_ROWS) * sizes.floats_of_a_row() * size_of::<f32>());
+        }
+        Some(experts.workspace(sizes, experts.experts_at_once(sizes), dtype).bytes)
+    }
+
     /// Whether a CPU's backward kernel takes this saved tensor in 16 bits, and not through an f32 copy.
     pub fn streams_in_backward(&self, tensor: usize) -> bool {
-        self.facts().narrow_in_backward == Some(tensor)
+        self.facts().narrow_in_backward.contains(&tensor)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::Op;
 use crate::error::ensure;
-use crate::{DType, Error, Reduction, Scalar, Size, TensorType, Window, joined};
+use crate::{AttentionVariant, DType, Error, Reduction, Scalar, Size, TensorType, Window, joined};
 
 impl Op {
     /// The result's type, for every op whose attributes and operands decide it. `asked` is the type that the caller
@@ -11,6 +11,7 @@ impl Op {
         if let Self::Constant(literal) = self {
             return TensorType::new(literal.tensor().dtype(), literal.tensor().shape().iter().copied());
         }
+        let (operands, sinks) = self.split_sinks(operands);
         self.check_elements(operands)?;
         let x = operands[0];
         let mut sizes = x.sizes().to_vec();
@@ -85,10 +86,12 @@ impl Op {
                 );
                 sizes.remove(1);
             }
-            Self::Rotary { frequencies, .. } => {
+            Self::Rotary { frequencies, part, .. } => {
                 let fits = x.dims() == 4 && operands[1].sizes() == &sizes[..2];
                 ensure!(fits, "it needs [batch, tokens, heads, width] and [batch, tokens]");
-                ensure!(sizes[3] == (2 * frequencies.len()).into(), "a head must be twice as wide as the frequencies");
+                let end = part.map_or(0, |part| part.start).saturating_add(2 * frequencies.len());
+                let has_room = part.is_some() && sizes[3].symbol().is_none() && end <= sizes[3].bound();
+                ensure!(has_room || sizes[3] == end.into(), "a head must be twice as wide as the frequencies");
             }
             Self::Dropout { rate } => check_rate(*rate)?,
             Self::LogitMax | Self::LogitSum | Self::CrossEntropy => {
@@ -99,12 +102,16 @@ impl Op {
                 dtype = DType::F32;
             }
             Self::Attention { causal, window, dropout, .. } => {
-                attention(operands)?;
+                ensure!(matches!(operands.len(), 3 | 4), "it needs queries, keys and values");
+                attention(operands, sinks.copied(), self.attention_variant())?;
+                sizes[3] = operands[2].sizes()[3];
                 check_rate(*dropout)?;
                 ensure!(*window != Some(0) && (*causal || window.is_none()), "a window must be causal and not empty");
             }
             Self::WindowAttention { .. } => {
-                attention(operands)?;
+                ensure!(operands.len() == 6, "it needs queries, keys, values, positions and two rings");
+                attention(operands, sinks.copied(), self.attention_variant())?;
+                ensure!(operands[1].sizes() == operands[2].sizes(), "keys and values must have the same shape");
                 ensure!(operands[1].sizes()[1] == sizes[1], "there must be a key for each query");
                 operands[4..].iter().try_for_each(|ring| check_ring(ring, operands[1]))?;
                 ensure!(operands[4].sizes() == operands[5].sizes(), "both rings must have the same window");
@@ -151,6 +158,8 @@ impl Op {
                 let result = asked.unwrap_or_else(|| x.clone());
                 return op.check(operands, &result).map(|()| result);
             }
+            Self::Route(routing) => routing.check(x)?,
+            Self::Experts(experts) => experts.check(operands)?,
             Self::Conv { window, groups } => sizes = conv(operands, window, *groups)?,
             Self::Pool { window, .. } => sizes = [&sizes[..x.dims().min(2)], &window.counts(&sizes)?].concat(),
             Self::BatchNorm { .. } => {
@@ -159,7 +168,8 @@ impl Op {
                 ensure!(fits, "the weight, bias, mean and variance must be vectors as long as dim 1");
             }
         }
-        TensorType::new(dtype, sizes)
+        let ty = TensorType::new(dtype, sizes)?;
+        Ok(if self.updates_in_place() { ty.quantized(x.quantization()) } else { ty })
     }
 
     fn check_elements(&self, operands: &[&TensorType]) -> Result<(), Error> {
@@ -223,20 +233,25 @@ fn matmul(operands: &[&TensorType], transposed: bool) -> Result<Vec<Size>, Error
     Ok(sizes)
 }
 
-fn attention(operands: &[&TensorType]) -> Result<(), Error> {
+fn attention(operands: &[&TensorType], sinks: Option<&TensorType>, variant: AttentionVariant) -> Result<(), Error> {
     let (&[batch, tokens, heads, width], &[key_batch, _, kv_heads, key_width]) =
         (operands[0].sizes(), operands[1].sizes())
     else {
         return Err(Error::new("queries and keys must be [batch, tokens, heads, width]"));
     };
     ensure!(batch == key_batch && width == key_width, "queries and keys must agree in batch and width");
-    ensure!(operands[1].sizes() == operands[2].sizes(), "keys and values must have the same shape");
+    let has_values = operands[2].dims() == 4 && operands[1].sizes()[..3] == operands[2].sizes()[..3];
+    ensure!(has_values, "keys and values must have the same shape, but for their width");
     ensure!(operands[1].dtype() == operands[2].dtype(), "keys and values must have the same element type");
-    let fixed = [heads, kv_heads, width].iter().all(|size| size.symbol().is_none() && size.bound() > 0);
+    let fixed =
+        [heads, kv_heads, width, operands[2].sizes()[3]].iter().all(|size| size.symbol().is_none() && size.bound() > 0);
     ensure!(fixed, "the heads and their width must be constants above zero");
     ensure!(heads.bound().is_multiple_of(kv_heads.bound()), "{kv_heads} KV heads do not divide {heads} heads");
     let positions = operands.get(3).is_none_or(|positions| positions.sizes() == [batch, tokens]);
     ensure!(positions, "positions must be [batch, tokens]");
+    let has_sinks = sinks.is_none_or(|sinks| sinks.sizes() == [heads] && sinks.dtype().is_float());
+    ensure!(has_sinks, "there must be one floating-point sink for each head");
+    ensure!(variant.cap.is_none_or(|cap| cap.get() > 0.0 && cap.get().is_finite()), "a cap must be above zero");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Ops. Each has a type rule (`infer`), a `signature`, `facts` and `work`, all in exhaustive matches. Beyond this folder
 //! it needs only its kernels, and its stored form in a partition.
 
+mod experts;
 mod facts;
 mod foreign;
 mod infer;
@@ -8,17 +9,20 @@ mod literal;
 mod pointwise;
 mod ring_attention;
 mod signature;
+mod variants;
 mod window;
 mod work;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::experts::{CPU_ROWS, ExpertSizes, ExpertWorkspace, Experts, Gating, MAX_GROUPS, Routing};
 pub use self::foreign::Foreign;
 pub use self::literal::Literal;
 pub use self::pointwise::{Binary, Unary};
 pub use self::ring_attention::{RingAttention, RingFactors};
 pub use self::signature::{Factor, Role, Signature};
+pub use self::variants::{AttentionVariant, RotaryPart};
 pub use self::window::{Pooling, Window};
 pub use self::work::{LocalTensor, Work};
 use crate::{DType, Reduction, Size};
@@ -79,6 +83,8 @@ pub enum Op {
     Norm {
         centred: bool,
         epsilon: Scalar,
+        #[doc(hidden)]
+        adds_one: bool,
     },
     Reshape,
     #[non_exhaustive]
@@ -101,6 +107,8 @@ pub enum Op {
     Rotary {
         frequencies: Arc<[Scalar]>,
         scale: Scalar,
+        #[doc(hidden)]
+        part: Option<RotaryPart>,
     },
     #[non_exhaustive]
     Attention {
@@ -108,6 +116,8 @@ pub enum Op {
         causal: bool,
         window: Option<usize>,
         dropout: Scalar,
+        #[doc(hidden)]
+        variant: AttentionVariant,
     },
     CacheWrite,
     #[non_exhaustive]
@@ -168,9 +178,14 @@ pub enum Op {
     WindowAttention {
         scale: Scalar,
         context: Size,
+        variant: AttentionVariant,
     },
     #[doc(hidden)]
     RingWrite,
+    #[doc(hidden)]
+    Route(Routing),
+    #[doc(hidden)]
+    Experts(Experts),
 }
 
 impl fmt::Display for Op {
@@ -207,6 +222,8 @@ impl fmt::Display for Op {
             Self::Pool { pooling, .. } => if *pooling == Pooling::Max { "max_pool" } else { "mean_pool" }.to_owned(),
             Self::BatchNorm { .. } => "batch_norm".to_owned(),
             Self::Foreign(op) => op.name.clone(),
+            Self::Route(routing) => format!("route[{}]", routing.top),
+            Self::Experts(_) => "experts".to_owned(),
             Self::Input | Self::Parameter | Self::State | Self::Reshape | Self::Embedding | Self::Select => lower(self),
             Self::Where | Self::Expand => lower(self),
         };

@@ -5,7 +5,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Binary, Foreign, Op, RingFactors, Unary};
+use super::{Binary, Experts, Foreign, Op, RingFactors, Unary};
 use crate::ty::factors_between;
 use crate::{Reduction, Shape, Size, TensorType, gcd};
 
@@ -48,6 +48,7 @@ pub struct Signature {
     linear: Vec<Vec<usize>>,
     addend: Option<usize>,
     ring: Option<RingFactors>,
+    experts: Option<usize>,
 }
 
 impl Signature {
@@ -76,6 +77,12 @@ impl Signature {
     #[doc(hidden)]
     pub fn ring(&self) -> Option<RingFactors> {
         self.ring
+    }
+
+    /// The factor that counts experts, if the op has one.
+    #[doc(hidden)]
+    pub fn experts(&self) -> Option<usize> {
+        self.experts
     }
 
     /// Each place where a factor appears, as (tensor, dim, product of the factors before it, and of those after it).
@@ -145,6 +152,26 @@ impl Signature {
         let (bias, out) = (operands.get(2).map(|_| vec![written.clone()]), spatial([batch, written], result));
         self.addend = bias.is_some().then_some(2);
         sides.into_iter().chain(bias).chain([out]).collect()
+    }
+
+    /// `(.., h), (.., e), (e, 2 f, h), (e, h, f), (e, 2 f) -> (.., h)`, or with the weights the other way round.
+    fn mixture(&mut self, op: Experts, operands: &[&TensorType]) -> Vec<Vec<DimFactors>> {
+        let last = operands[0].dims() - 1;
+        let x = self.fresh(operands[0].sizes(), |dim| if dim == last { Role::Whole } else { Role::Free });
+        let summed = Role::Reduced(Reduction::Sum);
+        let expert = self.factor(operands[1].sizes()[last], summed);
+        let inner = self.factor(operands[3].sizes()[op.inner_dim_of_down()], summed);
+        let gate_or_up = self.factor(2.into(), Role::Whole);
+        self.experts = Some(expert);
+        let both: DimFactors = if op.is_interleaved { [inner, gate_or_up] } else { [gate_or_up, inner] }.into();
+        let weight = |outputs: &DimFactors, inputs: &DimFactors| {
+            let [rows, columns] = if op.is_interleaved { [inputs, outputs] } else { [outputs, inputs] };
+            vec![smallvec![expert], rows.clone(), columns.clone()]
+        };
+        let gates = [&x[..last], &[smallvec![expert]]].concat();
+        let bias = operands.get(4).map(|_| vec![smallvec![expert], both.clone()]);
+        let weights = [weight(&both, &x[last]), weight(&x[last], &smallvec![inner])];
+        [x.clone(), gates].into_iter().chain(weights).chain(bias).chain([x]).collect()
     }
 
     /// Each split is the leading factor of its dims, and all else stays whole.
@@ -221,10 +248,11 @@ impl Op {
             | Self::Expand
             | Self::Softmax { .. }
             | Self::CumSum { .. }
+            | Self::Route(_)
             | Self::Norm { .. } => {
                 let out = match self {
                     Self::Softmax { dim } | Self::CumSum { dim } => s.fresh(result.sizes(), whole_at(*dim)),
-                    Self::Norm { .. } => s.fresh(result.sizes(), whole_at(last)),
+                    Self::Norm { .. } | Self::Route(_) => s.fresh(result.sizes(), whole_at(last)),
                     _ => s.fresh(result.sizes(), free),
                 };
                 operands.iter().map(|operand| s.broadcast(operand.sizes(), &out)).chain([out.clone()]).collect()
@@ -315,13 +343,20 @@ impl Op {
                 let group = (heads.bound() / operands[1].sizes()[2].bound()).into();
                 let member = s.factor(group, if drops { Role::Whole } else { Role::Free });
                 let query = vec![key[0].clone(), smallvec![token], smallvec![key[2][0], member], key[3].clone()];
+                let (operands, sinks) = self.split_sinks(operands);
                 let positions = operands.get(3).map(|_| query[..2].to_vec());
                 let rings = operands.get(4).map_or_else(Vec::new, |ring| {
                     let mut dims = key.clone();
                     dims[1] = smallvec![s.factor(ring.sizes()[1], Role::Whole)];
                     vec![dims; 2]
                 });
-                [query.clone(), key.clone(), key].into_iter().chain(positions).chain(rings).chain([query]).collect()
+                let sinks = sinks.map(|_| vec![query[2].clone()]);
+                let mut value = key.clone();
+                if operands[2].sizes() != operands[1].sizes() {
+                    value[3] = smallvec![s.factor(operands[2].sizes()[3], Role::Whole)];
+                }
+                let out = [&query[..3], &value[3..]].concat();
+                [query, key, value].into_iter().chain(positions).chain(rings).chain(sinks).chain([out]).collect()
             }
             Self::CacheWrite | Self::RingWrite => {
                 let cache = s.fresh(result.sizes(), whole_at(1));
@@ -345,6 +380,7 @@ impl Op {
                 vec![[&out[..*batch_dims], &looked_up, &out[leading..]].concat(), indices, out]
             }
             Self::Foreign(op) => s.foreign(op, &[operands, &[result]].concat()),
+            Self::Experts(experts) => s.mixture(*experts, operands),
             Self::Conv { groups, .. } => s.conv(operands, result, *groups),
             Self::Pool { .. } => {
                 let out = s.fresh(result.sizes(), |dim| if dim < 2 { Role::Free } else { Role::Whole });

@@ -1,6 +1,7 @@
 //! Weights in safetensors files, read in place.
 
 mod header;
+mod regroup;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt;
@@ -12,7 +13,7 @@ use shardwright_base::files::read_at;
 use shardwright_base::files::stays_inside;
 use shardwright_ir::{DType, Graph, Tensor, Weights};
 
-use self::header::Entry;
+pub(crate) use self::regroup::{Named, Regrouping};
 use crate::error::{Error, Result};
 use crate::files::Files;
 use crate::json::Fields;
@@ -29,10 +30,25 @@ type Naming<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// A read is one positioned read of a file, so any number of threads may read at once.
 pub struct Checkpoint {
     files: Vec<(PathBuf, File)>,
-    /// Each tensor, with the index of its file.
-    tensors: HashMap<String, (usize, Entry)>,
+    tensors: HashMap<String, Stored>,
     /// Weights in another format, in place of any files.
     foreign: Option<Box<dyn Weights + Send>>,
+}
+
+struct Stored {
+    dtype: DType,
+    shape: Vec<usize>,
+    /// Its bytes, in order. There is at least one.
+    pieces: Vec<Piece>,
+}
+
+/// Some bytes of a file, which are those of a tensor from `start` on.
+#[derive(Clone, Copy)]
+struct Piece {
+    file: usize,
+    offset: u64,
+    bytes: u64,
+    start: u64,
 }
 
 impl Checkpoint {
@@ -73,8 +89,8 @@ impl Checkpoint {
     fn add(&mut self, path: PathBuf, naming: Naming<'_>) -> Result<()> {
         let (file, entries) = header::open(&path, naming)?;
         for (name, entry) in entries {
-            if let Some((other, _)) = self.tensors.get(&name) {
-                let Some((first, _)) = self.files.get(*other) else {
+            if let Some(other) = self.tensors.get(&name) {
+                let Some((first, _)) = self.files.get(other.pieces[0].file) else {
                     return Err(Error::bad(format!("{} has `{name}` twice, under two spellings", path.display()))
                         .help("save the model again with transformers' `save_pretrained`"));
                 };
@@ -82,7 +98,8 @@ impl Checkpoint {
                 return Err(Error::bad(format!("`{name}` is in both {first} and {second}"))
                     .help("the files come from different saves; download or copy the model again"));
             }
-            self.tensors.insert(name, (self.files.len(), entry));
+            let pieces = vec![Piece { file: self.files.len(), offset: entry.offset, bytes: entry.bytes, start: 0 }];
+            self.tensors.insert(name, Stored { dtype: entry.dtype, shape: entry.shape, pieces });
         }
         self.files.push((path, file));
         Ok(())
@@ -120,7 +137,7 @@ impl Checkpoint {
         for parameter in graph.parameters() {
             let (name, shape) = (graph.node(parameter).path(), graph.ty(parameter).shape(&[]));
             used.insert(name);
-            match self.tensors.get(name).map(|(_, entry)| entry) {
+            match self.tensors.get(name) {
                 None => missing.push(name.to_owned()),
                 Some(entry) if entry.shape[..] != shape[..] => {
                     wrong.push(format!("{name} is {:?}, not {shape:?}", entry.shape));
@@ -142,7 +159,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn entry(&self, name: &str) -> Result<&(usize, Entry), shardwright_ir::Error> {
+    fn entry(&self, name: &str) -> Result<&Stored, shardwright_ir::Error> {
         self.tensors.get(name).ok_or_else(|| shardwright_ir::Error::new(format!("there is no weight named `{name}`")))
     }
 }
@@ -152,22 +169,31 @@ impl Weights for Checkpoint {
         if let Some(weights) = &self.foreign {
             return weights.describe(name);
         }
-        self.entry(name).map(|(_, entry)| (entry.dtype, entry.shape.clone()))
+        self.entry(name).map(|entry| (entry.dtype, entry.shape.clone()))
     }
 
     fn read(&self, name: &str, start: usize, out: &mut [u8]) -> Result<(), shardwright_ir::Error> {
         if let Some(weights) = &self.foreign {
             return weights.read(name, start, out);
         }
-        let (file, entry) = self.entry(name)?;
-        let skipped = (start as u64).saturating_mul(entry.dtype.bytes() as u64);
-        if skipped.saturating_add(out.len() as u64) > entry.bytes {
+        let Stored { dtype, pieces, .. } = self.entry(name)?;
+        let mut at = (start as u64).saturating_mul(dtype.bytes() as u64);
+        if at.saturating_add(out.len() as u64) > pieces.last().map_or(0, |last| last.start + last.bytes) {
             return Err(shardwright_ir::Error::new(format!("a read goes past the end of `{name}`")));
         }
-        let (path, file) = &self.files[*file];
-        read_at(file, out, entry.offset + skipped).map_err(|error| {
-            shardwright_ir::Error::new(format!("cannot read `{name}` from {}: {error}", path.display()))
-        })
+        let mut rest = out;
+        let mut pieces = pieces[pieces.partition_point(|piece| piece.start + piece.bytes <= at)..].iter();
+        while let Some(piece) = pieces.next().filter(|_| !rest.is_empty()) {
+            let length = (piece.start + piece.bytes - at).min(rest.len() as u64);
+            let (part, later) = rest.split_at_mut(length as usize);
+            let (path, file) = &self.files[piece.file];
+            read_at(file, part, piece.offset + (at - piece.start)).map_err(|error| {
+                shardwright_ir::Error::new(format!("cannot read `{name}` from {}: {error}", path.display()))
+            })?;
+            at += length;
+            rest = later;
+        }
+        Ok(())
     }
 }
 

@@ -4,7 +4,7 @@ use shardwright_base::ensure;
 
 use super::Gpt2;
 use crate::config::{
-    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, refuse_typos, size, stored_type,
+    MAX_HEAD_WIDTH, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, activation, aliased, refuse_typos, size, stored_type,
 };
 use crate::error::Result;
 use crate::json::Fields;
@@ -84,13 +84,4 @@ impl Gpt2 {
             stored: stored_type(config)?,
         })
     }
-}
-
-/// A size that may be given under GPT-2's own name, or under the one that other families use.
-fn aliased(config: &Fields, [own, common]: [&str; 2], default: usize, most: usize) -> Result<usize> {
-    let (first, second) = (size(config, own, most)?, size(config, common, most)?);
-    if let (Some(first), Some(second)) = (first, second) {
-        ensure!(first == second, "`{own}` is {first}, but its other name, `{common}`, is {second}"; "remove one");
-    }
-    Ok(first.or(second).unwrap_or(default))
 }

@@ -4,11 +4,11 @@ mod config;
 
 use shardwright_ir::{Binary, DType, Mask, Unary, ValueId};
 
+use crate::Decoder;
 use crate::error::Result;
 use crate::net::{Net, Projection, Types};
 use crate::recipe::Role;
-use crate::sequence::{Attention, Sequence, Task};
-use crate::{Checkpoint, Decoder};
+use crate::sequence::{Attention, Sequence};
 
 pub(crate) const END_TOKEN: u32 = 50256;
 
@@ -31,7 +31,7 @@ pub(crate) struct Gpt2 {
     attention_dropout: f32,
     residual_dropout: f32,
     tied: bool,
-    stored: DType,
+    pub(crate) stored: DType,
 }
 
 /// A model that was saved without its head has no `transformer.` in its names, and old ones store their causal masks.
@@ -42,8 +42,9 @@ pub(crate) fn weight_name(stored: &str) -> Option<String> {
 }
 
 impl Gpt2 {
-    pub(crate) fn graph(&self, task: Task<'_>, checkpoint: Option<&Checkpoint>) -> Result<Decoder> {
-        Net::build(Types { checkpoint, declared: self.stored, task }, |net| {
+    pub(crate) fn graph(&self, types: Types<'_>) -> Result<Decoder> {
+        let task = types.task;
+        Net::build(types, |net| {
             let sequence = Sequence::declare(net, task)?;
             let table = net.token_table("transformer.wte.weight", [self.vocabulary, self.hidden()], self.tied)?;
             let x = net.module("transformer", |net| {
@@ -61,7 +62,7 @@ impl Gpt2 {
                 net.layer_norm("ln_f", x, self.epsilon)
             })?;
             let logits = net.head(table, x)?;
-            sequence.finish(net, logits)
+            sequence.finish(net, logits, None)
         })
     }
 
@@ -95,7 +96,17 @@ impl Gpt2 {
         let by_width = if self.scales_by_width { (self.head_width as f64).sqrt() } else { 1.0 };
         let by_depth = if self.scales_by_depth { (index + 1) as f64 } else { 1.0 };
         let scale = (by_width * by_depth).recip() as f32;
-        let y = sequence.attend(net, qkv, Attention { mask: Mask::Causal, scale, dropout: self.attention_dropout })?;
+        let y = sequence.attend(
+            net,
+            qkv,
+            Attention {
+                mask: Mask::Causal,
+                scale,
+                dropout: self.attention_dropout,
+                variant: Default::default(),
+                sinks: None,
+            },
+        )?;
         // Attention drops its own scores here, but a pattern must select the same modules as in transformers.
         net.b.module("attn_dropout", |_| ());
         let flat = net.b.reshape(y, [batch, tokens, self.hidden().into()])?;

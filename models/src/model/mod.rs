@@ -6,16 +6,18 @@ use std::sync::Arc;
 
 use shardwright_base::files::{list, read_model_text};
 use shardwright_hub::{Repo, Settings};
-use shardwright_ir::DType;
+use shardwright_ir::{DType, Graph};
 
+use crate::checkpoint::Named;
 use crate::decoder::check_micro_batch;
 use crate::error::Result;
 use crate::files::Files;
 use crate::json::Fields;
-use crate::network::{Network, model_type};
+use crate::network::{Network, text_model};
 use crate::plain::{self, Plain};
 use crate::sequence::Task;
 use crate::spec::{Spec, has_extension};
+use crate::storage::{self, Assumptions, Storage};
 use crate::trace::Trace;
 use crate::{
     Checkpoint, Decoder, DecoderShape, Dim, Error, ForwardShape, InputSpec, Progress, Tokenizer, generation, sidecars,
@@ -46,6 +48,7 @@ pub struct Model {
     /// Set if it was made from this text, and so cannot be opened by its name.
     description: Option<Arc<str>>,
     notes: Vec<String>,
+    storage: Storage,
 }
 
 #[derive(Clone, Debug)]
@@ -90,7 +93,15 @@ impl Model {
             let fields = Fields::parse(text.as_bytes())?;
             let Some(trace) = Trace::described(&fields, text)? else { return Self::new(name, None, fields) };
             let (config, kind) = (Fields::default(), Kind::Plain(Arc::new(trace)));
-            Ok(Self { name: name.to_owned(), files: None, config, kind, description: None, notes: Vec::new() })
+            Ok(Self {
+                name: name.to_owned(),
+                files: None,
+                config,
+                kind,
+                description: None,
+                notes: Vec::new(),
+                storage: Storage::default(),
+            })
         };
         Ok(Self { description: Some(text.into()), ..read().map_err(|error| error.within(name))? })
     }
@@ -117,6 +128,51 @@ impl Model {
         Ok(Self { kind: Kind::Language(network), ..self.clone() })
     }
 
+    /// The same model, stored and routed as the user supposes.
+    #[doc(hidden)]
+    pub fn assuming(&self, assumptions: Assumptions) -> Result<Self, Error> {
+        assumptions.check()?;
+        Ok(Self { storage: Storage { assumptions, ..self.storage.clone() }, ..self.clone() })
+    }
+
+    /// Whether the target `torch` knows the modules of its family.
+    #[doc(hidden)]
+    pub fn has_torch_plans(&self) -> bool {
+        self.network().map_or(true, Network::has_torch_plans)
+    }
+
+    /// Whether its loss has a term that evens out the experts' loads over a whole step.
+    #[doc(hidden)]
+    pub fn balances_experts(&self) -> bool {
+        self.network().is_ok_and(Network::balances_experts)
+    }
+
+    /// Fails if its weights are quantised, since nothing here can run those.
+    #[doc(hidden)]
+    pub fn check_not_quantized(&self) -> Result<(), Error> {
+        let Some(format) = &self.storage.format else { return Ok(()) };
+        let cause = format!("{} is quantised ({}), so it can be planned here but not run", self.name, format.source);
+        Err(Error::bad(cause).help("use the model's bf16, f16 or f32 release"))
+    }
+
+    /// The tensors that hold a graph's weights in a published checkpoint. Their elements come in the order of the graph's.
+    #[doc(hidden)]
+    pub fn published_tensors(&self, graph: &Graph) -> Vec<(String, Vec<usize>)> {
+        let mut in_place_of: BTreeMap<String, Vec<Named>> = BTreeMap::new();
+        for mut regrouping in self.network().into_iter().flat_map(Network::regroupings) {
+            for weight in regrouping.weights {
+                in_place_of.insert(weight.name, std::mem::take(&mut regrouping.published));
+            }
+        }
+        let tensors_of = |weight| {
+            let node = graph.node(weight);
+            in_place_of
+                .remove(node.path())
+                .unwrap_or_else(|| vec![Named::new(node.path().to_owned(), &node.ty().shape(&[]))])
+        };
+        graph.parameters().flat_map(tensors_of).map(|tensor| (tensor.name, tensor.shape)).collect()
+    }
+
     /// An ONNX file is the model unless a config that we can use has its own weights beside it.
     fn from_folder(name: &str, folder: PathBuf) -> Result<Self> {
         let names = list(&folder);
@@ -139,6 +195,7 @@ impl Model {
             kind: Kind::Plain(plain::onnx(path)?),
             description: None,
             notes: Vec::new(),
+            storage: Storage::default(),
         })
     }
 
@@ -147,19 +204,28 @@ impl Model {
         let unasked = sidecars::fetch(&files);
         let help = "use a model in the format that transformers saves";
         let path = path.ok_or_else(|| sidecars::missing(&files, CONFIG, help))?;
-        let note = sidecars::check(&files).map_err(|error| error.within(name))?;
-        let mut model = Self::read(name, Some(files), &path)?;
+        let note = sidecars::note(&files);
+        let mut model = Self::read(name, Some(files.clone()), &path)?.beside(&files)?;
         model.notes.extend(note.into_iter().chain(unasked));
         Ok(model)
     }
 
+    /// Takes the weights' format from a file beside the config, unless the config states it.
+    fn beside(mut self, files: &Files) -> Result<Self> {
+        if self.storage.format.is_none() {
+            self.storage.format = sidecars::format(files).map_err(|error| error.within(&self.name))?;
+        }
+        Ok(self)
+    }
+
     /// The sizes alone. A folder's own config still describes the weights that lie beside it.
     fn from_config(name: &str, path: &Path) -> Result<Self> {
+        let model = Self::read(name, None, path)?;
         if path.ends_with(CONFIG) {
-            let folder = Files::Folder(path.parent().unwrap_or(path).to_owned());
-            sidecars::check(&folder).map_err(|error| error.within(name))?;
+            model.beside(&Files::Folder(path.parent().unwrap_or(path).to_owned()))
+        } else {
+            Ok(model)
         }
-        Self::read(name, None, path)
     }
 
     fn read(name: &str, files: Option<Files>, config: &Path) -> Result<Self> {
@@ -167,12 +233,19 @@ impl Model {
     }
 
     fn new(name: &str, files: Option<Files>, config: Fields) -> Result<Self> {
+        let text_model = text_model(&config)?;
+        let left_out = text_model
+            .as_ref()
+            .map(|_| "only the model's text is planned and run: its parts for images are left out".to_owned());
+        let config = text_model.unwrap_or(config);
         let kind = match plain::configured(&config)? {
             Some(plain) => Kind::Plain(plain),
             None => Kind::Language(Network::new(&config)?),
         };
-        let notes = if let Kind::Language(network) = &kind { network.notes().to_vec() } else { Vec::new() };
-        Ok(Self { name: name.to_owned(), files, kind, config, description: None, notes })
+        let mut notes = if let Kind::Language(network) = &kind { network.notes().to_vec() } else { Vec::new() };
+        notes.extend(left_out);
+        let storage = Storage { format: storage::of_config(&config)?, ..Storage::default() };
+        Ok(Self { name: name.to_owned(), files, kind, config, description: None, notes, storage })
     }
 
     /// The name or path that it was opened by.
@@ -209,8 +282,16 @@ impl Model {
 
     /// Opens its weights, downloading them if need be. Its tensors go by the graphs' names.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
+        self.check_not_quantized()?;
         match &self.kind {
-            Kind::Language(network) => Checkpoint::open(self.files("weights")?, &|stored| network.weight_name(stored)),
+            Kind::Language(network) => {
+                let mut checkpoint = Checkpoint::open(self.files("weights")?, &|stored| network.weight_name(stored))?;
+                network
+                    .regroupings()
+                    .try_for_each(|regrouping| checkpoint.regroup(regrouping))
+                    .map_err(|error| error.within(&self.name))?;
+                Ok(checkpoint)
+            }
             Kind::Plain(plain) => plain.checkpoint(self.files("weights")),
         }
     }
@@ -234,7 +315,7 @@ impl Model {
             Kind::Language(network) => {
                 let (batch, tokens, dtype) = (shape.dims["batch"], shape.dims["tokens"], shape.dtype);
                 check_micro_batch(batch, tokens, dtype, network.max_positions())?;
-                network.graph(Task::Forward { batch, tokens, dtype }, checkpoint)
+                network.graph(Task::Forward { batch, tokens, dtype }, checkpoint, &self.storage)
             }
         });
         built.map_err(|error| error.within(&self.name))
@@ -285,7 +366,7 @@ impl Model {
     /// types are its own, and it must hold exactly the weights that the config describes.
     pub fn decoder(&self, shape: &DecoderShape, checkpoint: Option<&Checkpoint>) -> Result<Decoder, Error> {
         let (network, checked) = (self.network()?, shape.check(self.max_positions()));
-        let decoder = checked.and_then(|()| network.graph(Task::Generate(shape), checkpoint));
+        let decoder = checked.and_then(|()| network.graph(Task::Generate(shape), checkpoint, &self.storage));
         decoder.map_err(|error| error.within(&self.name))
     }
 
@@ -305,15 +386,15 @@ impl Model {
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Decoder, Error> {
         let (network, checked) = (self.network()?, check_micro_batch(batch, tokens, dtype, self.max_positions()));
-        let graph = checked.and_then(|()| network.graph(Task::Train { batch, tokens, dtype }, checkpoint));
+        let graph =
+            checked.and_then(|()| network.graph(Task::Train { batch, tokens, dtype }, checkpoint, &self.storage));
         graph.map_err(|error| error.within(&self.name))
     }
 
     /// The names and UTF-8 contents of the files that make a folder of this model's weights one that transformers
     /// loads: `config.json` first, then those of the generation config and the tokenizer that the model has.
     pub fn companion_files(&self) -> Result<Vec<(String, Vec<u8>)>, Error> {
-        self.network()?;
-        let config = self.config.clone().with("model_type", model_type(&self.config)?);
+        let config = self.config.clone().with("model_type", self.network()?.model_type());
         let mut companions = vec![("config.json".to_owned(), config.to_text().into_bytes())];
         let Some(files) = &self.files else { return Ok(companions) };
         for name in COMPANIONS {

@@ -99,8 +99,12 @@ fn spellings_with_one_meaning_are_read_alike() {
 fn what_would_be_misread_is_refused_by_name() {
     let llama = |fields| with("llama", fields);
     let refused = [
-        with("gemma2", json!({})),
-        with("mixtral", json!({"num_local_experts": 8})),
+        with("falcon", json!({})),
+        with("llama4", json!({})),
+        with("mixtral", json!({"num_local_experts": 2, "num_experts_per_tok": 3})),
+        with("deepseek_v3", json!({"n_group": 7})),
+        with("deepseek_v3", json!({"scoring_func": "softmax"})),
+        with("qwen3_moe", json!({"num_experts": 8, "num_local_experts": 16})),
         with("qwen3", json!({"num_experts": 128})),
         with("mistral", json!({"attention_bias": true})),
         with("qwen2", json!({"num_hidden_layers": 1, "layer_types": ["sliding_attention"]})),
@@ -108,7 +112,10 @@ fn what_would_be_misread_is_refused_by_name() {
         with("qwen2", json!({"layer_types": ["full_attention"]})),
         llama(json!({"architectures": ["LlamaForSequenceClassification"]})),
         llama(json!({"auto_map": {"AutoModel": "mine.Model"}})),
-        llama(json!({"quantization_config": {"quant_method": "awq"}})),
+        llama(json!({"quantization_config": {"quant_method": "bitsandbytes"}})),
+        llama(json!({"quantization_config": {"quant_method": "gptq", "bits": 3}})),
+        llama(json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}})),
+        llama(json!({"quantization_config": {"quant_method": "fp8", "ignored_layers": ["re:("]}})),
         llama(json!({"partial_rotary_factor": 0.5})),
         llama(json!({"rope_interleaved": true})),
         llama(json!({"is_causal": false})),

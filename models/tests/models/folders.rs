@@ -19,11 +19,12 @@ fn an_adapter_is_noted_beside_weights_and_refused_alone() {
 }
 
 #[test]
-fn weights_that_a_file_beside_the_config_quantizes_are_refused() {
+fn weights_that_a_file_beside_the_config_quantizes_are_not_read() {
     let scratch = Scratch::of("llama3");
     scratch.write("hf_quant_config.json", r#"{"quantization": {"quant_algo": "FP8"}}"#);
     for opened in [scratch.open(), crate::common::open(scratch.path("config.json"))] {
-        assert!(scratch.refusal(opened).contains("hf_quant_config.json says that the weights are quantized"));
+        let refusal = opened.unwrap().checkpoint().err().unwrap().to_string();
+        assert!(refusal.contains("hf_quant_config.json"), "{refusal}");
     }
 }
 

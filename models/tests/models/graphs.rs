@@ -7,7 +7,7 @@ use shardwright_ir::{DType, Graph, Op};
 use shardwright_models::{DecoderShape, Model};
 
 /// Each preset, its real config, and the parameter count published for it.
-const PRESETS: [(&str, usize); 11] = [
+const PRESETS: [(&str, usize); 26] = [
     ("Llama-2-7B", 6_738_415_616),
     ("Llama-2-70B", 68_976_648_192),
     ("Llama-3.1-8B", 8_030_261_248),
@@ -19,6 +19,22 @@ const PRESETS: [(&str, usize); 11] = [
     ("Qwen3-8B", 8_190_735_360),
     ("SmolLM2-135M", 134_515_008),
     ("GPT2", 124_439_808),
+    ("Mixtral-8x7B", 46_702_792_704),
+    ("Mixtral-8x22B", 140_620_634_112),
+    ("Qwen3-30B-A3B", 30_532_122_624),
+    ("Qwen3-235B-A22B", 235_093_634_560),
+    ("OLMoE-1B-7B", 6_919_161_856),
+    ("DeepSeek-V2-Lite", 15_706_484_224),
+    ("DeepSeek-V3", 671_026_419_200),
+    // transformers leaves the routers' biases out of its count.
+    ("Kimi-K2", 1_026_408_209_408 + 60 * 384),
+    ("GLM-4.5-Air", 106_852_245_504 + 45 * 128),
+    ("gpt-oss-20b", 20_914_757_184),
+    ("gpt-oss-120b", 116_829_156_672),
+    ("Gemma-2-9B", 9_241_705_984),
+    ("Gemma-3-27B", 27_009_346_304),
+    ("Phi-4", 14_659_507_200),
+    ("OLMo-2-7B", 7_298_617_344),
 ];
 
 fn graph(model: &Model, dtype: DType) -> Graph {
@@ -80,27 +96,41 @@ fn presets_have_the_published_parameter_counts() {
 #[ignore = "reads the real configs in the folder named by SHARDWRIGHT_SHARED"]
 fn real_configs_give_the_presets_graphs() {
     let shared = std::env::var_os("SHARDWRIGHT_SHARED").expect("SHARDWRIGHT_SHARED must name the shared folder");
-    let folder = Path::new(&shared).join("configs");
-    let (mut dense, mut refused) = (0, Vec::new());
-    for row in std::fs::read_to_string(folder.join("SOURCES.csv")).unwrap().lines().skip(1) {
-        let (file, count) = (row.split(',').next().unwrap(), row.rsplit(',').next().unwrap());
-        let name = file.trim_end_matches(".json");
-        match open(folder.join(file)) {
-            Ok(model) => {
-                let preset = open(name).unwrap();
-                let (real, ours) = (graph(&model, DType::F32), graph(&preset, DType::F32));
-                assert_eq!(parameters(&real).to_string(), count, "{name}");
-                assert!(real.to_string() == ours.to_string() && ops(&real) == ops(&ours), "{name}");
-                assert_eq!(model.end_tokens(), preset.end_tokens(), "{name}");
-                dense += 1;
+    let (mut presets, mut others, mut refused) = (0, 0, Vec::new());
+    for folder in ["configs", "configs/newer"].map(|name| Path::new(&shared).join(name)) {
+        for row in std::fs::read_to_string(folder.join("SOURCES.csv")).unwrap().lines().skip(1) {
+            let fields: Vec<&str> = row.split(',').collect();
+            let name = fields[0].trim_end_matches(".json");
+            if name.ends_with("hf_quant_config") {
+                continue;
             }
-            Err(error) => {
-                assert!(error.to_string().contains("mixture of experts"), "{error}");
-                refused.push(name.to_owned());
+            let model = match open(folder.join(fields[0])) {
+                Ok(model) => model,
+                Err(error) => {
+                    assert!(error.to_string().contains("it needs"), "{error}");
+                    refused.push(name.to_owned());
+                    continue;
+                }
+            };
+            let real = graph(&model, DType::F32);
+            let is_bias = |&weight: &_| real.node(weight).path().ends_with("e_score_correction_bias");
+            let biases: usize = real.parameters().filter(is_bias).map(|weight| real.ty(weight).elements()).sum();
+            // The list counts the routers' biases for DeepSeek-V3 alone.
+            assert!([parameters(&real), parameters(&real) - biases].contains(&fields[3].parse().unwrap()), "{name}");
+            if PRESETS.iter().all(|preset| preset.0 != name) {
+                others += 1;
+                continue;
             }
+            let preset = open(name).unwrap();
+            let ours = graph(&preset, DType::F32);
+            assert!(real.to_string() == ours.to_string() && ops(&real) == ops(&ours), "{name}");
+            assert_eq!(model.end_tokens(), preset.end_tokens(), "{name}");
+            presets += 1;
         }
     }
-    assert_eq!((dense, refused), (9, vec!["Mixtral-8x7B".to_owned(), "DeepSeek-V3".to_owned()]));
+    refused.sort();
+    assert_eq!(refused, ["GLM-5", "Llama-4-Scout", "Llama-4-Scout-FP8-dynamic", "Qwen3.5-35B-A3B"]);
+    assert_eq!((presets, others), (24, 9));
 }
 
 #[test]

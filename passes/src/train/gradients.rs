@@ -123,8 +123,9 @@ impl Program {
                 let is_narrow = op.streams_in_backward(tensor);
                 inputs.push(if is_narrow { tensors[tensor] } else { self.widened(value, tensors[tensor]) });
             }
-            let outputs: SmallVec<[usize; 3]> =
+            let mut outputs: SmallVec<[usize; 3]> =
                 wanted.iter().map(|&operand| gradient_buffer(self, operand).buffer).collect();
+            outputs.extend(self.workspace(graph, value, tensors));
             self.push(value, action(wanted, saved, None), &inputs, &outputs);
             for (&operand, output) in wanted.iter().zip(outputs) {
                 gradients

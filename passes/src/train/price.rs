@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::Flow;
 use super::weight::{Weight, finish};
+use crate::time::workspace_bytes;
 use crate::{Action, Buffer, FABRICS, Instruction, OpCost, Program, Source, When, fabric_of, padded};
 
 /// What one way to keep a weight costs. Seconds are totals over the micro-batches of a step.
@@ -78,7 +79,8 @@ impl<'a> StepPricer<'a> {
         let incoming = program.buffer(graph.ty(value), &layouts[layouts.len() - 1].resolved(), None);
         if graph.node(value).op().ring_axis(layouts.iter().copied()).is_none() {
             program.backward(self.flow, value, layouts, &tensors, incoming);
-            return OpCost { seconds: self.settle(), ring: None };
+            let workspace = workspace_bytes(graph, value, |operand| layouts[operand], program.for_cpu);
+            return OpCost::beside(self.settle(), workspace);
         }
         let mut counted = [&tensors[..], &[incoming]].concat();
         tensors.push(program.log_sum_exp_buffer(incoming));

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use shardwright_comm::{format_bytes, format_seconds};
 use shardwright_ir::ContextComm;
 use shardwright_planner::{Planned, memory_breakdown};
-use shardwright_search::AttentionSplit;
+use shardwright_search::{AttentionSplit, Parallelism};
 
 use super::stages::{schedule_text, stages_text};
+use super::storage::{experts_text, storage_text};
 use super::text::count;
 use super::training::zero_text;
 use super::{Degrees, PhaseReport, Report, TargetReport, throughput};
@@ -19,14 +20,17 @@ pub(crate) type Line = (&'static str, String);
 const BILLION: u64 = 1_000_000_000;
 
 pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
+    let parallelism = planned.parallelism();
     let mut lines = vec![("degrees", degrees(report))];
     if let Some(pipelining) = &planned.plan.pipelining {
         lines.push(("stages", stages_text(report)));
         lines.extend(schedule_text(pipelining, report).map(|text| ("schedule", text)));
     }
     if report.degrees.cp > 1 {
-        lines.extend(attention(planned).map(|text| ("attention", text)));
+        lines.extend(attention(&parallelism).map(|text| ("attention", text)));
     }
+    lines.extend(parallelism.experts.map(|experts| ("experts", experts_text(planned, experts))));
+    lines.extend(storage_text(planned).map(|text| ("storage", text)));
     if let Some(training) = &report.training {
         lines.push(("ZeRO", zero(planned)));
         lines.extend(micro_batches(planned, report, training.accumulation).map(|text| ("batch", text)));
@@ -46,14 +50,15 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
 }
 
 fn degrees(report: &Report) -> String {
-    let Degrees { dp, cp, tp, pp, .. } = report.degrees;
+    let Degrees { dp, cp, tp, ep, pp, .. } = report.degrees;
     let stages = if pp > 1 { format!(" x pp {pp}") } else { String::new() };
+    let experts = if ep > 1 { format!(", with ep {ep}") } else { String::new() };
     let irregular = if report.regular { "" } else { "; not regular: layers or weights differ" };
-    format!("dp {dp} x cp {cp} x tp {tp}{stages}{irregular}")
+    format!("dp {dp} x cp {cp} x tp {tp}{stages}{experts}{irregular}")
 }
 
 /// How attention sees the whole sequence, which context parallelism has split.
-fn attention(planned: &Planned) -> Option<String> {
+fn attention(parallelism: &Parallelism) -> Option<String> {
     let in_words = |way: &AttentionSplit| {
         let how = match way.comm {
             ContextComm::Ring => "ring: keys and values go from rank to rank",
@@ -62,7 +67,7 @@ fn attention(planned: &Planned) -> Option<String> {
         };
         format!("{how}{}", if way.is_zigzag { ", with the tokens split in zigzag" } else { "" })
     };
-    let ways: Vec<String> = planned.parallelism().attention.iter().map(in_words).collect();
+    let ways: Vec<String> = parallelism.attention.iter().map(in_words).collect();
     (!ways.is_empty()).then(|| ways.join("; in other layers "))
 }
 

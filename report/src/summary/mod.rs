@@ -2,6 +2,7 @@
 
 mod answer;
 pub(crate) mod stages;
+mod storage;
 mod text;
 mod throughput;
 mod training;
@@ -135,7 +136,13 @@ impl Degrees {
     fn new(parallelism: &Parallelism, plan: &Plan) -> Self {
         let cp = parallelism.parts(AxisRole::Context);
         let tp = parallelism.parts(AxisRole::Tensor);
-        Self { dp: parallelism.replicas(plan.mesh()), cp, tp, ep: 1, pp: plan.pipeline_stages() }
+        Self {
+            dp: parallelism.replicas(plan.mesh()),
+            cp,
+            tp,
+            ep: parallelism.experts.map_or(1, |experts| experts.parts),
+            pp: plan.pipeline_stages(),
+        }
     }
 }
 

@@ -73,12 +73,12 @@ fn tensors(Planned { graph, plan, program, .. }: &Planned) -> String {
         let (node, own) = (graph.node(value), plan.node(value));
         let tied = *node.op() == Op::Parameter && graph.users(value).count() > 1;
         let zero = plan.training.map(|_| zero_text(own, mesh));
-        (node.path(), (own.stored(), node.ty().shape(&[]), tied, node.ty().dtype(), zero))
+        (node.path(), (own.stored(), node.ty().shape(&[]), tied, node.ty().dtype(), node.ty().quantization(), zero))
     });
     let folded = fold(rows, graph.values().map(|value| graph.node(value).path()));
     let rows = folded.into_iter().filter_map(|folded| {
-        let (layout, shape, tied, dtype, zero) = folded.row;
-        let ty = TensorType::new(dtype, shape).ok()?;
+        let (layout, shape, tied, dtype, stored, zero) = folded.row;
+        let ty = TensorType::new(dtype, shape).ok()?.quantized(stored);
         let name = folded.path + if tied { " (tied)" } else { "" };
         let bytes = format_bytes(layout.local_bytes(&ty, &[]) * folded.count as u64);
         Some([name, split_in_words(layout, mesh), shards(layout, &ty, mesh), bytes].into_iter().chain(zero).collect())

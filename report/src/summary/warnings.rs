@@ -27,6 +27,7 @@ pub(super) fn warnings(planned: &Planned, parallelism: &Parallelism, timeline: O
         warnings.push(format!("--pp auto finds a plan with {} stages that is {gain:.0}% faster", pipeline.stages));
     }
     warnings.extend(misleading_axes(planned, parallelism));
+    warnings.extend(super::storage::warnings(planned));
     if !planned.task.cluster.is_cpu() {
         warnings.extend(beyond_measurements(planned, parallelism));
     }
@@ -88,6 +89,11 @@ fn beyond_measurements(planned: &Planned, parallelism: &Parallelism) -> Vec<Stri
     }
     if planned.plan.pipelining.is_some() {
         warnings.push("the time is extrapolated: the cost model has not been scored on runs with stages".to_owned());
+    }
+    if parallelism.experts.is_some() {
+        warnings.push(
+            "the time is extrapolated: the cost model has not been scored on training runs with experts".to_owned(),
+        );
     }
     let attention_share = parallelism.attention_flops / parallelism.forward_flops;
     if attention_share >= LARGE_ATTENTION_SHARE {

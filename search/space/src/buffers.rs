@@ -27,8 +27,8 @@ pub enum MemberSize {
     WeightGradient,
     /// What the reduction of that needs while it is under way.
     Reducing,
-    /// What an op that runs as a ring needs beside its tensors.
-    Ring { is_backward: bool },
+    /// What an op needs beside its tensors.
+    Working { is_backward: bool },
 }
 
 /// A size that the two ends of a link decide.
@@ -114,10 +114,10 @@ impl Space<'_> {
             MemberSize::Gathering | MemberSize::Regathering => weight().gathering_bytes,
             MemberSize::WeightGradient => weight().gradient_bytes,
             MemberSize::Reducing => weight().reducing_bytes,
-            MemberSize::Ring { is_backward } => option
-                .ring
+            MemberSize::Working { is_backward } => option
+                .overheads
                 .as_ref()
-                .map_or(0, |ring| if is_backward { ring.backward } else { ring.forward }.working_bytes),
+                .map_or(0, |both| if is_backward { both.backward } else { both.forward }.working_bytes),
         }
     }
 

@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::plan::input_route;
 use crate::pool::PoolId;
 use crate::variables::Builder;
-use crate::{Domain, DomainId, RingOption, TIE_BREAK, VariableOption};
+use crate::{Domain, DomainId, Overheads, TIE_BREAK, VariableOption};
 
 /// One port of every variable with this domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -159,7 +159,7 @@ impl<'b> Builder<'b, '_> {
             gradients: smallvec![None; layouts.len()],
             ..Default::default()
         };
-        let mut backward_ring = None;
+        let mut backward_overhead = None;
         if let Some(step_pricer) = self.step_pricer.as_mut().filter(|_| tensors[result].has_gradient) {
             // The gradient of a largest term goes where the finished one came from, which no rank knows alone.
             if layouts[result].reduction().is_some_and(|reduction| reduction != Reduction::Sum) {
@@ -168,7 +168,7 @@ impl<'b> Builder<'b, '_> {
             let layouts: SmallVec<[&Layout; 5]> = layouts.iter().collect();
             let backward = step_pricer.backward(value, &layouts);
             option.backward = backward.seconds;
-            backward_ring = backward.ring;
+            backward_overhead = backward.overhead;
             for (port, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| tensor.has_gradient) {
                 let gradient = if port == result {
                     layouts[result].resolved()
@@ -178,8 +178,9 @@ impl<'b> Builder<'b, '_> {
                 option.gradients[port] = Some(self.space.pools[tensor.pool].intern(&gradient));
             }
         }
-        option.ring =
-            forward.ring.map(|forward| Arc::new(RingOption { forward, backward: backward_ring.unwrap_or_default() }));
+        option.overheads = forward
+            .overhead
+            .map(|forward| Arc::new(Overheads { forward, backward: backward_overhead.unwrap_or_default() }));
         let ports = layouts.iter().zip(tensors);
         option.layouts = ports.map(|(layout, tensor)| self.space.pools[tensor.pool].intern(layout)).collect();
         Some(option)

@@ -32,7 +32,7 @@ use std::sync::Arc;
 use index_vec::IndexVec;
 use shardwright_comm::Pricer;
 use shardwright_ir::{Error, GradientPlan, Graph, Mesh, Recompute, Training, ValueId};
-use shardwright_passes::{Flow, RingCost, WeightCost};
+use shardwright_passes::{Flow, Overhead, WeightCost};
 use shardwright_rules::Roles;
 use shardwright_solver::Transfer;
 use smallvec::SmallVec;
@@ -97,14 +97,14 @@ pub struct VariableOption {
     persistent: u64,
     parameters: u64,
     weight: Option<Arc<WeightOption>>,
-    ring: Option<Arc<RingOption>>,
+    overheads: Option<Arc<Overheads>>,
 }
 
-/// What an op that runs as a ring needs in each pass.
+/// What a ring, or an op with a workspace, needs in each pass.
 #[derive(Debug)]
-struct RingOption {
-    forward: RingCost,
-    backward: RingCost,
+struct Overheads {
+    forward: Overhead,
+    backward: Overhead,
 }
 
 /// How a weight is trained.

@@ -140,13 +140,13 @@ impl Space<'_> {
         usage.backward += option.backward + if member.reruns[mode as usize] { option.forward } else { 0.0 };
         usage.persistent = option.persistent as f64;
         usage.parameters = option.parameters as f64;
-        if let Some(ring) = option.ring.as_ref().filter(|_| self.overlaps()) {
+        if let Some(overheads) = option.overheads.as_ref().filter(|_| self.overlaps()) {
             add_traffic(
                 &mut usage.main_traffic,
-                ring.forward.traffic,
+                overheads.forward.traffic,
                 if member.reruns[mode as usize] { 2.0 } else { 1.0 },
             );
-            add_traffic(&mut usage.main_traffic, ring.backward.traffic, 1.0);
+            add_traffic(&mut usage.main_traffic, overheads.backward.traffic, 1.0);
         }
         if let Some(cost) = weight {
             usage.update = cost.update;

@@ -10,8 +10,8 @@ use serde::Deserialize;
 use shardwright_base::Error;
 use shardwright_base::files::{read_text, write_whole};
 use shardwright_comm::{Cluster, format_bytes};
-use shardwright_ir::{Graph, Op, Optimizer, Phase, Pipelining, Training};
-use shardwright_models::{Checkpoint, ForwardShape, Model};
+use shardwright_ir::{AttentionVariant, Graph, Op, Optimizer, Phase, Pipelining, Training};
+use shardwright_models::{Assumptions, Checkpoint, ForwardShape, Model};
 use shardwright_passes::Program;
 use shardwright_planner::{
     Campaign, GenerationSizes, Hints, Planned, RecipeReport, Roles, SearchResult, Task, TrainingSizes, Workload,
@@ -22,9 +22,9 @@ use shardwright_targets::Target;
 pub(crate) use self::v1::File as Stored;
 
 const FORMAT: &str = "shardwright-plan";
-/// The latest version. Version 2 adds the caches that hold only a sliding window, version 3 zigzag splits and rings, and
-/// version 4 pipeline stages.
-const VERSION: u64 = 4;
+/// The latest version. Version 2 adds the caches that hold only a sliding window, version 3 zigzag splits and rings,
+/// version 4 pipeline stages, and version 5 experts, variants of ops and quantised storage.
+const VERSION: u64 = 5;
 const MAX_BYTES: u64 = 256 << 20;
 
 /// A saved plan. `shardwright::PlanFile` wraps it.
@@ -99,6 +99,18 @@ impl PlanFile {
         self.0.search.target.as_deref().map_or(Ok(Target::Native), str::parse)
     }
 
+    /// What it supposes of the model's storage and routing.
+    pub fn assumptions(&self) -> Result<Assumptions, Error> {
+        let Some(stored) = &self.0.assumptions else { return Ok(Assumptions::default()) };
+        let precision = |text: &Option<String>| text.as_deref().map(str::parse).transpose();
+        Ok(Assumptions {
+            weights: precision(&stored.weight_dtype)?,
+            cache: precision(&stored.kv_dtype)?,
+            matmul: precision(&stored.matmul_dtype)?,
+            imbalance: stored.expert_imbalance,
+        })
+    }
+
     /// The work that it is for.
     pub fn workload(&self) -> Result<Workload, Error> {
         match (&self.0.workload, &self.0.forward) {
@@ -164,6 +176,7 @@ impl PlanFile {
         };
         let workload = self.workload()?;
         let target = self.target()?;
+        let model = &model.assuming(self.assumptions()?)?;
         let for_torch = workload.dtype().filter(|_| target == Target::Torch).map(|dtype| model.stored_as(dtype));
         let for_torch = for_torch.transpose()?;
         let model = for_torch.as_ref().unwrap_or(model);
@@ -251,6 +264,7 @@ impl PlanFile {
             name: model.clone(),
             description: self.description().map(Into::into),
             workload: self.workload()?,
+            assumptions: self.assumptions()?,
             phases,
             cluster,
             memory: *memory,
@@ -275,6 +289,14 @@ impl PlanFile {
 /// Whether a graph has an op that version 1 lacks, both of plans and of a partition's program.
 pub(crate) fn has_windowed_cache(graph: &Graph) -> bool {
     graph.values().any(|value| matches!(graph.node(value).op(), Op::WindowAttention { .. } | Op::RingWrite))
+}
+
+/// Whether a graph has experts, or a variant of an op, which plans have from version 5 on and programs from version 4 on.
+pub(crate) fn has_newer_decoder_ops(graph: &Graph) -> bool {
+    graph.values().any(|value| match graph.node(value).op() {
+        Op::Route(_) | Op::Experts(_) | Op::Norm { adds_one: true, .. } | Op::Rotary { part: Some(_), .. } => true,
+        op => op.attention_variant() != AttentionVariant::default(),
+    })
 }
 
 fn forward_workload(v1::Forward { dims, dtype, static_inputs }: &v1::Forward) -> Result<Workload, Error> {

@@ -1,6 +1,7 @@
 //! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
 //!
-//! Version 2 has the same keys, and two more ops. Version 3 has them too, and more layouts. Version 4 adds `pipeline`.
+//! Version 2 has the same keys, and two more ops. Version 3 has them too, and more layouts. Version 4 adds `pipeline`, and
+//! version 5 `assumptions` and more ops.
 
 use std::collections::BTreeMap;
 
@@ -22,6 +23,8 @@ pub(crate) struct File {
     pub(super) forward: Option<Forward>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) training: Option<Training>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) assumptions: Option<Assumptions>,
     pub(super) phases: Vec<Phase>,
     /// The lines of a cluster file, which has a version of its own.
     pub(super) cluster: Vec<String>,
@@ -31,6 +34,16 @@ pub(crate) struct File {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) pipeline: Option<Pipeline>,
     pub(super) stages: Vec<Stage>,
+}
+
+/// Each is named after its flag, and is `null` where that was not given.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Assumptions {
+    pub(super) weight_dtype: Option<String>,
+    pub(super) kv_dtype: Option<String>,
+    pub(super) matmul_dtype: Option<String>,
+    pub(super) expert_imbalance: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

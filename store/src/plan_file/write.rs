@@ -1,10 +1,10 @@
 //! From a plan to its file.
 
-use shardwright_ir::{Graph, Layout, NodePlan, Phase, Plan, Route, ValueId};
+use shardwright_ir::{Graph, Layout, NodePlan, Phase, Plan, Precision, Route, ValueId};
 use shardwright_planner::{GenerationSizes, Hint, Planned, RecipeReport, SearchResult, TrainingSizes, Workload};
 use shardwright_targets::Target;
 
-use super::{FORMAT, PlanFile, has_windowed_cache, nodes, v1};
+use super::{FORMAT, PlanFile, has_newer_decoder_ops, has_windowed_cache, nodes, v1};
 use crate::tensors::Encoded;
 
 impl PlanFile {
@@ -24,9 +24,16 @@ impl PlanFile {
             (pattern, style) => v1::Hint::Style { pattern, style },
         };
         let hints = result.hints.list().iter().map(hint).collect();
+        let text = |precision: Option<Precision>| precision.map(|precision| precision.to_string());
+        let assumptions = task.assumptions.flags().next().map(|_| v1::Assumptions {
+            weight_dtype: text(task.assumptions.weights),
+            kv_dtype: text(task.assumptions.cache),
+            matmul_dtype: text(task.assumptions.matmul),
+            expert_imbalance: task.assumptions.imbalance,
+        });
         Self(v1::File {
             format: FORMAT.to_owned(),
-            version: oldest_version(graph, plan),
+            version: if assumptions.is_some() { 5 } else { oldest_version(graph, plan) },
             model: task.name.clone(),
             description: task.description.as_deref().map(str::to_owned),
             workload: language_workload(&task.workload),
@@ -41,6 +48,7 @@ impl PlanFile {
                 zero: asked.zero.as_ref().map(ToString::to_string),
                 recompute: asked.recompute.map(|mode| mode.to_string()),
             }),
+            assumptions,
             phases: task.phases.iter().map(phase).collect(),
             cluster: task.cluster.to_toml().lines().map(str::to_owned).collect(),
             memory: task.memory,
@@ -80,7 +88,9 @@ fn oldest_version(graph: &Graph, plan: &Plan) -> u64 {
         graph.values().zip(&stage.nodes).any(|(value, node)| needs_version_3(value, node))
             || stage.outputs.iter().any(zigzags)
     };
-    if plan.pipelining.is_some() {
+    if has_newer_decoder_ops(graph) || graph.values().any(|value| graph.ty(value).quantization().is_some()) {
+        5
+    } else if plan.pipelining.is_some() {
         4
     } else if plan.stages.iter().any(of_stage) {
         3

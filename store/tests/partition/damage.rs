@@ -64,9 +64,9 @@ fn a_newer_version_is_refused_and_never_overwritten() {
     let (planned, folder) = (graphs::planned(), TempDir::new().unwrap());
     copy(&stored_partition(), folder.path());
     let mut program = read_json(&folder.path().join("program.json"));
-    program["version"] = 4.into();
+    program["version"] = 5.into();
     forge(folder.path(), "program.json", program.to_string().as_bytes());
-    assert_refused(check(folder.path()), &["program.json has version 4", "upgrade"]);
+    assert_refused(check(folder.path()), &["program.json has version 5", "upgrade"]);
 
     let path = folder.path().join("manifest.json");
     fs::write(&path, r#"{"format": "shardwright-partition", "version": 2, "files": 7}"#).unwrap();

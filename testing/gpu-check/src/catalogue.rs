@@ -1,6 +1,9 @@
 //! Small graphs that between them reach every kernel, at sizes that cross the edges of quads, warps, tiles and blocks.
 
-use shardwright::ir::{Binary, DType, Error, Mask, Pooling, Reduction, Tensor, Unary, ValueId, Window};
+use shardwright::ir::{
+    AttentionVariant, Binary, DType, Error, Experts, Gating, Mask, Pooling, Reduction, RotaryPart, Routing, Tensor,
+    Unary, ValueId, Window,
+};
 
 use crate::kernels::Draft;
 
@@ -28,6 +31,11 @@ pub(crate) const CASES: &[Case] = &[
     Case { name: "attention", trains: true, build: attention },
     Case { name: "decoding", trains: false, build: decoding },
     Case { name: "a sliding window's cache", trains: false, build: windows },
+    Case { name: "variants of the norm and of rotary", trains: true, build: rowwise_variants },
+    Case { name: "attention with caps, sinks and narrow values", trains: true, build: attention_variants },
+    Case { name: "decoding with caps, sinks and a latent cache", trains: false, build: decoding_variants },
+    Case { name: "routing", trains: false, build: routing },
+    Case { name: "experts", trains: true, build: experts },
     Case { name: "convolution and pooling", trains: false, build: spatial },
 ];
 
@@ -219,10 +227,85 @@ fn windows(d: &mut Draft) -> Built {
         let rings = [0; 2].map(|_| d.floats(&[2, window, 2, 6]));
         let positions: Vec<i32> = starts.into_iter().flat_map(|start| (start..).take(tokens)).collect();
         let positions = d.b.constant(Tensor::from_i32(&[2, tokens], &positions)?)?;
-        all.push(d.b.window_attention([q, k, v], positions, rings, 800.into(), 0.5)?);
+        all.push(d.b.window_attention(
+            &[q, k, v, positions, rings[0], rings[1]],
+            800.into(),
+            0.5,
+            Default::default(),
+        )?);
         let ring = d.b.state(&format!("ring{window}"), d.dtype, [2, window, 2, 6])?;
         let last = d.b.constant(Tensor::from_i32(&[2], &[tokens as i32 / 2, tokens as i32 - 1])?)?;
         all.push(d.b.ring_write(ring, k, positions, last)?);
+    }
+    Ok(all)
+}
+
+fn rowwise_variants(d: &mut Draft) -> Built {
+    let (x, weight, column) = (d.floats(&[70, 37]), d.floats(&[37]), d.floats(&[11, 1]));
+    let mut all = vec![d.b.rms_norm_plus_one(x, weight, 0.01)?, d.b.expand(column, [2, 11, 5])?];
+    for (start, is_interleaved) in [(0, false), (5, false), (3, true)] {
+        let (x, positions) = (d.floats(&[2, 3, 2, 13]), d.indices(&[2, 3], 0..50));
+        all.push(d.b.rotary_on([x, positions], Some(RotaryPart { start, is_interleaved }), &[1.0, 0.5, 0.1], 1.25)?);
+    }
+    Ok(all)
+}
+
+fn attention_variants(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for (value_width, mask, cap, has_sinks) in [(12, Mask::Causal, Some(1.5), false), (28, Mask::Window(9), None, true)]
+    {
+        let mut operands =
+            vec![d.floats(&[2, 37, 4, 20]), d.floats(&[2, 37, 2, 20]), d.floats(&[2, 37, 2, value_width])];
+        operands.extend(has_sinks.then(|| d.floats(&[4])));
+        let variant = AttentionVariant { cap: cap.map(Into::into), has_sinks, values_are_keys: false };
+        all.push(d.b.attention_as(&operands, mask, [0.5, 0.0], variant)?);
+    }
+    Ok(all)
+}
+
+fn decoding_variants(d: &mut Draft) -> Built {
+    let (q, latent, positions) = (d.floats(&[2, 1, 3, 576]), d.floats(&[2, 90, 1, 576]), d.indices(&[2, 1], 45..90));
+    let absorbed = AttentionVariant { values_are_keys: true, ..AttentionVariant::default() };
+    let mut all = vec![d.b.attention_as(&[q, latent, latent, positions], Mask::Causal, [0.1, 0.0], absorbed)?];
+
+    let variant = AttentionVariant { cap: Some(1.5.into()), has_sinks: true, values_are_keys: false };
+    for (tokens, keys) in [(1, 700), (40, 150)] {
+        let [q, k, v] = [tokens, keys, keys].map(|length| d.floats(&[2, length, 2, 6]));
+        let (positions, sinks) = (d.indices(&[2, tokens], keys as i32 / 2..keys as i32), d.floats(&[2]));
+        all.push(d.b.attention_as(&[q, k, v, positions, sinks], Mask::Causal, [0.5, 0.0], variant)?);
+
+        let [k, v, old_k, old_v] = [tokens, tokens, 30, 30].map(|length| d.floats(&[2, length, 2, 6]));
+        let positions: Vec<i32> = [0, 77].into_iter().flat_map(|start| (start..).take(tokens)).collect();
+        let positions = d.b.constant(Tensor::from_i32(&[2, tokens], &positions)?)?;
+        all.push(d.b.window_attention(&[q, k, v, positions, old_k, old_v, sinks], 800.into(), 0.5, variant)?);
+    }
+    Ok(all)
+}
+
+/// In 16 bits, many scores are equal.
+fn routing(d: &mut Draft) -> Built {
+    let (few, many) = (d.floats(&[3, 50, 5]), d.floats(&[70, 288]));
+    let grouped = Routing { top: 8, groups: 8, top_groups: 3, group_terms: 2 };
+    Ok(vec![d.b.route(few, Routing::top(2))?, d.b.route(many, grouped)?])
+}
+
+/// The last has so many tokens that its experts go through the workspace in turns.
+fn experts(d: &mut Draft) -> Built {
+    let clamped = Gating::Clamped { alpha: 1.702.into(), limit: 7.0.into() };
+    let mut all = Vec::new();
+    for ([tokens, hidden, experts, inner], gating) in
+        [([150, 37, 5, 21], Gating::Silu), ([3, 70, 9, 35], clamped), ([33_000, 1, 3, 1], Gating::Silu)]
+    {
+        let (x, scores) = (d.floats(&[tokens, hidden]), d.of(DType::F32, &[tokens, experts], 0.01..0.05));
+        let choices = d.b.route(scores, Routing::top(2))?;
+        let gates = d.b.binary(Binary::Mul, scores, choices)?;
+        let is_interleaved = gating != Gating::Silu;
+        let [gate_up, down] = [[2 * inner, hidden], [hidden, inner]].map(|[outputs, inputs]| {
+            d.floats(&if is_interleaved { [experts, inputs, outputs] } else { [experts, outputs, inputs] })
+        });
+        let bias = is_interleaved.then(|| d.floats(&[experts, 2 * inner]));
+        let how = Experts { top: 2, gating, is_interleaved, imbalance: 1.0.into() };
+        all.push(d.b.experts([x, gates, gate_up, down], bias, how)?);
     }
     Ok(all)
 }

@@ -11,7 +11,9 @@ use super::{Job, assert_close, figures, on};
 
 #[test]
 fn an_export_has_the_loss_that_the_next_step_would_have_had() {
-    for model in ["llama3", "qwen3", "gpt2"] {
+    let newer =
+        ["mixtral", "mixtral_fused", "deepseek_v3", "gpt_oss", "gemma3", "phi3"].map(|name| format!("families/{name}"));
+    for model in ["llama3", "qwen3", "gpt2"].into_iter().chain(newer.iter().map(String::as_str)) {
         let (mut job, mut options) = (Job::new(model), on("dp=2,tp=2", 3, 1));
         // A batch is all the data, so each step sees the same.
         options.batch = Some(11);

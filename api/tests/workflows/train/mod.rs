@@ -22,8 +22,10 @@ struct Job {
 impl Job {
     /// Eleven lines of 2 to 10 tokens, so that batches are ragged and start over in mid-batch. Some labels are ignored.
     fn new(model: &str) -> Self {
+        let vocabulary = open(&fixture(model)).vocabulary().min(97);
         let line = |row: usize| {
-            let ids: Vec<i64> = (0..2 + (row * 5) % 9).map(|at| ((row * 31 + at * at * 7 + at) % 97) as i64).collect();
+            let ids: Vec<i64> =
+                (0..2 + (row * 5) % 9).map(|at| ((row * 31 + at * at * 7 + at) % vocabulary) as i64).collect();
             let labels: Vec<i64> = ids.iter().map(|&id| if id % 5 == 0 { -100 } else { id }).collect();
             json!({ "input_ids": ids, "labels": labels })
         };

@@ -42,9 +42,9 @@ fn any_plan_goes_on_from_any_other_with_the_stored_settings() {
         following(Recipe::Ddp, on("dp=3", 1, 1)),
         on("5", 2, 1),
     ];
-    // The second has dropout and a fused QKV weight.
-    for (model, optimizer) in [("llama3", Optimizer::AdamW), ("gpt2_bare", Optimizer::AdamW), ("qwen3", Optimizer::Sgd)]
-    {
+    // The second has dropout and a fused QKV weight, and the third a router's bias, which is not trained.
+    let with_adam = ["llama3", "gpt2_bare", "families/glm4_moe"].map(|model| (model, Optimizer::AdamW));
+    for (model, optimizer) in with_adam.into_iter().chain([("qwen3", Optimizer::Sgd)]) {
         let job = Job::new(model);
         let mut first = job.saving(2 * plans.len() as u64);
         (first.optimizer, first.learning_rate, first.weight_decay) = (Some(optimizer), Some(0.003), Some(0.5));

@@ -43,7 +43,7 @@ fn on_configs() {
     for (wrong, advice, right) in [
         (json!({"auto_map": {"AutoModel": "own.Model"}}), "remove `auto_map`", json!({})),
         (json!({"transformers_weights": "own.safetensors"}), "remove `transformers_weights`", json!({})),
-        (json!({"quantization_config": {"bits": 4}}), "use the model's bf16, f16 or f32 release", json!({})),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "bf16, f16 or f32 release", json!({})),
         (json!({"hidden_size": null, "hiden_size": 48}), "did you mean `hidden_size`", json!({})),
         (json!({"hidden_act": "mish"}), "are silu, relu", json!({"hidden_act": "relu"})),
         (json!({"sliding_window": 4}), "make the model a mistral", mistral),
@@ -54,7 +54,7 @@ fn on_configs() {
         folder.follow_texts(GENERATE, CONFIG, &[[&changed(&config, &wrong), advice, &changed(&config, &right)]]);
     }
     let quantization = "llama3/hf_quant_config.json";
-    folder.write(quantization, "{}");
+    folder.write(quantization, r#"{"quantization": {"quant_algo": "FP8"}}"#);
     folder.follow(GENERATE, "bf16, f16 or f32 release", || folder.rename(quantization, "aside"));
 
     let mut qwen: Value = serde_json::from_slice(&folder.read("qwen3/config.json")).unwrap();

@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use shardwright_ir::Error;
 
-use super::{Backward, MAX_GRADIENTS};
-use crate::attention::{KEYS, NO_KEYS, Problem, QUERIES, Totals, covering, totals_of, weigh};
+use super::{Backward, MAX_OUTPUTS};
+use crate::attention::{KEYS, NO_KEYS, Problem, QUERIES, Totals, cap_scores, covering, totals_of, weigh};
 use crate::gemm::{Panel, Product, Rows};
 use crate::lanes::Lanes;
-use crate::{Key, Scratch};
+use crate::{Key, Scratch, math};
 
 /// Some tokens of one head, with that head's keys and values.
 struct Tile<'a> {
@@ -21,6 +21,8 @@ struct Tile<'a> {
     keys: Rows<'a, f32>,
     values: Rows<'a, f32>,
     incoming: Rows<'a, f32>,
+    value_width: usize,
+    sink: Option<f32>,
     rows: &'a [Row],
 }
 
@@ -39,42 +41,65 @@ struct Row {
 pub(super) fn run<L: Lanes>(
     lanes: L,
     call: &Backward<'_>,
-    [dq, dk, dv]: [&mut [f32]; MAX_GRADIENTS],
+    [dq, dk, dv, fourth, fifth, _]: [&mut [f32]; MAX_OUTPUTS],
     scratch: &mut Scratch,
 ) -> Result<(), Error> {
     let (q, k, v, result) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.result()?.elements::<f32>());
-    let positions = (call.saved)(3).filter(|_| call.types.len() > 4).map(|positions| positions.elements());
+    let (operands, sinks) = call.op.split_sinks(&call.types[..call.types.len() - 1]);
+    let positions = (call.saved)(3).filter(|_| operands.len() > 3).map(|positions| positions.elements());
+    let sinks: &[f32] = sinks.and((call.saved)(operands.len())).map_or(&[], |sinks| sinks.elements());
+    let dsinks = if positions.is_some() { fifth } else { fourth };
     let log_sum_exp = (call.saved)(call.types.len()).map(|saved| saved.elements::<f32>());
     let problem = &Problem::new(call.op, [&q, &k], positions, call.draw)?;
     let Problem { shape: [batch, tokens, heads, width], keys, kv_heads, .. } = *problem;
     if keys == 0 {
         return Ok(());
     }
-    let (incoming, stride) = (call.incoming.elements::<f32>(), heads * width);
+    let incoming = call.incoming.elements::<f32>();
+    let value_width = v.shape[3];
     let mut rows: [Row; QUERIES] = std::array::from_fn(|_| Row::default());
     for (sequence, head) in (0..batch * heads).map(|index| (index / heads, index % heads)) {
-        let key = (sequence * keys * kv_heads + head / (heads / kv_heads)) * width;
+        let key = sequence * keys * kv_heads + head / (heads / kv_heads);
         for first in (0..tokens).step_by(QUERIES) {
-            let (query, rows) =
-                ((sequence * tokens + first) * stride + head * width, &mut rows[..QUERIES.min(tokens - first)]);
+            let query = (sequence * tokens + first) * heads + head;
+            let rows = &mut rows[..QUERIES.min(tokens - first)];
             for (index, row) in rows.iter_mut().enumerate() {
-                let (token, at) = (first + index, query + index * stride);
-                let mean = result[at..][..width].iter().zip(&incoming[at..]).map(|(y, dy)| y * dy).sum();
+                let token = first + index;
+                let own = query + index * heads;
+                let pairs = result[own * value_width..][..value_width].iter().zip(&incoming[own * value_width..]);
                 *row = Row {
                     visible: problem.seen_by(sequence, token),
                     drawn: problem.drawn_by([sequence, token, head]),
-                    mean,
-                    totals: log_sum_exp.map(|all| totals_of(all[at / width])),
+                    mean: pairs.map(|(y, dy)| y * dy).sum(),
+                    totals: log_sum_exp.map(|all| totals_of(all[own])),
                 };
             }
-            let [queries, incoming] = [q.elements(), incoming].map(|all| Rows { elements: &all[query..], stride });
-            let [keys, values] = [k, v].map(|all| Rows { elements: &all.elements()[key..], stride: kv_heads * width });
-            let outs = [(&mut *dq, query), (&mut *dk, key), (&mut *dv, key)]
+            let tile = Tile {
+                problem,
+                queries: of_a_head(q.elements(), query, heads, width),
+                keys: of_a_head(k.elements(), key, kv_heads, width),
+                values: of_a_head(v.elements(), key, kv_heads, value_width),
+                incoming: of_a_head(incoming, query, heads, value_width),
+                value_width,
+                sink: sinks.get(head).copied(),
+                rows,
+            };
+            let outs = [(&mut *dq, query * width), (&mut *dk, key * width), (&mut *dv, key * value_width)]
                 .map(|(out, at)| (!out.is_empty()).then(|| &mut out[at..]));
-            Tile { problem, queries, keys, values, incoming, rows }.differentiate(lanes, outs, scratch);
+            let totals = tile.differentiate(lanes, outs, scratch);
+            // A sink has no value, so its score's gradient is only what its weight takes from the others.
+            if let Some((dsink, sink)) = dsinks.get_mut(head).zip(tile.sink) {
+                let term = |(row, (top, sum)): (&Row, Totals)| math::exp(sink - top) / sum * row.mean;
+                *dsink -= rows.iter().zip(totals).map(term).sum::<f32>();
+            }
         }
     }
     Ok(())
+}
+
+/// The rows of one head in a tensor with so many of this width. `first` counts the heads of all tokens before them.
+fn of_a_head(elements: &[f32], first: usize, heads: usize, width: usize) -> Rows<'_, f32> {
+    Rows { elements: &elements[first * width..], stride: heads * width }
 }
 
 /// The rows from `first` on.
@@ -83,19 +108,21 @@ fn from(rows: Rows<'_, f32>, first: usize) -> Rows<'_, f32> {
 }
 
 impl Tile<'_> {
+    /// Returns each query's totals over all its keys.
     fn differentiate<L: Lanes>(
         &self,
         lanes: L,
         [mut dq, mut dk, mut dv]: [Option<&mut [f32]>; 3],
         scratch: &mut Scratch,
-    ) {
+    ) -> [Totals; QUERIES] {
         let Scratch { panel, scores: weights, spare, .. } = scratch;
         let (slopes, room) = spare.split_at_mut(QUERIES * KEYS);
         let (m, width, scale) = (self.rows.len(), self.problem.shape[3], self.problem.scale);
         let Range { start, end } = covering(self.rows.iter().map(|row| &row.visible));
         let blocks = || (start..end).step_by(KEYS).map(|first| first..end.min(first + KEYS));
+        let before_any_key = self.sink.map_or(NO_KEYS, totals_of);
         let mut totals: [Totals; QUERIES] =
-            std::array::from_fn(|row| self.rows.get(row).and_then(|row| row.totals).unwrap_or(NO_KEYS));
+            std::array::from_fn(|row| self.rows.get(row).and_then(|row| row.totals).unwrap_or(before_any_key));
         let are_saved = self.rows[0].totals.is_some();
         if !are_saved {
             blocks().for_each(|block| self.weigh(lanes, block, &mut totals, weights, panel));
@@ -106,22 +133,38 @@ impl Tile<'_> {
                 self.weigh(lanes, block, &mut totals.clone(), weights, panel);
             }
             let (a, b) = (self.incoming, from(self.values, first));
-            Product { m, n: count, k: width, a, b, transposed: true, alpha: 1.0, accumulate: false, c_stride: KEYS }
-                .compute(lanes, slopes, panel);
+            Product {
+                m,
+                n: count,
+                k: self.value_width,
+                a,
+                b,
+                transposed: true,
+                alpha: 1.0,
+                accumulate: false,
+                c_stride: KEYS,
+            }
+            .compute(lanes, slopes, panel);
             let rows = weights.chunks_exact_mut(KEYS).zip(slopes.chunks_exact_mut(KEYS)).zip(self.rows).zip(totals);
             lanes.enabled(
                 #[inline(always)]
                 || {
-                    for (((weights, slopes), row), (_, sum)) in rows {
+                    for (((weights, slopes), row), (top, sum)) in rows {
                         let (weights, slopes) = (&mut weights[..count], &mut slopes[..count]);
                         let (share, mean) = (if sum == 0.0 { 0.0 } else { 1.0 / sum }, row.mean);
                         if let Some(mask) = self.problem.mask {
                             mask.apply(row.drawn, self.problem.key_indices, first, slopes);
                         }
-                        for (weight, slope) in weights.iter_mut().zip(slopes) {
-                            *weight *= share;
-                            *slope = *weight * (*slope - mean);
+                        for (weight, slope) in weights.iter().zip(&mut *slopes) {
+                            *slope = weight * share * (*slope - mean);
                         }
+                        if let Some(cap) = self.problem.cap {
+                            // A weight gives its capped score back, and one of zero has no gradient anyway.
+                            for (weight, slope) in weights.iter().zip(slopes).filter(|pair| *pair.0 > 0.0) {
+                                *slope *= 1.0 - ((weight.ln() + top) / cap).powi(2);
+                            }
+                        }
+                        weights.iter_mut().for_each(|weight| *weight *= share);
                         if let Some(mask) = self.problem.mask {
                             mask.apply(row.drawn, self.problem.key_indices, first, weights);
                         }
@@ -144,12 +187,21 @@ impl Tile<'_> {
                 }
                 .compute(lanes, dq, panel);
             }
-            for (out, a, b, alpha) in [(&mut dk, slopes, self.queries, scale), (&mut dv, weights, self.incoming, 1.0)] {
-                let (Some(out), c_stride) = (out, self.keys.stride) else { continue };
-                Product { m: count, n: width, k: m, a, b, transposed: false, alpha, accumulate: true, c_stride }
-                    .by_blocks(lanes, true, &mut out[first * c_stride..], panel, room);
+            let of_keys = (&mut dk, slopes, self.queries, scale, width);
+            let of_values = (&mut dv, weights, self.incoming, 1.0, self.value_width);
+            for (out, a, b, alpha, n) in [of_keys, of_values] {
+                let Some(out) = out else { continue };
+                let c_stride = self.problem.kv_heads * n;
+                Product { m: count, n, k: m, a, b, transposed: false, alpha, accumulate: true, c_stride }.by_blocks(
+                    lanes,
+                    true,
+                    &mut out[first * c_stride..],
+                    panel,
+                    room,
+                );
             }
         }
+        totals
     }
 
     /// Writes a block's weights relative to each query's largest score so far, and counts them into its totals.
@@ -171,6 +223,7 @@ impl Tile<'_> {
                 for ((weights, row), totals) in weights.chunks_exact_mut(KEYS).zip(self.rows).zip(totals) {
                     let seen = |key: usize| key.clamp(block.start, block.end) - block.start;
                     let weights = &mut weights[..block.len().next_multiple_of(16)];
+                    cap_scores(weights, self.problem.cap);
                     weigh(weights, seen(row.visible.start)..seen(row.visible.end), totals, &mut []);
                 }
             },

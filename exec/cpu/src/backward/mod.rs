@@ -12,10 +12,10 @@ mod rowwise;
 use shardwright_ir::{Error, Op, Reduction, TensorType};
 
 use super::lanes::Lanes;
-use super::{Draw, Scratch, View, dropout, loss, no_kernel};
+use super::{Draw, Scratch, View, dropout, experts, loss, no_kernel};
 
-/// The most gradients that one kernel gives.
-pub const MAX_GRADIENTS: usize = 3;
+/// The most gradients that one kernel gives, and one more for a workspace after the last.
+pub const MAX_OUTPUTS: usize = 6;
 
 /// An op's backward and its tensors. The gradients' bytes are passed apart, since they are written.
 pub struct Backward<'a> {
@@ -38,7 +38,7 @@ pub struct Backward<'a> {
 }
 
 impl<'a> Backward<'a> {
-    fn tensor(&self, position: usize) -> Result<View<'a>, Error> {
+    pub(super) fn tensor(&self, position: usize) -> Result<View<'a>, Error> {
         (self.saved)(position).ok_or_else(|| Error::new(format!("its tensor {position} was not saved")))
     }
 
@@ -47,8 +47,8 @@ impl<'a> Backward<'a> {
     }
 
     /// The gradients by their operand's position, set to zero. Those that are not wanted are empty.
-    fn by_operand<'b>(&self, outs: [&'b mut [f32]; MAX_GRADIENTS]) -> [&'b mut [f32]; MAX_GRADIENTS] {
-        let mut placed: [&mut [f32]; MAX_GRADIENTS] = Default::default();
+    fn by_operand<'b>(&self, outs: [&'b mut [f32]; MAX_OUTPUTS]) -> [&'b mut [f32]; MAX_OUTPUTS] {
+        let mut placed: [&mut [f32]; MAX_OUTPUTS] = Default::default();
         for (&operand, out) in self.wanted.iter().zip(outs) {
             out.fill(0.0);
             placed[operand] = out;
@@ -60,7 +60,7 @@ impl<'a> Backward<'a> {
 pub(super) fn run<L: Lanes>(
     lanes: L,
     call: &Backward<'_>,
-    outs: [&mut [f32]; MAX_GRADIENTS],
+    mut outs: [&mut [f32]; MAX_OUTPUTS],
     scratch: &mut Scratch,
 ) -> Result<(), Error> {
     let (incoming, operand) = (&call.incoming, call.wanted[0]);
@@ -70,8 +70,10 @@ pub(super) fn run<L: Lanes>(
         return Ok(());
     }
     match *call.op {
-        Op::Norm { centred, epsilon, .. } => {
-            return rowwise::norm(lanes, call, centred, epsilon.get(), call.by_operand(outs));
+        Op::Norm { .. } => return rowwise::norm(lanes, call, call.by_operand(outs)),
+        Op::Experts(op) => {
+            let room = std::mem::take(&mut outs[call.wanted.len()]);
+            return experts::backward(lanes, call, op, call.by_operand(outs), room, scratch);
         }
         Op::Attention { .. } => return attention::run(lanes, call, call.by_operand(outs), scratch),
         _ => {}
@@ -86,12 +88,13 @@ pub(super) fn run<L: Lanes>(
         Op::Reduce { ref dims, .. } => rowwise::extreme(call, dims, out)?,
         Op::Softmax { dim, .. } => rowwise::softmax(lanes, call, dim, out)?,
         Op::Transpose { ref order, .. } => movement::transpose(incoming, order, out),
+        Op::Expand => pointwise::scaled(lanes, call, 1.0, out),
         Op::Slice { dim, start, .. } => movement::slice(call, dim, start, out),
         Op::Concat { dim, .. } => movement::concat(call, dim, out),
         Op::Embedding | Op::Select => movement::scatter(call, out)?,
-        Op::Rotary { ref frequencies, scale, .. } => {
+        Op::Rotary { ref frequencies, scale, part, .. } => {
             let (positions, back) = (call.tensor(1)?.elements(), [-scale.get(), scale.get()]);
-            super::rowwise::rotary(lanes, incoming, positions, frequencies, back, out);
+            super::rowwise::rotary(lanes, incoming, positions, frequencies, part.unwrap_or_default(), back, out);
         }
         Op::Dropout { rate, .. } => dropout::run(lanes, incoming, call.draw, rate.get(), out),
         Op::CrossEntropy => {

@@ -2,9 +2,10 @@
 
 use shardwright_ir::{Error, Reduction, Shape};
 
-use super::{Backward, MAX_GRADIENTS};
+use super::{Backward, MAX_OUTPUTS};
 use crate::lanes::Lanes;
 use crate::math;
+use crate::rowwise::Normalising;
 use crate::walk::{Walk, strides};
 
 /// A shape with length 1 in the dims that `flattened` picks.
@@ -74,10 +75,9 @@ pub(super) fn softmax<L: Lanes>(lanes: L, call: &Backward<'_>, dim: usize, out: 
 pub(super) fn norm<L: Lanes>(
     lanes: L,
     call: &Backward<'_>,
-    centred: bool,
-    epsilon: f32,
-    [dx, dweight, dbias]: [&mut [f32]; MAX_GRADIENTS],
+    [dx, dweight, dbias, ..]: [&mut [f32]; MAX_OUTPUTS],
 ) -> Result<(), Error> {
+    let Normalising { centred, epsilon, added } = Normalising::of(call.op)?;
     let (x, weight): (&[f32], &[f32]) = (call.tensor(0)?.elements(), call.tensor(1)?.elements());
     let (width, count) = (weight.len(), weight.len() as f32);
     let rows = x.chunks_exact(width).zip(call.incoming.elements::<f32>().chunks_exact(width));
@@ -95,10 +95,13 @@ pub(super) fn norm<L: Lanes>(
                 let Some(out) = outs.next() else { continue };
                 // The normalised row's gradient, less its parts along that row and, if centred, along the ones.
                 for (((out, x), incoming), weight) in out.iter_mut().zip(x).zip(incoming).zip(weight) {
-                    *out = incoming * weight * (x - mean) * scale;
+                    *out = incoming * (weight + added) * (x - mean) * scale;
                 }
                 let along = math::fold(Reduction::Sum, out, |term| term) / count * scale;
-                out.iter_mut().zip(incoming).zip(weight).for_each(|((out, incoming), weight)| *out = incoming * weight);
+                out.iter_mut()
+                    .zip(incoming)
+                    .zip(weight)
+                    .for_each(|((out, incoming), weight)| *out = incoming * (weight + added));
                 let level = if centred { math::fold(Reduction::Sum, out, |term| term) / count } else { 0.0 };
                 out.iter_mut().zip(x).for_each(|(out, x)| *out = scale * (*out - level - (x - mean) * along));
             }

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use shardwright_ir::{Error, HeldIndices, Op};
+use shardwright_ir::{Error, HeldIndices, Op, Scalar};
 
 use super::abi::structs;
 use super::common::{Data, Divisor};
@@ -32,18 +32,19 @@ structs! {
     /// `k` and `v` have `length` rows for each sequence. With rings, those are the run's own tokens and `keys` is the
     /// whole context. Without, the two are equal.
     ///
-    /// Only a hop of ring attention has a log-sum-exp, and only a later one has what came before.
+    /// Only a hop of ring attention has a log-sum-exp, and only a later one has what came before. A `cap` of zero is none.
     Attention {
         draw: Draw, pairs: usize, rows: usize, tokens: usize, kv_heads: Divisor, group: Divisor, keys: i32, width: i32,
         window: usize, causal: bool, scale: f32, query_indices: Held, key_indices: Held, first_head: usize, positions: Address, alarm: Alarm,
         q: Data, k: Data, v: Data, out: Data, length: usize, key_ring: Data, value_ring: Data,
         log_sum_exp: Address, log_sum_exp_before: Address, out_before: Data,
+        value_width: i32, cap: f32, sinks: Data,
     }
 
     Decode { attention: Attention, parts: usize, lanes: i32, partials: Address }
 
     /// For the attention's number of pairs, from the first on.
-    AttentionGradients { attention: Attention, first_pair: usize, totals: Address, incoming: Data, outs: [Data; 3] }
+    AttentionGradients { attention: Attention, first_pair: usize, totals: Address, incoming: Data, outs: [Data; 3], sinks: Data }
 }
 
 impl Script {
@@ -67,7 +68,7 @@ impl Script {
             }
             _ => return Err(no_kernel(op)),
         };
-        if keys.max(width) > LONGEST {
+        if keys.max(width).max(v.width()) > LONGEST {
             return Err(Error::new(format!("on a GPU, attention takes up to {LONGEST} keys, and heads as wide")));
         }
         let attention = Attention {
@@ -96,16 +97,22 @@ impl Script {
             value_ring: Data::optional(rings.get(1)),
             log_sum_exp: 0,
             log_sum_exp_before: 0,
-            out_before: Data::optional(None),
+            out_before: Data::NONE,
+            value_width: v.width() as i32,
+            cap: op.attention_variant().cap.map_or(0.0, Scalar::get),
+            sinks: Data::NONE,
         };
         Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout)))
     }
 
     pub(super) fn attention(&mut self, op: &Op, inputs: &[Operand], out: &Operand) -> Result<(), Error> {
+        let (inputs, sinks) = op.split_sinks(inputs);
         let rings = inputs.get(4..).unwrap_or_default();
-        let (attention, patch) = self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3), rings)?;
+        let (mut attention, patch) =
+            self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3), rings)?;
+        attention.sinks = Data::optional(sinks);
         let (Attention { pairs, rows, keys, window, .. }, width) = (attention, out.width());
-        if rows > DECODED_ROWS || width > DECODED_WIDTH || !matches!(patch, Patch::None) {
+        if rows > DECODED_ROWS || width > DECODED_WIDTH || width != inputs[0].width() || !matches!(patch, Patch::None) {
             self.attend_by_tiles(attention, patch);
             return Ok(());
         }
@@ -132,17 +139,21 @@ impl Script {
     }
 
     fn attend_by_tiles(&mut self, attention: Attention, patch: Patch) {
-        let blocks = attention.pairs * attention.rows.div_ceil(TILE) * (attention.width as usize).div_ceil(SLAB);
+        let blocks = attention.pairs * attention.rows.div_ceil(TILE) * (attention.value_width as usize).div_ceil(SLAB);
         self.launch_patched(entry::attention, [blocks, 1], attention, patch);
     }
 
     pub(super) fn attention_backward(&mut self, call: &Backward<'_>) -> Result<(), Error> {
-        let positions = call.tensor(3).ok().filter(|_| call.types.len() > 4);
+        let (operands, sinks) = call.op.split_sinks(&call.types[..call.types.len() - 1]);
+        let positions = call.tensor(3).ok().filter(|_| operands.len() > 3);
+        let sinks_gradient = sinks.and(call.gradient(operands.len()));
         let tensors = [call.tensor(0)?, call.tensor(1)?, call.tensor(2)?, call.result()?];
         let (mut whole, patch) = self.problem(call.op, tensors, positions, &[])?;
+        whole.sinks = Data::optional(sinks.and(call.tensor(operands.len()).ok()));
         whole.log_sum_exp = call.tensor(call.types.len()).map_or(0, |saved| saved.address);
         let ((totals, bytes), outs) = (self.room(), [0, 1, 2].map(|operand| Data::optional(call.gradient(operand))));
-        let (tiles, slabs) = (whole.rows.div_ceil(TILE), call.incoming.width().div_ceil(SLAB));
+        let tiles = whole.rows.div_ceil(TILE);
+        let slabs = (whole.width.max(whole.value_width) as usize).div_ceil(SLAB);
         let at_once = bytes / (TOTALS_BYTES * whole.rows);
         if at_once == 0 {
             let most = bytes / TOTALS_BYTES;
@@ -154,8 +165,16 @@ impl Script {
         for first_pair in (0..whole.pairs).step_by(at_once) {
             let pairs = at_once.min(whole.pairs - first_pair);
             let attention = Attention { pairs, ..whole };
-            let gradients = AttentionGradients { attention, first_pair, totals, incoming: call.incoming.data(), outs };
+            let gradients = AttentionGradients {
+                attention,
+                first_pair,
+                totals,
+                incoming: call.incoming.data(),
+                outs,
+                sinks: Data::optional(sinks_gradient),
+            };
             self.launch_patched(entry::attention_totals, [pairs * tiles, 1], gradients, patch);
+            self.launch(entry::attention_sinks, sinks_gradient.map_or(0, Operand::elements), gradients);
             if call.gradient(0).is_some() {
                 self.launch_patched(entry::attention_queries, [pairs * tiles * slabs, 1], gradients, patch);
             }

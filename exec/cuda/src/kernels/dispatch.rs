@@ -54,6 +54,7 @@ impl Script {
         }
         let out = &outputs[0];
         match instruction.action {
+            Action::Compute(Op::Experts(experts)) => self.experts(experts, inputs, out, &outputs[1])?,
             Action::Compute(ref op) => self.forward(op, inputs, out)?,
             Action::AttendBlock { ref op, .. } => self.attend_block(op, inputs, outputs)?,
             Action::Backward { ref op, ref types, ref saved, ref wanted, padding_row, .. } => {
@@ -85,7 +86,8 @@ impl Script {
             }
             Op::Reduce { reduction, mean, ref dims, .. } => self.reduce(x, (reduction, mean), dims, out),
             Op::Softmax { dim, .. } => self.softmax(x, None, dim, out),
-            Op::Norm { centred, epsilon, .. } => self.norm(inputs, centred, epsilon.get(), out),
+            Op::Norm { .. } => self.norm(op, inputs, out)?,
+            Op::Route(routing) => self.route(routing, x, out),
             Op::Transpose { ref order, .. } => self.transpose(x, order, out),
             Op::Slice { dim, start, .. } => self.part(out, x, (dim, start), false),
             Op::Concat { dim, .. } => {
@@ -100,7 +102,9 @@ impl Script {
             Op::GatherNd { batch_dims, .. } => self.gather_nd(x, &inputs[1], batch_dims, out),
             Op::CacheWrite => self.write_rows(&inputs[1], (&inputs[2], Cause::Position), out),
             Op::RingWrite => self.write_ring([1, 2, 3].map(|index| &inputs[index]), out),
-            Op::Rotary { ref frequencies, scale, .. } => self.rotary(x, &inputs[1], frequencies, [scale.get(); 2], out),
+            Op::Rotary { ref frequencies, scale, part, .. } => {
+                self.rotary(x, &inputs[1], frequencies, part.unwrap_or_default(), [scale.get(); 2], out)
+            }
             Op::Attention { .. } | Op::WindowAttention { .. } => self.attention(op, inputs, out)?,
             Op::Dropout { rate, .. } => self.dropout(x, rate.get(), out),
             Op::LogitMax => self.reduce(x, (Reduction::Max, false), &[x.shape.len() - 1], out),
@@ -139,11 +143,20 @@ impl Script {
                 self.extreme_backward([call.tensor(0)?, call.result()?, incoming], dims, out)
             }
             Op::Softmax { dim, .. } => self.softmax(call.result()?, Some(incoming), dim, out),
-            Op::Norm { centred, epsilon, .. } => self.norm_backward(call, centred, epsilon.get())?,
+            Op::Norm { .. } => self.norm_backward(call)?,
+            Op::Experts(experts) => self.experts_backward(experts, call)?,
+            Op::Expand => self.unbroadcast(Term::scale(1.0), &[incoming], out),
             Op::Attention { .. } => self.attention_backward(call)?,
             Op::Embedding => self.add_rows(incoming, call.tensor(1)?, call.padding_row, out),
-            Op::Rotary { ref frequencies, scale, .. } => {
-                self.rotary(incoming, call.tensor(1)?, frequencies, [-scale.get(), scale.get()], out);
+            Op::Rotary { ref frequencies, scale, part, .. } => {
+                self.rotary(
+                    incoming,
+                    call.tensor(1)?,
+                    frequencies,
+                    part.unwrap_or_default(),
+                    [-scale.get(), scale.get()],
+                    out,
+                );
             }
             Op::Dropout { rate, .. } => self.dropout(incoming, rate.get(), out),
             Op::CrossEntropy => {

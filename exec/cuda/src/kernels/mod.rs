@@ -9,6 +9,7 @@ mod abi;
 mod attention;
 mod common;
 mod dispatch;
+mod experts;
 mod fault;
 mod launch;
 mod lookup;

@@ -3,7 +3,7 @@
 use super::abi::Field;
 use super::common::{Data, Fold, Teams, Walk};
 use super::fault::{Alarm, Fault};
-use super::{THREADS, attention, lookup, matmul, movement, pointwise, reduce, rowwise, spatial, training};
+use super::{THREADS, attention, experts, lookup, matmul, movement, pointwise, reduce, rowwise, spatial, training};
 
 /// What NVRTC must be told, beside the architecture.
 pub const OPTIONS: &[&str] = &["--std=c++17"];
@@ -51,15 +51,20 @@ macro_rules! modules {
 
 modules! {
     "attention" ["mask", "tile", "query", "attention"] { attention: attention::Attention }
-    "attention_backward" ["mask", "tile", "query", "attention"] {
+    "attention_backward" ["mask", "team", "tile", "query", "attention"] {
         attention_totals: attention::AttentionGradients,
         attention_queries: attention::AttentionGradients,
-        attention_keys: attention::AttentionGradients
+        attention_keys: attention::AttentionGradients,
+        attention_sinks: attention::AttentionGradients
     }
     "combine" [] { combine: pointwise::Combine }
     "decode" ["mask", "team", "query"] { decode: attention::Decode, decode_merge: attention::Decode }
     "dropout" ["mask"] { dropout: training::Dropout }
     "exact" [] { map_exact: pointwise::Exact }
+    "experts" ["team", "tile"] {
+        assign_slots: experts::Slots, list_slots: experts::Slots, grouped_product: experts::GroupedProduct,
+        grouped_gradient: experts::GroupedGradient, activate: experts::Activate, add_slots: experts::AddSlots
+    }
     "lookup" ["bits", "index"] {
         write_ring: lookup::WriteRing,
         gather: lookup::Gather, gather_nd: lookup::GatherNd, write_rows: lookup::WriteRows, add_rows: lookup::AddRows
@@ -71,6 +76,7 @@ modules! {
     "pointwise" ["term"] { map: pointwise::Map, map_rare: pointwise::Map }
     "product" ["tile"] { product: matmul::Product }
     "reduce" ["team", "term"] { reduce: reduce::Reduce, reduce_exact: reduce::Reduce, extreme_backward: reduce::Reduce }
+    "routing" [] { route: experts::Route }
     "rowwise" ["team"] {
         softmax: rowwise::Softmax, softmax_backward: rowwise::Softmax, normalise: rowwise::Norm,
         normalise_backward: rowwise::NormGradients, rotary: rowwise::Rotary

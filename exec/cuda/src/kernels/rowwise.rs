@@ -1,34 +1,47 @@
 //! Kernels that need a whole row at once: softmax, norms and rotary embedding.
 
-use shardwright_ir::{Error, Scalar};
+use shardwright_ir::{Error, Op, RotaryPart, Scalar};
 
 use super::abi::structs;
 use super::common::{Data, Divisor, Teams};
 use super::dispatch::Backward;
 use super::modules::entry;
 use super::reduce::Reduce;
-use super::{Address, ENOUGH_BLOCKS, Operand, Script, THREADS};
+use super::{Address, ENOUGH_BLOCKS, Operand, Script, THREADS, no_kernel};
 
 structs! {
     Softmax { teams: Teams, length: usize, inner: Divisor, x: Data, incoming: Data, out: Data }
 
-    Norm { teams: Teams, width: usize, centred: bool, epsilon: f32, x: Data, weight: Data, bias: Data, out: Data }
+    /// `added` goes to each weight.
+    Norm { teams: Teams, width: usize, centred: bool, epsilon: f32, added: f32, x: Data, weight: Data, bias: Data, out: Data }
 
     /// Each team has a row of each of the sums.
     NormGradients { norm: Norm, incoming: Data, weight_sums: Data, bias_sums: Data }
 
-    /// So many `pairs` of each head, from the `first` on.
+    /// So many `pairs` of each head, `step` columns apart from the `first` on. The two of a pair lie `apart`.
     Rotary {
-        items: usize, pairs: Divisor, heads: Divisor, half: usize, first: usize, sine_scale: f32, cosine_scale: f32,
-        positions: Address, x: Data, out: Data, frequencies: [f32; THREADS],
+        items: usize, pairs: Divisor, heads: Divisor, width: usize, first: usize, step: usize, apart: usize,
+        sine_scale: f32, cosine_scale: f32, positions: Address, x: Data, out: Data, frequencies: [f32; THREADS],
     }
 }
 
 impl Norm {
-    fn new([x, weight]: [&Operand; 2], centred: bool, epsilon: f32, out: Data) -> Self {
+    fn new([x, weight]: [&Operand; 2], op: &Op, out: Data) -> Result<Self, Error> {
+        let &Op::Norm { centred, epsilon, adds_one, .. } = op else { return Err(no_kernel(op)) };
         let width = x.width();
         let teams = Teams::new(x.elements() / width, width.div_ceil(4), 1);
-        Self { teams, width, centred, epsilon, x: x.data(), weight: weight.data(), bias: Data::NONE, out }
+        let added = f32::from(adds_one);
+        Ok(Self {
+            teams,
+            width,
+            centred,
+            epsilon: epsilon.get(),
+            added,
+            x: x.data(),
+            weight: weight.data(),
+            bias: Data::NONE,
+            out,
+        })
     }
 }
 
@@ -42,13 +55,14 @@ impl Script {
         self.launch(kernel, teams.blocks(), Softmax { teams, length, inner, x: x.data(), incoming, out: out.data() });
     }
 
-    pub(super) fn norm(&mut self, inputs: &[Operand], centred: bool, epsilon: f32, out: &Operand) {
-        let norm = Norm::new([&inputs[0], &inputs[1]], centred, epsilon, out.data());
+    pub(super) fn norm(&mut self, op: &Op, inputs: &[Operand], out: &Operand) -> Result<(), Error> {
+        let norm = Norm::new([&inputs[0], &inputs[1]], op, out.data())?;
         self.launch(entry::normalise, norm.teams.blocks(), Norm { bias: Data::optional(inputs.get(2)), ..norm });
+        Ok(())
     }
 
-    pub(super) fn norm_backward(&mut self, call: &Backward<'_>, centred: bool, epsilon: f32) -> Result<(), Error> {
-        let norm = Norm::new([call.tensor(0)?, call.tensor(1)?], centred, epsilon, Data::optional(call.gradient(0)));
+    pub(super) fn norm_backward(&mut self, call: &Backward<'_>) -> Result<(), Error> {
+        let norm = Norm::new([call.tensor(0)?, call.tensor(1)?], call.op, Data::optional(call.gradient(0)))?;
         let ((room, bytes), Norm { teams, width, .. }) = (self.room(), norm);
         let blocks = teams.blocks().min(ENOUGH_BLOCKS).min(bytes / 2 / (4 * width * teams.in_block()));
         if blocks == 0 {
@@ -73,16 +87,23 @@ impl Script {
         x: &Operand,
         positions: &Operand,
         frequencies: &[Scalar],
+        part: RotaryPart,
         [sine_scale, cosine_scale]: [f32; 2],
         out: &Operand,
     ) {
+        if x.width() > 2 * frequencies.len() {
+            self.expand(x, out);
+        }
+        let [step, apart] = if part.is_interleaved { [2, 1] } else { [1, frequencies.len()] };
         for (index, some) in frequencies.chunks(THREADS).enumerate() {
             let rotary = Rotary {
                 items: x.elements() / x.width() * some.len(),
                 pairs: some.len().into(),
                 heads: x.shape[2].into(),
-                half: frequencies.len(),
-                first: index * THREADS,
+                width: x.width(),
+                first: part.start + index * THREADS * step,
+                step,
+                apart,
                 sine_scale,
                 cosine_scale,
                 positions: positions.address,

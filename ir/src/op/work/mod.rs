@@ -4,6 +4,7 @@
 #![deny(clippy::wildcard_enum_match_arm)]
 
 pub(super) mod attention;
+mod experts;
 mod windows;
 
 use smallvec::SmallVec;
@@ -42,6 +43,8 @@ pub struct Work {
     pub matmul: Option<[u64; 4]>,
     /// Whether it runs on the matrix units without being a plain matmul.
     pub matrix_units: bool,
+    /// In a mixture of experts, those of the touched elements that are moved around its grouped matmuls.
+    pub routed_elements: f64,
     /// What it costs a CPU in place of `flops`, as operations of a plain matmul, where a CPU has a method of its own.
     pub cpu_flops: Option<f64>,
     /// The elements that it reads or writes of each tensor.
@@ -51,13 +54,14 @@ pub struct Work {
 impl Work {
     fn touching_all(tensors: &[LocalTensor<'_>]) -> Self {
         let touched = tensors.iter().map(LocalTensor::elements).collect();
-        Self { flops: 0.0, matmul: None, matrix_units: false, cpu_flops: None, touched }
+        Self { flops: 0.0, matmul: None, matrix_units: false, routed_elements: 0.0, cpu_flops: None, touched }
     }
 
-    /// That of one hop of ring attention, or of its backward. The first tensor has the queries' shape.
+    /// That of one hop of ring attention, or of its backward. The first tensor has a row for each query. Of it and the third,
+    /// one is as wide as a key and the other as a value.
     pub fn of_ring_hop(visible_pairs: f64, is_backward: bool, tensors: &[LocalTensor<'_>]) -> Self {
-        let queries = &tensors[0];
-        let forward = 4.0 * visible_pairs * queries.elements() / queries.shape[1].max(1) as f64;
+        let queries = &tensors[0].shape;
+        let forward = 2.0 * visible_pairs * (queries[0] * queries[2] * (queries[3] + tensors[2].shape[3])) as f64;
         let flops = if is_backward { ATTENTION_BACKWARD * forward } else { forward };
         Self { flops, matrix_units: true, ..Self::touching_all(tensors) }
     }
@@ -77,7 +81,7 @@ impl Op {
                 work.matmul = Some(dims);
                 2.0 * out * dims[3] as f64
             }
-            Self::Attention { causal, window, .. } => {
+            Self::Attention { causal, window, variant, .. } => {
                 let tokens = tensors[0].whole.sizes()[1].at(sizes);
                 let queries = shape(0)[1];
                 let keys = shape(1)[1];
@@ -85,13 +89,16 @@ impl Op {
                 for keys_or_values in &mut work.touched[1..3] {
                     *keys_or_values *= read as f64 / keys.max(1) as f64;
                 }
+                if variant.values_are_keys {
+                    work.touched[2] = 0.0;
+                }
                 let mean = match *causal {
                     true if tensors[0].layout.has_zigzag() => mean_zigzag_keys(&tensors[0], keys, *window),
                     true => mean_causal_keys(queries, keys),
                     false => keys as f64,
                 };
                 work.matrix_units = true;
-                4.0 * out * window.map_or(mean, |window| mean.min(window as f64))
+                2.0 * (work.touched[0] + out) * window.map_or(mean, |window| mean.min(window as f64))
             }
             Self::WindowAttention { context, .. } => {
                 let queries = shape(0)[1];
@@ -118,6 +125,8 @@ impl Op {
                 op.flops as f64 * out / tensors[result].whole.elements() as f64
             }
             Self::Foreign(_) => 4.0 * out,
+            Self::Experts(op) => experts::forward(*op, tensors, 0, &mut work),
+            Self::Route(routing) => (routing.top + routing.group_terms) as f64 * out,
             Self::Pool { window, .. } => {
                 work.cpu_flops = Some(windows::sliding(window, shape(0), shape(result)));
                 out * window.kernel.iter().map(|&length| length as f64).product::<f64>()
@@ -181,14 +190,15 @@ impl Op {
             }
             Self::Unary(_) | Self::CrossEntropy => 14.0 * work.touched[first_given],
             Self::Norm { .. } => 10.0 * incoming,
+            Self::Experts(op) => experts::backward(*op, &tensors[1..], &mut work),
+            Self::Expand => streaming,
             Self::Foreign(_) | Self::Binary(_) | Self::Reduce { .. } | Self::Softmax { .. } => streaming,
             Self::Rotary { .. } | Self::Dropout { .. } | Self::Embedding | Self::Select | Self::Cast(_) => streaming,
             Self::Reshape | Self::Transpose { .. } | Self::Slice { .. } | Self::Concat { .. } => streaming,
             // No gradient passes through these.
             Self::Input | Self::Parameter | Self::State | Self::Constant(_) | Self::CacheWrite => streaming,
-            Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } => streaming,
+            Self::LogitMax | Self::LogitSum | Self::ArgExtreme { .. } | Self::Route(_) => streaming,
             Self::Where
-            | Self::Expand
             | Self::Gather { .. }
             | Self::GatherNd { .. }
             | Self::CumSum { .. }

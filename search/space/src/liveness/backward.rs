@@ -88,7 +88,7 @@ impl Trace<'_, '_> {
         let is_narrow = |value: ValueId| matches!(self.graph.ty(value).dtype(), DType::Bf16 | DType::F16);
         let is_widened = |value: ValueId| self.space.pricer.cluster().is_cpu() && is_narrow(value);
         if !is_joint || port == first {
-            self.turn_ring(variable, true, moment);
+            self.make_working_room(variable, true, moment);
             for tensor in node.op().saved(port, node.operands().len()).into_iter().map(Some).chain([None]) {
                 let position = tensor.unwrap_or(node.operands().len());
                 let value = node.operands().get(position).copied().unwrap_or(op);

@@ -38,7 +38,7 @@ impl Trace<'_, '_> {
             }
             tensors.push(tensor);
         }
-        self.turn_ring(variable, false, moments.run());
+        self.make_working_room(variable, false, moments.run());
         let size = self.size(variable, MemberSize::Tensor(result));
         let produced = if node.op().reuses_operand() {
             tensors[0]
@@ -56,9 +56,9 @@ impl Trace<'_, '_> {
         self.nodes[op.index()] = Lowered { tensors, held: Some(held) };
     }
 
-    pub(super) fn turn_ring(&mut self, variable: VariableId, is_backward: bool, moment: Moment) {
-        if self.space.domain(variable).options.iter().any(|option| option.ring.is_some()) {
-            self.write(self.size(variable, MemberSize::Ring { is_backward }), moment);
+    pub(super) fn make_working_room(&mut self, variable: VariableId, is_backward: bool, moment: Moment) {
+        if self.space.domain(variable).options.iter().any(|option| option.overheads.is_some()) {
+            self.write(self.size(variable, MemberSize::Working { is_backward }), moment);
         }
     }
 

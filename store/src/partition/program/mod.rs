@@ -15,12 +15,13 @@ use shardwright_planner::{HintReport, Planned};
 use self::write::Constants;
 use super::manifest::{MAX_FILE_BYTES, check_header, damaged};
 use crate::PlanFile;
-use crate::plan_file::has_windowed_cache;
+use crate::plan_file::{has_newer_decoder_ops, has_windowed_cache};
 use crate::tensors::Encoded;
 
 const FORMAT: &str = "shardwright-program";
-/// The latest version. Version 2 adds the ops of a cache that holds only a sliding window, and version 3 pipeline stages.
-const VERSION: u64 = 3;
+/// The latest version. Version 2 adds the ops of a cache that holds only a sliding window, version 3 pipeline stages, and
+/// version 4 experts and the variants of attention, rotation and the norm.
+const VERSION: u64 = 4;
 
 /// What a partition can do. Both plans store every weight alike, so one file serves a rank for both.
 #[derive(Clone, Debug)]
@@ -54,7 +55,9 @@ impl Programs {
         let (run, generate) = (store(&self.run)?, self.generate.as_ref().map(store).transpose()?);
         let constants = constants.list.iter().map(|literal| Encoded::new(literal.tensor())).collect();
         let mut all = self.generate.iter().chain([&self.run]);
-        let version = if self.run.plan.pipelining.is_some() {
+        let version = if has_newer_decoder_ops(&self.run.graph) {
+            4
+        } else if self.run.plan.pipelining.is_some() {
             3
         } else if all.any(|planned| has_windowed_cache(&planned.graph)) {
             2

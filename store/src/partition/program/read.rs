@@ -1,7 +1,10 @@
 //! From a stored graph back to a graph. Every node goes through the [`Builder`], which checks it as it would any other.
 
 use shardwright_base::Error;
-use shardwright_ir::{Builder, DType, Graph, Literal, Mask, Size, Unary, ValueId, Window};
+use shardwright_ir::{
+    AttentionVariant, Builder, DType, Experts, Gating, Graph, Literal, Mask, RotaryPart, Routing, Size, Unary, ValueId,
+    Window,
+};
 
 use super::names::{BINARY, POOLING, REDUCTION, UNARY};
 use super::v1::{self, Op};
@@ -86,19 +89,31 @@ impl Reader<'_> {
             (Op::Concat { dim }, parts) => b.concat(parts, *dim),
             (Op::Embedding { dtype }, &[table, ids]) => b.embedding(table, ids, dtype.parse::<DType>()?),
             (Op::Select, &[x, index]) => b.select(x, index),
-            (Op::Rotary { frequencies, scale }, &[x, positions]) => {
-                b.rotary(x, positions, &constant(*frequencies)?.tensor().to_f32(), float(scale))
+            (Op::RmsNormPlusOne { epsilon }, &[x, weight]) => b.rms_norm_plus_one(x, weight, float(epsilon)),
+            (Op::Rotary { frequencies, scale, part }, &[x, positions]) => {
+                let part = part.as_ref().map(|part| RotaryPart { start: part.start, is_interleaved: part.interleaved });
+                b.rotary_on([x, positions], part, &constant(*frequencies)?.tensor().to_f32(), float(scale))
             }
-            (Op::Attention { scale, causal, window, dropout }, &[q, k, v] | &[q, k, v, _]) => {
+            (Op::Attention { scale, causal, window, dropout, variant }, _) => {
                 let mask = window.map_or(if *causal { Mask::Causal } else { Mask::None }, Mask::Window);
-                match operands.get(3) {
-                    None => b.attention_with_dropout([q, k, v], mask, float(scale), float(dropout)),
-                    positions => b.attention([q, k, v], positions.copied(), mask, float(scale)),
-                }
+                b.attention_as(&operands, mask, [scale, dropout].map(float), attention_variant(variant.as_ref()))
+            }
+            (&Op::Route { top, groups, top_groups, group_terms }, &[scores]) => {
+                b.route(scores, Routing { top, groups, top_groups, group_terms })
+            }
+            (
+                Op::Experts { top, clamp, interleaved, imbalance },
+                &[x, gates, gate_up, down] | &[x, gates, gate_up, down, _],
+            ) => {
+                let clamp = clamp.map(|both| both.map(|bits| float(&bits).into()));
+                let gating = clamp.map_or(Gating::Silu, |[alpha, limit]| Gating::Clamped { alpha, limit });
+                let how =
+                    Experts { top: *top, gating, is_interleaved: *interleaved, imbalance: float(imbalance).into() };
+                b.experts([x, gates, gate_up, down], operands.get(4).copied(), how)
             }
             (Op::CacheWrite, &[state, update, positions]) => b.cache_write(state, update, positions),
-            (Op::WindowAttention { scale, context }, &[q, k, v, positions, key_ring, value_ring]) => {
-                b.window_attention([q, k, v], positions, [key_ring, value_ring], size(context)?, float(scale))
+            (Op::WindowAttention { scale, context, variant }, _) => {
+                b.window_attention(&operands, size(context)?, float(scale), attention_variant(variant.as_ref()))
             }
             (Op::RingWrite, &[ring, update, positions, last]) => b.ring_write(ring, update, positions, last),
             (Op::Dropout { rate }, &[x]) => b.dropout(x, float(rate)),
@@ -116,6 +131,14 @@ impl Reader<'_> {
             _ => return Err(Error::bad(format!("its op does not take {} operands", operands.len()))),
         }?)
     }
+}
+
+fn attention_variant(stored: Option<&v1::AttentionVariant>) -> AttentionVariant {
+    stored.map_or_else(AttentionVariant::default, |stored| AttentionVariant {
+        cap: stored.cap.map(|bits| f32::from_bits(bits).into()),
+        has_sinks: stored.sinks,
+        values_are_keys: stored.values_are_keys,
+    })
 }
 
 fn window(stored: &v1::Window) -> Window {

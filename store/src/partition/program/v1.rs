@@ -1,6 +1,6 @@
 //! Version 1 of `program.json`, as `docs/partitions.md` describes it. These types change only with the version.
 //!
-//! Version 2 adds the ops that say so.
+//! Later versions add the ops and the keys that say so.
 
 use serde::{Deserialize, Serialize};
 
@@ -119,6 +119,10 @@ pub(super) enum Op {
     RmsNorm {
         epsilon: Bits,
     },
+    /// Since version 4.
+    RmsNormPlusOne {
+        epsilon: Bits,
+    },
     BatchNorm {
         epsilon: Bits,
     },
@@ -141,18 +145,27 @@ pub(super) enum Op {
     Rotary {
         frequencies: usize,
         scale: Bits,
+        /// Since version 4.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        part: Option<RotaryPart>,
     },
     Attention {
         scale: Bits,
         causal: bool,
         window: Option<usize>,
         dropout: Bits,
+        /// Since version 4.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        variant: Option<AttentionVariant>,
     },
     CacheWrite,
     /// Since version 2.
     WindowAttention {
         scale: Bits,
         context: Size,
+        /// Since version 4.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        variant: Option<AttentionVariant>,
     },
     /// Since version 2.
     RingWrite,
@@ -187,6 +200,35 @@ pub(super) enum Op {
         pooling: String,
         window: Window,
     },
+    /// Since version 4.
+    Route {
+        top: usize,
+        groups: usize,
+        top_groups: usize,
+        group_terms: usize,
+    },
+    /// Since version 4. `clamp` is alpha and the limit, unless the activation is SiLU.
+    Experts {
+        top: usize,
+        clamp: Option<[Bits; 2]>,
+        interleaved: bool,
+        imbalance: Bits,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RotaryPart {
+    pub(super) start: usize,
+    pub(super) interleaved: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AttentionVariant {
+    pub(super) cap: Option<Bits>,
+    pub(super) sinks: bool,
+    pub(super) values_are_keys: bool,
 }
 
 #[derive(Serialize, Deserialize)]

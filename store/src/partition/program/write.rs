@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use shardwright_base::Error;
-use shardwright_ir::{Graph, Literal, Op, Scalar, Tensor, Unary, ValueId, Window};
+use shardwright_ir::{
+    AttentionVariant, Experts, Gating, Graph, Literal, Op, Routing, Scalar, Tensor, Unary, ValueId, Window,
+};
 
 use super::names::{BINARY, POOLING, REDUCTION, UNARY};
 use super::v1::{self, Op as Stored};
@@ -48,6 +50,14 @@ fn op(graph: &Graph, value: ValueId, constants: &mut Constants) -> Result<Stored
     };
     let (dtype, shape) = (ty.dtype().to_string(), ty.sizes().iter().map(size).collect());
     let bits = |scalar: Scalar| scalar.get().to_bits();
+    let variant = || {
+        let variant = Some(node.op().attention_variant()).filter(|&variant| variant != AttentionVariant::default())?;
+        Some(v1::AttentionVariant {
+            cap: variant.cap.map(bits),
+            sinks: variant.has_sinks,
+            values_are_keys: variant.values_are_keys,
+        })
+    };
     Ok(match *node.op() {
         Op::Input => Stored::Input { dtype, shape },
         Op::Parameter => Stored::Parameter { dtype, shape: ty.shape(&[]).to_vec() },
@@ -67,6 +77,7 @@ fn op(graph: &Graph, value: ValueId, constants: &mut Constants) -> Result<Stored
         }
         Op::Softmax { dim, .. } => Stored::Softmax { dim },
         Op::Norm { centred: true, epsilon, .. } => Stored::LayerNorm { epsilon: bits(epsilon) },
+        Op::Norm { epsilon, adds_one: true, .. } => Stored::RmsNormPlusOne { epsilon: bits(epsilon) },
         Op::Norm { epsilon, .. } => Stored::RmsNorm { epsilon: bits(epsilon) },
         Op::BatchNorm { epsilon, .. } => Stored::BatchNorm { epsilon: bits(epsilon) },
         Op::Reshape => Stored::Reshape(shape),
@@ -76,17 +87,18 @@ fn op(graph: &Graph, value: ValueId, constants: &mut Constants) -> Result<Stored
         Op::Concat { dim, .. } => Stored::Concat { dim },
         Op::Embedding => Stored::Embedding { dtype },
         Op::Select => Stored::Select,
-        Op::Rotary { ref frequencies, scale, .. } => {
+        Op::Rotary { ref frequencies, scale, part, .. } => {
             let elements: Vec<f32> = frequencies.iter().map(|frequency| frequency.get()).collect();
             let frequencies = constants.place(Tensor::from_f32(&[elements.len()], &elements)?.into());
-            Stored::Rotary { frequencies, scale: bits(scale) }
+            let part = part.map(|part| v1::RotaryPart { start: part.start, interleaved: part.is_interleaved });
+            Stored::Rotary { frequencies, scale: bits(scale), part }
         }
         Op::Attention { scale, causal, window, dropout, .. } => {
-            Stored::Attention { scale: bits(scale), causal, window, dropout: bits(dropout) }
+            Stored::Attention { scale: bits(scale), causal, window, dropout: bits(dropout), variant: variant() }
         }
         Op::CacheWrite => Stored::CacheWrite,
         Op::WindowAttention { scale, ref context, .. } => {
-            Stored::WindowAttention { scale: bits(scale), context: size(context) }
+            Stored::WindowAttention { scale: bits(scale), context: size(context), variant: variant() }
         }
         Op::RingWrite => Stored::RingWrite,
         Op::Dropout { rate, .. } => Stored::Dropout { rate: bits(rate) },
@@ -100,6 +112,16 @@ fn op(graph: &Graph, value: ValueId, constants: &mut Constants) -> Result<Stored
         Op::Conv { ref window, groups, .. } => Stored::Conv { window: stored_window(window), groups },
         Op::Pool { pooling, ref window, .. } => {
             Stored::Pool { pooling: POOLING.name(pooling)?, window: stored_window(window) }
+        }
+        Op::Route(Routing { top, groups, top_groups, group_terms }) => {
+            Stored::Route { top, groups, top_groups, group_terms }
+        }
+        Op::Experts(Experts { top, gating, is_interleaved, imbalance }) => {
+            let clamp = match gating {
+                Gating::Silu => None,
+                Gating::Clamped { alpha, limit } => Some([alpha, limit].map(bits)),
+            };
+            Stored::Experts { top, clamp, interleaved: is_interleaved, imbalance: bits(imbalance) }
         }
         _ => return Err(Error::bad("it has no stored form")),
     })

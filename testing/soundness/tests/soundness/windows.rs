@@ -38,7 +38,8 @@ fn sample(dice: &Dice) -> Result<Sample, Error> {
     let positions = b.input("positions", DType::I32, [BATCH.into(), tokens])?;
     let last = b.input("ends", DType::I32, [BATCH])?;
 
-    let attended = b.window_attention(qkv, positions, rings, CONTEXT.into(), 0.25)?;
+    let attended =
+        b.window_attention(&[&qkv[..], &[positions], &rings].concat(), CONTEXT.into(), 0.25, Default::default())?;
     b.output("attended", attended)?;
     let ring = b.state("ring", dtype, [BATCH, window, 2, 4])?;
     let written = b.ring_write(ring, qkv[1], positions, last)?;
@@ -71,7 +72,8 @@ fn attention_cannot_read_a_ring_as_it_was_before_a_write_that_is_done() {
     let last = b.input("last", DType::I32, [1]).unwrap();
     let ring = b.state("ring", DType::F32, [1, 2, 1, 4]).unwrap();
     b.ring_write(ring, x, positions, last).unwrap();
-    let attended = b.window_attention([x; 3], positions, [ring; 2], CONTEXT.into(), 1.0).unwrap();
+    let attended =
+        b.window_attention(&[x, x, x, positions, ring, ring], CONTEXT.into(), 1.0, Default::default()).unwrap();
     b.output("attended", attended).unwrap();
     assert!(b.finish().unwrap_err().to_string().contains("all else must read the updated value"));
 }

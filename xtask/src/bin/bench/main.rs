@@ -1,6 +1,7 @@
 //! Measures Shardwright beside its peers in one run, and compares the ratios with the targets.
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
+mod experts;
 mod networks;
 mod published;
 mod run;
@@ -36,12 +37,16 @@ fn bench() -> Result<()> {
         match name {
             "run" => {
                 run::bench(&mut targets, peers)?;
+                experts::bench(&mut targets, peers)?;
                 networks::bench(&mut targets, peers)?;
             }
+            "experts" => experts::bench(&mut targets, peers)?,
             "networks" => networks::bench(&mut targets, peers)?,
             "search" => search::bench(&mut targets, peers)?,
             "train" => train::bench(&mut targets, peers)?,
-            _ => bail!("unknown benchmark `{name}`\nusage: cargo xtask bench [run|networks|search|train] [--no-peers]"),
+            _ => bail!(
+                "unknown benchmark `{name}`\nusage: cargo xtask bench [run|experts|networks|search|train] [--no-peers]"
+            ),
         }
     }
     let missed = targets.report();

@@ -12,29 +12,29 @@ use crate::shell::{python, run, shared, target};
 use crate::targets::{Targets, median, status_bytes};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-const PREFILL: usize = 128;
-const DECODE: usize = 32;
+pub(crate) const PREFILL: usize = 128;
+pub(crate) const DECODE: usize = 32;
 /// Generations in a round, as in PyTorch's driver.
-const REPEATS: usize = 3;
-const ROUNDS: usize = 3;
+pub(crate) const REPEATS: usize = 3;
+pub(crate) const ROUNDS: usize = 3;
 
 /// Milliseconds for the prefill, and for one decode step.
 type Times = [f64; 2];
 
-struct Ours {
-    times: Times,
-    tokens: Vec<u32>,
-    report: Report,
+pub(crate) struct Ours {
+    pub(crate) times: Times,
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) report: Report,
     /// What the process grew by, where the system says.
     resident: Option<f64>,
 }
 
 /// Each contender's best times over the rounds.
 #[derive(Default)]
-struct Table(Vec<(String, Times)>);
+pub(crate) struct Table(Vec<(String, Times)>);
 
 impl Table {
-    fn add(&mut self, name: &str, times: Times) {
+    pub(crate) fn add(&mut self, name: &str, times: Times) {
         match self.0.iter_mut().find(|row| row.0 == name) {
             Some(row) => row.1 = least(row.1, times),
             None => self.0.push((name.to_owned(), times)),
@@ -42,7 +42,7 @@ impl Table {
     }
 
     /// Adds the modes in a driver's result, each under the name that `name` gives it.
-    fn add_modes(&mut self, modes: &Value, name: impl Fn(&str) -> String) -> Result<()> {
+    pub(crate) fn add_modes(&mut self, modes: &Value, name: impl Fn(&str) -> String) -> Result<()> {
         for (mode, result) in modes.as_object().into_iter().flatten() {
             let time = |key| result[key].as_f64().with_context(|| format!("{} gave no {key}", name(mode)));
             self.add(&name(mode), [time("prefill_ms")?, time("decode_ms_per_token")?]);
@@ -50,8 +50,14 @@ impl Table {
         Ok(())
     }
 
+    pub(crate) fn print(&self) {
+        for (name, [prefill, decode]) in &self.0 {
+            println!("{name:36} {prefill:8.1} {decode:8.2}");
+        }
+    }
+
     /// The best time in each phase among the rows that start so.
-    fn best(&self, prefix: &str) -> Option<Times> {
+    pub(crate) fn best(&self, prefix: &str) -> Option<Times> {
         self.0.iter().filter(|row| row.0.starts_with(prefix)).map(|row| row.1).reduce(least)
     }
 }
@@ -99,7 +105,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
             table.add_modes(&results, |kind| format!("llama.cpp, 2 threads, {kind}"))?;
         }
     }
-    table.0.iter().for_each(|(name, times)| show(name, *times));
+    table.print();
     println!("{:36} {:8} {reading:8.2}", "reading the weights, 2 threads", "");
 
     let ours = table.best("Shardwright").context("there was no round")?;
@@ -126,12 +132,8 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     Ok(())
 }
 
-fn show(name: &str, [prefill, decode]: Times) {
-    println!("{name:36} {prefill:8.1} {decode:8.2}");
-}
-
 /// Greedy generation from the prompt that PyTorch's driver uses, with the choice of each token timed too.
-fn measure(model: &Model, ranks: usize, cluster: Option<Cluster>) -> Result<Ours> {
+pub(crate) fn measure(model: &Model, ranks: usize, cluster: Option<Cluster>) -> Result<Ours> {
     let mut options = Options::default();
     (options.ranks, options.cluster) = (Some(ranks), cluster);
     (options.seq, options.max_new_tokens) = (Some(PREFILL), Some(DECODE));
@@ -156,7 +158,7 @@ fn measure(model: &Model, ranks: usize, cluster: Option<Cluster>) -> Result<Ours
 }
 
 /// The median seconds for two threads to read so many bytes between them, from huge pages with the widest loads.
-fn read_once(bytes: usize) -> Result<f64> {
+pub(crate) fn read_once(bytes: usize) -> Result<f64> {
     let mut memory = memmap2::MmapMut::map_anon(bytes.next_multiple_of(128))?;
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);

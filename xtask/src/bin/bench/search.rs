@@ -44,6 +44,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
     crate::published::bench(targets, &shared)?;
+    experts(targets, &shared)?;
     println!("\nThe solver beside HiGHS, on the reference problems");
     run(&mut against_highs(&shared, &shared.join("problems"))?)?;
     println!("\nThe solver beside HiGHS, on our own problems");
@@ -85,6 +86,25 @@ fn training(targets: &mut Targets) -> Result<()> {
             gap.into_iter().for_each(|gap| print!(" {gib} GiB {gap:.1}%,"));
         }
         println!();
+    }
+    Ok(())
+}
+
+/// DeepSeek-V3, beside the time that HiGHS takes for a 7B model on 4 ranks.
+fn experts(targets: &mut Targets, shared: &Path) -> Result<()> {
+    let mut highs = Command::new(python(&["highspy", "numpy"])?);
+    highs.args(["peers/solve_highs.py", "problems/llama7b-4ranks.json"].map(|file| shared.join(file)));
+    let highs = crate::run::json(&mut highs)?["seconds"].as_f64().context("HiGHS printed no `seconds`")?;
+    println!("{highs:7.3} s {:9}  HiGHS on llama7b-4ranks", "");
+    let cases = [
+        ("training", "--train --cluster h100:2048 --batch 8192 --seq 4096 --pp auto", 0.3),
+        ("inference", "--cluster h200:16", 0.03),
+    ];
+    for (name, flags, most) in cases {
+        let [seconds, _] = command("deepseek-v3", flags)?;
+        targets.at_most(&format!("deepseek-v3, {name}: seconds over HiGHS's"), seconds / highs, most);
+        let gap = training_gap("deepseek-v3", flags)?.context("nothing fits")?;
+        targets.at_most(&format!("deepseek-v3, {name}: gap in %"), gap, 1.0);
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 #![allow(clippy::print_stdout, reason = "a command's report is its output")]
 
 mod constants;
+mod kinds;
 mod minimize;
 mod plot;
 mod rows;
@@ -27,6 +28,7 @@ use crate::constants::Constants;
 const SEED: u64 = 1;
 const CONSTANTS_FILE: &str = "comm/src/cluster/fitted.toml";
 const TRAINING_FILE: &str = "comm/src/cluster/fitted-training.toml";
+const KINDS_FILE: &str = "comm/src/cost/fitted-kinds.toml";
 const PLOT_FILE: &str = "docs/cost-model.svg";
 
 /// Fits the cost models, and writes their constants and the plot of predicted against measured times.
@@ -44,6 +46,34 @@ struct Arguments {
     /// Fit the training constants alone, on top of the others as they were built in
     #[arg(long, conflicts_with = "seed")]
     training: bool,
+    /// Fit the constants of FP8 and grouped matmuls alone, to gemm_fp8.csv and moe.csv
+    #[arg(long, conflicts_with = "training")]
+    kinds: bool,
+}
+
+/// What a fit on top of the other constants gives.
+struct Outcome {
+    /// The file that the library embeds.
+    constants: String,
+    /// The scores, as a Markdown table.
+    table: String,
+    is_met: bool,
+}
+
+impl Outcome {
+    /// Prints the scores, and writes the file or checks that it is current.
+    fn settle(self, root: &Path, file: &str, flag: &str, only_checks: bool) -> Result<()> {
+        print!("{}", self.table);
+        if only_checks {
+            let is_current = fs::read_to_string(root.join(file))? == self.constants;
+            ensure!(is_current, "{file} is stale: run `cargo xtask fit {flag}`");
+        } else {
+            fs::write(root.join(file), self.constants).with_context(|| format!("cannot write {file}"))?;
+            println!("wrote {file}");
+        }
+        ensure!(self.is_met, "`cargo xtask fit {flag}` misses its targets");
+        Ok(())
+    }
 }
 
 fn main() -> Result<()> {
@@ -62,19 +92,15 @@ fn run(arguments: Arguments) -> Result<()> {
     }
 
     if arguments.training {
-        let (outcome, file) = (training::run(&folder)?, root.join(TRAINING_FILE));
-        print!("{}", outcome.table);
-        if arguments.check {
-            ensure!(
-                fs::read_to_string(file)? == outcome.constants,
-                "{TRAINING_FILE} is stale: run `cargo xtask fit --training`"
-            );
-        } else {
-            fs::write(file, outcome.constants).with_context(|| format!("cannot write {TRAINING_FILE}"))?;
-            println!("wrote {TRAINING_FILE}");
+        return training::run(&folder)?.settle(root, TRAINING_FILE, "--training", arguments.check);
+    }
+    if arguments.kinds {
+        let outcome = kinds::run(&folder, arguments.seed.unwrap_or(SEED))?;
+        if arguments.seed.is_some() {
+            print!("{}", outcome.table);
+            return Ok(());
         }
-        ensure!(outcome.is_met, "the training runs miss their targets");
-        return Ok(());
+        return outcome.settle(root, KINDS_FILE, "--kinds", arguments.check);
     }
 
     let measured = rows::load(&folder, arguments.seed.unwrap_or(SEED))?;

@@ -102,7 +102,7 @@ pub(crate) fn load(folder: &Path, seed: u64) -> Result<Measured> {
     Ok(Measured { rows, excluded })
 }
 
-fn read<R: DeserializeOwned, T>(path: &Path, convert: fn(R) -> Result<T>) -> Result<Vec<T>> {
+pub(crate) fn read<R: DeserializeOwned, T>(path: &Path, convert: fn(R) -> Result<T>) -> Result<Vec<T>> {
     let mut reader = csv::Reader::from_path(path).with_context(|| format!("cannot read {}", path.display()))?;
     let convert = |record: csv::Result<R>| convert(record?);
     let lines = reader.deserialize().zip(2..);
@@ -144,7 +144,7 @@ fn row(class: Class, system: System, work: Work, time_us: f64) -> Result<Row> {
     Ok(Row { class, system, work, seconds: time_us / 1e6, held_out: false })
 }
 
-fn system(gpu: &str) -> Result<System> {
+pub(crate) fn system(gpu: &str) -> Result<System> {
     let (preset, device, link) = match gpu {
         "A100-SXM-80GB" => ("a100-80g", "a100", "nvlink3"),
         "H100-SXM" => ("h100", "h100", "nvlink4"),
@@ -156,14 +156,22 @@ fn system(gpu: &str) -> Result<System> {
     Ok(System { preset, device, link, network: None })
 }
 
-/// Marks a third of each class. Sorting by raw draws, whose stream is fixed, keeps the split from changing with `rand`.
+/// Marks a third of each class.
 fn hold_out(rows: &mut [Row], seed: u64) {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     for class in Class::ALL {
-        let mut members: Vec<_> =
-            rows.iter_mut().filter(|row| row.class == class).map(|row| (random.next_u64(), row)).collect();
-        members.sort_by_key(|member| member.0);
-        let third = members.len().div_ceil(3);
-        members.into_iter().take(third).for_each(|(_, row)| row.held_out = true);
+        let members = rows.iter_mut().filter(|row| row.class == class);
+        a_third(members, &mut random).for_each(|row| row.held_out = true);
     }
+}
+
+/// Sorting by raw draws, whose stream is fixed, keeps the choice from changing with `rand`.
+pub(crate) fn a_third<T, I: Iterator<Item = T>>(
+    rows: I,
+    random: &mut ChaCha8Rng,
+) -> impl Iterator<Item = T> + use<T, I> {
+    let mut drawn: Vec<_> = rows.map(|row| (random.next_u64(), row)).collect();
+    drawn.sort_by_key(|row| row.0);
+    let third = drawn.len().div_ceil(3);
+    drawn.into_iter().take(third).map(|(_, row)| row)
 }

@@ -50,7 +50,7 @@ fn measurements_with(overrides: &str, collectives: f64, matmuls: f64) -> TempDir
 }
 
 fn check(folder: &TempDir) -> Result<(), String> {
-    run(Arguments { measured: Some(folder.path().into()), check: true, seed: None, training: false })
+    run(Arguments { measured: Some(folder.path().into()), check: true, seed: None, training: false, kinds: false })
         .map_err(|error| format!("{error:#}"))
 }
 
@@ -66,8 +66,14 @@ fn the_check_names_the_classes_that_miss() {
 fn an_absent_folder_is_skipped_but_a_broken_one_is_an_error() {
     let folder = measurements(1.0, 1.0);
     assert!(
-        run(Arguments { measured: Some(folder.path().join("absent")), check: true, seed: None, training: false })
-            .is_ok()
+        run(Arguments {
+            measured: Some(folder.path().join("absent")),
+            check: true,
+            seed: None,
+            training: false,
+            kinds: false
+        })
+        .is_ok()
     );
     fs::write(folder.path().join("gemm.csv"), "gpu,dtype,m,n,k,time_us\nH100-SXM,bf16,1,1,1,0\n").unwrap();
     assert!(check(&folder).unwrap_err().ends_with("gemm.csv, line 2: `time_us` is 0; it must be positive"));

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::Outcome;
 use crate::constants::loss;
 use crate::minimize::minimize;
 use crate::runs::{self, Planned, on_all_cores};
@@ -63,15 +64,6 @@ fn fit(tangents: &[Tangent<'_>], left_out: Option<&str>) -> Result<Slowdowns> {
     let best =
         minimize(vec![1.5; 3], &[(1.0, SLOWEST); 3], |values| Ok(used().map(|tangent| tangent.loss(values)).sum()))?;
     Ok([best[0], best[1], best[2]])
-}
-
-/// What the fit gives.
-pub(crate) struct Outcome {
-    /// The file that the library embeds.
-    pub(crate) constants: String,
-    /// The scores, as a Markdown table.
-    pub(crate) table: String,
-    pub(crate) is_met: bool,
 }
 
 /// Fits the constants, and scores each run with constants that were fitted without its model.

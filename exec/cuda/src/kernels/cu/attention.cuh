@@ -28,24 +28,24 @@ DEVICE Span take_queries(Room& room, const Attention& a, i64 pair, i64 first) {
 }
 
 // The dot products of the tile's rows of `x`, which lies as the queries do, with some rows of the keys or values `y`.
-DEVICE Sums dot_products(Room& room, const Attention& a, Data x, Data y, Keys keys) {
+DEVICE Sums dot_products(Room& room, const Attention& a, Data x, Data y, int width, Keys keys) {
     const int line = fetched_line(true), key = keys.start + line;
-    const i64 left = room.queries[line].at, right = keys.at + line * key_stride(a);
+    const i64 left = room.queries[line].at * width, right = key_at(a, keys, line) * width;
     Sums sums = {};
-    for (int first = 0; first < a.width; first += DEPTH) {
+    for (int first = 0; first < width; first += DEPTH) {
         const int term = first + fetched_term(true);
-        deposit(room.panels.left, true, load4(x, left + term, 1, left >= 0 ? a.width - term : 0));
-        deposit(room.panels.right, true, load4(y, right + term, 1, key < keys.end ? a.width - term : 0));
+        deposit(room.panels.left, true, load4(x, left + term, 1, left >= 0 ? width - term : 0));
+        deposit(room.panels.right, true, load4(y, right + term, 1, key < keys.end ? width - term : 0));
         multiply(sums, room.panels.left, room.panels.right);
     }
     return sums;
 }
 
-// Adds the room's weights times `count` rows of `x`, whose first elements `row_at` gives, from a column on.
+// Adds the room's weights times `count` rows of `x`, whose places `row_at` gives, from a column on.
 template <class F> DEVICE void gather_rows(Slab& slab, Room& room, Data x, int width, int column, int count, F row_at) {
     for (int first = 0; first < count; first += DEPTH) {
         const int row = first + fetched_term(false);
-        const i64 at = row_at(row);
+        const i64 at = row_at(row) * width;
         EACH_TILE(t) {
             if (column + t * TILE >= width) continue;
             const int own = column + t * TILE + fetched_line(false);
@@ -56,10 +56,9 @@ template <class F> DEVICE void gather_rows(Slab& slab, Room& room, Data x, int w
 }
 
 // Adds, for each query, its weights times some rows of the keys or values `x`.
-DEVICE void gather_keys(Slab& slab, Room& room, const Attention& a, Sums& weights, Data x, Keys keys, int column) {
+DEVICE void gather_keys(Slab& slab, Room& room, const Attention& a, Sums& weights, Data x, int width, Keys keys, int column) {
     EACH(j) room.weights[own_column() + j][own_row() / 4] = {{weights[0][j], weights[1][j], weights[2][j], weights[3][j]}};
-    const i64 first = keys.at, stride = key_stride(a);
-    gather_rows(slab, room, x, a.width, column, keys.end - keys.start, [=](int row) { return first + row * stride; });
+    gather_rows(slab, room, x, width, column, keys.end - keys.start, [&](int row) { return key_at(a, keys, row); });
 }
 
 // Writes one of this thread's rows of a slab, unless `at` is negative.
@@ -67,7 +66,7 @@ DEVICE void store_row(Slab& slab, int i, Data out, i64 at, int width, int column
     EACH_TILE(t) {
         const int own = column + t * TILE + own_column();
         EACH(j) slab.tiles[t][i][j] *= factor;
-        store4(out, at + own, 1, at >= 0 ? width - own : 0, slab.tiles[t][i]);
+        store4(out, at * width + own, 1, at >= 0 ? width - own : 0, slab.tiles[t][i]);
     }
 }
 
@@ -79,10 +78,10 @@ DEVICE float fold_row(Fold how, float value) {
 
 // Turns one query's dot products into weights, relative to its largest score so far, and counts them into this thread's
 // part of their sum. Returns what all that was gathered before must be multiplied by.
-DEVICE float weigh(Quad& scores, Span seen, int first, float scale, float& top, float& sum) {
+DEVICE float weigh(const Attention& a, Quad& scores, Span seen, int first, float& top, float& sum) {
     float largest = top;
     EACH(j) {
-        scores[j] = has(seen, first + own_column() + j) ? scores[j] * scale : -infinity();
+        scores[j] = has(seen, first + own_column() + j) ? score_of(a, scores[j]) : -infinity();
         largest = larger(largest, scores[j]);
     }
     largest = fold_row(Fold::Max, largest);

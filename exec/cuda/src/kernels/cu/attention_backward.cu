@@ -21,17 +21,19 @@ DEVICE void attention_totals(const AttentionGradients& g) {
         const Span seen = take_queries(room, a, pair, first_row);
         Quad top, sum = {};
         EACH(i) top[i] = -infinity();
+        EACH(i) take_sink(a, room.queries[own_row() + i].at, own_column() == 0, top[i], sum[i]);
         for (int first = seen.start; first < seen.end && !a.log_sum_exp; first += TILE) {
-            Sums scores = dot_products(room, a, a.q, a.k, keys_from(a, pair, first, least(first + TILE, seen.end)));
-            EACH(i) weigh(scores[i], room.queries[own_row() + i].seen, first, a.scale, top[i], sum[i]);
+            const Keys keys = keys_from(a, pair, first, least(first + TILE, seen.end));
+            Sums scores = dot_products(room, a, a.q, a.k, a.width, keys);
+            EACH(i) weigh(a, scores[i], room.queries[own_row() + i].seen, first, top[i], sum[i]);
         }
         EACH(i) {
             const i64 at = room.queries[own_row() + i].at;
-            if (a.log_sum_exp && at >= 0) take_totals(a.log_sum_exp, at / a.width, top[i], sum[i]);
+            if (a.log_sum_exp && at >= 0) take_totals(a.log_sum_exp, at, top[i], sum[i]);
             float mean = 0.0f;
-            for (int column = own_column(); at >= 0 && column < a.width; column += TILE) {
-                const Quad y = load4(a.out, at + column, 1, a.width - column);
-                const Quad dy = load4(g.incoming, at + column, 1, a.width - column);
+            for (int column = own_column(); at >= 0 && column < a.value_width; column += TILE) {
+                const Quad y = load4(a.out, at * a.value_width + column, 1, a.value_width - column);
+                const Quad dy = load4(g.incoming, at * a.value_width + column, 1, a.value_width - column);
                 EACH(j) mean += y[j] * dy[j];
             }
             const Totals totals = {level(top[i]), share_of(fold_row(Fold::Sum, sum[i])), fold_row(Fold::Sum, mean)};
@@ -48,8 +50,8 @@ struct Slopes {
 DEVICE Slopes slopes_of(Room& room, const AttentionGradients& g, i64 pair, i64 first_row, Keys keys) {
     const Attention& a = g.attention;
     Slopes tile;
-    tile.weights = dot_products(room, a, a.q, a.k, keys);
-    tile.slopes = dot_products(room, a, g.incoming, a.v, keys);
+    tile.weights = dot_products(room, a, a.q, a.k, a.width, keys);
+    tile.slopes = dot_products(room, a, g.incoming, a.v, a.value_width, keys);
     EACH(i) {
         const Query query = room.queries[own_row() + i];
         Totals totals = {};
@@ -57,9 +59,11 @@ DEVICE Slopes slopes_of(Room& room, const AttentionGradients& g, i64 pair, i64 f
         EACH(j) {
             const int key = keys.start + own_column() + j;
             const bool seen = has(query.seen, key);
-            const float weight = expf(tile.weights[i][j] * a.scale - totals.top) * totals.share;
+            const float score = score_of(a, tile.weights[i][j]);
+            const float through_cap = a.cap > 0.0f ? 1.0f - (score / a.cap) * (score / a.cap) : 1.0f;
+            const float weight = expf(score - totals.top) * totals.share;
             const float factor = a.draw.drops ? kept_weight(a, query, key) : 1.0f;
-            tile.slopes[i][j] = seen ? weight * (tile.slopes[i][j] * factor - totals.mean) : 0.0f;
+            tile.slopes[i][j] = seen ? weight * (tile.slopes[i][j] * factor - totals.mean) * through_cap : 0.0f;
             tile.weights[i][j] = seen ? weight * factor : 0.0f;
         }
     }
@@ -78,7 +82,7 @@ DEVICE void attention_queries(const AttentionGradients& g) {
         for (int first = seen.start; first < seen.end; first += TILE) {
             const Keys keys = keys_from(a, pair, first, least(first + TILE, seen.end));
             Slopes tile = slopes_of(room, g, pair, first_row, keys);
-            gather_keys(slab, room, a, tile.slopes, a.k, keys, column);
+            gather_keys(slab, room, a, tile.slopes, a.k, a.width, keys, column);
         }
         EACH(i) store_row(slab, i, g.outs[0], room.queries[own_row() + i].at, a.width, column, a.scale);
     }
@@ -93,7 +97,7 @@ DEVICE void gather_queries(Slab& slab, Room& room, Sums& weights, Data x, int wi
 DEVICE void attention_keys(const AttentionGradients& g) {
     __shared__ Room room;
     const Attention& a = g.attention;
-    const i64 slabs = parts_of(a.width, SLAB);
+    const i64 slabs = parts_of(most(a.width, a.value_width), SLAB);
     BLOCK_LOOP(block, a.pairs * parts_of(a.keys, TILE) * slabs) {
         const i64 pair = g.first_pair + block / slabs % a.pairs;
         const int column = (int)(block % slabs) * SLAB, first = (int)(block / slabs / a.pairs) * TILE;
@@ -105,13 +109,32 @@ DEVICE void attention_keys(const AttentionGradients& g) {
             Slopes tile = slopes_of(room, g, pair, first_row, keys);
             const int count = (int)least<i64>(TILE, a.rows - first_row);
             if (g.outs[1].bytes) gather_queries(dk, room, tile.slopes, a.q, a.width, column, count);
-            if (g.outs[2].bytes) gather_queries(dv, room, tile.weights, g.incoming, a.width, column, count);
+            if (g.outs[2].bytes) gather_queries(dv, room, tile.weights, g.incoming, a.value_width, column, count);
         }
         EACH(i) {
             const int key = first + own_row() + i;
-            const i64 at = key < keys.end ? keys.at + (key - first) * key_stride(a) : -1;
+            const i64 at = key < keys.end ? key_at(a, keys, key - first) : -1;
             if (g.outs[1].bytes) store_row(dk, i, g.outs[1], at, a.width, column, a.scale);
-            if (g.outs[2].bytes) store_row(dv, i, g.outs[2], at, a.width, column, 1.0f);
+            if (g.outs[2].bytes) store_row(dv, i, g.outs[2], at, a.value_width, column, 1.0f);
         }
+    }
+}
+
+// A block to a head. A sink has no value, so its score's gradient is only what its weight takes from the others.
+DEVICE void attention_sinks(const AttentionGradients& g) {
+    const Attention& a = g.attention;
+    const Teams everyone = {1, THREADS, 1};
+    BLOCK_LOOP(head, a.kv_heads.value * a.group.value) {
+        const float sink = load(a.sinks, head);
+        float sum = 0.0f;
+        for (i64 pair = g.first_pair; pair < g.first_pair + a.pairs; pair++) {
+            if (pair % a.kv_heads.value != head / a.group.value) continue;
+            for (i64 token = threadIdx.x; token < a.tokens; token += THREADS) {
+                const Totals totals = *totals_at(g, pair, token * a.group.value + head % a.group.value);
+                sum -= expf(sink - totals.top) * totals.share * totals.mean;
+            }
+        }
+        sum = fold_team(everyone, Fold::Sum, sum);
+        if (threadIdx.x == 0) store(g.sinks, head, g.first_pair > 0 ? load(g.sinks, head) + sum : sum);
     }
 }

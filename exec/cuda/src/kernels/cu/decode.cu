@@ -13,7 +13,7 @@ DEVICE float* part_at(const Decode& d, i64 row, i64 part) {
 DEVICE void score(Quad* scores, const Quad* queries, const Attention& a, Keys keys) {
     const int count = keys.end - keys.start;
     for (int key = threadIdx.x / 4; key - (int)threadIdx.x / 4 < count; key += THREADS / 4) {
-        const i64 at = keys.at + key * key_stride(a);
+        const i64 at = key_at(a, keys, key) * a.width;
         Quad dots = {};
         for (int column = threadIdx.x % 4 * 4; key < count && column < a.width; column += 16) {
             const Quad k = load4(key_tensor(a, keys), at + column, 1, a.width - column);
@@ -42,7 +42,7 @@ DEVICE void decode(const Decode& d) {
         const i64 first_row = block % bands * 4, part = block / bands % d.parts, pair = block / bands / d.parts;
         if (own < 4) rows[own] = query_of(a, pair, first_row + own);
         __syncthreads();
-        const i64 query = rows[4 * own / DECODED_WIDTH].at, within = 4 * own % DECODED_WIDTH;
+        const i64 query = rows[4 * own / DECODED_WIDTH].at * a.width, within = 4 * own % DECODED_WIDTH;
         queries[own] = load4(a.q, query + within, 1, query >= 0 ? a.width - within : 0);
         Span seen = {0, 0};
         EACH(i) seen = covering(seen, rows[i].seen);
@@ -50,6 +50,7 @@ DEVICE void decode(const Decode& d) {
         const int start = seen.start + (int)part * length, end = least(start + length, seen.end);
         Quad top, sum = {}, gathered[4] = {};
         EACH(i) top[i] = -infinity();
+        EACH(i) if (part == 0) take_sink(a, rows[i].at, own == 0, top[i], sum[i]);
         for (int first = start; first < end;) {
             const Keys keys = keys_from(a, pair, first, least(first + THREADS, end));
             const int count = keys.end - first;
@@ -59,7 +60,7 @@ DEVICE void decode(const Decode& d) {
             Quad weights = {};
             if (own < count) weights = shared[own];
             EACH(i) {
-                const float scaled = own < count && has(rows[i].seen, first + own) ? weights[i] * a.scale : -infinity();
+                const float scaled = own < count && has(rows[i].seen, first + own) ? score_of(a, weights[i]) : -infinity();
                 const float largest = larger(top[i], fold_team(everyone, Fold::Max, scaled));
                 const float shrink = expf(top[i] - level(largest));
                 top[i] = largest;
@@ -70,7 +71,7 @@ DEVICE void decode(const Decode& d) {
             shared[own] = weights;
             __syncthreads();
             for (int key = own / d.lanes; key < count; key += strands) {
-                const Quad v = load4(value_tensor(a, keys), keys.at + key * key_stride(a) + column, 1, a.width - column);
+                const Quad v = load4(value_tensor(a, keys), key_at(a, keys, key) * a.width + column, 1, a.width - column);
                 weights = shared[key];
                 EACH(i) EACH(j) gathered[i][j] += weights[i] * v[j];
             }
@@ -87,7 +88,7 @@ DEVICE void decode(const Decode& d) {
             for (int strand = 0; strand < strands; strand++) EACH(j) all[j] += shared[strand * d.lanes + own][j];
             if (d.parts == 1) {
                 EACH(j) all[j] *= share_of(total);
-                store4(a.out, rows[i].at + column, 1, a.width - column, all);
+                store4(a.out, rows[i].at * a.width + column, 1, a.width - column, all);
                 continue;
             }
             float* out = part_at(d, pair * a.rows + first_row + i, part);
@@ -111,6 +112,6 @@ DEVICE void decode_merge(const Decode& d) {
             sum += shrink * own[a.width + 1];
             all += shrink * own[threadIdx.x];
         }
-        store(a.out, query_of(a, row / a.rows, row % a.rows).at + threadIdx.x, all * share_of(sum));
+        store(a.out, query_of(a, row / a.rows, row % a.rows).at * a.width + threadIdx.x, all * share_of(sum));
     }
 }

@@ -16,7 +16,7 @@ DEVICE Span covering(Span a, Span b) {
 }
 
 struct Query {
-    // Its first element. It is negative past the last row.
+    // Its place among the heads of all tokens. It is negative past the last row.
     i64 at;
     // What its dropout is drawn from.
     u64 key;
@@ -57,20 +57,27 @@ DEVICE Query query_of(const Attention& a, i64 pair, i64 row) {
         position = due;
     }
     Query query;
-    query.at = ((sequence * a.tokens + token) * a.kv_heads.value * a.group.value + head) * a.width;
+    query.at = (sequence * a.tokens + token) * a.kv_heads.value * a.group.value + head;
     query.key = hashed(hashed(hashed(a.draw.key, a.draw.first + sequence), global_token), a.first_head + head);
     query.seen.start = a.causal ? keys_below(a, position + 1 - a.window) : 0;
     query.seen.end = a.causal ? keys_below(a, position + 1) : a.keys;
     return query;
 }
 
-// The elements from one of a pair's keys to the next.
-DEVICE i64 key_stride(const Attention& a) { return a.kv_heads.value * a.width; }
+// A query's score for a key, from their dot product.
+DEVICE float score_of(const Attention& a, float dot) { return a.cap > 0.0f ? a.cap * tanhf(dot * a.scale / a.cap) : dot * a.scale; }
+
+// Starts a query's largest score and its weights' sum with its head's sink, if it has one. One thread `counts` that.
+DEVICE void take_sink(const Attention& a, i64 at, bool counts, float& top, float& sum) {
+    if (!a.sinks.bytes || at < 0) return;
+    top = load(a.sinks, at % (a.kv_heads.value * a.group.value));
+    sum = counts ? 1.0f : 0.0f;
+}
 
 // Some keys of a pair that lie evenly spaced in one tensor. Their values lie likewise in another.
 struct Keys {
     int start, end;
-    // The first element of the first.
+    // The place of the first among the heads of all tokens.
     i64 at;
     bool in_ring;
 };
@@ -85,8 +92,11 @@ DEVICE Keys keys_from(const Attention& a, i64 pair, int start, int end) {
         row = pair * a.window + slot;
         end = (int)least<i64>(end, least(cached, start + a.window - slot));
     }
-    return {start, end, row * key_stride(a) + kv_head * a.width, in_ring};
+    return {start, end, row * a.kv_heads.value + kv_head, in_ring};
 }
+
+// The same for the one so many after the first.
+DEVICE i64 key_at(const Attention& a, Keys keys, int after) { return keys.at + after * a.kv_heads.value; }
 
 DEVICE Data key_tensor(const Attention& a, Keys keys) { return keys.in_ring ? a.key_ring : a.k; }
 DEVICE Data value_tensor(const Attention& a, Keys keys) { return keys.in_ring ? a.value_ring : a.v; }

@@ -76,7 +76,7 @@ DEVICE void normalise(const Norm& a) {
             Quad x = load4(a.x, start + at, 1, length - at);
             const Quad weight = load4(a.weight, at, 1, length - at);
             const Quad bias = load4(a.bias, at, 1, a.bias.bytes ? length - at : 0);
-            EACH(i) x[i] = (x[i] - spread.mean) * spread.scale * weight[i] + bias[i];
+            EACH(i) x[i] = (x[i] - spread.mean) * spread.scale * (weight[i] + a.added) + bias[i];
             store4(a.out, start + at, 1, length - at, x);
         }
     }
@@ -103,8 +103,8 @@ DEVICE void normalise_backward(const NormGradients& g) {
             const Quad dy = load4(g.incoming, start + at, 1, length - at), weight = load4(a.weight, at, 1, length - at);
             EACH(i) {
                 x[i] = dy[i] * (x[i] - spread.mean) * spread.scale;
-                along += x[i] * weight[i];
-                level += dy[i] * weight[i];
+                along += x[i] * (weight[i] + a.added);
+                level += dy[i] * (weight[i] + a.added);
             }
             tally(g.weight_sums, own * a.width + at, length - at, line == own, x);
             tally(g.bias_sums, own * a.width + at, length - at, line == own, dy);
@@ -116,7 +116,7 @@ DEVICE void normalise_backward(const NormGradients& g) {
         QUAD_LOOP(at, a.teams, length) {
             Quad x = load4(a.x, start + at, 1, length - at);
             const Quad dy = load4(g.incoming, start + at, 1, length - at), weight = load4(a.weight, at, 1, length - at);
-            EACH(i) x[i] = spread.scale * (dy[i] * weight[i] - level - (x[i] - spread.mean) * along);
+            EACH(i) x[i] = spread.scale * (dy[i] * (weight[i] + a.added) - level - (x[i] - spread.mean) * along);
             store4(a.out, start + at, 1, length - at, x);
         }
     }
@@ -130,12 +130,12 @@ DEVICE void rotary(const Rotary& a) {
     __syncthreads();
     THREAD_LOOP(item, a.items) {
         i64 rest = item;
-        const i64 pair = take(rest, a.pairs), at = rest * 2 * a.half + a.first + pair;
+        const i64 pair = take(rest, a.pairs), at = rest * a.width + a.first + pair * a.step;
         take(rest, a.heads);
         const float angle = (float)((const int*)a.positions)[rest] * frequencies[pair];
         const float sine = sinf(angle) * a.sine_scale, cosine = cosf(angle) * a.cosine_scale;
-        const float x = load(a.x, at), y = load(a.x, at + a.half);
+        const float x = load(a.x, at), y = load(a.x, at + a.apart);
         store(a.out, at, x * cosine - y * sine);
-        store(a.out, at + a.half, y * cosine + x * sine);
+        store(a.out, at + a.apart, y * cosine + x * sine);
     }
 }

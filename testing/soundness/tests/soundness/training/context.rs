@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use shardwright_comm::Cluster;
 use shardwright_exec::{Held, Hyperparameters, Session, Trainer};
 use shardwright_ir::{
-    Binary, Builder, ContextComm, DType, Error, Graph, Layout, Mask, Mesh, Op, Optimizer, Phase, Plan, Recompute,
-    Reduction, Size, Tensor, ValueId,
+    AttentionVariant, Binary, Builder, ContextComm, DType, Error, Graph, Layout, Mask, Mesh, Op, Optimizer, Phase,
+    Plan, Recompute, Reduction, Size, Tensor, ValueId,
 };
 use shardwright_passes::{Instruction, Lane, Program, check};
 use shardwright_rules::{ContextSplit, Labels, RoleSettings, Roles, Strategy};
@@ -250,6 +250,22 @@ fn blocks_merge_by_a_log_sum_exp_of_one_base() {
 fn a_ring_keeps_to_the_window() {
     for (mesh, context) in [("cp=2", CHUNKS), ("cp=2", ZIGZAG), ("cp=4", CHUNKS)] {
         assert_near(in_a_ring(mesh, context, Mask::Window(3), &[0.0; 4], &[1.0, 2.0, 3.0, 4.0])[3], 3.0);
+    }
+}
+
+#[test]
+fn a_sink_joins_the_softmax_once() {
+    let mut b = Builder::new();
+    let tokens = b.size("tokens", 4).unwrap();
+    let [x, v] = ["x", "v"].map(|name| b.input(name, DType::F32, [1.into(), tokens, 1.into(), 1.into()]).unwrap());
+    let sinks = b.constant(filled(&[1], 0.0)).unwrap();
+    let variant = AttentionVariant { has_sinks: true, ..AttentionVariant::default() };
+    let attended = b.attention_as(&[x, x, v, sinks], Mask::Causal, [1.0, 0.0], variant).unwrap();
+    b.output("attended", attended).unwrap();
+    let graph = b.finish().unwrap();
+    let inputs = batch([("x", filled(&[1, 4, 1, 1], 0.0)), ("v", floats(&[1, 4, 1, 1], &[1.0, 2.0, 3.0, 4.0]))]);
+    for (mesh, context) in [("cp=2", CHUNKS), ("cp=2", ZIGZAG), ("cp=4", CHUNKS)] {
+        assert_near(run(&graph, &plan(&graph, mesh, context, ContextComm::AllGather, None), &inputs)[3], 2.0);
     }
 }
 

@@ -3,6 +3,7 @@
 mod case;
 mod checker;
 mod context;
+mod experts;
 mod gradients;
 mod pipeline;
 mod pitfalls;

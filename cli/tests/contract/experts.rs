@@ -1,0 +1,80 @@
+//! Mixtures of experts and quantised weights, as a user meets them.
+
+use serde_json::json;
+use shardwright::ir::Tensor;
+use shardwright::{Tensors, load_tensors, save_tensors};
+
+use crate::Folder;
+
+const MIXTRAL: &str = "plan mixtral-8x7b --cluster h100:8 --batch 64 --seq 512";
+
+fn with_experts() -> Folder {
+    let folder = Folder::new();
+    for model in ["gpt_oss", "deepseek_v3"] {
+        folder.copy(&format!("../models/tests/fixtures/families/{model}"), model);
+    }
+    folder
+}
+
+#[test]
+fn ep_is_kept_to_and_never_beats_the_search() {
+    let folder = Folder::new();
+    let free = folder.json(MIXTRAL);
+    for ep in [1, 2, 4, 8] {
+        let fixed = folder.json(&format!("{MIXTRAL} --ep {ep}"));
+        assert_eq!(fixed["degrees"]["ep"], ep);
+        assert!(fixed["step_seconds"].as_f64() >= free["lower_bound"].as_f64().map(|bound| bound * 0.999));
+    }
+    folder.fails(&format!("{MIXTRAL} --ep 3"), 2, "--ep 3 does not divide the 8 ranks");
+    folder.fails("plan llama-3.1-8b --cluster h100:8 --ep 2", 2, "experts");
+}
+
+#[test]
+fn imbalance_costs_time_only_where_experts_are_split() {
+    let folder = Folder::new();
+    let seconds = |flags: &str| folder.json(&format!("{MIXTRAL} {flags}"))["step_seconds"].as_f64().unwrap();
+    assert!(seconds("--ep 8 --expert-imbalance 2") > 1.05 * seconds("--ep 8 --expert-imbalance 1"));
+    assert_eq!(seconds("--ep 1 --expert-imbalance 2"), seconds("--ep 1 --expert-imbalance 1"));
+    folder.fails(&format!("{MIXTRAL} --expert-imbalance 0.5"), 2, "must be from 1");
+}
+
+#[test]
+fn a_small_batch_reads_only_the_experts_that_it_touches() {
+    let folder = Folder::new();
+    let decode = |batch| {
+        let plan = folder.json(&format!("plan qwen3-30b-a3b --cluster h200:1 --seq 16 --batch {batch}"));
+        plan["phases"][1]["seconds"].as_f64().unwrap()
+    };
+    // Reading all 61 GB would take 13 ms at the H200's peak.
+    assert!(decode(1) < 0.009 && decode(256) > 0.013);
+}
+
+/// The fixture is never made anew: every later release must open it as it is.
+#[test]
+fn a_plan_of_version_5_opens_with_what_it_supposed() {
+    let folder = with_experts();
+    std::fs::write(folder.path("v5.json"), include_str!("../fixtures/experts-plan-v5.json")).unwrap();
+    let stored = folder.json("plan deepseek_v3 --plan v5.json");
+    let flags = "--cluster h100:2 --ep 2 --seq 8 --weight-dtype fp8 --kv-dtype fp8 --expert-imbalance 1.5";
+    let fresh = folder.json(&format!("plan deepseek_v3 {flags}"));
+    assert_eq!((&stored["degrees"]["ep"], &stored["cache_bytes"]), (&json!(2), &fresh["cache_bytes"]));
+    let text = folder.run("plan deepseek_v3 --plan v5.json").stdout;
+    assert!(text.contains("1.5x") && text.contains("fp8"), "{text}");
+}
+
+/// As above.
+#[test]
+fn a_partition_with_a_program_of_version_4_opens_whole_and_runs() {
+    let folder = with_experts();
+    folder.copy("tests/fixtures/experts-partition-v4", "parts");
+    folder.json("partition deepseek_v3 --ranks 3 --ep 3 --dim batch=1 --dim tokens=5 -o latent");
+    let input = Tensors::from([("input_ids".to_owned(), Tensor::from_i32(&[1, 5], &[7, 9, 30, 4, 11]).unwrap())]);
+    save_tensors(&input, &folder.path("in")).unwrap();
+    for pair in [["parts", "gpt_oss --ranks 1"], ["latent", "deepseek_v3 --ranks 1"]] {
+        let [ours, theirs] = pair.map(|what| {
+            folder.json(&format!("run {what} --input in --output out"));
+            load_tensors(&folder.path("out")).unwrap()["logits"].to_f32()
+        });
+        assert!(ours.len() == 5 * 61 && ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() < 1e-4), "{pair:?}");
+    }
+}
