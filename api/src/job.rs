@@ -34,6 +34,8 @@ pub(crate) fn start(program: &Program, weights: &dyn Weights) -> Result<Session,
 
 /// Refuses ranks that would not fit this machine together, which would otherwise be killed with no word of why.
 pub(crate) fn check_room(program: &Program) -> Result<(), Error> {
+    // No room would help a plan that cannot run at all.
+    shardwright_exec::check_not_quantized(program)?;
     let here = Job::current()?.map_or_else(|| (0..program.ranks()).collect(), |job| job.local_ranks().to_vec());
     let peak_of = |&rank: &usize| program.memory_of(program.stage_of_rank(rank).min(program.stage_count() - 1)).peak;
     let needed = here.iter().map(peak_of).fold(0, u64::saturating_add);

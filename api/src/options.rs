@@ -126,6 +126,7 @@ impl Options {
             sizes: self.sizes(),
             dtype: self.dtype.unwrap_or(usual_dtype),
             assumptions: self.assumptions(),
+            has_balance_loss: false,
             memory: self.memory,
             param_memory: self.param_memory,
             train: self.train.clone(),

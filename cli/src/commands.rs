@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
+use shardwright::ir::DType;
 use shardwright::{Generation, Model, Options, format_bytes, format_seconds, open_cluster, save_cluster};
 
 use crate::args::Command;
@@ -49,6 +50,11 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let mut value = json!(verified);
             if !verified.matches {
                 log(&format!("error: the plan {comparison}"));
+                if verified.plan.layouts.keys().any(|name| name.contains(".experts."))
+                    && options.dtype != Some(DType::F32)
+                {
+                    log("  help: in 16 bits, rounding may send a token to another expert; compare with --dtype f32");
+                }
                 value["error"] = json!(format!("the plan {comparison}"));
             }
             show(value, format!("{}\n\n{comparison}", verified.plan))?;

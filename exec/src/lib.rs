@@ -39,6 +39,7 @@ mod error;
 mod gpu;
 mod job;
 mod load;
+mod long_rope;
 mod panics;
 mod processes;
 mod rank;

@@ -23,7 +23,9 @@ pub fn check_not_quantized(program: &Program) -> Result<(), Error> {
         let what =
             if stored.precision == Precision::Bf16 { "fp8 matmuls".to_owned() } else { format!("tensors in {stored}") };
         let error = Error::new(format!("the plan has {what}, which only other engines can run"));
-        return Err(error.with_help("plan a 16-bit model, without --weight-dtype, --kv-dtype and --matmul-dtype"));
+        return Err(error.with_help(
+            "use the model's bf16, f16 or f32 release, and drop any --weight-dtype, --kv-dtype and --matmul-dtype",
+        ));
     }
     Ok(())
 }

@@ -66,7 +66,7 @@ fn runs<'a>(inputs: &[(&str, &'a Tensor)]) -> impl Iterator<Item = std::ops::Ran
     })
 }
 
-fn integers<'a>(inputs: &[(&str, &'a Tensor)], name: &str) -> &'a [i32] {
+pub(crate) fn integers<'a>(inputs: &[(&str, &'a Tensor)], name: &str) -> &'a [i32] {
     let found = inputs.iter().find(|(given, tensor)| *given == name && tensor.dtype() == DType::I32);
     found.map_or(&[], |(_, tensor)| bytemuck::cast_slice(tensor.bytes()))
 }

@@ -5,6 +5,7 @@ use shardwright_passes::Program;
 
 use crate::Error;
 use crate::assembly::Assembly;
+use crate::long_rope::LongRopeCheck;
 use crate::rewind::RewindCheck;
 use crate::team::Team;
 
@@ -20,6 +21,7 @@ pub struct Session {
     /// In a job: each output's buffer, and how its shards come together.
     assemblies: Vec<(usize, Assembly)>,
     rewind_check: Option<RewindCheck>,
+    long_rope_check: Option<LongRopeCheck>,
 }
 
 impl Session {
@@ -40,7 +42,14 @@ impl Session {
             ))
         };
         let assemblies = program.outputs().iter().filter_map(assembly).collect();
-        Ok(Self { team, output_types, outputs, assemblies, rewind_check: RewindCheck::of(program) })
+        Ok(Self {
+            team,
+            output_types,
+            outputs,
+            assemblies,
+            rewind_check: RewindCheck::of(program),
+            long_rope_check: LongRopeCheck::of(program),
+        })
     }
 
     /// Runs the program once on named inputs, and returns the whole outputs in the graph's order.
@@ -50,6 +59,7 @@ impl Session {
     /// In a job, a rank that fails once the run has begun ends the job.
     pub fn run(&mut self, inputs: &[(&str, &Tensor)]) -> Result<&[Tensor], Error> {
         self.team.bind(inputs)?;
+        self.long_rope_check.iter().try_for_each(|long_rope| long_rope.check(inputs))?;
         if let Some(rewind_check) = &self.rewind_check {
             rewind_check.check(inputs)?;
         }

@@ -56,6 +56,11 @@ impl FromStr for DType {
     /// Reads our names and PyTorch's: `bf16`, `bfloat16` or `torch.bfloat16`.
     fn from_str(text: &str) -> Result<Self, Error> {
         let dtype = crate::names::find(text.trim().to_ascii_lowercase().trim_start_matches("torch."));
-        dtype.ok_or_else(|| Error::new(format!("unknown element type `{text}`")).with_help("use f32, bf16 or f16"))
+        let is_storage = text.trim().parse::<crate::Precision>().is_ok();
+        let help = format!(
+            "use f32, bf16 or f16{}",
+            if is_storage { "; --weight-dtype prices quantised weights" } else { "" }
+        );
+        dtype.ok_or_else(|| Error::new(format!("unknown element type `{text}`")).with_help(help))
     }
 }

@@ -6,7 +6,7 @@ use shardwright_ir::{DType, Unary};
 
 use crate::checkpoint::{INDEX, SINGLE};
 use crate::error::{Error, Result, nearest};
-use crate::json::{Fields, brief, number};
+use crate::json::{Fields, brief, is_off, number};
 
 // Within these limits a graph stays under the limit on nodes, and a model's bytes fit in 64 bits with room to spare.
 pub(crate) const MAX_LAYERS: usize = 1 << 12;
@@ -123,13 +123,4 @@ pub(crate) fn refuse_typos(config: &Fields, own: &[&str]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-pub(crate) fn is_off(value: &Value) -> bool {
-    match value {
-        Value::Object(fields) => fields.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::String(text) => text.eq_ignore_ascii_case("false"),
-        _ => *value == false || number(value) == Some(0.0),
-    }
 }

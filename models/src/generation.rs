@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use crate::config::is_off;
-use crate::json::{Fields, brief, number};
+use crate::json::{Fields, brief, is_off, number};
 
 /// Settings that have no effect when they are false, empty or 0.
 const OFF_BY_DEFAULT: [&str; 19] = [

@@ -22,13 +22,9 @@
 mod checkpoint;
 mod config;
 mod decoder;
-mod error;
-mod files;
 mod generation;
 mod gpt2;
 mod inputs;
-mod json;
-
 mod model;
 mod net;
 mod network;
@@ -42,21 +38,23 @@ mod sequence;
 mod sidecars;
 mod spec;
 mod storage;
-mod tokenizer;
 mod trace;
 mod transformer;
 
 pub use checkpoint::Checkpoint;
 pub use decoder::{Decoder, DecoderShape};
-pub use error::Error;
 pub use inputs::{Dim, InputSpec};
 pub use model::Model;
 pub use plain::ForwardShape;
 pub use recipe::Recipe;
 #[doc(inline)]
 pub use shardwright_hub::Progress;
+#[doc(inline)]
+pub use shardwright_model_files::error::Error;
+use shardwright_model_files::{error, files, json};
 #[doc(hidden)]
-pub use tokenizer::{ChatTemplate, Conversation};
-pub use tokenizer::{TextStream, Tokenizer};
+pub use shardwright_tokenizer::{ChatTemplate, Conversation};
+#[doc(inline)]
+pub use shardwright_tokenizer::{TextStream, Tokenizer};
 #[doc(hidden)]
 pub use {storage::Assumptions, transformer::PADDING_LABEL};

@@ -114,7 +114,7 @@ impl Net<'_> {
     pub(crate) fn matrix(&mut self, name: &str, shape: &[usize], role: Role, is_transposed: bool) -> Result<ValueId> {
         let weight = self.parameter(name, shape, role)?;
         let trains = matches!(self.types.task, Task::Train { .. });
-        let mut quantization = self.types.storage.of_module(self.prefix.trim_end_matches('.'), trains);
+        let mut quantization = self.types.storage.of_module(self.prefix.trim_end_matches('.'), name, trains);
         if let Some(quantization) = quantization.as_mut().filter(|_| is_transposed) {
             quantization.block.reverse();
         }

@@ -3,10 +3,10 @@
 use shardwright_base::ensure;
 
 use crate::checkpoint::Regrouping;
-use crate::config::{is_off, refuse_features, refuse_typos};
+use crate::config::{refuse_features, refuse_typos};
 use crate::error::{Error, Result};
 use crate::gpt2::{self, Gpt2};
-use crate::json::{Fields, brief};
+use crate::json::{Fields, brief, is_off};
 use crate::net::Types;
 use crate::sequence::Task;
 use crate::storage::Storage;
@@ -115,7 +115,8 @@ pub(crate) fn text_model(config: &Fields) -> Result<Option<Fields>> {
     let Some(family) = FAMILIES.iter().find(|family| family.wrapper.is_some() && family.wrapper == named) else {
         return Ok(None);
     };
-    let mut text = config.object("text_config")?.unwrap_or_default();
+    // The model around it has a head of its own, with no cap.
+    let mut text = config.object("text_config")?.unwrap_or_default().without("final_logit_softcapping");
     for key in OUTER_KEYS {
         if let Some(value) = config.get(key) {
             text = text.with(key, value.clone());

@@ -64,6 +64,9 @@ impl Rotary {
             );
         }
         let original = config.count(ORIGINAL, 1, MAX_POSITIONS)?;
+        let is_null =
+            defaults.share.is_some_and(|share| share != 1.0) && config.is_null(SHARE) && rope.get(SHARE).is_none();
+        ensure!(!is_null, "`{SHARE}` is null"; "give the share of each head that turns");
         let share = rope.positive(SHARE)?.or(config.positive(SHARE)?).or(defaults.share).unwrap_or(1.0);
         let scaled = turning_width(defaults, share)
             .and_then(|width| Self::scaled(rope, theta, width, defaults.max_positions, original));
@@ -85,7 +88,9 @@ impl Rotary {
     ) -> Result<ValueId> {
         let long = self.long.as_ref().filter(|(original, _)| sequence.longest() > *original);
         let frequencies = long.map_or(&self.frequencies, |(_, frequencies)| frequencies);
-        let part = part.or_else(|| (2 * frequencies.len() < net.width(x)).then(RotaryPart::default));
+        let least_position = long.map_or(0, |(original, _)| *original);
+        let is_usual = part.is_none() && long.is_none() && 2 * frequencies.len() == net.width(x);
+        let part = (!is_usual).then(|| RotaryPart { least_position, ..part.unwrap_or_default() });
         Ok(net.b.rotary_on([x, sequence.positions], part, frequencies, self.scale)?)
     }
 

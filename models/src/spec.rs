@@ -75,7 +75,9 @@ impl<'a> Spec<'a> {
 fn not_found(text: &str, path: &Path, is_path: bool) -> Error {
     let names = presets::ALL.iter().map(|preset| preset.name);
     // Three edits would turn almost any short word into a short name.
-    let preset = nearest(text, names.clone(), (text.len() / 3).min(3)).filter(|_| !is_path).map(str::to_owned);
+    let preset = nearest(text, names.clone(), (text.len() / 3).min(3));
+    let longer = names.clone().find(|name| name.starts_with(&format!("{}-", text.to_lowercase())));
+    let preset = longer.or(preset).filter(|_| !is_path).map(str::to_owned);
     let similar = similar_path(path).or(preset).map(|similar| format!("did you mean {similar}?"));
     if is_path {
         return Error::bad(format!("there is no file or folder {text}")).help(similar.unwrap_or(FORMS.to_owned()));

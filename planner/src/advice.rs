@@ -155,7 +155,12 @@ impl Planner<'_> {
         let recompute = train.recompute.is_some_and(|mode| mode != Recompute::Full).then_some("--recompute auto");
         let can_cut =
             self.round.task.workload.training().zip(train.accumulate).is_some_and(|(whole, count)| count < whole.batch);
-        let others = [recompute, can_cut.then_some("a larger --accumulate")].into_iter().filter(|_| counts_everything);
+        let cut = if self.request.has_balance_loss {
+            "`output_router_logits` false in the config, since its balance loss rules out micro-batches"
+        } else {
+            "a larger --accumulate"
+        };
+        let others = [recompute, can_cut.then_some(cut)].into_iter().filter(|_| counts_everything);
         let flags: Vec<&str> = [zero].into_iter().chain(others).flatten().collect();
         (!flags.is_empty()).then(|| format!("try {}", flags.join(", or ")))
     }

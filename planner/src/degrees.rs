@@ -50,6 +50,17 @@ impl Planner<'_> {
             return Ok(());
         };
         ensure!(ep <= experts, "--ep {ep} is more than the {experts} experts of {name}"; "use --ep {experts} or less");
+        let Some(mesh) = &self.request.mesh else { return Ok(()) };
+        if let Ok(axis) = mesh.axis("ep") {
+            let is_given = self.request.degrees.settings.ep.is_some();
+            ensure!(!is_given || ep == axis.size(), "the mesh {mesh} conflicts with --ep {ep}"; "drop --ep");
+            let cause = format!("the axis `ep` of {mesh} is longer than the {experts} experts of {name}");
+            ensure!(axis.size() <= experts, "{cause}"; "give the rest of it to `dp`");
+        }
+        let products = mesh.axes().fold(vec![1], |products, axis| {
+            products.iter().flat_map(|&product| [product, product * axis.size()]).collect()
+        });
+        ensure!(products.contains(&ep), "no axes of the mesh {mesh} multiply to --ep {ep}"; "give --dp and --tp in place of --mesh");
         Ok(())
     }
 

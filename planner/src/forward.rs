@@ -82,6 +82,7 @@ pub fn plan_beside(
         sizes: Sizes::default(),
         dtype: sizes.dtype,
         assumptions: task.assumptions,
+        has_balance_loss: false,
         memory: Some(task.memory),
         param_memory: task.param_memory,
         train: None,

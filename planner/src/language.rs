@@ -48,6 +48,7 @@ fn with_the_batch_whole_if_needed<'r>(
         return Ok(request);
     }
     let ranks = request.cluster.devices();
+    request.to_mut().has_balance_loss = true;
     if let Some(train) = &mut request.to_mut().train {
         ensure!(
             train.micro_batch_counts(batch, ranks)?.contains(&1),

@@ -51,12 +51,7 @@ impl Planner<'_> {
     pub(crate) fn assumes_roles(&self) -> bool {
         let request = self.request;
         let by_default = match &request.mesh {
-            Some(mesh) => {
-                request.stages.fixed().is_some()
-                    || has_roles_by_name(mesh)
-                    || mesh.axis("cp").is_ok()
-                    || (mesh.axis("ep").is_ok() && self.round.experts().is_some())
-            }
+            Some(mesh) => request.stages.fixed().is_some() || has_roles_by_name(mesh) || mesh.axis("cp").is_ok(),
             None => request.hints.is_empty() && self.other_carrier().is_none(),
         };
         let could_have_roles = request.train.is_some() && request.target == Target::Native && self.has_labels();
@@ -64,7 +59,8 @@ impl Planner<'_> {
     }
 
     fn goes_by_roles(&self, freedom: Freedom) -> bool {
-        let is_asked = self.request.asks_for_roles() && self.request.target == Target::Native;
+        let names_ep = self.request.mesh.as_ref().is_some_and(|mesh| self.settings_on(mesh).ep.is_some());
+        let is_asked = (self.request.asks_for_roles() || names_ep) && self.request.target == Target::Native;
         is_asked || (self.assumes_roles() && freedom == Freedom::Roles)
     }
 

@@ -31,6 +31,8 @@ pub struct Request {
     pub dtype: DType,
     /// What is supposed of the model's storage and routing.
     pub assumptions: Assumptions,
+    /// Whether the model's loss needs a step to be one micro-batch. Planning sets it.
+    pub has_balance_loss: bool,
     /// Bytes for everything on one rank. The default is what a process can use of the device's.
     pub memory: Option<u64>,
     /// Whether the cluster is this machine, whose memory already leaves out what the driver and NCCL need.

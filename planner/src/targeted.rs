@@ -27,8 +27,8 @@ fn assumed(model: &Model, request: &Request) -> Result<Model, Error> {
     let model = model.assuming(assumptions)?;
     ensure!(
         assumptions.matmul != Some(Precision::Fp8) || request.cluster.has_fp8(),
-        "--matmul-dtype fp8 needs GPUs that multiply in FP8, which {} does not have", request.cluster;
-        "drop --matmul-dtype, use another --cluster such as h100, or write `fp8 = true` under [device] in the cluster file"
+        "--matmul-dtype fp8 needs GPUs that multiply in FP8, and the plan is for {}", request.cluster;
+        "drop --matmul-dtype; or to plan for another engine, use a --cluster such as h100, or write `fp8 = true` under [device] in the cluster file"
     );
     Ok(model)
 }

@@ -1,6 +1,6 @@
 //! Roles of mesh axes. An axis with a role has few choices for an op, so the product over several axes stays small.
 
-use shardwright_ir::{Axis, ContextComm, Graph, Layout, Mesh, Op, Role, Signature, TensorType, ValueId};
+use shardwright_ir::{Axis, ContextComm, Graph, Layout, Mesh, Op, Role, Signature, TensorType, Unary, ValueId};
 
 use crate::choice::{Choice, Cut, choices};
 use crate::labels::{Labels, OpFactor};
@@ -117,10 +117,12 @@ impl Roles<'_> {
         }
         let mut strategies: Vec<Strategy> = offers.iter().flat_map(|offer| combine(signature, types, offer)).collect();
         let parts = |strategy: &Strategy| expert_parts(signature, strategy.operands().iter());
-        keep_if_any(&mut strategies, |strategy| match self.settings.ep {
-            Some(fixed) => parts(strategy) == fixed,
-            None => parts(strategy) <= signature.factors()[experts].size.bound(),
-        });
+        match self.settings.ep {
+            Some(fixed) => strategies.retain(|strategy| parts(strategy) == fixed),
+            None => {
+                keep_if_any(&mut strategies, |strategy| parts(strategy) <= signature.factors()[experts].size.bound())
+            }
+        }
         strategies
     }
 
@@ -146,7 +148,7 @@ impl Roles<'_> {
         Labelled {
             batch: self.batch.factors(graph, value, &signature),
             sequence: self.sequence.factors(graph, value, &signature),
-            is_heavy: node.op().is_heavy(),
+            is_heavy: node.op().is_heavy() && !is_a_bottleneck(graph, value),
             weights: (0..node.operands().len()).filter(is_weight).collect(),
             signature,
         }
@@ -243,6 +245,21 @@ impl Labelled {
             None => choices.into_iter().filter(|choice| !matches!(choice, Choice::Split(_))).collect(),
         }
     }
+}
+
+/// Whether a projection narrows a normed value to a latent or to a router's scores, which are next needed whole. Megatron and
+/// vLLM keep such a weight on every rank.
+fn is_a_bottleneck(graph: &Graph, value: ValueId) -> bool {
+    let node = graph.node(value);
+    let (Op::MatMul { .. }, &[input, ..]) = (node.op(), node.operands()) else { return false };
+    let width = |value: ValueId| graph.ty(value).sizes().last().map_or(0, |size| size.bound());
+    let needs_it_whole = |(user, _)| {
+        let op = graph.node(user).op();
+        matches!(op, Op::Norm { .. } | Op::Slice { .. } | Op::Softmax { .. } | Op::Cast(_) | Op::Unary(Unary::Sigmoid))
+    };
+    matches!(graph.node(input).op(), Op::Norm { .. } | Op::Cast(_))
+        && 2 * width(value) <= width(input)
+        && graph.users(value).any(needs_it_whole)
 }
 
 /// Into how many parts an op's experts are split, if its operands have these layouts.

@@ -105,7 +105,10 @@ impl FixedDegrees {
             return Ok(());
         }
         let relation = if is_complete { "is not" } else { "does not divide" };
-        let cause = format!("the product of {} {relation} the {ranks} ranks", self.flags());
+        let cause = format!(
+            "the product of {} {relation} the {ranks} ranks",
+            Self { settings: RoleSettings::default(), ..*self }.flags()
+        );
         Err(Error::new(cause).with_help("dp x cp x tp is the number of ranks; leave a degree out to have it searched"))
     }
 }

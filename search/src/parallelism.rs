@@ -23,6 +23,8 @@ pub struct Parallelism {
     pub attention: Vec<AttentionSplit>,
     /// How the experts are split, if there are any. Their matmuls do not count towards the other degrees.
     pub experts: Option<ExpertSplit>,
+    /// Each way in which they are split, with the number of its layers, in the order of those.
+    pub expert_ways: Vec<(ExpertSplit, usize)>,
 }
 
 /// What most of the routed layers do with their experts.
@@ -52,7 +54,7 @@ impl Parallelism {
         let sequence = Labels::new(graph, &inputs.sequence, 1);
         let is_weight = made_of_weights(graph);
         let mut ways: Vec<(Vec<(Axis, AxisRole)>, f64)> = Vec::new();
-        let mut expert_ways = Vec::new();
+        let mut expert_ways: Vec<(ExpertSplit, usize)> = Vec::new();
         let mut attention_flops = 0.0;
         let mut matmul_flops = 0.0;
         let mut flops_on_a_rank = 0.0;
@@ -66,7 +68,10 @@ impl Parallelism {
             matmul_flops += whole;
             flops_on_a_rank += flops(graph, value, Some(node));
             if let Some(way) = expert_split(graph, value, node) {
-                expert_ways.push(way);
+                match expert_ways.iter_mut().find(|(known, _)| *known == way) {
+                    Some((_, layers)) => *layers += 1,
+                    None => expert_ways.push((way, 1)),
+                }
                 continue;
             }
             let splits = splits_of(graph, value, node, &is_weight, &sequence);
@@ -82,10 +87,8 @@ impl Parallelism {
         Self {
             attention: context_axis.map(|axis| attention_splits(graph, plan, axis, &sequence)).unwrap_or_default(),
             splits,
-            experts: expert_ways
-                .iter()
-                .copied()
-                .max_by_key(|way| expert_ways.iter().filter(|&other| other == way).count()),
+            experts: expert_ways.iter().max_by_key(|(_, layers)| layers).map(|&(way, _)| way),
+            expert_ways,
             forward_flops: matmul_flops + attention_flops,
             attention_flops,
             busy_share: if flops_on_all_ranks > 0.0 { matmul_flops / flops_on_all_ranks } else { 1.0 },

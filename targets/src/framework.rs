@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use shardwright_base::Error;
+use shardwright_ir::Op;
 use shardwright_ir::names;
 
 use crate::torch::Applied;
@@ -34,6 +35,11 @@ impl FromStr for Framework {
 /// The plan as the text of a file for another framework, or the reason that it cannot be expressed there.
 pub fn export(planned: &PlanView<'_>, to: Framework) -> Result<String, Error> {
     planned.check_has_one_stage()?;
+    let graph = planned.graph;
+    if graph.values().any(|value| matches!(graph.node(value).op(), Op::Experts(_))) {
+        let cause = format!("{} has experts, which no export knows", planned.model);
+        return Err(Error::bad(cause).help("take the degrees from the report, or from `degrees` under --json"));
+    }
     match to {
         Framework::Torch => Ok(torch::module(&Applied::new(planned.clone())?)),
         Framework::Transformers => transformers::tp_plan(planned),

@@ -134,3 +134,12 @@ families! {
     phi3: &[],
     olmo2: &[],
 }
+
+#[test]
+fn a_plan_with_long_rope_for_long_texts_refuses_a_short_one() {
+    let model = open(&fixture("families/phi3"));
+    let planned = plan(&model, &ONE.options([1, 20, 4])).unwrap();
+    let mut generator = shardwright::Generator::new(&planned, &model.checkpoint().unwrap()).unwrap();
+    assert!(generator.prefill(&[vec![5; 14]]).unwrap_err().to_string().contains("frequencies for over 14"));
+    assert!(generator.prefill(&[vec![5; 15]]).is_ok());
+}

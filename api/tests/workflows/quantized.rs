@@ -3,9 +3,10 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwright::ir::{Op, Precision};
+use shardwright::ir::{DType, Op, Precision};
 use shardwright::{Cluster, Error, Options, Planned, TrainOptions, plan};
-use shardwright_fixtures::open;
+use shardwright_fixtures::{fixture, open};
+use shardwright_models::DecoderShape;
 use tempfile::TempDir;
 
 /// The elements of a layer's attention and of its MLP, and of all other weights.
@@ -133,4 +134,42 @@ fn running_one_is_refused_by_name() {
     let planned = planned(in_blocks(), None, &options).unwrap();
     let refusal = planned.session(&std::collections::BTreeMap::new()).err().unwrap().to_string();
     assert!(refusal.contains("fp8"), "{refusal}");
+}
+
+/// The quantised weights of a tiny model, without their layers' prefixes.
+fn quantized_weights(family: &str, targets: &str, ignored: &str) -> Vec<String> {
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(fixture(&format!("families/{family}/config.json"))).unwrap()).unwrap();
+    let group = json!({ "weights": { "num_bits": 8, "type": "int" }, "targets": [targets] });
+    config["quantization_config"] = json!({ "quant_method": "compressed-tensors", "config_groups": { "a": group }, "ignore": ["lm_head", ignored] });
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let model = open(folder.path().to_str().unwrap());
+    let graph = model.decoder(&DecoderShape::new(1, 2, 2, DType::Bf16), None).unwrap().into_graph();
+    let weights = graph.parameters().filter(|&weight| graph.ty(weight).quantization().is_some());
+    weights.filter_map(|weight| Some(graph.node(weight).path().strip_prefix("model.layers.0.")?.to_owned())).collect()
+}
+
+#[test]
+fn lists_go_by_the_names_that_are_published() {
+    assert_eq!(
+        quantized_weights("mixtral", "re:.*block_sparse_moe.*w[123]$", "re:.*w2$"),
+        ["mlp.experts.gate_up_proj"]
+    );
+    assert_eq!(quantized_weights("qwen3_moe", "re:.*mlp.*", "re:.*down_proj$"), ["mlp.experts.gate_up_proj"]);
+    assert_eq!(quantized_weights("phi3", "re:.*(qkv|o)_proj$", "re:.*qkv_proj$"), ["self_attn.o_proj.weight"]);
+    assert_eq!(quantized_weights("phi3", "re:.*gate_up_proj$", "re:.*gate$").len(), 2);
+    assert_eq!(
+        quantized_weights("gemma3", "re:language_model.*o_proj$", "re:vision_tower.*"),
+        ["self_attn.o_proj.weight"]
+    );
+}
+
+#[test]
+fn a_flag_quantises_the_weights_of_a_checkpoint_that_has_only_an_fp8_cache() {
+    let mut options = on("h100:1");
+    options.weight_dtype = Some(Precision::Int8);
+    let cache_alone =
+        json!({ "quant_method": "compressed-tensors", "kv_cache_scheme": { "num_bits": 8, "type": "float" } });
+    assert_bytes(planned(cache_alone, None, &options), [1.0; 2]);
 }

@@ -78,3 +78,41 @@ fn a_partition_with_a_program_of_version_4_opens_whole_and_runs() {
         assert!(ours.len() == 5 * 61 && ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() < 1e-4), "{pair:?}");
     }
 }
+
+#[test]
+fn an_axis_named_ep_splits_the_experts() {
+    let folder = Folder::new();
+    assert_eq!(folder.json(&format!("{MIXTRAL} --mesh dp=2,ep=4"))["degrees"]["ep"], 4);
+    folder.fails(&format!("{MIXTRAL} --mesh dp=2,ep=4 --ep 2"), 2, "conflicts with --ep 2");
+    folder.fails(&format!("{MIXTRAL} --mesh tp=8 --ep 4"), 2, "give --dp and --tp in place of --mesh");
+    assert_eq!(folder.json(&format!("{MIXTRAL} --tp 8 --ep 4"))["degrees"]["ep"], 4);
+    folder.fails("plan mixtral-8x7b --cluster h100:16 --mesh ep=16", 2, "longer than the 8 experts");
+}
+
+#[test]
+fn blocks_that_a_degree_would_cut_are_named_or_avoided() {
+    let folder = Folder::new();
+    // 2,880 is no multiple of 4 groups of 32.
+    folder.fails("plan gpt-oss-120b --cluster h100:8 --tp 8 --ep 1", 2, "mxfp4 in groups of 32");
+    folder.fails("plan gpt-oss-120b --cluster h100:4 --recipe tp", 2, "mxfp4 in groups of 32");
+    assert_eq!(folder.json("plan gpt-oss-120b --cluster h100:8 --ep 1")["degrees"]["ep"], 1);
+    // The projection to the queries' latent has 12 blocks, and stays whole.
+    assert_eq!(folder.json("plan deepseek-v3 --cluster h200:16 --tp 16")["degrees"]["tp"], 16);
+}
+
+#[test]
+fn fp8_decodes_faster_than_bf16() {
+    let folder = Folder::new();
+    let decode =
+        |flags| folder.json(&format!("plan llama-3.1-70b --cluster h200:8 {flags}"))["phases"][1]["seconds"].as_f64();
+    assert!(decode("--weight-dtype fp8 --matmul-dtype fp8") < decode(""));
+}
+
+#[test]
+fn an_export_is_refused_at_once() {
+    let folder = Folder::new();
+    folder.json(&format!("{MIXTRAL} -o plan.json"));
+    for to in ["torch", "transformers", "jax"] {
+        folder.fails(&format!("export plan.json --to {to}"), 2, "has experts, which no export knows");
+    }
+}

@@ -100,18 +100,18 @@ fn on_gpu(gpu: &Gpu, kernel: &Kernel, kinds: &KernelKinds) -> f64 {
     let mut compute = flops / (gpu.compute_efficiency * rate * if kernel.matmul.is_some() { matmul } else { 1.0 });
     let bandwidth = gpu.memory_bandwidth * gpu.memory_efficiency * traffic;
     let memory = (kernel.bytes - kernel.routed_bytes).max(0.0) / bandwidth;
-    // The kernels that run before and after it, and so overlap with nothing.
-    let mut around = 0.0;
+
     let mut routed_bytes = kernel.routed_bytes;
     if let Some(stored) = kernel.fp8.filter(|_| gpu.has_fp8 && kernel.matmul.is_some()) {
         compute /= kinds.fp8_speedup;
         // With no blocks to scale, the experts' tokens are rounded once, and then moved in 8 bits.
         routed_bytes /= if stored.block == [1, 1] { 2.0 } else { 1.0 };
-        around += kinds.fp8_launches * gpu.launch;
     }
+    // The kernels that run before and after it, and so overlap with nothing.
+    let mut around = 0.0;
     if routed_bytes > 0.0 {
         compute /= kinds.grouped_compute;
-        around += kinds.grouped_launches * gpu.launch + routed_bytes / (bandwidth * kinds.grouped_traffic);
+        around = kinds.grouped_launches * gpu.launch + routed_bytes / (bandwidth * kinds.grouped_traffic);
     }
     // A small matmul has too few tiles to fill the GPU, and a middling one ends on a part-filled wave.
     gpu.launch + around + roofline(ramped(compute, gpu.launch, gpu.ramp), memory)

@@ -8,8 +8,6 @@ pub struct KernelKinds {
     /// An FP8 matmul's rate of arithmetic over a 16-bit one's. The datasheets say 2.
     pub fp8_speedup: f64,
 
-    /// The further launches that it takes to scale and round its input.
-    pub fp8_launches: f64,
     /// A grouped matmul's rate of arithmetic over a plain one's.
     pub grouped_compute: f64,
     /// The rate at which the tokens are sorted, activated and added up, over that of other memory traffic.
@@ -20,13 +18,12 @@ pub struct KernelKinds {
 
 impl KernelKinds {
     /// The fields' names in the file, in their order.
-    pub const KEYS: [&'static str; 5] =
-        ["fp8_speedup", "fp8_launches", "grouped_compute", "grouped_traffic", "grouped_launches"];
+    pub const KEYS: [&'static str; 4] = ["fp8_speedup", "grouped_compute", "grouped_traffic", "grouped_launches"];
 
     /// From the values of [`KEYS`](Self::KEYS).
-    pub fn new(values: [f64; 5]) -> Self {
-        let [fp8_speedup, fp8_launches, grouped_compute, grouped_traffic, grouped_launches] = values;
-        Self { fp8_speedup, fp8_launches, grouped_compute, grouped_traffic, grouped_launches }
+    pub fn new(values: [f64; 4]) -> Self {
+        let [fp8_speedup, grouped_compute, grouped_traffic, grouped_launches] = values;
+        Self { fp8_speedup, grouped_compute, grouped_traffic, grouped_launches }
     }
 
     /// Those that the library was built with.

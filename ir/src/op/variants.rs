@@ -20,6 +20,8 @@ pub struct RotaryPart {
     pub start: usize,
     /// Whether neighbours make a pair. Otherwise a column pairs with the one half the part further on.
     pub is_interleaved: bool,
+    /// The frequencies hold only for a text that reaches this position. LongRoPE has others for a shorter one.
+    pub least_position: usize,
 }
 
 #[doc(hidden)]

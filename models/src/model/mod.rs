@@ -408,7 +408,7 @@ impl Model {
     /// The chat templates other than the default one, each by its path within the model.
     #[doc(hidden)]
     pub fn named_templates(&self) -> Result<Vec<(String, String)>, Error> {
-        self.files.as_ref().map_or(Ok(Vec::new()), crate::tokenizer::named_templates)
+        self.files.as_ref().map_or(Ok(Vec::new()), shardwright_tokenizer::named_templates)
     }
 
     fn network(&self) -> Result<&Network> {

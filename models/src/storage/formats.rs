@@ -4,9 +4,9 @@ use shardwright_base::ensure;
 use shardwright_ir::{Precision, Quantization};
 
 use super::{Format, Group, HEAD, Modules, usual_format};
-use crate::config::{MAX_WIDTH, is_off};
+use crate::config::MAX_WIDTH;
 use crate::error::{Error, Result};
-use crate::json::{Fields, number};
+use crate::json::{Fields, is_off, number};
 
 const KEY: &str = "quantization_config";
 const METHODS: &str = "the supported methods are fp8, fbgemm_fp8, compressed-tensors, awq, gptq, mxfp4 and modelopt; \
@@ -59,7 +59,7 @@ fn of_method(method: &str, fields: &Fields) -> Result<Format> {
         source: String::new(),
         groups: vec![Group { targets, quantization }],
         exceptions,
-        has_fp8_cache: false,
+        has_fp8_cache: method == "fp8" && fields.get("kv_cache_scheme").is_some(),
     })
 }
 
@@ -85,6 +85,11 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
         let has_fp8_inputs = group.object("input_activations")?.map(|inputs| is_fp8(&inputs)).transpose()?;
         let quantization = compressed_weights(&weights).map_err(|error| error.within(format!("`{name}`")))?;
         let is_for_all = group.texts("targets")?.is_none_or(|targets| targets.contains(&"Linear"));
+        let is_a_class = |target: &&str| target.starts_with(char::is_uppercase) && *target != "Embedding";
+        if let Some(class) = group.texts("targets")?.into_iter().flatten().find(is_a_class).filter(|_| !is_for_all) {
+            return Err(Error::bad(format!("`{name}` targets the class {class}"))
+                .help("list the modules by name, or use Linear"));
+        }
         groups.push(Group {
             targets: (!is_for_all).then(|| modules(&group, &["targets"])).transpose()?,
             quantization: Quantization { multiplies_in_fp8: has_fp8_inputs == Some(true), ..quantization },

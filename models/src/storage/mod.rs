@@ -95,14 +95,14 @@ impl Assumptions {
 
 impl Storage {
     /// That of a projection's weight. Training always has 16-bit weights.
-    pub(crate) fn of_module(&self, path: &str, trains: bool) -> Option<Quantization> {
+    pub(crate) fn of_module(&self, path: &str, weight: &str, trains: bool) -> Option<Quantization> {
         let Assumptions { weights, matmul, .. } = self.assumptions;
-        let is_kept = |format: &&Format| {
-            !trains
-                && weights.is_none_or(|asked| format.groups.iter().all(|group| group.quantization.precision == asked))
+        let has = |format: &Format, asked| {
+            !format.groups.is_empty() && format.groups.iter().all(|group| group.quantization.precision == asked)
         };
+        let is_kept = |format: &&Format| !trains && weights.is_none_or(|asked| has(format, asked));
         let stored = match self.format.as_ref().filter(is_kept) {
-            Some(format) => format.of_module(path),
+            Some(format) => format.of_module(&published_paths(path, weight)),
             None => weights.filter(|_| path != HEAD).map(usual_format),
         };
         let mut stored = stored.unwrap_or(Quantization::plain(Precision::Bf16));
@@ -132,11 +132,31 @@ fn usual_format(precision: Precision) -> Quantization {
     Quantization { block: [1, group], scale_bits, ..Quantization::plain(precision) }
 }
 
+/// What checkpoints call the module of one of the graph's weights. The first expert stands for all.
+fn published_paths(path: &str, weight: &str) -> Vec<String> {
+    let own = match path.rsplit_once('.') {
+        Some((mlp, "experts")) => {
+            let mixtral = mlp.replace(".mlp", ".block_sparse_moe");
+            let [usual, numbered] = if weight == "down_proj" { [weight, "w2"] } else { ["gate_proj", "w1"] };
+            vec![
+                format!("{path}.{weight}"),
+                path.to_owned(),
+                format!("{path}.0.{usual}"),
+                format!("{mixtral}.experts.0.{numbered}"),
+            ]
+        }
+        Some((fused, _)) if fused.ends_with("_proj") => vec![fused.to_owned()],
+        _ => vec![path.to_owned()],
+    };
+    // A model that also takes images has its text model under either of two prefixes.
+    let wrapped =
+        |path: String| [format!("language_model.{path}"), path.replacen("model.", "model.language_model.", 1), path];
+    own.into_iter().flat_map(wrapped).collect()
+}
+
 impl Format {
-    fn of_module(&self, path: &str) -> Option<Quantization> {
-        // Lists name an expert's own projections, and the first expert stands for all.
-        let path = if path.ends_with(".experts") { format!("{path}.0.down_proj") } else { path.to_owned() };
-        let is_among = |list: &[Modules]| list.iter().any(|modules| modules.have(&path));
+    fn of_module(&self, paths: &[String]) -> Option<Quantization> {
+        let is_among = |list: &[Modules]| list.iter().any(|modules| paths.iter().any(|path| modules.have(path)));
         let group = self.groups.iter().find(|group| group.targets.as_deref().is_none_or(is_among))?;
         (!is_among(&self.exceptions)).then_some(group.quantization)
     }
@@ -145,11 +165,9 @@ impl Format {
 impl Modules {
     /// Reads a path, one with `*`, or a regular expression after `re:`.
     fn parse(text: &str) -> Result<Self> {
-        let text = text.replace("block_sparse_moe", "mlp");
-        let text = text.replace("model.language_model.", "model.").replace("language_model.", "");
         let expression = match text.strip_prefix("re:") {
             Some(expression) => format!("^(?:{expression})"),
-            None if text.contains('*') => format!(r"(^|\.){}($|\.)", regex::escape(&text).replace(r"\*", ".*")),
+            None if text.contains('*') => format!(r"(^|\.){}($|\.)", regex::escape(text).replace(r"\*", ".*")),
             None => return Ok(Self::Named(format!(".{text}."))),
         };
         let unreadable = |_| {

@@ -32,7 +32,10 @@ impl Transformer {
         refuse_typos(given, &known)?;
         // A part of each head may be given among the rotary settings too, so its default must not pass for the config's word.
         let defaults = own_defaults.clone().without("partial_rotary_factor").or(&shared_defaults);
-        let config = &given.clone().or(&defaults);
+        // Unlike any other key, this one takes its default in place of null too.
+        let config =
+            if given.is_null("rope_parameters") { given.clone().without("rope_parameters") } else { given.clone() };
+        let config = &config.or(&defaults);
 
         let hidden = needed(config, "hidden_size", MAX_WIDTH)?;
         let heads = heads(config, family, hidden)?;

@@ -48,7 +48,7 @@ impl Transformer {
         latent: &Latent,
     ) -> Result<ValueId> {
         let Sequence { batch, tokens, .. } = sequence;
-        let part = |start: usize| Some(RotaryPart { start, is_interleaved: latent.is_interleaved });
+        let part = |start: usize| Some(RotaryPart { start, is_interleaved: latent.is_interleaved, least_position: 0 });
         let queries = self.queries(net, x, sequence, latent)?;
         let queries = self.rotary.apply(net, queries, sequence, part(latent.plain_width))?;
 

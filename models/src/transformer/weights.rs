@@ -25,7 +25,10 @@ impl Transformer {
         }
         let is_spare =
             self.has_spare_layers && layer_of(stored).is_some_and(|(_, layer, _)| layer >= self.layers.len());
-        if is_spare || stored.ends_with("rotary_emb.inv_freq") {
+        // With no shared experts, transformers still saves their empty weights.
+        let has_none_shared = self.mixture.as_ref().is_some_and(|mixture| mixture.shared_inner == 0);
+        let is_empty = has_none_shared && stored.contains(".shared_experts.") && self.family.reads("n_shared_experts");
+        if is_spare || is_empty || stored.ends_with("rotary_emb.inv_freq") {
             return None;
         }
         let lacks_prefix = ["embed_tokens.", "layers.", "norm."].iter().any(|module| stored.starts_with(module));

@@ -101,6 +101,8 @@ fn what_would_be_misread_is_refused_by_name() {
     let refused = [
         with("falcon", json!({})),
         with("llama4", json!({})),
+        with("glm4_moe", json!({"head_dim": 128, "partial_rotary_factor": null})),
+        with("deepseek_v3", json!({"rope_scaling": {"type": "linear", "factor": 2, "mscale_all_dim": 1}})),
         with("mixtral", json!({"num_local_experts": 2, "num_experts_per_tok": 3})),
         with("deepseek_v3", json!({"n_group": 7})),
         with("deepseek_v3", json!({"scoring_func": "softmax"})),
@@ -244,4 +246,17 @@ fn end_tokens_come_from_the_generation_config_first() {
     assert_eq!(end(scratch.set(file, json!({"eos_token_id": null}))).unwrap(), [1, 2]);
     assert!(scratch.refusal(end(scratch.set(file, json!({"eos_token_id": ["</s>"]})))).contains("`eos_token_id`"));
     assert_eq!(end(scratch.remove(file)).unwrap(), [1, 2]);
+}
+
+#[test]
+fn other_spellings_of_a_family_give_the_graph_that_transformers_builds() {
+    let ops = |model_type, fields| {
+        let graph = with(model_type, fields).unwrap().loss_graph(1, 8, DType::F32, None).unwrap().into_graph();
+        Vec::from_iter(graph.values().map(|value| graph.node(value).op().clone()))
+    };
+    assert!(ops("gpt_oss", json!({"rope_parameters": null})) == ops("gpt_oss", json!({})));
+    assert!(ops("gemma3", json!({"text_config": {"final_logit_softcapping": 3}})) == ops("gemma3", json!({})));
+    let factors = vec![2; 48];
+    let phi = |kind| json!({"rope_parameters": {"rope_type": kind, "short_factor": factors, "long_factor": factors}});
+    assert!(ops("phi3", phi("yarn")) == ops("phi3", phi("longrope")));
 }

@@ -85,7 +85,11 @@ impl Site<'_> {
                 "{kind} needs a linear, a convolution or an embedding, and `{}` is none of them",
                 module.path
             ))
-            .help("match the projections themselves, as in model.layers.*.mlp.up_proj")
+            .help(if module.ops.iter().any(|&op| matches!(graph.node(op).op(), Op::Experts(_))) {
+                "split experts with --ep or --tp, or --mark their weights"
+            } else {
+                "match the projections themselves, as in model.layers.*.mlp.up_proj"
+            })
         };
         let (mut pins, mut only) = (Vec::new(), None);
         for &op in module.ops.iter().filter(|&&op| graph.node(op).operands().iter().any(is_weight)) {

@@ -29,7 +29,7 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     if report.degrees.cp > 1 {
         lines.extend(attention(&parallelism).map(|text| ("attention", text)));
     }
-    lines.extend(parallelism.experts.map(|experts| ("experts", experts_text(planned, experts))));
+    lines.extend(experts_text(planned, &parallelism.expert_ways).map(|text| ("experts", text)));
     lines.extend(storage_text(planned).map(|text| ("storage", text)));
     if let Some(training) = &report.training {
         lines.push(("ZeRO", zero(planned)));

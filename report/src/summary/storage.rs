@@ -6,13 +6,25 @@ use shardwright_ir::{Graph, Op, Precision, Quantization};
 use shardwright_planner::Planned;
 use shardwright_search::ExpertSplit;
 
-pub(super) fn experts_text(planned: &Planned, ExpertSplit { count, parts, inner_parts }: ExpertSplit) -> String {
+pub(super) fn experts_text(planned: &Planned, ways: &[(ExpertSplit, usize)]) -> Option<String> {
+    if let [(way, _)] = ways {
+        return Some(split_text(planned, *way));
+    }
+    let texts = ways.iter().map(|&(way, layers)| format!("in {layers} of the layers, {}", split_text(planned, way)));
+    texts.reduce(|before, text| format!("{before}; {text}"))
+}
+
+fn split_text(planned: &Planned, ExpertSplit { count, parts, inner_parts }: ExpertSplit) -> String {
     let each = if inner_parts > 1 { format!(", each split {inner_parts} ways") } else { String::new() };
     if parts == 1 {
         return format!("all {count} on every rank{each}");
     }
-    let imbalance = planned.task.assumptions.expert_imbalance();
-    format!("{} of {count} on a rank{each}; the fullest rank has {imbalance}x the mean tokens", count.div_ceil(parts))
+    // No rank gets more than all the tokens.
+    let imbalance = planned.task.assumptions.expert_imbalance().min(parts as f64);
+    format!(
+        "{} of {count} on a rank{each}, with up to {imbalance}x their even share of the tokens",
+        count.div_ceil(parts)
+    )
 }
 
 /// There is no text if all is stored and multiplied in its own type.

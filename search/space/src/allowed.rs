@@ -91,9 +91,10 @@ impl Space<'_> {
             });
         }
         let stored = self.folded.graph.ty(value).quantization().filter(|stored| stored.block != [1, 1]);
-        if let Some(stored) = stored.filter(|_| domain.options.is_empty()) {
+        if let Some(stored) = stored.filter(|_| left.is_empty()) {
             let cause = format!("{} is stored as {stored}, and {mesh} would cut those", self.folded.describe(value));
-            return Err(Error::new(cause).with_help("use a degree that leaves each rank whole ones, or leave it out"));
+            return Err(Error::new(cause)
+                .with_help("use degrees that leave each rank whole ones, or drop them and any recipe or hint"));
         }
         if left.is_empty() {
             return Err(unmet(format!("no layout of {} on {mesh} meets its pins", self.folded.describe(value))));

@@ -245,7 +245,12 @@ fn rowwise_variants(d: &mut Draft) -> Built {
     let mut all = vec![d.b.rms_norm_plus_one(x, weight, 0.01)?, d.b.expand(column, [2, 11, 5])?];
     for (start, is_interleaved) in [(0, false), (5, false), (3, true)] {
         let (x, positions) = (d.floats(&[2, 3, 2, 13]), d.indices(&[2, 3], 0..50));
-        all.push(d.b.rotary_on([x, positions], Some(RotaryPart { start, is_interleaved }), &[1.0, 0.5, 0.1], 1.25)?);
+        all.push(d.b.rotary_on(
+            [x, positions],
+            Some(RotaryPart { start, is_interleaved, least_position: 0 }),
+            &[1.0, 0.5, 0.1],
+            1.25,
+        )?);
     }
     Ok(all)
 }

@@ -6,7 +6,7 @@ use shardwright_base::ensure;
 use super::{Family, USUAL};
 use crate::config::{MAX_EXPERTS, MAX_HEAD_WIDTH, MAX_LAYERS, MAX_WIDTH};
 use crate::error::Result;
-use crate::json::Fields;
+use crate::json::{Fields, is_off};
 use crate::rotary::{Rotary, RotaryDefaults};
 use crate::transformer::Transformer;
 use crate::transformer::attention::HeadNorm;
@@ -87,6 +87,11 @@ pub(super) const GLM_4_MOE: Family = Family {
 fn rotary(config: &Fields, defaults: RotaryDefaults) -> Result<Rotary> {
     let head_width = needed(config, "qk_rope_head_dim", MAX_HEAD_WIDTH)?;
     ensure!(head_width.is_multiple_of(2), "`qk_rope_head_dim` is {head_width}, but must be even");
+    for key in ["rope_scaling", "rope_parameters"] {
+        let rope = config.object(key)?.unwrap_or_default();
+        let is_yarn = rope.text("rope_type")?.or(rope.text("type")?) == Some("yarn");
+        ensure!(is_yarn || rope.get("mscale_all_dim").is_none_or(is_off), "`mscale_all_dim` is supported only under yarn scaling"; "remove it from `{key}`");
+    }
     Rotary::new(config, RotaryDefaults { head_width, ..defaults })
 }
 

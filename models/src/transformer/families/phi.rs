@@ -29,9 +29,12 @@ pub(super) const PHI_3: Family = Family {
 
 /// Its first configs call LongRoPE `su` or `yarn`.
 fn rotary(config: &Fields, defaults: RotaryDefaults) -> Result<Rotary> {
-    let scaling = config.object("rope_scaling")?.unwrap_or_default();
-    if !matches!(scaling.text("rope_type")?.or(scaling.text("type")?), Some("su" | "yarn")) {
-        return Rotary::new(config, defaults);
+    let mut config = config.clone();
+    for key in ["rope_scaling", "rope_parameters"] {
+        let rope = config.object(key)?.unwrap_or_default();
+        if matches!(rope.text("rope_type")?.or(rope.text("type")?), Some("su" | "yarn")) {
+            config = config.with(key, rope.with("rope_type", "longrope"));
+        }
     }
-    Rotary::new(&config.clone().with("rope_scaling", scaling.with("rope_type", "longrope")), defaults)
+    Rotary::new(&config, defaults)
 }

@@ -91,7 +91,11 @@ impl Reader<'_> {
             (Op::Select, &[x, index]) => b.select(x, index),
             (Op::RmsNormPlusOne { epsilon }, &[x, weight]) => b.rms_norm_plus_one(x, weight, float(epsilon)),
             (Op::Rotary { frequencies, scale, part }, &[x, positions]) => {
-                let part = part.as_ref().map(|part| RotaryPart { start: part.start, is_interleaved: part.interleaved });
+                let part = part.as_ref().map(|part| RotaryPart {
+                    start: part.start,
+                    is_interleaved: part.interleaved,
+                    least_position: part.least_position,
+                });
                 b.rotary_on([x, positions], part, &constant(*frequencies)?.tensor().to_f32(), float(scale))
             }
             (Op::Attention { scale, causal, window, dropout, variant }, _) => {

@@ -219,6 +219,7 @@ pub(super) enum Op {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RotaryPart {
+    pub(super) least_position: usize,
     pub(super) start: usize,
     pub(super) interleaved: bool,
 }

@@ -90,7 +90,11 @@ fn op(graph: &Graph, value: ValueId, constants: &mut Constants) -> Result<Stored
         Op::Rotary { ref frequencies, scale, part, .. } => {
             let elements: Vec<f32> = frequencies.iter().map(|frequency| frequency.get()).collect();
             let frequencies = constants.place(Tensor::from_f32(&[elements.len()], &elements)?.into());
-            let part = part.map(|part| v1::RotaryPart { start: part.start, interleaved: part.is_interleaved });
+            let part = part.map(|part| v1::RotaryPart {
+                start: part.start,
+                interleaved: part.is_interleaved,
+                least_position: part.least_position,
+            });
             Stored::Rotary { frequencies, scale: bits(scale), part }
         }
         Op::Attention { scale, causal, window, dropout, .. } => {

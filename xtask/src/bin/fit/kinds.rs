@@ -19,9 +19,11 @@ use crate::minimize::minimize;
 use crate::rows::{a_third, read, system};
 use crate::score::percentile;
 
-/// Where each of [`KernelKinds::KEYS`] starts, and its least and greatest values.
+/// Where each of [`KernelKinds::KEYS`] starts, and its least and greatest values. The last is [`ROUNDING_LAUNCHES`].
 const RANGES: [(f64, (f64, f64)); 5] =
-    [(1.5, (1.0, 2.0)), (1.0, (0.0, 8.0)), (0.8, (0.2, 1.0)), (0.8, (0.2, 1.0)), (5.0, (0.0, 20.0))];
+    [(1.5, (1.0, 2.0)), (0.8, (0.2, 1.0)), (0.8, (0.2, 1.0)), (5.0, (0.0, 20.0)), (1.0, (0.0, 8.0))];
+/// A measured FP8 kernel first scales and rounds its input. Engines fuse that into the op before, so plans do not pay for it.
+const ROUNDING_LAUNCHES: usize = 4;
 /// The files, and the most that the median error of each may be, in percent.
 const TARGETS: [(&str, f64); 2] = [("gemm_fp8.csv", 15.0), ("moe.csv", 20.0)];
 
@@ -127,8 +129,13 @@ fn experts_row(record: ExpertsRecord) -> Result<Row> {
     row(&record.gpu, record.dtype, kernel, record.time_us)
 }
 
-fn kinds_of(values: &[f64]) -> KernelKinds {
-    KernelKinds::new(std::array::from_fn(|index| values[index]))
+impl Row {
+    fn predicted(&self, values: &[f64]) -> f64 {
+        let kinds = KernelKinds::new(std::array::from_fn(|index| values[index]));
+        let launch = self.cluster.kernel_seconds_under(&Kernel::new(DType::Bf16, 0.0, 0.0), &kinds);
+        let rounding = if self.kernel.fp8.is_some() { values[ROUNDING_LAUNCHES] * launch } else { 0.0 };
+        self.cluster.kernel_seconds_under(&self.kernel, &kinds) + rounding
+    }
 }
 
 /// Fits the constants to two thirds of each file, and scores them on the rest.
@@ -139,22 +146,20 @@ pub(crate) fn run(folder: &Path, seed: u64) -> Result<Outcome> {
         a_third(rows.iter_mut(), &mut random).for_each(|row| row.is_held_out = true);
     }
     let best = minimize(RANGES.map(|range| range.0).to_vec(), &RANGES.map(|range| range.1), |values| {
-        let kinds = kinds_of(values);
         let seen = files.iter().flatten().filter(|row| !row.is_held_out);
-        Ok(seen.map(|row| loss(row.cluster.kernel_seconds_under(&row.kernel, &kinds), row.seconds)).sum())
+        Ok(seen.map(|row| loss(row.predicted(values), row.seconds)).sum())
     })?;
     let rounded: Vec<f64> = best.iter().map(|value| (value * 1e3).round() / 1e3).collect();
     let lines: String =
         KernelKinds::KEYS.iter().zip(&rounded).map(|(key, value)| format!("{key} = {value:?}\n")).collect();
 
-    let kinds = kinds_of(&rounded);
     let mut table =
         String::from("| Held-out rows | Count | Median error | 90th percentile | Target |\n|---|---|---|---|---|\n");
     let mut is_met = true;
     for (rows, (file, target)) in files.iter().zip(TARGETS) {
         let mut score = |dtype: Option<&str>| {
             let scored = rows.iter().filter(|row| row.is_held_out && dtype.is_none_or(|dtype| row.dtype == dtype));
-            let ratios = scored.map(|row| row.cluster.kernel_seconds_under(&row.kernel, &kinds) / row.seconds);
+            let ratios = scored.map(|row| row.predicted(&rounded) / row.seconds);
             let mut errors: Vec<f64> = ratios.map(|ratio| 100.0 * (ratio - 1.0).abs()).collect();
             let [median, ninetieth] = [50, 90].map(|percent| percentile(&mut errors, percent));
             let (name, count) = (dtype.unwrap_or("all"), errors.len());
@@ -167,5 +172,6 @@ pub(crate) fn run(folder: &Path, seed: u64) -> Result<Outcome> {
             score(Some(dtype));
         }
     }
+    table += &format!("a measured FP8 kernel takes {} launches to round its input\n", rounded[ROUNDING_LAUNCHES]);
     Ok(Outcome { constants: format!("{HEADER}{lines}"), table, is_met })
 }

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
+use shardwright_model_files::error::Result;
+use shardwright_model_files::files::Files;
+use shardwright_model_files::json::{Fields, is_off};
 use tokenizers::AddedToken;
 
 use super::class::Class;
-use crate::config::is_off;
-use crate::error::Result;
-use crate::files::Files;
-use crate::json::Fields;
 
 const CONFIG: &str = "tokenizer_config.json";
 /// Each is a list of special tokens, or an object that names them.
@@ -17,11 +16,11 @@ const GROUPS: [&str; 3] = ["additional_special_tokens", "extra_special_tokens", 
 /// How SentencePiece and byte-level vocabularies write a space.
 const SPACES: [char; 2] = ['▁', 'Ġ'];
 
-pub(super) struct Settings {
-    pub(super) config: Fields,
-    pub(super) class: Class,
+pub(crate) struct Settings {
+    pub(crate) config: Fields,
+    pub(crate) class: Class,
     /// The special tokens that have a name, such as `eos_token`.
-    pub(super) named: BTreeMap<String, String>,
+    pub(crate) named: BTreeMap<String, String>,
     /// The tokens that the config lists with their options, which replace those of `tokenizer.json`.
     listed: Vec<AddedToken>,
     /// The other tokens that are never split, in the order in which they get their ids.
@@ -29,7 +28,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn read(files: &Files, model_config: &Fields, file: &tokenizers::Tokenizer) -> Result<Self> {
+    pub(crate) fn read(files: &Files, model_config: &Fields, file: &tokenizers::Tokenizer) -> Result<Self> {
         let config = files.optional_fields(CONFIG)?;
         let class = Class::of(model_config, &config, file);
         let mut special = config.clone();
@@ -80,7 +79,7 @@ impl Settings {
     }
 
     /// Adds the tokens that `tokenizer.json` lacks or has with other options, as transformers does on loading.
-    pub(super) fn apply(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+    pub(crate) fn apply(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         if !self.listed.is_empty() {
             tokenizer.add_tokens(self.listed.clone())?;
         }
@@ -95,7 +94,7 @@ impl Settings {
     }
 
     /// Names the settings whose effect in transformers we do not work out.
-    pub(super) fn note(&self, tokenizer: &tokenizers::Tokenizer) -> Option<String> {
+    pub(crate) fn note(&self, tokenizer: &tokenizers::Tokenizer) -> Option<String> {
         let adds_space = || {
             let encoding = super::guarded(|| tokenizer.encode("a", false));
             encoding.is_ok_and(|encoding| encoding.get_tokens().iter().any(|token| token.starts_with(SPACES)))

@@ -6,16 +6,15 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value, json};
+use shardwright_model_files::json::Fields;
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
-
-use crate::json::Fields;
 
 const END_OF_TEXT: &str = "<|endoftext|>";
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(crate) enum Class {
     /// It takes the file as it is.
     Generic,
     Llama,
@@ -27,7 +26,7 @@ pub(super) enum Class {
 
 impl Class {
     /// The one that `AutoTokenizer` picks.
-    pub(super) fn of(model_config: &Fields, tokenizer_config: &Fields, file: &tokenizers::Tokenizer) -> Self {
+    pub(crate) fn of(model_config: &Fields, tokenizer_config: &Fields, file: &tokenizers::Tokenizer) -> Self {
         let declared = [tokenizer_config, model_config].iter().find_map(|config| config.get("tokenizer_class"));
         let declared = declared.and_then(Value::as_str).map(|name| name.trim_end_matches("Fast"));
         let is_byte_level = json!(file.get_pre_tokenizer()).to_string().contains("ByteLevel");
@@ -45,7 +44,7 @@ impl Class {
     }
 
     /// The special tokens that it has where the config does not name them.
-    pub(super) fn default_tokens(&self) -> &'static [(&'static str, &'static str)] {
+    pub(crate) fn default_tokens(&self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
             Self::Qwen2 => &[("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT), ("pad_token", END_OF_TEXT)],
@@ -94,14 +93,14 @@ struct Rules {
 }
 
 /// The tokenizer as its class would build it, which encodes each text too until the two disagree.
-pub(super) struct Rebuilt {
+pub(crate) struct Rebuilt {
     tokenizer: tokenizers::Tokenizer,
     has_differed: AtomicBool,
 }
 
 impl Rebuilt {
     /// There is none if the class has the file's rules.
-    pub(super) fn new(
+    pub(crate) fn new(
         class: &Class,
         config: &Fields,
         file: &tokenizers::Tokenizer,
@@ -116,7 +115,7 @@ impl Rebuilt {
     }
 
     /// `ids` are what the file's own rules make of the text.
-    pub(super) fn compare(&self, text: &str, add_special: bool, ids: &[u32]) {
+    pub(crate) fn compare(&self, text: &str, add_special: bool, ids: &[u32]) {
         let agrees = || {
             super::guarded(|| self.tokenizer.encode_fast(text, add_special)).is_ok_and(|theirs| theirs.get_ids() == ids)
         };
@@ -125,7 +124,7 @@ impl Rebuilt {
         }
     }
 
-    pub(super) fn has_differed(&self) -> bool {
+    pub(crate) fn has_differed(&self) -> bool {
         self.has_differed.load(Relaxed)
     }
 }

@@ -16,18 +16,25 @@ pub enum Error {
     Failed(shardwright_ir::Error),
 }
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+/// The result of reading a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    pub(crate) fn bad(cause: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn bad(cause: impl Into<String>) -> Self {
         Self::BadInput(shardwright_ir::Error::new(cause))
     }
 
-    pub(crate) fn help(self, help: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn help(self, help: impl Into<String>) -> Self {
         self.map(|error| error.with_help(help))
     }
 
-    pub(crate) fn within(self, context: impl Display) -> Self {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn within(self, context: impl Display) -> Self {
         self.map(|error| error.within(context))
     }
 
@@ -58,7 +65,7 @@ impl From<Error> for shardwright_base::Error {
 }
 
 /// The candidate that `typed` most resembles, if it is at most `edits` edits away, case aside.
-pub(crate) fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>, edits: usize) -> Option<S> {
+pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>, edits: usize) -> Option<S> {
     let typed = typed.trim().to_lowercase();
     let distance = |candidate: &S| strsim::osa_distance(&typed, &candidate.as_ref().to_lowercase());
     candidates.into_iter().min_by_key(distance).filter(|candidate| distance(candidate) <= edits)

@@ -41,7 +41,7 @@ impl Style {
 }
 
 /// transformers' filter, which is `json.dumps` with `ensure_ascii` off by default.
-pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let is_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii) == Some(true);
     let mut style = Style::on_one_line(if is_ascii { ascii_json_scalar } else { json_scalar });
     if let Some(indent) = options.get::<Option<minijinja::Value>>("indent")? {
@@ -59,7 +59,7 @@ pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, optio
 }
 
 /// Python's `str`.
-pub(super) fn str(value: &minijinja::Value) -> Result<String, Error> {
+pub(crate) fn str(value: &minijinja::Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::Map | ValueKind::Seq | ValueKind::Number => {
             Ok(Style::on_one_line(repr_scalar).write(&plain(value)?, 0))

@@ -14,15 +14,15 @@ use std::sync::Arc;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use shardwright_base::files::read_model_text;
+use shardwright_model_files::error::{Error, Result};
+use shardwright_model_files::files::Files;
+use shardwright_model_files::json::Fields;
 
-pub(crate) use self::chat::named_templates;
+pub use self::chat::named_templates;
 pub use self::chat::{ChatTemplate, Conversation};
 use self::class::Rebuilt;
 use self::settings::Settings;
 pub use self::stream::TextStream;
-use crate::error::{Error, Result};
-use crate::files::Files;
-use crate::json::Fields;
 
 /// A model's tokenizer. Clones share it.
 #[derive(Clone)]
@@ -36,7 +36,8 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn open(files: &Files, model_config: &Fields, vocabulary: usize) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn open(files: &Files, model_config: &Fields, vocabulary: usize) -> Result<Self> {
         let help = "transformers writes one: `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`";
         let path = files.required("tokenizer.json", help)?;
         let text = read_model_text(&path)?;

@@ -3,10 +3,10 @@
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 use shardwright_base::files::{list, read_model_text};
+use shardwright_model_files::error::{Error, Result};
+use shardwright_model_files::files::Files;
 
 use super::{Tokenizer, python};
-use crate::error::{Error, Result};
-use crate::files::Files;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// The templates other than the default one.
@@ -36,7 +36,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    pub(super) fn read(tokenizer: &Tokenizer, has_tools: bool) -> Result<Self> {
+    pub(crate) fn read(tokenizer: &Tokenizer, has_tools: bool) -> Result<Self> {
         let mut environment = environment();
         environment.add_template_owned("template", plain_jinja(&source(tokenizer, has_tools)?)).map_err(failure)?;
         Ok(Self { environment, tokenizer: tokenizer.clone() })
@@ -64,7 +64,7 @@ impl ChatTemplate {
 
 /// The paths within the model, and the texts, of the templates other than the default one. A Hub is asked only for the
 /// one that we use.
-pub(crate) fn named_templates(files: &Files) -> Result<Vec<(String, String)>> {
+pub fn named_templates(files: &Files) -> Result<Vec<(String, String)>> {
     files.optional(TOOLS_TEMPLATE_FILE)?;
     let Some(folder) = files.local(NAMED_TEMPLATES) else { return Ok(Vec::new()) };
     let names = list(&folder).into_iter().filter(|name| name.ends_with(".jinja"));

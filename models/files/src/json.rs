@@ -14,14 +14,14 @@ use crate::error::{Error, Result};
 
 /// A JSON object. Its typed getters treat `null` as absent, and name the field when it has the wrong type.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Fields(Map<String, Value>);
+pub struct Fields(Map<String, Value>);
 
 impl Fields {
-    pub(crate) fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path) -> Result<Self> {
         Self::parse(read_model_text(path)?.as_bytes()).map_err(|error| error.within(path.display()))
     }
 
-    pub(crate) fn parse(text: &[u8]) -> Result<Self> {
+    pub fn parse(text: &[u8]) -> Result<Self> {
         ensure!(!text.trim_ascii().is_empty(), "it is empty");
         match serde_json::from_slice(text) {
             Ok(Unambiguous(Value::Object(fields))) => Ok(Self(fields)),
@@ -34,18 +34,18 @@ impl Fields {
         }
     }
 
-    pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.0.insert(key.to_owned(), value.into());
         self
     }
 
-    pub(crate) fn without(mut self, key: &str) -> Self {
+    pub fn without(mut self, key: &str) -> Self {
         self.0.remove(key);
         self
     }
 
     /// The same, with each default that is not `null` in place of an absent key.
-    pub(crate) fn or(mut self, defaults: &Self) -> Self {
+    pub fn or(mut self, defaults: &Self) -> Self {
         for (key, value) in defaults.0.iter().filter(|(_, value)| !value.is_null()) {
             self.0.entry(key).or_insert_with(|| value.clone());
         }
@@ -53,40 +53,40 @@ impl Fields {
     }
 
     /// The object as the text of a file.
-    pub(crate) fn to_text(&self) -> String {
+    pub fn to_text(&self) -> String {
         format!("{:#}\n", Value::Object(self.0.clone()))
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.0.iter().map(|(key, value)| (key.as_str(), value))
     }
 
     /// Whether the key is there, even as `null`.
-    pub(crate) fn has(&self, key: &str) -> bool {
+    pub fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
     }
 
-    pub(crate) fn is_null(&self, key: &str) -> bool {
+    pub fn is_null(&self, key: &str) -> bool {
         self.0.get(key).is_some_and(Value::is_null)
     }
 
-    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+    pub fn get(&self, key: &str) -> Option<&Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
-    pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
         self.typed(key, "a string", Value::as_str)
     }
 
-    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+    pub fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
         self.typed(key, "a list of strings", |value| one_or_many(value).iter().map(Value::as_str).collect())
     }
 
-    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
         self.typed(key, "an object", |value| value.as_object().cloned().map(Self))
     }
 
-    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.typed(key, "true or false", |value| match value {
             Value::Bool(flag) => Some(*flag),
             Value::String(text) => text.trim().to_ascii_lowercase().parse().ok(),
@@ -95,37 +95,37 @@ impl Fields {
     }
 
     /// A number above zero that f32 can hold.
-    pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>> {
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         let fits = |number: &f64| *number > 0.0 && (*number as f32).is_normal();
         self.typed(key, "a number above 0, in the range of f32", |value| number(value).filter(fits))
     }
 
-    pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
         self.typed(key, "a number", |value| number(value).filter(|number| number.is_finite()))
     }
 
-    pub(crate) fn positives(&self, key: &str) -> Result<Option<Vec<f32>>> {
+    pub fn positives(&self, key: &str) -> Result<Option<Vec<f32>>> {
         let positive = |value| Some(number(value)? as f32).filter(|number| number.is_normal() && *number > 0.0);
         self.typed(key, "a list of numbers above 0", |value| value.as_array()?.iter().map(positive).collect())
     }
 
-    pub(crate) fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
+    pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
         self.typed(key, "a list of whole numbers", |value| one_or_many(value).iter().map(whole).collect())
     }
 
     /// The probability with which dropout zeroes an element.
-    pub(crate) fn rate(&self, key: &str) -> Result<Option<f32>> {
+    pub fn rate(&self, key: &str) -> Result<Option<f32>> {
         let rate = |value| Some(number(value)? as f32).filter(|rate| (0.0..1.0).contains(rate)).map(f32::abs);
         self.typed(key, "at least 0 and below 1", rate)
     }
 
-    pub(crate) fn count(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
+    pub fn count(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
         let wanted = format!("a whole number from {least} to {most}");
         self.typed(key, &wanted, |value| whole(value).filter(|count| (least..=most).contains(count)))
     }
 
     /// One token id, or a list of them.
-    pub(crate) fn ids(&self, key: &str) -> Result<Option<Vec<u32>>> {
+    pub fn ids(&self, key: &str) -> Result<Option<Vec<u32>>> {
         let id = |value| u32::try_from(whole(value)?).ok();
         self.typed(key, "a token id or a list of them", |value| one_or_many(value).iter().map(id).collect())
     }
@@ -143,7 +143,7 @@ impl From<Fields> for Value {
 }
 
 /// A value as an error quotes it.
-pub(crate) fn brief(value: &Value) -> String {
+pub fn brief(value: &Value) -> String {
     shortened(&value.to_string())
 }
 
@@ -152,8 +152,17 @@ fn shortened(text: &str) -> String {
     if text.chars().nth(60).is_some() { shown + "..." } else { shown }
 }
 
-pub(crate) fn number(value: &Value) -> Option<f64> {
+pub fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
+}
+
+pub fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => fields.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::String(text) => text.eq_ignore_ascii_case("false"),
+        _ => *value == false || number(value) == Some(0.0),
+    }
 }
 
 fn whole(value: &Value) -> Option<usize> {

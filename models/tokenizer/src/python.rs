@@ -9,7 +9,7 @@ use minijinja_contrib::pycompat;
 
 use super::repr;
 
-pub(super) fn add_to(environment: &mut Environment<'static>) {
+pub(crate) fn add_to(environment: &mut Environment<'static>) {
     environment.set_unknown_method_callback(method);
     environment.set_formatter(|out, _, value| Ok(out.write_str(&repr::str(value)?)?));
     // `None` is not iterable, and templates use that to ask whether there are tools.
@@ -27,7 +27,7 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
 }
 
 /// A template's variable. Its lists and dicts turn into Python's text wherever they become text, as under `~` or `join`.
-pub(super) fn variable(json: &serde_json::Value) -> Value {
+pub(crate) fn variable(json: &serde_json::Value) -> Value {
     match json {
         serde_json::Value::Array(items) => {
             Value::from_object(Container { items: items.iter().map(variable).collect(), keys: None })

@@ -5,8 +5,9 @@
 
 use std::char::REPLACEMENT_CHARACTER;
 
+use shardwright_model_files::error::{Error, Result};
+
 use super::Tokenizer;
-use crate::error::{Error, Result};
 
 /// Turns generated tokens into text, piece by piece. [`Tokenizer::stream`] makes one.
 #[derive(Clone, Debug)]
@@ -20,7 +21,7 @@ pub struct TextStream {
 }
 
 impl TextStream {
-    pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Self {
+    pub(crate) fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Self {
         Self { tokenizer, window: prompt.to_vec(), settled: prompt.len(), known: None }
     }
 

@@ -12,7 +12,7 @@ use crate::json::Fields;
 
 /// The files of one model, by their names inside it.
 #[derive(Clone, Debug)]
-pub(crate) enum Files {
+pub enum Files {
     Folder(PathBuf),
     Hub(Arc<Repo>),
     /// Only these files of a folder, each by its name and its path.
@@ -21,7 +21,7 @@ pub(crate) enum Files {
 
 impl Files {
     /// A file that is already on this machine.
-    pub(crate) fn local(&self, name: &str) -> Option<PathBuf> {
+    pub fn local(&self, name: &str) -> Option<PathBuf> {
         match self {
             // A dangling link counts, so that reading it fails and it is not mistaken for an absent optional file.
             Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok()),
@@ -31,7 +31,7 @@ impl Files {
     }
 
     /// A file that the model may lack, downloaded if need be.
-    pub(crate) fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(_) | Self::Listed(..) => Ok(self.local(name)),
             Self::Hub(repo) => Ok(repo.fetch(name)?),
@@ -39,16 +39,16 @@ impl Files {
     }
 
     /// The fields of a JSON file, or none if the model lacks it.
-    pub(crate) fn optional_fields(&self, name: &str) -> Result<Fields> {
+    pub fn optional_fields(&self, name: &str) -> Result<Fields> {
         self.optional(name)?.map_or_else(|| Ok(Fields::default()), |path| Fields::read(&path))
     }
 
     /// A file that the model must have, downloaded if need be. `help` is the way out if it has none.
-    pub(crate) fn required(&self, name: &str, help: &str) -> Result<PathBuf> {
+    pub fn required(&self, name: &str, help: &str) -> Result<PathBuf> {
         self.optional(name)?.ok_or_else(|| self.missing(name, help))
     }
 
-    pub(crate) fn missing(&self, name: &str, help: &str) -> Error {
+    pub fn missing(&self, name: &str, help: &str) -> Error {
         match self {
             Self::Folder(folder) | Self::Listed(folder, _) => {
                 Error::bad(format!("{} has no {name}", folder.display())).help(help)
@@ -58,7 +58,7 @@ impl Files {
     }
 
     /// Whether there are weights in any format, so that ones we cannot read are never taken for none.
-    pub(crate) fn has_weights(&self) -> bool {
+    pub fn has_weights(&self) -> bool {
         const ENDINGS: [&str; 9] =
             [".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"];
         match self {
