@@ -117,19 +117,22 @@ pub(crate) static ALL: [Preset; 26] = [
         family: "glm4_moe",
         theta: 1e6,
         end_token: 151_329,
-        more: r#"{"head_dim": 128, "attention_bias": true}"#,
+        more: r#"{"head_dim": 128, "attention_bias": true, "pad_token_id": 151329,
+            "eos_token_id": [151329, 151336, 151338]}"#,
         ..LLAMA_2
     },
     Preset {
         name: "gpt-oss-20b",
         sizes: [24, 2880, 2880, 64, 8, 201088, 131072],
-        more: r#"{"num_local_experts": 32, "sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}"#,
+        more: r#"{"num_local_experts": 32, "sliding_window": 128, "pad_token_id": 199999,
+            "quantization_config": {"quant_method": "mxfp4"}}"#,
         ..GPT_OSS
     },
     Preset {
         name: "gpt-oss-120b",
         sizes: [36, 2880, 2880, 64, 8, 201088, 131072],
-        more: r#"{"sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}"#,
+        more: r#"{"sliding_window": 128, "pad_token_id": 199999,
+            "quantization_config": {"quant_method": "mxfp4"}}"#,
         ..GPT_OSS
     },
     Preset {
@@ -145,7 +148,7 @@ pub(crate) static ALL: [Preset; 26] = [
         family: "gemma3_text",
         theta: 1e6,
         more: r#"{"head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024, "rms_norm_eps": 1e-6,
-            "rope_scaling": {"rope_type": "linear", "factor": 8}}"#,
+            "rope_scaling": {"rope_type": "linear", "factor": 8}, "eos_token_id": [1, 106]}"#,
         ..GEMMA
     },
     Preset {
@@ -210,7 +213,8 @@ impl Preset {
             "sliding_window": null,
             "tie_word_embeddings": self.tied,
             "eos_token_id": self.end_token,
-            "dtype": "bfloat16", });
+            "dtype": "bfloat16",
+        });
         let more = Fields::parse(self.more.as_bytes())?;
         Ok(more.iter().fold(Fields::parse(config.to_string().as_bytes())?, |config, (key, value)| {
             config.with(key, value.clone())

@@ -112,18 +112,21 @@ fn real_configs_give_the_presets_graphs() {
                     continue;
                 }
             };
-            let real = graph(&model, DType::F32);
+            let real = graph(&model, DType::Bf16);
             let is_bias = |&weight: &_| real.node(weight).path().ends_with("e_score_correction_bias");
             let biases: usize = real.parameters().filter(is_bias).map(|weight| real.ty(weight).elements()).sum();
+            let count = fields.iter().find_map(|field| field.parse().ok()).unwrap();
             // The list counts the routers' biases for DeepSeek-V3 alone.
-            assert!([parameters(&real), parameters(&real) - biases].contains(&fields[3].parse().unwrap()), "{name}");
+            assert!([parameters(&real), parameters(&real) - biases].contains(&count), "{name}");
             if PRESETS.iter().all(|preset| preset.0 != name) {
                 others += 1;
                 continue;
             }
             let preset = open(name).unwrap();
-            let ours = graph(&preset, DType::F32);
-            assert!(real.to_string() == ours.to_string() && ops(&real) == ops(&ours), "{name}");
+            let ours = graph(&preset, DType::Bf16);
+            let texts = [&real, &ours].map(Graph::to_string);
+            assert_eq!(texts[0].lines().zip(texts[1].lines()).find(|(real, ours)| real != ours), None, "{name}");
+            assert_eq!(ops(&real).into_iter().zip(ops(&ours)).find(|(real, ours)| real != ours), None, "{name}");
             assert_eq!(model.end_tokens(), preset.end_tokens(), "{name}");
             presets += 1;
         }
