@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 LLAMA = ROOT / "models/tests/fixtures/llama3"
 SLOW = {"model": "llama-3.1-405b", "cluster": "h100:4096", "train": True, "batch": 2048, "seq": 8192}
 # Four axes that may do anything take the search many seconds.
-SLOW["mesh"] = "a=8,b=8,c=8,d=8"
+SLOW |= {"mesh": "a=8,b=8,c=8,d=8", "target": "native"}
 
 
 def figures(plan):
