@@ -17,10 +17,12 @@
 //!
 //! [`plan_graph`] does the same for a graph of your own, made with [`ir::Builder`]; [`Planned::session`] runs it.
 
+mod any_plan;
 mod calibrate;
 mod clusters;
 mod damage;
 mod device;
+mod framework_plan;
 mod generate;
 mod inputs;
 mod job;
@@ -35,9 +37,14 @@ mod seeded;
 mod train;
 mod verify;
 
+#[doc(hidden)]
+pub use any_plan::AnyPlan;
 pub use calibrate::calibrate;
+#[doc(hidden)]
+pub use calibrate::{Corrected, correct_by_nccl_tests, correct_by_step};
 pub use clusters::{open_cluster, save_cluster};
 pub use device::Device;
+pub use framework_plan::{FrameworkPlan, plan_for_framework};
 pub use generate::{Generated, Generation, Generator, Sequence, generate};
 #[doc(hidden)]
 pub use machine::cluster as this_machine;

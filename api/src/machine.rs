@@ -51,11 +51,15 @@ fn like_preset(
 fn preset_for(name: &str) -> &'static str {
     let has = |models: &[&str]| name.split([' ', '-']).any(|word| models.contains(&word));
     let presets = [
-        ("b200", has(&["B200", "GB200", "B300", "GB300"])),
+        ("gb200", has(&["GB200", "GB300"])),
+        ("b300", has(&["B300"])),
+        ("b200", has(&["B200"])),
         ("h200", has(&["H200", "GH200"])),
         ("h100", has(&["H100", "H800"])),
         ("a100-40g", has(&["A100", "A800"]) && has(&["40GB"])),
         ("a100-80g", has(&["A100", "A800"])),
+        ("l40s", has(&["L40S"])),
+        ("rtx4090", has(&["4090"])),
     ];
     presets.into_iter().find(|preset| preset.1).map_or("pcie", |preset| preset.0)
 }

@@ -67,6 +67,12 @@ pub struct Options {
     pub matmul_dtype: Option<Precision>,
     /// Where experts are dealt out, the fullest rank's tokens over the mean. The default is 1.2.
     pub expert_imbalance: Option<f64>,
+    /// In training, the rank of a LoRA adapter on every projection but the head, with all other weights frozen.
+    pub lora_rank: Option<usize>,
+    /// Whether Megatron or torchtitan hides its collectives behind compute, where it has a switch for that. The default is on.
+    pub overlap: Option<bool>,
+    /// The type in which Megatron or torchtitan keeps gradients and the optimizer's moments: f32, which is the default, or bf16.
+    pub state_dtype: Option<DType>,
     /// Bytes for everything on one rank. The default is what a process can use of the device's memory.
     pub memory: Option<u64>,
     /// Bytes for the weights on one rank, in the type that they are held in.
@@ -133,6 +139,8 @@ impl Options {
             recipe: self.recipe,
             hints: self.hints.clone(),
             target: self.target,
+            overlaps: self.overlap.unwrap_or(true),
+            state_dtype: self.state_dtype,
             effort: self.effort(),
         })
     }
@@ -148,6 +156,7 @@ impl Options {
             cache: self.kv_dtype,
             matmul: self.matmul_dtype,
             imbalance: self.expert_imbalance,
+            lora_rank: self.lora_rank,
         }
     }
 
@@ -272,6 +281,8 @@ impl Options {
             ("--optimizer", train.optimizer != Optimizer::default() && Some(train.optimizer) != stored),
             ("--recipe", self.recipe.is_some()),
             ("--style, --mark and --hints", !self.hints.is_empty()),
+            ("--overlap", self.overlap.is_some()),
+            ("--state-dtype", self.state_dtype.is_some()),
             ("--time-limit", self.time_limit.is_some()),
             ("--target", self.target != Target::Native),
         ];

@@ -12,6 +12,8 @@ use crate::{Error, Options, Planned, Target, Tensors};
 
 /// Finds the fastest plan for one prefill and its decode steps, or for a training step if `options.train` is set; or
 /// loads `options.plan`. A model that is no language model is planned for one forward pass. It reads no weights.
+///
+/// A plan for Megatron or torchtitan comes from [`plan_for_framework`](crate::plan_for_framework).
 pub fn plan(model: &Model, options: &Options) -> Result<Planned, Error> {
     plan_stored(model, options, None).map(Planned)
 }
@@ -26,6 +28,11 @@ pub(crate) fn plan_stored(
     let trains =
         options.train.is_some() || options.plan.as_ref().is_some_and(|file| matches!(file.0.optimizer(), Ok(Some(_))));
     let campaign = options.campaign(trains && model.is_language_model())?;
+    let lora_rank = options.plan.as_ref().map_or(Ok(options.assumptions()), |file| file.0.assumptions())?.lora_rank;
+    if checkpoint.is_some() && lora_rank.is_some() {
+        return Err(Error::bad("Shardwright's ranks train no adapters")
+            .help("plan with --target torch, and train a peft model under that plan"));
+    }
     if !model.is_language_model() {
         return plan_forward(model, options, inputs, checkpoint);
     }

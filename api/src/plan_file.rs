@@ -45,19 +45,27 @@ impl PlanFile {
         if file.workload()? == Workload::Graph {
             return Err(file.not_for_a_language_model().help("from Rust, give it to `plan_graph` with its graph"));
         }
-        if let Some(description) = file.description().filter(|_| model.is_none()) {
-            return file.for_model(&Model::described(file.model(), description)?, None).map(Planned);
-        }
-        let lost = |error: shardwright_models::Error| {
-            let error = Error::from(error);
-            if model.is_some() {
-                return error;
-            }
-            let context = format!("cannot open `{}`, the model that the plan was made for", file.model());
-            error.within(context).help("if it has moved, say where it is with --model")
-        };
-        file.for_model(&Model::open(model.unwrap_or(file.model()), progress).map_err(lost)?, None).map(Planned)
+        file.for_model(&model_of_a_plan(file.model(), file.description(), model, progress)?, None).map(Planned)
     }
+}
+
+/// The model that a plan names or describes, unless it has moved.
+pub(crate) fn model_of_a_plan(
+    name: &str,
+    description: Option<&str>,
+    moved_to: Option<&str>,
+    progress: Progress,
+) -> Result<Model, Error> {
+    if let Some(place) = moved_to {
+        return Ok(Model::open(place, progress)?);
+    }
+    if let Some(description) = description {
+        return Ok(Model::described(name, description)?);
+    }
+    Model::open(name, progress).map_err(|error| {
+        let context = format!("cannot open `{name}`, the model that the plan was made for");
+        Error::from(error).within(context).help("if it has moved, say where it is with --model")
+    })
 }
 
 impl Planned {

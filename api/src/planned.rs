@@ -1,5 +1,6 @@
 //! A plan, with all that it was made for.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use shardwright_base::files::write_whole;
@@ -102,6 +103,20 @@ impl Planned {
     /// A plan made for [`Target::Torch`](crate::Target::Torch) can always be exported to PyTorch.
     pub fn export(&self, to: Framework) -> Result<String, Error> {
         shardwright_targets::export(&self.0.view(), to)
+    }
+
+    /// The shape of each weight, by its name in PyTorch.
+    #[doc(hidden)]
+    pub fn torch_weights(&self) -> BTreeMap<String, Vec<usize>> {
+        let graph = self.graph();
+        let mut shapes: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+        for weight in graph.parameters() {
+            let shape = graph.ty(weight).shape(&[]);
+            // The parts of a fused weight are its rows.
+            let known = shapes.entry(shardwright_targets::torch::weight_name(graph, weight));
+            known.and_modify(|whole| whole[0] += shape[0]).or_insert(shape.to_vec());
+        }
+        shapes
     }
 
     /// Writes [`export`](Self::export) to a file, whole or not at all.

@@ -6,11 +6,12 @@ use clap::{Parser, Subcommand};
 use shardwright::ir::Collective;
 use shardwright::{Pass, parse_bytes};
 
+use crate::calibrate::Calibrate;
 use crate::explain::Explain;
 use crate::export::Export;
 use crate::launch::Launch;
 use crate::partition::Write;
-use crate::planning::{Planning, positive};
+use crate::planning::Planning;
 use crate::run::{Run, Sample};
 use crate::train::Train;
 
@@ -46,7 +47,7 @@ pub(crate) enum Command {
     },
     /// Say where a saved plan's time and memory go, and why it is as it is
     Explain(Explain),
-    /// Write a saved plan as code for PyTorch, transformers or JAX
+    /// Write a saved plan for PyTorch, transformers, JAX, Megatron or torchtitan
     Export(Export),
     /// Run a plan and one rank on the same inputs, and compare their outputs, or with --train their gradients
     Verify {
@@ -101,16 +102,6 @@ pub(crate) enum Command {
         #[arg(long, value_name = "CLUSTER")]
         cluster: String,
     },
-    /// Measure this machine, and write its cluster file
-    Calibrate {
-        /// Save the file here, rather than print it
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
-        /// The number of ranks to measure with [default: one a core or GPU]
-        #[arg(long, value_name = "N", value_parser = positive)]
-        ranks: Option<usize>,
-        /// The kind of device
-        #[arg(long, value_name = "cpu|cuda", default_value = "cpu")]
-        device: shardwright::Device,
-    },
+    /// Write a cluster file: measure this machine, or correct a cluster by nccl-tests or by a measured step
+    Calibrate(Calibrate),
 }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use serde_json::{Value, json};
 use shardwright::ir::DType;
-use shardwright::{Generation, Model, Options, format_bytes, format_seconds, open_cluster, save_cluster};
+use shardwright::{AnyPlan, Generation, Model, Options, format_bytes, format_seconds, open_cluster};
 
 use crate::args::Command;
 use crate::planning::Planning;
@@ -15,12 +15,14 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
     match command {
         Command::Plan { output, print_after, sample, planning } => {
             let (model, options) = sample.open(&planning)?;
-            let planned = shardwright::plan(&model, &options)?;
+            let planned = AnyPlan::search(&model, &options)?;
             let report = planned.report()?;
-            let program =
-                print_after.map(|pass| planned.program_after(pass)).transpose()?.map(|program| program.to_string());
+            let program = print_after
+                .map(|pass| planned.with_its_program("--print-after")?.program_after(pass))
+                .transpose()?
+                .map(|program| program.to_string());
             if let Some(path) = output {
-                planned.to_file().save(&path)?;
+                planned.save(&path)?;
                 log(&format!("wrote {}", path.display()));
             }
             let mut value = json!(report);
@@ -86,14 +88,9 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let text = format!("{collective} of {} on {cluster}: {}", format_bytes(bytes), format_seconds(seconds));
             show(json!({ "seconds": seconds }), text + " (predicted)")?;
         }
-        Command::Calibrate { output, ranks, device } => {
-            log("measuring this machine; keep it idle for a few seconds");
-            let cluster = shardwright::calibrate(ranks, device)?;
-            if let Some(path) = &output {
-                save_cluster(&cluster, path)?;
-                log(&format!("wrote {0}; plan with --cluster {0}", path.display()));
-            }
-            show(json!({ "cluster": cluster.to_toml() }), cluster.to_toml().trim_end().to_owned())?;
+        Command::Calibrate(calibrate) => {
+            let (value, text) = calibrate.run()?;
+            show(value, text)?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardwright::PlanFile;
+use shardwright::AnyPlan;
 use shardwright::ir::Pattern;
 
 use crate::{Failure, log, progress};
@@ -30,7 +30,7 @@ pub(crate) struct Explain {
 impl Explain {
     /// The JSON and the text. A question's answer takes the place of the breakdown in the text, and joins it in JSON.
     pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
-        let load = |path: &Path| PlanFile::open(path)?.load(self.model.as_deref(), progress::downloads());
+        let load = |path: &Path| AnyPlan::open(path, self.model.as_deref(), progress::downloads());
         let (planned, other) = (load(&self.plan)?, self.against.as_deref().map(load).transpose()?);
         // `--html plan.json` is an easy mistake, and would destroy what it explains.
         let real = |path: &PathBuf| path.canonicalize().ok();
@@ -45,12 +45,12 @@ impl Explain {
         let explanation = planned.explain()?;
         let (mut value, mut answers) = (json!(explanation), Vec::new());
         if let Some(pattern) = &self.why {
-            let why = planned.why(pattern)?;
+            let why = planned.with_its_program("--why")?.why(pattern)?;
             value["why"] = json!(why);
             answers.push(why.to_string());
         }
         if let Some(other) = &other {
-            let comparison = planned.against(other)?;
+            let comparison = planned.with_its_program("--against")?.against(other.with_its_program("--against")?)?;
             value["against"] = json!(comparison);
             answers.push(comparison.to_string());
         }

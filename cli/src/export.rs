@@ -4,16 +4,17 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardwright::{Framework, PlanFile};
+use shardwright::{AnyPlan, Framework};
 
 use crate::{Failure, log, progress};
 
 #[derive(Args)]
 pub(crate) struct Export {
-    /// A file from `shardwright plan -o`. For torch and transformers, plan with --target torch
+    /// A file from `shardwright plan -o`. For transformers plan with --target torch, and for any other but jax with its
+    /// own target
     plan: PathBuf,
-    /// A function of PyTorch calls, a tp_plan as JSON, or a mesh with PartitionSpec rules
-    #[arg(long, value_name = "torch|transformers|jax")]
+    /// A function of PyTorch calls, a tp_plan as JSON, a mesh with PartitionSpec rules, flags, or a recipe
+    #[arg(long, value_name = "torch|transformers|jax|megatron|torchtitan")]
     to: Framework,
     /// Write it here, rather than print it
     #[arg(short, long, value_name = "FILE")]
@@ -26,7 +27,7 @@ pub(crate) struct Export {
 impl Export {
     /// The JSON, and the text unless it went to a file.
     pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
-        let planned = PlanFile::open(&self.plan)?.load(self.model.as_deref(), progress::downloads())?;
+        let planned = AnyPlan::open(&self.plan, self.model.as_deref(), progress::downloads())?;
         let text = planned.export(self.to)?;
         let value = json!({ "to": self.to.to_string(), "text": text });
         let Some(path) = &self.output else { return Ok((value, text)) };

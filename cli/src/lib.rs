@@ -5,6 +5,7 @@
 //! It is a library only so that the Python package can hold the same command, and has no stable interface.
 
 mod args;
+mod calibrate;
 mod commands;
 mod explain;
 mod export;

@@ -45,7 +45,8 @@ pub(crate) struct Planning {
     /// Fix the degree of expert parallelism, which regroups ranks of dp x cp x tp [default: searched]
     #[arg(long, value_name = "N", value_parser = positive)]
     ep: Option<usize>,
-    /// The number of pipeline stages, each of dp x cp x tp ranks [default: 1, unless only a pipeline fits]
+    /// The number of pipeline stages, each of dp x cp x tp ranks [default: searched for megatron and torchtitan; else 1,
+    /// unless only a pipeline fits]
     #[arg(long, value_name = "N|auto")]
     pp: Option<PipelineDegree>,
     /// The order in which the stages take a training step's micro-batches [default: searched]
@@ -111,6 +112,15 @@ pub(crate) struct Planning {
     /// The optimizer to train with [default: adamw]
     #[arg(long, value_name = "adamw|sgd")]
     pub(crate) optimizer: Option<Optimizer>,
+    /// Train a LoRA adapter of this rank on every projection, with all other weights frozen
+    #[arg(long, value_name = "R", value_parser = positive)]
+    lora_rank: Option<usize>,
+    /// Whether Megatron or torchtitan hides its collectives behind compute, where it has a switch for that [default: on]
+    #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    overlap: Option<bool>,
+    /// The type in which Megatron or torchtitan keeps gradients and the optimizer's moments [default: f32]
+    #[arg(long, value_name = "f32|bf16")]
+    state_dtype: Option<DType>,
     /// Follow a hand-written plan: ddp, fsdp, tp or fsdp+tp
     #[arg(long)]
     recipe: Option<Recipe>,
@@ -119,8 +129,8 @@ pub(crate) struct Planning {
     /// Settle for the best plan so far after this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
-    /// Keep to plans that this engine can carry out [default: native]
-    #[arg(long, value_name = "native|torch")]
+    /// Keep to plans that this engine can carry out, and price them as it runs them [default: native]
+    #[arg(long, value_name = "native|torch|megatron|torchtitan")]
     target: Option<Target>,
     /// Also report the days to train on so many tokens, as in 15T or 300B
     #[arg(long, value_name = "N", value_parser = token_count, allow_negative_numbers = true)]
@@ -220,6 +230,9 @@ impl Planning {
         options.kv_dtype = self.kv_dtype;
         options.matmul_dtype = self.matmul_dtype;
         options.expert_imbalance = self.expert_imbalance;
+        options.lora_rank = self.lora_rank;
+        options.overlap = self.overlap;
+        options.state_dtype = self.state_dtype;
         options.tokens = self.tokens;
         options.price = self.price;
         options.plan = self.plan.as_deref().map(PlanFile::open).transpose()?;
@@ -251,7 +264,7 @@ fn dim(text: &str) -> Result<(String, usize), &'static str> {
     pair.ok_or("it needs a name, `=` and a whole number, as in --dim height=224")
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().trim_end_matches('s').parse().ok();
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("it must be 0 or more seconds")
 }

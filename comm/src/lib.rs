@@ -23,9 +23,9 @@ mod cluster;
 mod cost;
 mod route;
 
-#[doc(hidden)]
-pub use cluster::usable_gpu_memory;
 pub use cluster::{Cluster, CpuMeasurements};
+#[doc(hidden)]
+pub use cluster::{TrainingRates, usable_gpu_memory};
 #[doc(hidden)]
 pub use cost::KernelKinds;
 pub use cost::{Kernel, Span};

@@ -35,6 +35,7 @@ pub struct Node {
     pub(crate) ty: TensorType,
     pub(crate) path: Arc<str>,
     pub(crate) padding_row: Option<usize>,
+    pub(crate) is_frozen: bool,
 }
 
 impl Node {
@@ -62,6 +63,12 @@ impl Node {
     #[doc(hidden)]
     pub fn padding_row(&self) -> Option<usize> {
         self.padding_row
+    }
+
+    /// Whether it is a weight that training leaves as it is.
+    #[doc(hidden)]
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen
     }
 }
 
@@ -216,6 +223,11 @@ impl Graph {
 
 #[doc(hidden)]
 impl Graph {
+    /// Whether training leaves any weight as it is.
+    pub fn has_frozen_weights(&self) -> bool {
+        self.parameters().any(|weight| self.node(weight).is_frozen)
+    }
+
     /// The value whose bytes a value shares if nothing converts it: itself, or what it reshapes or updates in place.
     pub fn storage(&self, mut value: ValueId) -> ValueId {
         while self.node(value).op().reuses_operand() {

@@ -20,6 +20,7 @@
 //! # Ok::<(), shardwright_ir::Error>(())
 //! ```
 
+mod architecture;
 mod builder;
 mod collective;
 mod context_comm;
@@ -45,6 +46,8 @@ mod tensor;
 mod training;
 mod ty;
 
+#[doc(hidden)]
+pub use architecture::{Architecture, LatentSizes, LayerKind, MixtureSizes, ModelDetails};
 pub use builder::{Builder, MAX_NODES, Mask};
 pub use collective::Collective;
 pub use context_comm::ContextComm;

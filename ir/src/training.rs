@@ -103,7 +103,7 @@ pub struct GradientPlan {
     /// From the layout in which this value's gradients are added up, to the one that its op's backward reads; for a
     /// weight, to the layout of its optimizer state.
     pub result: Route,
-    /// For a weight, how ZeRO splits it. None is stage 0.
+    /// For a weight, how ZeRO splits it. None is stage 0. A frozen weight has no gradient, and has this plan only to say so.
     pub zero: Option<Zero>,
     /// For a value with several users: whether their backwards keep it as its op produced it and convert it once more,
     /// rather than keep it as it is held. Megatron's sequence parallelism does so.

@@ -40,6 +40,7 @@ mod spec;
 mod storage;
 mod trace;
 mod transformer;
+mod tuning;
 
 pub use checkpoint::Checkpoint;
 pub use decoder::{Decoder, DecoderShape};

@@ -1,12 +1,13 @@
 //! The layers that model families are made of. They choose each weight's type, and record its role.
 
-use shardwright_ir::{Builder, DType, Op, Size, ValueId, Weights};
+use shardwright_base::ensure;
+use shardwright_ir::{Binary, Builder, DType, Op, Size, ValueId, Weights};
 
 use crate::error::Result;
 use crate::recipe::{Role, Roles};
 use crate::sequence::Task;
 use crate::storage::Storage;
-use crate::{Checkpoint, Decoder};
+use crate::{Checkpoint, Decoder, tuning};
 
 const HEAD: &str = "lm_head.weight";
 
@@ -107,19 +108,29 @@ impl Net<'_> {
     pub(crate) fn parameter_in(&mut self, name: &str, dtype: DType, shape: &[usize], role: Role) -> Result<ValueId> {
         let value = self.b.parameter(name, dtype, shape.iter().copied())?;
         self.roles.parameters.push((value, role));
+        let Storage { tuning, assumptions, .. } = self.types.storage;
+        // A part of a fused projection, such as `q.weight`, goes by the whole.
+        let name_there =
+            name.split_once('.').filter(|_| self.prefix.ends_with("_proj.")).map_or(name, |(_, whole)| whole);
+        if self.trains() && tuning.is_frozen(self.prefix.trim_end_matches('.'), name_there, assumptions.lora_rank) {
+            self.b.freeze(value);
+        }
         Ok(value)
     }
 
     /// The weight of a projection, which may be quantised. Its inputs are its last dim, unless it `is_transposed`.
     pub(crate) fn matrix(&mut self, name: &str, shape: &[usize], role: Role, is_transposed: bool) -> Result<ValueId> {
         let weight = self.parameter(name, shape, role)?;
-        let trains = matches!(self.types.task, Task::Train { .. });
-        let mut quantization = self.types.storage.of_module(self.prefix.trim_end_matches('.'), name, trains);
+        let mut quantization = self.types.storage.of_module(self.prefix.trim_end_matches('.'), name, self.trains());
         if let Some(quantization) = quantization.as_mut().filter(|_| is_transposed) {
             quantization.block.reverse();
         }
         self.b.quantize(weight, quantization);
         Ok(weight)
+    }
+
+    fn trains(&self) -> bool {
+        matches!(self.types.task, Task::Train { .. })
     }
 
     pub(crate) fn expert_imbalance(&self) -> f32 {
@@ -160,23 +171,69 @@ impl Net<'_> {
         how: Projection,
         bias: bool,
     ) -> Result<ValueId> {
-        self.module(name, |net| {
+        let project = |net: &mut Net<'_>, prefix: &str| {
             let [weight_role, bias_role] = how.roles(0);
-            let weight = net.matrix("weight", &[width, net.width(x)], weight_role, false)?;
-            let bias = bias.then(|| net.parameter("bias", &[width], bias_role)).transpose()?;
+            let weight = net.matrix(&format!("{prefix}weight"), &[width, net.width(x)], weight_role, false)?;
+            let bias = bias.then(|| net.parameter(&format!("{prefix}bias"), &[width], bias_role)).transpose()?;
             let y = net.b.linear(x, weight, bias)?;
             Ok(net.batched(y))
-        })
+        };
+        // A name such as `qkv_proj.q` is that of a part of one module.
+        let Some((fused, part)) = name.split_once('.') else {
+            return self.with_adapter(name, x, how, |net| project(net, ""));
+        };
+        ensure!(
+            self.adapter_rank(fused).is_none(),
+            "LoRA on `{fused}`, which holds several projections, is not built in";
+            "give the peft model and example inputs to `shardwright.plan` in Python"
+        );
+        if self.types.storage.keeps_modules_fused {
+            return self.module(fused, |net| project(net, &format!("{part}.")));
+        }
+        self.module(name, |net| project(net, ""))
     }
 
     /// Transformers' `Conv1D`: a linear layer with a bias, whose weight is `[in, out]`.
     pub(crate) fn conv1d(&mut self, name: &str, x: ValueId, width: usize, how: Projection) -> Result<ValueId> {
-        self.module(name, |net| {
+        self.with_adapter(name, x, how, |net| {
             let [weight_role, bias_role] = how.roles(1);
             let weight = net.matrix("weight", &[net.width(x), width], weight_role, true)?;
             let bias = net.parameter("bias", &[width], bias_role)?;
             let y = net.b.add_matmul(bias, x, weight, 1.0, 1.0)?;
             Ok(net.batched(y))
+        })
+    }
+
+    pub(crate) fn adapter_rank(&self, module: &str) -> Option<usize> {
+        let Storage { tuning, assumptions, .. } = self.types.storage;
+        tuning.rank_of(&format!("{}{module}", self.prefix), assumptions.lora_rank).filter(|_| self.trains())
+    }
+
+    /// A projection of `x` as a module. If it has an adapter, its modules are those of peft.
+    fn with_adapter(
+        &mut self,
+        name: &str,
+        x: ValueId,
+        how: Projection,
+        project: impl FnOnce(&mut Net<'_>) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        let Some(rank) = self.adapter_rank(name) else { return self.module(name, project) };
+        self.module(name, |net| {
+            let y = net.module(tuning::BASE, project)?;
+            let width_of_y = net.width(y);
+            let [role, _] = how.roles(0);
+            let [down_role, up_role] =
+                if matches!(how, Projection::Row) { [role, Role::Whole] } else { [Role::Whole, role] };
+            let mut through = |module: &str, x: ValueId, width: usize, role: Role| {
+                net.module(module, |net| {
+                    let weight = net.parameter("weight", &[width, net.width(x)], role)?;
+                    let y = net.b.linear(x, weight, None)?;
+                    Ok(net.batched(y))
+                })
+            };
+            let narrow = through(tuning::DOWN, x, rank, down_role)?;
+            let change = through(tuning::UP, narrow, width_of_y, up_role)?;
+            Ok(net.b.binary(Binary::Add, y, change)?)
         })
     }
 
@@ -190,7 +247,7 @@ impl Net<'_> {
 
     /// PyTorch's `Dropout`. The module is empty unless it drops something in training.
     pub(crate) fn dropout(&mut self, name: &str, x: ValueId, rate: f32) -> Result<ValueId> {
-        let drops = rate > 0.0 && matches!(self.types.task, Task::Train { .. });
+        let drops = rate > 0.0 && self.trains();
         Ok(self.b.module(name, |b| if drops { b.dropout(x, rate) } else { Ok(x) })?)
     }
 

@@ -1,6 +1,7 @@
 //! Which family a config belongs to.
 
 use shardwright_base::ensure;
+use shardwright_ir::Architecture;
 
 use crate::checkpoint::Regrouping;
 use crate::config::{refuse_features, refuse_typos};
@@ -59,8 +60,11 @@ impl Network {
         self.transformer().map_or(GPT_2[0], |transformer| transformer.family().model_type)
     }
 
-    pub(crate) fn has_torch_plans(&self) -> bool {
-        self.transformer().is_none_or(|transformer| transformer.family().has_torch_plans)
+    pub(crate) fn architecture(&self) -> Architecture {
+        match self {
+            Self::Transformer(transformer) => transformer.architecture(),
+            Self::Gpt2(gpt2) => gpt2.architecture(),
+        }
     }
 
     pub(crate) fn balances_experts(&self) -> bool {

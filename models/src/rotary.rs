@@ -40,6 +40,9 @@ pub(crate) struct Rotary {
     /// LongRoPE's for a sequence of more than so many tokens.
     long: Option<(usize, Vec<f32>)>,
     scale: f32,
+    /// The base of the frequencies, and whether they are scaled for a longer context.
+    pub(crate) base: f64,
+    pub(crate) is_scaled: bool,
     /// What YaRN multiplies the scores of latent attention by.
     pub(crate) score_gain: f64,
     /// How many positions they serve.
@@ -71,6 +74,11 @@ impl Rotary {
         let scaled = turning_width(defaults, share)
             .and_then(|width| Self::scaled(rope, theta, width, defaults.max_positions, original));
         scaled.map_err(|error| error.within(format!("`{key}`")))
+    }
+
+    /// The columns of a head that turn.
+    pub(crate) fn turning_width(&self) -> usize {
+        2 * self.frequencies.len()
     }
 
     /// The length after which a sequence has other frequencies, if there is one.
@@ -107,6 +115,8 @@ impl Rotary {
             frequencies: powers.iter().map(|x| x.recip()).collect(),
             long: None,
             scale: 1.0,
+            base: theta,
+            is_scaled: kind != "default",
             score_gain: 1.0,
             max_positions,
             notes,

@@ -13,7 +13,8 @@ use crate::plain::Plain;
 use crate::{Checkpoint, Dim, ForwardShape, InputSpec};
 
 const FORMAT: &str = "shardwright-trace";
-const VERSION: u64 = 1;
+/// The latest version. Version 2 adds `is_frozen`.
+const VERSION: u64 = 2;
 const BATCH: &str = "batch";
 
 #[derive(Debug, Deserialize)]
@@ -46,6 +47,9 @@ struct Node {
     operands: Vec<usize>,
     /// Set for a function.
     function: Option<Function>,
+    /// Set for a weight that needs no gradient.
+    #[serde(default)]
+    is_frozen: bool,
 }
 
 /// The fields of [`Foreign`], with `flops` for one sample.
@@ -101,7 +105,13 @@ impl Node {
                 b.at(&self.path).foreign(foreign, operands, dtype, shape)?
             }
             (None, "input", []) => b.at("").input(&self.path, dtype, shape)?,
-            (None, "parameter", []) => b.at("").parameter(&self.path, dtype, shape)?,
+            (None, "parameter", []) => {
+                let weight = b.at("").parameter(&self.path, dtype, shape)?;
+                if self.is_frozen {
+                    b.freeze(weight);
+                }
+                weight
+            }
             (None, "linear", &[x, weight, ref bias @ ..]) if bias.len() < 2 => {
                 b.at(&self.path).linear(x, weight, bias.first().copied())?
             }
@@ -118,7 +128,7 @@ impl Trace {
             return Ok(None);
         }
         let version = fields.get("version").and_then(|version| version.as_u64()).unwrap_or(0);
-        ensure!(version == VERSION, "the trace has version {version}, and this release reads {VERSION}"; "plan again");
+        ensure!((1..=VERSION).contains(&version), "the trace has version {version}, and this release reads up to {VERSION}"; "plan again");
         serde_json::from_str(text).map(Some).map_err(|error| Error::bad(format!("invalid trace: {error}")))
     }
 }

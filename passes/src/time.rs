@@ -22,6 +22,8 @@ pub struct Overhead {
     pub traffic: [f64; FABRICS],
     /// The bytes that it is certain to have alive at once, beside the op's own tensors.
     pub working_bytes: u64,
+    /// In a forward pass, the further bytes that it saves for its backward.
+    pub saved_bytes: u64,
 }
 
 /// One tensor of a kernel.

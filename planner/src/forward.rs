@@ -89,6 +89,8 @@ pub fn plan_beside(
         recipe: None,
         hints: Hints::default(),
         target,
+        overlaps: true,
+        state_dtype: None,
         effort: effort.clone(),
     };
     let task = Task {

@@ -1,7 +1,8 @@
 //! From a request to a plan. It builds the graphs, turns recipes and hints into pins, hands those to the search, and says
 //! what to do if there is no plan. It is given a cluster, and never looks at the machine that it runs on.
 //!
-//! `language`, `forward` and `graph` are the ways in. Each makes `round`s, which `rounds` has searched.
+//! `language`, `forward` and `graph` are the ways in. Each makes `round`s, which `rounds` has searched. `framework` is the way in for
+//! Megatron and torchtitan, which need no graph.
 //!
 //! This crate is internal. Its items are promised only as `shardwright` exports them.
 
@@ -10,6 +11,7 @@ mod degrees;
 mod dims;
 pub mod fold;
 mod forward;
+mod framework;
 mod graph;
 mod hints;
 pub mod inputs;
@@ -29,6 +31,7 @@ mod workload;
 pub use advice::memory_breakdown;
 pub use dims::Dims;
 pub use forward::{check_forward, plan_beside, plan_forward};
+pub use framework::{FrameworkPlan, plan_for_framework};
 pub use graph::plan_graph;
 pub use hints::{Hint, HintReport, Hints, Style};
 pub use language::plan_language;

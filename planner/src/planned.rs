@@ -4,9 +4,9 @@ use serde::Serialize;
 use shardwright_base::Error;
 use shardwright_ir::{Axis, Graph, Pin, Plan};
 use shardwright_models::{Decoder, Recipe};
-use shardwright_passes::Program;
+use shardwright_passes::{Memory, Program};
 use shardwright_search::{AxisRole, Candidate, Parallelism, RoleSettings, Search, StageSettings, ZeroPin};
-use shardwright_targets::torch::Applied;
+use shardwright_targets::torch::{Applied, Footprint, Sites};
 use shardwright_targets::{PlanView, Target};
 
 use crate::hints::{BoundHints, HintReport, Hints};
@@ -83,7 +83,7 @@ pub struct FasterPipeline {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct RecipeReport {
-    /// Its name, as `--recipe` takes it.
+    /// Its name, as `--recipe` takes it. Under Megatron and torchtitan there are also `tp+pp` and `ep+pp`.
     pub name: String,
     /// The mesh that suits it best.
     pub mesh: String,
@@ -120,6 +120,17 @@ impl Planned {
             batch: task.workload.batch_of_one_run(),
             dtype: task.workload.dtype(),
         }
+    }
+
+    /// What PyTorch's fullest rank holds at its peak, if the plan trains there.
+    pub fn footprint(&self) -> Option<Footprint> {
+        let train = self.task.train.as_ref().filter(|_| self.task.target == Target::Torch)?;
+        Sites::for_search(&self.graph, self.task.workload.batch_of_one_run(), Some(train)).ok()?.footprint(&self.plan)
+    }
+
+    /// The memory of the fullest rank, in the engine that the plan is for.
+    pub fn memory(&self) -> Memory {
+        self.footprint().map_or(self.program.memory(), |footprint| footprint.memory())
     }
 
     /// The search that it came from, to ask it for other plans.

@@ -47,6 +47,10 @@ pub struct Request {
     pub hints: Hints,
     /// The engine that is to carry the plan out.
     pub target: Target,
+    /// Whether a framework's switches that hide collectives are on.
+    pub overlaps: bool,
+    /// The type of a framework's gradients and moments, unless that is its own default.
+    pub state_dtype: Option<DType>,
     /// What the search may spend.
     pub effort: Effort,
 }

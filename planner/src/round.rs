@@ -155,10 +155,9 @@ impl<'a> Planner<'a> {
         let candidates = resolved.iter().map(|resolved| self.candidate(resolved, freedom, &keep));
         let candidates = candidates.collect::<Result<Vec<_>, _>>()?;
         let task = &self.round.task;
-        Ok(match task.micro_batches().filter(|_| task.target == Target::Torch) {
-            Some(count) => candidates.into_iter().flat_map(|one| torch::at_each_zero_stage(one, count)).collect(),
-            None => candidates,
-        })
+        let Some(count) = task.micro_batches().filter(|_| task.target == Target::Torch) else { return Ok(candidates) };
+        let candidates = candidates.into_iter().flat_map(|one| torch::at_each_zero_stage(one, count));
+        Ok(torch::with_room_for_the_update(candidates.collect(), self.round.graph(), task.train.as_ref(), task.memory))
     }
 
     /// What the user has asked for, with every hint.

@@ -229,6 +229,6 @@ fn recipe_report(PricedRecipe { recipe, found, fits }: &PricedRecipe, best: &Fou
         fits: *fits,
         objective: if has_same_objective { best.objective } else { found.objective },
         step_seconds: if has_same_step { best.step_seconds } else { found.step_seconds },
-        peak_bytes: found.program.memory().peak,
+        peak_bytes: found.memory.peak,
     }
 }

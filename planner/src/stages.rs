@@ -124,8 +124,9 @@ impl Planner<'_> {
         ensure!(
             request.target == Target::Native,
             "the target {} has no pipeline stages", request.target;
-            "use --target native; or drop --pp, and give an axis `pp` of --mesh another name"
+            "use --target native, megatron or torchtitan; or drop --pp, and give an axis `pp` of --mesh another name"
         );
+        ensure!(!self.round.graph().has_frozen_weights(), "a plan with frozen weights has no pipeline stages"; "drop --pp");
         ensure!(
             request.train.is_some() || virtual_stages.is_none_or(|count| count == 1),
             "--virtual-stages applies only to training";
@@ -148,7 +149,8 @@ impl Planner<'_> {
             return vec![stages];
         }
         let is_open = request.stages.degree.is_none_or(|degree| degree == PipelineDegree::Auto);
-        if !is_open || request.mesh.is_some() || request.target != Target::Native {
+        let may_have_stages = request.target == Target::Native && !self.round.graph().has_frozen_weights();
+        if !is_open || request.mesh.is_some() || !may_have_stages {
             return Vec::new();
         }
         let ranks = request.cluster.devices();

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use shardwright_base::{Error, ErrorKind, ensure};
-use shardwright_ir::Precision;
+use shardwright_ir::{DType, Precision};
 use shardwright_models::Model;
 use shardwright_targets::Target;
 use shardwright_targets::torch::{self, Applied};
@@ -11,12 +11,18 @@ use shardwright_targets::torch::{self, Applied};
 use crate::{Planned, Request};
 
 /// The model as the request supposes it. Fails on what the request's work, target or devices rule out.
-fn assumed(model: &Model, request: &Request) -> Result<Model, Error> {
+pub(crate) fn assumed(model: &Model, request: &Request) -> Result<Model, Error> {
     let assumptions = request.assumptions;
-    if let Some(flag) = assumptions.flags().next() {
+    for flag in assumptions.flags() {
         ensure!(model.is_language_model(), "{flag} applies only to a built-in language model"; "drop {flag}");
-        ensure!(request.target == Target::Native, "{flag} conflicts with the target {}", request.target; "drop {flag}, or use the target native");
+        let suits_the_target = match flag {
+            "--lora-rank" => request.target.engine().is_none(),
+            _ => request.target != Target::Torch,
+        };
+        let other = if flag == "--lora-rank" { Target::Torch } else { Target::Native };
+        ensure!(suits_the_target, "{flag} conflicts with the target {}", request.target; "drop {flag}, or use the target {other}");
     }
+    ensure!(request.train.is_some() || assumptions.lora_rank.is_none(), "--lora-rank applies only to training"; "add --train");
     for (flag, given) in [("--weight-dtype", assumptions.weights), ("--kv-dtype", assumptions.cache)] {
         ensure!(
             request.train.is_none() || given.is_none_or(|given| given == Precision::Bf16),
@@ -43,6 +49,16 @@ pub(crate) fn plan(
         planned.task.description = model.description();
         planned
     };
+    ensure!(
+        request.target.engine().is_none(),
+        "a plan for the target {} is a setup of that framework, and no program that our ranks run", request.target;
+        "use `shardwright plan` and `export`, or in Rust `plan_for_framework`; or use the target native"
+    );
+    ensure!(
+        request.state_dtype.is_none_or(|dtype| dtype == DType::F32),
+        "--state-dtype applies only to the targets megatron and torchtitan";
+        "drop it"
+    );
     let model = &assumed(model, request)?;
     if request.target == Target::Native {
         return search(model, request).map(described);
@@ -50,10 +66,11 @@ pub(crate) fn plan(
     if !model.is_language_model() && !model.is_traced() {
         return Err(torch::no_modules(model.name()));
     }
-    if !model.has_torch_plans() {
-        let cause = format!("{}: the target {} does not know the modules of its family", model.name(), request.target);
-        return Err(Error::bad(cause).help("use the target native"));
-    }
+    ensure!(
+        request.train.is_none() || !model.balances_experts(),
+        "`output_router_logits` turns on a balance loss over the whole batch, of which each of PyTorch's ranks would see only its part";
+        "set `output_router_logits` to false in the config, or use the target native"
+    );
     if request.train.is_none() && model.check_not_quantized().is_err() {
         let cause = format!("the target {} takes no quantised weights, which {} has", request.target, model.name());
         return Err(Error::bad(cause).help("use the target native"));
@@ -63,8 +80,9 @@ pub(crate) fn plan(
     }
     let start = Instant::now();
     // PyTorch computes in the type that the weights are held in.
-    let model = model.stored_as(request.dtype)?;
+    let model = model.in_transformers(request.dtype)?;
     let mut limited = request.clone();
+    limited.cluster = request.target.running_on(&request.cluster);
     if model.is_language_model() {
         // The model's own code, and the caller's, take the logits to be whole.
         limited.hints = request.hints.with_whole_output("lm_head");
@@ -73,6 +91,8 @@ pub(crate) fn plan(
     Applied::new(planned.view())?;
 
     let mut native = request.clone();
+    // Only the limits are to differ, and not the kernels.
+    native.cluster = limited.cluster;
     native.target = Target::Native;
     native.effort.time_limit = request.effort.time_limit.map(|limit| limit.saturating_sub(start.elapsed()));
     planned.result.native_step_seconds = match search(&model, &native) {

@@ -73,8 +73,12 @@ def _load(source: str, name: str) -> dict[str, Any]:
 def _check_model(model: torch.nn.Module, plan: Plan) -> None:
     if any(hasattr(weight, "device_mesh") for weight in model.parameters()) or hasattr(model, ATTRIBUTE):
         raise refusal("the model is already parallelized", "apply the plan to a fresh one")
-    found = {name: list(weight.shape) for name, weight in model.named_parameters()}
     planned = plan._planned.weights()
+    # A built-in model's names are its own, whatever peft has wrapped it in. A router's bias is a buffer in PyTorch.
+    prefix = "base_model.model." if plan._planned.is_built_in() else ""
+    found = {name.removeprefix(prefix): list(weight.shape) for name, weight in model.named_parameters()}
+    buffers = {name.removeprefix(prefix): list(buffer.shape) for name, buffer in model.named_buffers()}
+    found |= {name: shape for name, shape in buffers.items() if name in planned}
     faults = [
         f"`{name}` is {shape} in the plan, and {found.get(name, 'missing or tied')} in the model"
         for name, shape in planned.items()

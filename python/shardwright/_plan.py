@@ -75,7 +75,7 @@ class Plan:
         """Writes the page of `shardwright explain --html`."""
         self._planned.save_html(path)
 
-    def export(self, to: Literal["torch", "transformers", "jax"]) -> str:
+    def export(self, to: Literal["torch", "transformers", "jax", "megatron", "torchtitan"]) -> str:
         """The text that `shardwright export` writes. Raises `BadInputError` if the plan cannot be expressed there."""
         if to == "transformers" and (fault := shortfall("transformers", "a tp_plan")):
             warnings.warn(fault, stacklevel=2)

@@ -53,12 +53,15 @@ def plan(
     accumulate: int | None = None,
     micro_batch: int | None = None,
     optimizer: Literal["adamw", "sgd"] | None = None,
+    lora_rank: int | None = None,
+    overlap: bool | None = None,
+    state_dtype: Literal["f32", "bf16"] | None = None,
     recipe: Literal["ddp", "fsdp", "tp", "fsdp+tp"] | None = None,
     hints: str | os.PathLike[str] | None = None,
     styles: Mapping[str, object] | None = None,
     marks: Mapping[str, str | tuple[Any, ...]] | None = None,
     time_limit: float | None = None,
-    target: Literal["torch", "native"] | None = None,
+    target: Literal["torch", "native", "megatron", "torchtitan"] | None = None,
     tokens: float | str | None = None,
     price: float | None = None,
 ) -> Plan:
@@ -71,7 +74,8 @@ def plan(
     The keywords are the flags of `shardwright plan`. `styles` and `marks` map patterns to what `--style` and `--mark`
     take, or to PyTorch's styles and to tuples. Hints apply in the order `hints` (a file), `styles`, `marks`.
 
-    `target` is "torch" unless the model has no PyTorch modules, as an ONNX file has none.
+    `target` is "torch" unless the model has no PyTorch modules, as an ONNX file has none, or is the name of one with
+    experts or quantised weights. In training, a module's weights that need no gradient are frozen, and it may be peft's.
 
     With neither `cluster` nor `ranks`, it plans for this host's GPUs, or for its CPU if it has none or the process group
     is gloo's. Under torchrun there is a rank for each process. `ranks` counts CPU ranks.
@@ -115,6 +119,9 @@ def plan(
         "accumulate": accumulate,
         "micro-batch": micro_batch,
         "optimizer": optimizer,
+        "lora-rank": lora_rank,
+        "overlap": overlap,
+        "state-dtype": state_dtype,
         "recipe": recipe,
         "hints": hints,
         "time-limit": time_limit,
@@ -165,7 +172,7 @@ def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> 
         if isinstance(model, str | os.PathLike):
             return _Described(os.fspath(model))
         if _is_a(model, "transformers", "PretrainedConfig"):
-            return _Described(_name(model, model), _config(model))
+            return _Described(_name(model, model), _config(model, {}))
         raise TypeError(f"the model must be a name, a path, a transformers config or an nn.Module, not {type(model)}")
 
     types = [str(weight.dtype) for weight in model.parameters() if weight.is_floating_point()]
@@ -182,10 +189,11 @@ def _describe(model: Any, example_inputs: Any, train: bool, seq: int | None) -> 
 
         trace = describe(model, example_inputs, train)
         return _Described(_name(model, config), json.dumps(trace.fields), dtype, trace.mixes_samples, trace.summed_loss)
+    model = model.get_base_model() if train and _is_a(model, "peft", "PeftModel") else model
     name = type(model).__name__
     if not (_is_a(model, "transformers", "PreTrainedModel") and name.endswith(("ForCausalLM", "LMHeadModel"))):
         raise refusal(f"{name} is no causal language model of transformers, so it must be traced", _TRACE)
-    return _Described(_name(model, config), _config(config), dtype)
+    return _Described(_name(model, config), _config(config, _tuning(model) if train else {}), dtype)
 
 
 _TRACE = "give example inputs, as in shardwright.plan(model, (x,))"
@@ -195,8 +203,18 @@ def _name(model: object, config: object) -> str:
     return str(getattr(config, "name_or_path", "") or type(model).__name__)
 
 
-def _config(config: Any) -> str:
+def _tuning(model: Any) -> dict[str, Any]:
+    """The weights that are frozen, and the rank of each LoRA adapter. Nothing, if all weights are trained."""
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    if any(list(layer.lora_A) != ["default"] or layer.use_dora["default"] for layer in layers.values()):
+        raise refusal("only one plain LoRA adapter named `default`, on linear layers, is built in", _TRACE)
+    adapters = {name: layer.r["default"] for name, layer in layers.items()}
+    return {"frozen": frozen, "adapters": adapters} if frozen or adapters else {}
+
+
+def _config(config: Any, tuning: dict[str, Any]) -> str:
     fields = json.loads(config.to_json_string(use_diff=False))
     # It names the class that the weights were saved from, which need not be the one at hand.
     fields.pop("architectures", None)
-    return json.dumps(fields)
+    return json.dumps(fields | ({"shardwright_tuning": tuning} if tuning else {}))

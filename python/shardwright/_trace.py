@@ -61,13 +61,14 @@ def describe(module: nn.Module, example: Any, train: bool) -> Trace:
                 "it must run on the example inputs, and its shapes and branches must not depend on their elements",
             ) from error
         warnings.warn(f"{name} does not run alike on every size of batch, so no plan splits it", stacklevel=4)
-    graph = _Graph(small, large)
+    graph = _Graph(small, large, train)
     outputs = graph.finish(train)
     if graph.mixer is not None:
         warnings.warn(f"{graph.mixer} mixes the samples of a batch, so no plan splits it", stacklevel=4)
     elif graph.summed_loss is not None:
         warnings.warn(f"{graph.summed_loss}, so no plan splits it; a mean would allow that", stacklevel=4)
-    header = {"format": "shardwright-trace", "version": 1, "batch": batch if scales else None}
+    version = 2 if any(node.get("is_frozen") for node in graph.nodes) else 1
+    header = {"format": "shardwright-trace", "version": version, "batch": batch if scales else None}
     fields = {**header, "calls": small.calls, "nodes": graph.nodes, "outputs": outputs}
     # It joins the ranks' samples, but not those of different micro-batches.
     syncs = any(isinstance(one, nn.SyncBatchNorm) and (one.training or not module.training) for one in module.modules())
@@ -88,11 +89,12 @@ def _outline(recording: Recording) -> list[Any]:
 
 
 class _Graph:
-    def __init__(self, small: Recording, large: Recording) -> None:
+    def __init__(self, small: Recording, large: Recording, train: bool) -> None:
         self.nodes: list[dict[str, Any]] = []
         self.mixer: str | None = None
         self.summed_loss: str | None = None
         self._small, self._large = small, large
+        self._train = train
         self._leaving = _leaving_their_layer(small)
         # By a value's place: its node, and if it has none, the parameters that it is made of.
         self._node: dict[int, int] = {}
@@ -182,7 +184,8 @@ class _Graph:
 
     def _parameter(self, place: int) -> int:
         if place not in self._node:
-            self._node[place] = self._add(self._typed(place))
+            is_frozen = self._train and not self._small.values[place].has_gradient
+            self._node[place] = self._add(self._typed(place) | ({"is_frozen": True} if is_frozen else {}))
         return self._node[place]
 
     def _call(self, place: int, value: Value) -> None:

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use shardwright::{Error, ErrorKind, Model, PlanFile, Progress, Target};
+use shardwright::{AnyPlan, Error, ErrorKind, Model, Progress, Target};
 
 pyo3::import_exception!(shardwright._errors, BadInputError);
 pyo3::import_exception!(shardwright._errors, NoFitError);
@@ -51,13 +51,17 @@ fn patiently<T: Send + 'static>(
 
 /// A checked plan.
 #[pyclass(frozen, module = "shardwright._native")]
-struct Planned(Arc<shardwright::Planned>);
+struct Planned(Arc<AnyPlan>);
 
 impl Planned {
+    fn applied(&self) -> PyResult<&shardwright::Planned> {
+        self.0.with_its_program("parallelize").map_err(raised)
+    }
+
     fn with<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&shardwright::Planned) -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(&AnyPlan) -> Result<T, Error> + Send + 'static,
     ) -> PyResult<T> {
         let planned = self.0.clone();
         patiently(py, move |_| work(&planned))
@@ -82,33 +86,29 @@ impl Planned {
     }
 
     fn to_json(&self, py: Python<'_>) -> PyResult<String> {
-        self.with(py, |planned| Ok(planned.to_file().to_json()))
+        self.with(py, |planned| Ok(planned.to_json()))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        self.with(py, move |planned| planned.to_file().save(&path))
+        self.with(py, move |planned| planned.save(&path))
     }
 
     fn save_html(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         self.with(py, move |planned| planned.save_html(&path))
     }
 
-    /// The shape of each weight.
-    fn weights(&self) -> BTreeMap<String, Vec<usize>> {
-        let graph = self.0.graph();
-        graph
-            .parameters()
-            .map(|weight| (graph.node(weight).path().to_owned(), graph.ty(weight).shape(&[]).to_vec()))
-            .collect()
+    /// The shape of each weight, by its name in PyTorch.
+    fn weights(&self) -> PyResult<BTreeMap<String, Vec<usize>>> {
+        Ok(self.applied()?.torch_weights())
     }
 
     /// Whether it is for a built-in language model, whose graph has every weight of the model.
-    fn is_built_in(&self) -> bool {
-        !self.0.graph().sizes().is_empty()
+    fn is_built_in(&self) -> PyResult<bool> {
+        Ok(!self.applied()?.graph().sizes().is_empty())
     }
 
     fn is_for_cpu(&self) -> bool {
-        self.0.program().is_for_cpu()
+        self.0.cluster().is_cpu()
     }
 }
 
@@ -141,8 +141,9 @@ fn plan(
             Some(text) => Model::described(&name, &text)?,
             None => Model::open(&name, Progress::default())?,
         };
-        // A module is meant for PyTorch, so it is refused if that target does not know it. A name may be meant for anything.
-        let suits_torch = model.has_torch_plans() || !is_named;
+        // A module is meant for PyTorch. A name may be meant for anything, and PyTorch has no `ep` and no quantised weights.
+        let has_experts = model.architecture().is_ok_and(|sizes| sizes.experts().is_some());
+        let suits_torch = !is_named || !(has_experts || model.check_not_quantized().is_err());
         if !has_target && suits_torch && (model.is_language_model() || model.is_traced()) {
             options.target = Target::Torch;
         }
@@ -163,7 +164,7 @@ fn plan(
             });
         }
         options.interrupt = Some(interrupt);
-        shardwright::plan(&model, &options)
+        AnyPlan::search(&model, &options)
     });
     planned.map(|planned| Planned(planned.into()))
 }
@@ -171,13 +172,13 @@ fn plan(
 /// Loads a plan file.
 #[pyfunction]
 fn load(py: Python<'_>, path: PathBuf, model: Option<String>) -> PyResult<Planned> {
-    patiently(py, move |_| Ok(Planned(PlanFile::open(&path)?.load(model.as_deref(), Progress::default())?.into())))
+    patiently(py, move |_| Ok(Planned(AnyPlan::open(&path, model.as_deref(), Progress::default())?.into())))
 }
 
 /// Loads the text of a plan file.
 #[pyfunction]
 fn from_json(py: Python<'_>, text: String) -> PyResult<Planned> {
-    patiently(py, move |_| Ok(Planned(PlanFile::from_json(&text)?.load(None, Progress::default())?.into())))
+    patiently(py, move |_| Ok(Planned(AnyPlan::from_json(&text)?.into())))
 }
 
 /// Runs the command, and returns its exit status.

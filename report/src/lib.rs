@@ -3,6 +3,7 @@
 //! This crate is internal. Its items are promised only as `shardwright` exports them.
 
 mod explain;
+mod framework;
 mod page;
 mod summary;
 
@@ -10,5 +11,6 @@ pub use explain::{
     Alternative, Change, CollectiveCause, Comparison, Decision, Explanation, KindMemory, KindTime, ModuleCost,
     Obstacle, Why, against, explain, why,
 };
-pub use page::html;
+pub use framework::{explain as framework_explanation, report as framework_report};
+pub use page::{framework_html, html};
 pub use summary::{AxisReport, Degrees, PhaseReport, Report, StageReport, TargetReport, TrainingReport, report};

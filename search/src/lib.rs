@@ -56,6 +56,6 @@ pub use {
     parallelism::{AttentionSplit, ExpertSplit, Parallelism},
     search::LabelledInputs,
     shardwright_rules::{AxisRole, RoleSettings},
-    shardwright_space::{Passage, Restriction},
+    shardwright_space::{ExtraBytes, Passage, Restriction},
     stages::{Arrangement, Pipelines, StageSettings, StagedOutcome, fastest_pipeline, matching_cuts},
 };

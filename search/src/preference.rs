@@ -34,7 +34,7 @@ pub(crate) fn preferred(outer: &Outer<'_, '_>, recipe: Option<&Found>) -> Result
     let lowered = outer.finalists.iter().map(|(_, finalist)| &finalist.found).chain(recipe);
     let known = lowered.filter(|found| found.step_seconds <= most_seconds && search.is_regular(&found.plan));
     // Of equals, the search's own comes before the recipe.
-    let known = known.min_by_key(|found| (axes(found), found.program.memory().peak));
+    let known = known.min_by_key(|found| (axes(found), found.memory.peak));
     let better = find_regular(outer, known, most_seconds)?;
     Ok(Some(outer.with_bound(better.unwrap_or_else(|| known.unwrap_or(fastest).clone()))))
 }
@@ -55,7 +55,7 @@ fn find_regular(outer: &Outer<'_, '_>, known: Option<&Found>, most_seconds: f64)
             break;
         }
         let rival = known.filter(|known| axes(known) == axes_of(level[0]));
-        let most_bytes = rival.map_or(u64::MAX, |rival| rival.program.memory().peak);
+        let most_bytes = rival.map_or(u64::MAX, |rival| rival.memory.peak);
         if let Some(found) =
             smallest_regular(outer, &level[..level.len().min(REGULAR_TASKS)], most_seconds, most_bytes)?
         {
@@ -114,7 +114,7 @@ fn smallest_regular(
             .realise(outer.budgets, most_seconds, &lower, &mut fit.attempts.afresh())?
             .map(|finalist| finalist.found);
         if let Some(found) = found.filter(|found| task.search.is_regular(&found.plan)) {
-            return Ok((found.program.memory().peak < most_bytes).then_some(found));
+            return Ok((found.memory.peak < most_bytes).then_some(found));
         }
     }
     Ok(None)

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use shardwright_ir::{Error, Mesh, Pin, Plan};
-use shardwright_passes::Program;
+use shardwright_passes::{Memory, Program};
 use shardwright_rules::{AxisRole, RoleSettings};
 use shardwright_space::ZeroPin;
 
@@ -56,6 +56,9 @@ pub struct Found {
     pub plan: Plan,
     /// Its program.
     pub program: Program,
+    /// What its fullest rank holds in the engine that it is for.
+    #[doc(hidden)]
+    pub memory: Memory,
     /// What the search minimises, which is `step_seconds`.
     pub objective: f64,
     /// The predicted seconds of a step.

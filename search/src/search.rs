@@ -168,13 +168,18 @@ impl<'a> Search<'a> {
     pub fn smallest(&self, candidates: &[Candidate], limits: &Limits<'_>) -> Result<Memory, SearchError> {
         if let Some(pipelines) = self.pipelines(candidates) {
             let (_, found) = smallest_pipeline(&pipelines, limits)?.ok_or(SearchError::NoFit)?;
-            return Ok(found.program.memory());
+            return Ok(found.memory);
         }
         let budgets = self.budgets(limits);
         let smallest = |job: &Job| {
             let fit = self.open(job, budgets, false).ok()?;
             let finalist = fit.smallest(budgets.parameters, &|chain| self.lower(&fit.space, job, chain)).ok()??;
-            Some(finalist.found.program.memory())
+            let mut memory = finalist.found.memory;
+            // That budget counts the weights in the compute type, whatever a framework keeps them in.
+            if limits.param_memory.is_some() {
+                memory.parameters = finalist.found.program.memory().parameters;
+            }
+            Some(memory)
         };
         let over = |jobs: Vec<Job>| {
             let found = parallel::map(&jobs, limits.threads, smallest).into_iter().flatten();
@@ -294,7 +299,8 @@ impl<'a> Search<'a> {
         let plan = space.plan(self.graph, self.layers(), &job.candidate.mesh, chain)?;
         let program = Program::new(self.graph, &plan, self.cluster)?;
         let step_seconds = program.step_seconds(self.cluster, self.phases)?;
-        Ok(Found { plan, program, objective: step_seconds, step_seconds, lower_bound: 0.0, timed_out: false })
+        let memory = self.restriction.as_ref().and_then(|limit| limit.memory(&plan)).unwrap_or(program.memory());
+        Ok(Found { plan, program, memory, objective: step_seconds, step_seconds, lower_bound: 0.0, timed_out: false })
     }
 
     /// A job's smallest plan, if that fits.

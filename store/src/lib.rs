@@ -5,6 +5,7 @@
 //! This crate is internal. Its items are promised only as `shardwright` exports them.
 
 pub mod checkpoint;
+pub mod framework_plan;
 pub mod model_folder;
 pub mod partition;
 mod plan_file;

@@ -21,6 +21,11 @@ pub enum Framework {
     Transformers,
     /// A Python module with a JAX mesh and `PartitionSpec` rules.
     Jax,
+    /// The flags of Megatron-LM's `pretrain_gpt.py`.
+    #[strum(to_string = "megatron", serialize = "megatron-lm")]
+    Megatron,
+    /// A Python module with a torchtitan recipe.
+    Torchtitan,
 }
 
 impl FromStr for Framework {
@@ -34,15 +39,20 @@ impl FromStr for Framework {
 
 /// The plan as the text of a file for another framework, or the reason that it cannot be expressed there.
 pub fn export(planned: &PlanView<'_>, to: Framework) -> Result<String, Error> {
+    if matches!(to, Framework::Megatron | Framework::Torchtitan) {
+        let cause =
+            format!("the plan is for the target {}, and {to} has other limits, memory and rates", planned.target);
+        return Err(Error::bad(cause).help(format!("plan again with --train --target {to}")));
+    }
     planned.check_has_one_stage()?;
     let graph = planned.graph;
-    if graph.values().any(|value| matches!(graph.node(value).op(), Op::Experts(_))) {
-        let cause = format!("{} has experts, which no export knows", planned.model);
+    if to != Framework::Torch && graph.values().any(|value| matches!(graph.node(value).op(), Op::Experts(_))) {
+        let cause = format!("{} has experts, which the export to {to} does not know", planned.model);
         return Err(Error::bad(cause).help("take the degrees from the report, or from `degrees` under --json"));
     }
     match to {
         Framework::Torch => Ok(torch::module(&Applied::new(planned.clone())?)),
         Framework::Transformers => transformers::tp_plan(planned),
-        Framework::Jax => jax::module(planned),
+        _ => jax::module(planned),
     }
 }

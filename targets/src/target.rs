@@ -3,6 +3,8 @@
 use std::str::FromStr;
 
 use shardwright_base::Error;
+use shardwright_comm::Cluster;
+use shardwright_frameworks::{Engine, Megatron, Torchtitan};
 
 /// The engine that a plan is for. The search keeps to what that one can do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumMessage, strum::VariantArray)]
@@ -15,6 +17,11 @@ pub enum Target {
     /// PyTorch: its parallel styles along the axis `tp`, and `fully_shard` along the others.
     #[strum(to_string = "torch", serialize = "pytorch")]
     Torch,
+    /// Megatron-LM, for training. Its plans come from `plan_for_framework`.
+    #[strum(to_string = "megatron", serialize = "megatron-lm")]
+    Megatron,
+    /// torchtitan, for training. Its plans come from `plan_for_framework`.
+    Torchtitan,
 }
 
 impl FromStr for Target {
@@ -32,7 +39,21 @@ impl Target {
         match self {
             Self::Native => free,
             // PyTorch's reserves 1.04 times what is allocated, at the median of published runs.
-            Self::Torch => free - free / 26,
+            Self::Torch | Self::Megatron | Self::Torchtitan => free - free / 26,
+        }
+    }
+
+    /// The cluster at the rates that its kernels reach.
+    pub fn running_on(self, cluster: &Cluster) -> Cluster {
+        if self == Self::Torch { cluster.with_eager_kernels() } else { cluster.clone() }
+    }
+
+    /// Set if it brings its own model code, so that its plans are setups of that.
+    pub fn engine(self) -> Option<&'static dyn Engine> {
+        match self {
+            Self::Native | Self::Torch => None,
+            Self::Megatron => Some(&Megatron),
+            Self::Torchtitan => Some(&Torchtitan),
         }
     }
 }

@@ -2,6 +2,7 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod ci;
+mod exports;
 mod gpu;
 mod guard;
 mod install;
@@ -29,6 +30,7 @@ usage: cargo xtask TASK [ARGUMENTS]
   onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
   gpu-check          build the program that compares GPUs with the CPU, and run it if there is one
   python             build the wheel, and test it with PyTorch, transformers and JAX; arguments go to pytest
+  exports [PYTHON]   give our exports to the checks of Megatron and torchtitan, which need Python 3.12
   install            install with cargo and with pip, from a git URL and from here, and try each
   run-example NAME   build an example optimised, and run it
   bench [NAME]       measure run, networks, search or train beside the peers, and compare with the targets
@@ -64,6 +66,8 @@ fn task(arguments: &[&str]) -> Result<ExitCode> {
         }
         ["gpu-check", rest @ ..] => return gpu::check(rest),
         ["python", rest @ ..] => package::test(&install::wheel()?, rest)?,
+        ["exports"] => exports::check("python3")?,
+        ["exports", python] => exports::check(python)?,
         ["install"] => install::check()?,
         ["run-example", rest @ ..] => return example(rest),
         ["bench", rest @ ..] => {

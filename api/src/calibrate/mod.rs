@@ -1,9 +1,12 @@
 //! The `calibrate` workflow: measures this machine with the very kernels and collectives that a plan runs.
 //!
 //! Each probe is a chain of one op that every rank runs in full, so that the devices are as busy as in a real step.
+//! `reported` corrects a cluster by what its user has measured elsewhere.
 
 mod cpu;
 mod gpu;
+mod nccl_tests;
+mod reported;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,6 +17,7 @@ use shardwright_ir::{
 };
 use shardwright_passes::Program;
 
+pub use self::reported::{Corrected, correct_by_nccl_tests, correct_by_step};
 use crate::job::start;
 use crate::{Device, Error, SeededWeights};
 

@@ -128,7 +128,7 @@ fn cpu_base(top: &Section<'_>, device: &Section<'_>) -> Result<Cluster, Error> {
 
 /// A GPU that no preset describes. The file must give its datasheet; the efficiencies are borrowed.
 fn gpu_base(top: &Section<'_>, device: &Section<'_>, link: &Section<'_>) -> Result<Cluster, Error> {
-    let mut gpu = presets::gpu(presets::DEFAULT_KERNELS)?;
+    let mut gpu = presets::gpu(presets::DEFAULT_KERNELS, presets::DEFAULT_KERNELS)?;
     gpu.f32_flops = device.quantity("matmul_flops", Quantity::Flops)?.unwrap_or(0.0) / F32_SLOWDOWN;
     let mut cluster = Cluster {
         devices: 1,

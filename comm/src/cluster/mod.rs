@@ -1,5 +1,6 @@
 //! Descriptions of the machines that a plan is for.
 
+mod corrections;
 mod cpu;
 mod file;
 mod hardware;
@@ -12,6 +13,7 @@ use std::fmt;
 
 use shardwright_ir::{DType, Error};
 
+pub use corrections::TrainingRates;
 pub use cpu::CpuMeasurements;
 pub(crate) use hardware::{Cpu, Device, Gpu, Link, Network, Processor};
 pub use usable::usable_gpu_memory;
@@ -73,6 +75,12 @@ impl Cluster {
     #[doc(hidden)]
     pub fn has_fp8(&self) -> bool {
         matches!(&self.device.processor, Processor::Gpu(gpu) if gpu.has_fp8)
+    }
+
+    /// Whether the link within a node is faster than any PCIe.
+    #[doc(hidden)]
+    pub fn has_nvlink(&self) -> bool {
+        self.link.bandwidth > 150e9
     }
 
     /// The FLOPs that one device does in a second of matmuls in this type. For a GPU it is the datasheet's rate.

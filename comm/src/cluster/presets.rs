@@ -8,10 +8,8 @@ use super::keys::Part;
 use super::section::Section;
 use super::{Cluster, Device, Gpu, Link, Network, Processor, bad_count, suggest};
 
-const DEVICES_PER_NODE: usize = 8;
-
-/// No measurement here covers attention. Fused kernels spend the rest of their time on the softmax and the masks.
-const ATTENTION_EFFICIENCY: f64 = 0.7;
+/// A rack of 72 is rented as this many GPUs to a job whose size 72 does not divide, so that its groups do not straddle racks.
+const PART_OF_A_RACK: usize = 64;
 
 /// The fitted kernel constants of a GPU that has no measurements of its own.
 pub(super) const DEFAULT_KERNELS: &str = "h100";
@@ -24,26 +22,38 @@ struct Preset {
     teraflops: (f64, f64),
     memory_gbytes: f64,
     has_fp8: bool,
+    /// The fitted constants that it uses: for lone kernels, and for attention and training.
     kernels: &'static str,
+    training: &'static str,
+    /// The GPUs that one link joins.
+    node: usize,
     link: &'static str,
-    /// One GPU's share of the node's network: a NIC each, except in the PCIe box.
+    /// One GPU's share of the node's network: a NIC each, except in the PCIe boxes.
     network_gbits: f64,
 }
 
 #[rustfmt::skip]
 const PRESETS: &[Preset] = &[
     Preset { key: "a100-40g", name: "A100-40G", memory_gib: 40, teraflops: (312.0, 19.5), memory_gbytes: 1555.0,
-             has_fp8: false, kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
+             has_fp8: false, kernels: "a100", training: "a100", node: 8, link: "nvlink3", network_gbits: 200.0 },
     Preset { key: "a100-80g", name: "A100-80G", memory_gib: 80, teraflops: (312.0, 19.5), memory_gbytes: 2039.0,
-             has_fp8: false, kernels: "a100", link: "nvlink3", network_gbits: 200.0 },
+             has_fp8: false, kernels: "a100", training: "a100", node: 8, link: "nvlink3", network_gbits: 200.0 },
     Preset { key: "h100", name: "H100", memory_gib: 80, teraflops: (989.0, 67.0), memory_gbytes: 3350.0,
-             has_fp8: true, kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
+             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "h200", name: "H200", memory_gib: 141, teraflops: (989.0, 67.0), memory_gbytes: 4800.0,
-             has_fp8: true, kernels: "h100", link: "nvlink4", network_gbits: 400.0 },
+             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "b200", name: "B200", memory_gib: 180, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
-             has_fp8: true, kernels: "h100", link: "nvlink5", network_gbits: 400.0 },
+             has_fp8: true, kernels: "h100", training: "b200", node: 8, link: "nvlink5", network_gbits: 400.0 },
+    Preset { key: "gb200", name: "GB200", memory_gib: 185, teraflops: (2500.0, 80.0), memory_gbytes: 8000.0,
+             has_fp8: true, kernels: "h100", training: "b200", node: 72, link: "nvlink5", network_gbits: 400.0 },
+    Preset { key: "b300", name: "B300", memory_gib: 269, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
+             has_fp8: true, kernels: "h100", training: "b200", node: 8, link: "nvlink5", network_gbits: 800.0 },
     Preset { key: "pcie", name: "RTX PRO 6000", memory_gib: 96, teraflops: (468.0, 117.0), memory_gbytes: 1792.0,
-             has_fp8: true, kernels: "h100", link: "pcie5", network_gbits: 100.0 },
+             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "pcie5", network_gbits: 100.0 },
+    Preset { key: "l40s", name: "L40S", memory_gib: 45, teraflops: (362.0, 91.6), memory_gbytes: 864.0,
+             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "pcie4", network_gbits: 25.0 },
+    Preset { key: "rtx4090", name: "RTX 4090", memory_gib: 24, teraflops: (165.15, 82.58), memory_gbytes: 1008.0,
+             has_fp8: true, kernels: "a100", training: "a100", node: 8, link: "pcie4", network_gbits: 12.5 },
 ];
 
 /// Each kind of link, its nominal GB/s, and the fitted constants that it uses.
@@ -56,7 +66,10 @@ const LINKS: &[(&str, f64, &str)] = &[
 ];
 
 /// Each kind of network, and the fitted constants that it uses.
-const NETWORKS: &[(&str, &str)] = &[("infiniband", "rdma"), ("roce", "rdma"), ("efa", "efa")];
+const NETWORKS: &[(&str, &str)] = &[("infiniband", "rdma"), ("roce", "rdma"), ("efa", "efa"), ("ethernet", "efa")];
+
+/// No measurement here is of plain TCP. It is taken to reach this share of its link's rate, with EFA's latencies.
+const ETHERNET_EFFICIENCY: f64 = 0.7;
 
 static FITTED: LazyLock<toml::Table> = LazyLock::new(|| {
     concat!(include_str!("fitted.toml"), include_str!("fitted-training.toml"))
@@ -65,9 +78,10 @@ static FITTED: LazyLock<toml::Table> = LazyLock::new(|| {
 });
 
 impl Cluster {
-    /// A named cluster with 8 GPUs a node: `h100:64` has 64 of them, and `h100` is one node.
+    /// A named cluster: `h100:64` has 64 GPUs, and `h100` is one node. A node has 8 GPUs, but `gb200` is a rack of 72.
     ///
-    /// The names are `a100-40g`, `a100-80g`, `h100`, `h200`, `b200` and `pcie`, in either case.
+    /// The names are `a100-40g`, `a100-80g`, `h100`, `h200`, `b200`, `gb200`, `b300`, `l40s`, `rtx4090` and `pcie`, in either
+    /// case.
     ///
     /// # Errors
     /// If the name is unknown, or the count is not from 1 to 1,048,576.
@@ -82,17 +96,20 @@ impl Cluster {
                 "{help} (a count follows a colon, as in `h100:64`; other hardware needs a cluster file)"
             ))
         })?;
-        let devices = count.map_or(Ok(DEVICES_PER_NODE), |count| count.parse().map_err(|_| bad_count(count)))?;
+        let devices = count.map_or(Ok(preset.node), |count| count.parse().map_err(|_| bad_count(count)))?;
+        let fills_parts_of_racks = preset.node > PART_OF_A_RACK
+            && !devices.is_multiple_of(preset.node)
+            && devices.is_multiple_of(PART_OF_A_RACK);
         let gpu = Gpu {
             matmul_flops: preset.teraflops.0 * 1e12,
             f32_flops: preset.teraflops.1 * 1e12,
             memory_bandwidth: preset.memory_gbytes * 1e9,
             has_fp8: preset.has_fp8,
-            ..gpu(preset.kernels)?
+            ..gpu(preset.kernels, preset.training)?
         };
         let node = Self {
-            devices: DEVICES_PER_NODE,
-            devices_per_node: DEVICES_PER_NODE,
+            devices: preset.node,
+            devices_per_node: if fills_parts_of_racks { PART_OF_A_RACK } else { preset.node },
             device: Device {
                 name: preset.name.into(),
                 memory: preset.memory_gib << 30,
@@ -111,9 +128,13 @@ pub(super) fn has_fp8(name: &str) -> bool {
 }
 
 /// A GPU with these fitted constants, and its datasheet figures still at zero.
-pub(super) fn gpu(kernels: &str) -> Result<Gpu, Error> {
-    let lone = fitted("device", kernels, Gpu { attention_efficiency: ATTENTION_EFFICIENCY, ..Gpu::default() })?;
-    fitted("training", kernels, lone)
+pub(super) fn gpu(kernels: &str, training: &str) -> Result<Gpu, Error> {
+    fitted("training", training, fitted("device", kernels, Gpu::default())?)
+}
+
+/// The share of the memory's rate that eager PyTorch's elementwise ops reach, counted by the bytes that fused ones would move.
+pub(super) fn eager_training_memory() -> f64 {
+    FITTED["eager"]["training_memory"].as_float().expect("the fit writes a float")
 }
 
 pub(super) fn link(kind: &str) -> Result<Link, Error> {
@@ -126,7 +147,12 @@ pub(super) fn link(kind: &str) -> Result<Link, Error> {
 pub(super) fn network(kind: &str) -> Result<Network, Error> {
     let found = NETWORKS.iter().find(|network| network.0.eq_ignore_ascii_case(kind));
     let &(_, constants) = found.ok_or_else(|| unknown("network", kind, NETWORKS.iter().map(|network| network.0)))?;
-    fitted("network", constants, Network::default())
+    let network = fitted("network", constants, Network::default())?;
+    Ok(if kind.eq_ignore_ascii_case("ethernet") {
+        Network { efficiency: ETHERNET_EFFICIENCY, ..network }
+    } else {
+        network
+    })
 }
 
 fn fitted<P: Part>(section: &'static str, name: &str, mut part: P) -> Result<P, Error> {

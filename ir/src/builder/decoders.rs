@@ -55,6 +55,11 @@ impl Builder {
         )
     }
 
+    /// Has training leave a weight as it is.
+    pub fn freeze(&mut self, weight: ValueId) {
+        self.graph.nodes[NodeIndex::new(weight.index())].is_frozen = true;
+    }
+
     /// Has a weight or a state stored in fewer bits. No op may have read it yet.
     pub fn quantize(&mut self, source: ValueId, quantization: Option<Quantization>) {
         let ty = &mut self.graph.nodes[NodeIndex::new(source.index())].ty;

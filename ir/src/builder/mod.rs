@@ -343,7 +343,7 @@ impl Builder {
         let path = self.qualified(name);
         let ty = ty.map_err(|error| error.within(format!("{op} `{path}`")))?;
         ensure!(self.names.insert(path.clone()), "two tensors are named `{path}`");
-        self.push(Node { op, operands: Default::default(), ty, path, padding_row: None })
+        self.push(Node { op, operands: Default::default(), ty, path, padding_row: None, is_frozen: false })
     }
 
     fn apply(&mut self, op: Op, operands: &[ValueId], asked: Option<TensorType>) -> Built {
@@ -353,7 +353,14 @@ impl Builder {
             let place = if self.path.is_empty() { String::new() } else { format!(" in {}", self.path) };
             error.within(format!("{op} of {}{place}", joined(&types, " and ")))
         })?;
-        self.push(Node { op, operands: operands.into(), ty, path: self.path.clone(), padding_row: None })
+        self.push(Node {
+            op,
+            operands: operands.into(),
+            ty,
+            path: self.path.clone(),
+            padding_row: None,
+            is_frozen: false,
+        })
     }
 
     fn push(&mut self, node: Node) -> Built {

@@ -2,7 +2,7 @@
 
 mod config;
 
-use shardwright_ir::{Binary, DType, Mask, Unary, ValueId};
+use shardwright_ir::{Architecture, Binary, DType, LayerKind, Mask, ModelDetails, Unary, ValueId};
 
 use crate::Decoder;
 use crate::error::Result;
@@ -42,6 +42,35 @@ pub(crate) fn weight_name(stored: &str) -> Option<String> {
 }
 
 impl Gpt2 {
+    pub(crate) fn architecture(&self) -> Architecture {
+        let features = [
+            (self.activation != Unary::GeluTanh, "the MLP's activation"),
+            (!self.scales_by_width || self.scales_by_depth, "the scale of attention's scores"),
+        ];
+        Architecture {
+            model_type: "gpt2",
+            vocabulary: self.vocabulary,
+            hidden: self.hidden(),
+            layers: vec![LayerKind::default(); self.layers],
+            heads: self.heads,
+            kv_heads: self.heads,
+            head_width: self.head_width,
+            inner: self.inner,
+            is_tied: self.tied,
+            details: ModelDetails {
+                max_positions: self.max_positions,
+                norm_epsilon: self.epsilon,
+                has_qkv_bias: true,
+                has_biases: true,
+                attention_dropout: self.attention_dropout,
+                residual_dropout: self.residual_dropout,
+                other_features: features.into_iter().filter(|feature| feature.0).map(|feature| feature.1).collect(),
+                ..ModelDetails::default()
+            },
+            ..Architecture::default()
+        }
+    }
+
     pub(crate) fn graph(&self, types: Types<'_>) -> Result<Decoder> {
         let task = types.task;
         Net::build(types, |net| {

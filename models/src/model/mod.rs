@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shardwright_base::files::{list, read_model_text};
 use shardwright_hub::{Repo, Settings};
-use shardwright_ir::{DType, Graph};
+use shardwright_ir::{Architecture, DType, Graph};
 
 use crate::checkpoint::Named;
 use crate::decoder::check_micro_batch;
@@ -19,6 +19,7 @@ use crate::sequence::Task;
 use crate::spec::{Spec, has_extension};
 use crate::storage::{self, Assumptions, Storage};
 use crate::trace::Trace;
+use crate::tuning::Tuning;
 use crate::{
     Checkpoint, Decoder, DecoderShape, Dim, Error, ForwardShape, InputSpec, Progress, Tokenizer, generation, sidecars,
 };
@@ -118,14 +119,15 @@ impl Model {
         matches!(&self.kind, Kind::Plain(plain) if plain.is_traced())
     }
 
-    /// The same model, with a language model's weights taken to be stored in this type.
+    /// The same model as transformers holds it: with its own modules, and a language model's weights in this type.
     #[doc(hidden)]
-    pub fn stored_as(&self, dtype: DType) -> Result<Self, Error> {
+    pub fn in_transformers(&self, dtype: DType) -> Result<Self, Error> {
         if !self.is_language_model() || !dtype.is_float() {
             return Ok(self.clone());
         }
         let network = Network::new(&self.config.clone().with("dtype", dtype.to_string()))?;
-        Ok(Self { kind: Kind::Language(network), ..self.clone() })
+        let storage = Storage { keeps_modules_fused: true, ..self.storage.clone() };
+        Ok(Self { kind: Kind::Language(network), storage, ..self.clone() })
     }
 
     /// The same model, stored and routed as the user supposes.
@@ -135,10 +137,10 @@ impl Model {
         Ok(Self { storage: Storage { assumptions, ..self.storage.clone() }, ..self.clone() })
     }
 
-    /// Whether the target `torch` knows the modules of its family.
+    /// Its sizes, if it is a language model.
     #[doc(hidden)]
-    pub fn has_torch_plans(&self) -> bool {
-        self.network().map_or(true, Network::has_torch_plans)
+    pub fn architecture(&self) -> Result<Architecture, Error> {
+        self.network().map(Network::architecture)
     }
 
     /// Whether its loss has a term that evens out the experts' loads over a whole step.
@@ -244,7 +246,8 @@ impl Model {
         };
         let mut notes = if let Kind::Language(network) = &kind { network.notes().to_vec() } else { Vec::new() };
         notes.extend(left_out);
-        let storage = Storage { format: storage::of_config(&config)?, ..Storage::default() };
+        let storage =
+            Storage { format: storage::of_config(&config)?, tuning: Tuning::of_config(&config)?, ..Storage::default() };
         Ok(Self { name: name.to_owned(), files, kind, config, description: None, notes, storage })
     }
 

@@ -8,6 +8,7 @@ use shardwright_ir::{Precision, Quantization};
 
 pub(crate) use self::formats::{of_config, of_side_file};
 use crate::error::{Error, Result};
+use crate::tuning::{MAX_LORA_RANK, Tuning};
 
 const HEAD: &str = "lm_head";
 /// With real routing, NVIDIA's runs of Qwen3-235B lose from 8% to 20% of the throughput that they have with an even one.
@@ -25,6 +26,8 @@ pub struct Assumptions {
     pub matmul: Option<Precision>,
     /// Where experts are split, the fullest rank's tokens over the mean.
     pub imbalance: Option<f64>,
+    /// In training, the rank of an adapter on every projection, with all other weights frozen.
+    pub lora_rank: Option<usize>,
 }
 
 /// A model's own format, and what is supposed beside it.
@@ -32,6 +35,9 @@ pub struct Assumptions {
 pub(crate) struct Storage {
     pub(crate) format: Option<Format>,
     pub(crate) assumptions: Assumptions,
+    pub(crate) tuning: Tuning,
+    /// Whether projections that transformers has as one module are the work of that module, which can then take no style.
+    pub(crate) keeps_modules_fused: bool,
 }
 
 /// What a quantised checkpoint says of itself.
@@ -74,6 +80,7 @@ impl Assumptions {
             ("--kv-dtype", self.cache.is_some()),
             ("--matmul-dtype", self.matmul.is_some()),
             ("--expert-imbalance", self.imbalance.is_some()),
+            ("--lora-rank", self.lora_rank.is_some()),
         ];
         given.into_iter().filter(|flag| flag.1).map(|flag| flag.0)
     }
@@ -88,6 +95,11 @@ impl Assumptions {
             (1.0..=MOST_IMBALANCE).contains(&self.expert_imbalance()),
             "--expert-imbalance is {}, but must be from 1 to {MOST_IMBALANCE}", self.expert_imbalance();
             "give the fullest rank's tokens over the mean, such as 1.2"
+        );
+        ensure!(
+            self.lora_rank.is_none_or(|rank| (1..=MAX_LORA_RANK).contains(&rank)),
+            "--lora-rank must be from 1 to {MAX_LORA_RANK}";
+            "give a rank such as 16"
         );
         Ok(())
     }

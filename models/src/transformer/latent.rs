@@ -35,8 +35,6 @@ struct Inputs {
     /// `[batch, tokens, rank]`, and `[batch, tokens, 1, rotary width]`.
     latents: ValueId,
     rotary_keys: ValueId,
-    /// From a latent to each head's plain key and value.
-    expansion: ValueId,
 }
 
 impl Transformer {
@@ -62,12 +60,23 @@ impl Transformer {
 
         // Engines that fold it in keep it in 16 bits, however it is stored.
         let shape = [self.heads.count * (latent.plain_width + latent.value_width), latent.rank];
-        let expansion = net.parameter("kv_b_proj.weight", &shape, Role::Split(0))?;
-        let inputs = Inputs { queries, latents, rotary_keys, expansion };
-        let attended = if sequence.is_cached() {
-            self.attend_to_latents(net, &inputs, sequence, latent)
-        } else {
-            self.attend_to_heads(net, &inputs, sequence, latent)
+        let has_adapter = net.adapter_rank("kv_b_proj").is_some();
+        let expansion =
+            (!has_adapter).then(|| net.parameter("kv_b_proj.weight", &shape, Role::Split(0))).transpose()?;
+        let inputs = Inputs { queries, latents, rotary_keys };
+        let attended = match expansion {
+            Some(expansion) if sequence.is_cached() => {
+                self.attend_to_latents(net, &inputs, expansion, sequence, latent)
+            }
+            Some(expansion) => {
+                let expanded = net.b.module("kv_b_proj", |b| b.linear(latents, expansion, None))?;
+                let expanded = net.batched(expanded);
+                self.attend_to_heads(net, &inputs, expanded, sequence, latent)
+            }
+            None => {
+                let expanded = net.linear("kv_b_proj", latents, shape[0], Projection::Column, false)?;
+                self.attend_to_heads(net, &inputs, expanded, sequence, latent)
+            }
         }?;
         self.project_back(net, attended, sequence)
     }
@@ -85,17 +94,18 @@ impl Transformer {
         Ok(net.b.reshape(flat, [sequence.batch, sequence.tokens, self.heads.count.into(), width.into()])?)
     }
 
+    /// `expanded` has each head's plain key and value.
     fn attend_to_heads(
         &self,
         net: &mut Net<'_>,
         inputs: &Inputs,
+        expanded: ValueId,
         sequence: Sequence,
         latent: &Latent,
     ) -> Result<ValueId> {
         let heads_of = |width: usize| [sequence.batch, sequence.tokens, self.heads.count.into(), width.into()];
         let width = latent.plain_width + latent.value_width;
-        let expanded = net.b.module("kv_b_proj", |b| b.linear(inputs.latents, inputs.expansion, None))?;
-        let expanded = net.batched(expanded);
+
         let expanded = net.b.reshape(expanded, heads_of(width))?;
         let plain_keys = net.b.slice(expanded, 3, 0..latent.plain_width)?;
         let values = net.b.slice(expanded, 3, latent.plain_width..width)?;
@@ -104,16 +114,18 @@ impl Transformer {
         sequence.attend(net, [inputs.queries, keys, values], self.heads.attention(Mask::Causal))
     }
 
+    /// `expansion` is the weight from a latent to each head's plain key and value.
     fn attend_to_latents(
         &self,
         net: &mut Net<'_>,
         inputs: &Inputs,
+        expansion: ValueId,
         sequence: Sequence,
         latent: &Latent,
     ) -> Result<ValueId> {
         let Latent { rank, plain_width, rotary_width, value_width, .. } = *latent;
         let (to_keys, to_values) = net.module("kv_b_proj", |net| {
-            let by_head = net.b.reshape(inputs.expansion, [self.heads.count, 1, plain_width + value_width, rank])?;
+            let by_head = net.b.reshape(expansion, [self.heads.count, 1, plain_width + value_width, rank])?;
             Ok((
                 net.b.slice(by_head, 2, 0..plain_width)?,
                 net.b.slice(by_head, 2, plain_width..plain_width + value_width)?,

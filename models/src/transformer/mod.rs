@@ -2,6 +2,7 @@
 //!
 //! `config` reads the keys that all families share, and a family's file in `families` adds its own.
 
+mod architecture;
 mod attention;
 mod balance;
 mod config;

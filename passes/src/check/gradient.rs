@@ -13,14 +13,18 @@ impl<'a> Checker<'a> {
         let mut seen = HashSet::new();
         for (value, node) in graph.values().zip(nodes) {
             let mut checked = || {
-                require(node.gradient.is_some() == flows[value.index()], || {
-                    format!("it must have {} gradient", if flows[value.index()] { "a" } else { "no" })
+                let needs_a_plan = flows[value.index()] || (plan.training.is_some() && graph.node(value).is_frozen());
+                require(node.gradient.is_some() == needs_a_plan, || {
+                    format!("it must have {} gradient", if needs_a_plan { "a" } else { "no" })
                 })?;
                 let Some(gradient) = &node.gradient else { return Ok(()) };
                 let (op, operands) = (graph.node(value).op(), graph.node(value).operands());
                 require(gradient.operands.len() == operands.len(), || "its gradient has other operands".to_owned())?;
                 for (index, (operand, route)) in operands.iter().zip(&gradient.operands).enumerate() {
-                    let sum = nodes[operand.index()].gradient.as_ref().filter(|_| op.differentiates(index));
+                    let sum = nodes[operand.index()]
+                        .gradient
+                        .as_ref()
+                        .filter(|_| op.differentiates(index) && flows[operand.index()]);
                     require(route.as_ref().map(Route::to) == sum.map(|sum| &sum.result.from), || {
                         format!(
                             "the gradient of {} does not end where its others are added up",

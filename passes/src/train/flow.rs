@@ -28,13 +28,13 @@ pub(crate) fn trained_values(graph: &Graph) -> Result<Vec<bool>, Error> {
     };
     let mut varies = Vec::with_capacity(graph.values().len());
     for value in graph.values() {
-        let weight = *graph.node(value).op() == Op::Parameter;
+        let weight = *graph.node(value).op() == Op::Parameter && !graph.node(value).is_frozen();
         varies.push(
             graph.ty(value).dtype().is_float() && (weight || differentiated(value).any(|operand| varies[operand])),
         );
     }
     if !varies[loss.index()] {
-        return Err(Error::new("the loss depends on no weight, so there is nothing to train"));
+        return Err(Error::new("the loss depends on no weight that is not frozen, so there is nothing to train"));
     }
     let mut flows = vec![false; varies.len()];
     flows[loss.index()] = true;
@@ -59,7 +59,7 @@ pub struct Flow<'a> {
     flows: Vec<bool>,
     blocks: Vec<Block>,
     block_of: Vec<usize>,
-    /// For each block, the elements of the trained weights that it is the first to read.
+    /// For each block, the elements of the trained and the frozen weights that it is the first to read.
     block_weights: Vec<usize>,
     /// For each op, the tensors that its backward reads: its operands by position, and then its result.
     saved: Vec<SmallVec<[usize; 5]>>,
@@ -108,7 +108,9 @@ impl<'a> Flow<'a> {
             self.block_of.extend(block.values.clone().map(|_| index));
         }
         self.block_weights = vec![0; self.blocks.len()];
-        for weight in self.graph.parameters().filter(|weight| self.flows[weight.index()]) {
+        let graph = self.graph;
+        for weight in graph.parameters().filter(|&weight| self.flows[weight.index()] || graph.node(weight).is_frozen())
+        {
             let block = self.first_block(weight);
             self.block_weights[block] += self.graph.ty(weight).elements();
         }
@@ -155,6 +157,12 @@ impl<'a> Flow<'a> {
     /// Whether a value has a gradient.
     pub fn flows(&self, value: ValueId) -> bool {
         self.flows[value.index()]
+    }
+
+    /// Whether a value is a weight that ZeRO may split: one that is trained, or one that is frozen.
+    pub fn is_under_zero(&self, value: ValueId) -> bool {
+        let node = self.graph.node(value);
+        *node.op() == Op::Parameter && (self.flows(value) || node.is_frozen())
     }
 
     /// The positions of the operands that get a gradient from this op.

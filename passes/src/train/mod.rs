@@ -135,7 +135,9 @@ impl<'a> Pipeline<'a> {
         }
         let weight = |value: shardwright_ir::ValueId| {
             let gradient = lowering.stage.nodes[value.index()].gradient.as_ref()?;
-            let (stored, local) = (lowering.nodes[value.index()].held?, sums[value.index()]?);
+            let stored = lowering.nodes[value.index()].held?;
+            let is_frozen = graph.node(value).is_frozen();
+            let local = if is_frozen { stored } else { sums[value.index()]? };
             let plain = || Route::new(gradient.result.from.clone(), finish(&gradient.result.from));
             let reduce = if gradient.zero.is_some() { plain() } else { gradient.result.clone() };
             let name = graph.node(value).path().to_owned();
@@ -145,6 +147,7 @@ impl<'a> Pipeline<'a> {
                 stored,
                 local,
                 reduce,
+                is_frozen,
                 master: false,
                 source: None,
                 stage: 0,

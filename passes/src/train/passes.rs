@@ -19,7 +19,9 @@ impl Pipeline<'_> {
             return Err(Error::new(cause).with_help("train in one 16-bit type"));
         }
         self.scales_loss = first(DType::F16).is_some();
-        self.weights.iter_mut().for_each(|weight| weight.master = graph.ty(weight.value).dtype() != DType::F32);
+        for weight in self.weights.iter_mut().filter(|weight| !weight.is_frozen) {
+            weight.master = graph.ty(weight.value).dtype() != DType::F32;
+        }
         Ok(())
     }
 
@@ -79,7 +81,7 @@ impl Pipeline<'_> {
                 let cause = format!("stage {} of `{name}` must be 1, 2 or 3, and split it further", zero.stage);
                 return Err(Error::new(cause).with_help("leave ZeRO out for a weight that it does not split"));
             }
-            if ty.dtype() != DType::F32 && !weight.master {
+            if ty.dtype() != DType::F32 && !weight.master && !weight.is_frozen {
                 let cause = format!("`{name}` is {}, and has no f32 master to split", ty.dtype());
                 return Err(Error::new(cause).with_help("run the amp pass first"));
             }

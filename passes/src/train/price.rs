@@ -122,8 +122,10 @@ impl<'a> StepPricer<'a> {
         let stored = &self.scratch.buffers[weight.stored];
         cost.stored_bytes = stored.layout.local_bytes(&stored.ty, &[]);
         self.price_gather(&mut weight, dilution, &mut cost);
-        let gradient = self.price_reduction(&weight, dilution, &mut cost);
-        self.price_update(&weight, gradient, dilution, &mut cost);
+        if !weight.is_frozen {
+            let gradient = self.price_reduction(&weight, dilution, &mut cost);
+            self.price_update(&weight, gradient, dilution, &mut cost);
+        }
         cost.persistent_bytes = self.scratch.buffers.iter().filter(|buffer| buffer.source.is_some()).map(room).sum();
         self.scratch.buffers.clear();
         cost
@@ -132,6 +134,7 @@ impl<'a> StepPricer<'a> {
     fn declare(&mut self, value: ValueId, plan: &GradientPlan) -> Weight {
         let ty = self.flow.graph().ty(value);
         let stage = plan.zero.as_ref().map_or(0, |zero| zero.stage);
+        let is_frozen = self.flow.graph().node(value).is_frozen();
         let read = plan.result.from.resolved();
         let stored = if stage == 3 { plan.result.to() } else { &read };
         Weight {
@@ -140,7 +143,8 @@ impl<'a> StepPricer<'a> {
             stored: self.scratch.buffer(ty, stored, Some(Source::Parameter(String::new()))),
             local: self.scratch.buffer(ty, &plan.result.from, None),
             reduce: plan.result.clone(),
-            master: ty.dtype() != DType::F32,
+            is_frozen,
+            master: ty.dtype() != DType::F32 && !is_frozen,
             source: None,
             stage,
             gather: plan.zero.as_ref().map(|zero| zero.gather.steps.clone()).unwrap_or_default(),

@@ -80,7 +80,8 @@ impl Pipeline<'_> {
     }
 
     fn into_turns(self) -> (Emitter, Vec<Turn>) {
-        let Self { lowering, flow, blocks: all, slots, weights, training, .. } = self;
+        let Self { lowering, flow, blocks: all, slots, mut weights, training, .. } = self;
+        weights.retain(|weight| !weight.is_frozen);
         let mut program = lowering.program;
         program.instructions.reserve(slots.iter().map(|slot| 2 * slot.work.len()).sum::<usize>() + 8 * weights.len());
         // Where the weights' gradients were put off, their slots follow the backward's in the same order.

@@ -24,7 +24,7 @@ pub fn is_bucketed(ty: &TensorType) -> bool {
     ty.dims() <= 1 && ty.elements() <= SMALL
 }
 
-/// A weight that is trained. The passes fill this in, and the schedule emits from it.
+/// A weight that is trained, or frozen. The passes fill this in, and the schedule emits from it.
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
     pub(super) value: ValueId,
@@ -35,6 +35,8 @@ pub(crate) struct Weight {
     pub(super) local: usize,
     /// From there to the layout of the optimizer's state.
     pub(super) reduce: Route,
+    /// If so it has no gradient, and is only stored and gathered as its stage says.
+    pub(super) is_frozen: bool,
     /// Whether the optimizer keeps an f32 copy.
     pub(super) master: bool,
     /// That copy's buffer, if the weight is gathered from it.

@@ -12,7 +12,7 @@ use super::holdings::KINDS;
 use super::names::{group, storage_text};
 use super::{Explanation, explain};
 use crate::TrainingReport;
-use crate::summary::answer;
+use crate::summary::answer::answer;
 
 /// How another plan differs from this one. It prints as text. Times are predictions for one step.
 #[derive(Clone, Debug, Serialize)]

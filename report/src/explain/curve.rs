@@ -18,7 +18,7 @@ pub(crate) struct Point {
 
 impl Point {
     pub(crate) fn of(found: &Found) -> Self {
-        Self { bytes: found.program.memory().peak, seconds: found.step_seconds }
+        Self { bytes: found.memory.peak, seconds: found.step_seconds }
     }
 }
 
@@ -30,7 +30,7 @@ pub(crate) fn limits_with(planned: &Planned, memory: u64) -> Limits<'static> {
 }
 
 pub(crate) fn point_of(planned: &Planned) -> Point {
-    Point { bytes: planned.program.memory().peak, seconds: planned.result.step_seconds }
+    Point { bytes: planned.memory().peak, seconds: planned.result.step_seconds }
 }
 
 /// The plans that no other beats in both time and memory, smallest first. There is at least one.

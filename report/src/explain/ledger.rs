@@ -121,6 +121,18 @@ impl<'a> Ledger<'a> {
     }
 
     pub(crate) fn memory_by_kind(&self) -> Vec<KindMemory> {
+        if let Some(held) = self.planned.footprint() {
+            let kinds = [
+                (Kind::Weights, held.weights),
+                (Kind::Gradients, held.gradients),
+                (Kind::Optimizer, held.optimizer),
+                (Kind::Saved, held.saved),
+                (Kind::InFlight, held.working),
+                (Kind::Copies, held.copies),
+            ];
+            let used = kinds.into_iter().filter(|kind| kind.1 > 0);
+            return used.map(|(kind, bytes)| KindMemory { kind: KINDS[kind as usize], bytes }).collect();
+        }
         let memory = self.planned.program.memory();
         let used = memory.parameters + memory.cache + memory.gradients + memory.optimizer + memory.live;
         // In a pipeline, the slots hold more than the one micro-batch that the holdings follow.

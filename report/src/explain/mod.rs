@@ -44,10 +44,10 @@ pub struct Explanation {
     /// Each collective and its cause, longest first, counting the time that is hidden.
     pub collectives: Vec<CollectiveCause>,
     #[serde(skip)]
-    heading: String,
+    pub(crate) heading: String,
     /// In a pipeline, its stages and its schedule as text.
     #[serde(skip)]
-    stages: Option<String>,
+    pub(crate) stages: Option<String>,
 }
 
 /// The time of one kind of work.
@@ -119,6 +119,17 @@ impl ModuleCost {
 impl Explanation {
     pub(crate) fn trains(&self) -> bool {
         self.plan.training.is_some()
+    }
+
+    /// Whether it is broken down by module and by collective, as all are but a setup of Megatron or torchtitan.
+    pub(crate) fn has_modules(&self) -> bool {
+        !self.modules.is_empty()
+    }
+
+    /// What to know about the bytes of its modules, if those do not add up to its peak.
+    pub(crate) fn note_on_modules(&self) -> Option<&'static str> {
+        let note = "The bytes by module are those of Shardwright's own ranks. PyTorch's are given only by kind.";
+        (self.trains() && self.plan.target.is_some()).then_some(note)
     }
 
     pub(crate) fn part_seconds(&self, part: usize) -> f64 {

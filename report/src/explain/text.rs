@@ -147,6 +147,9 @@ impl fmt::Display for Explanation {
         let rows = kinds.map(|kind| vec![kind.kind.into(), bytes(kind.bytes), share(kind.bytes as f64, peak as f64)]);
         writeln!(f, "{}", columns(&["memory by kind", "at the peak", "share"], rows.collect()))?;
 
+        if !self.has_modules() {
+            return write!(f, "{HIDDEN}\n{PREDICTED}");
+        }
         let rows = self.main_modules().into_iter().map(|module| self.module_cells(module)).collect();
         writeln!(f, "{}{}", columns(self.module_header(), rows), more(self.modules.len()).unwrap_or_default())?;
 
@@ -171,6 +174,9 @@ impl fmt::Display for Explanation {
         writeln!(f, "{}", more(self.collectives.len()).unwrap_or_default())?;
         if self.hidden_seconds() > 0.0 {
             writeln!(f, "{HIDDEN}")?;
+        }
+        if let Some(note) = self.note_on_modules() {
+            writeln!(f, "{note}")?;
         }
         f.write_str(PREDICTED)
     }

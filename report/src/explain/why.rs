@@ -152,7 +152,7 @@ fn as_planned(planned: &Planned, values: &[ValueId]) -> Alternative {
         chosen: true,
         layouts: layout_counts(planned, &planned.plan, values),
         step_seconds: Some(planned.result.step_seconds),
-        peak_bytes: Some(planned.program.memory().peak),
+        peak_bytes: Some(planned.memory().peak),
         ruled_out: None,
     }
 }
@@ -202,7 +202,7 @@ fn try_alternative(
             && layouts == layout_counts(planned, &planned.plan, values),
         layouts,
         step_seconds,
-        peak_bytes: found.map(|found| found.program.memory().peak),
+        peak_bytes: found.map(|found| found.memory.peak),
         ruled_out,
     }))
 }

@@ -5,12 +5,12 @@ use shardwright_comm::{format_bytes, format_seconds};
 use shardwright_planner::Planned;
 
 use super::plot::{self, BOTTOM, LEFT, RIGHT, Scale, TOP, Unit};
-use super::svg::{Colour, clip, legend, note};
-use crate::explain::Explanation;
+use super::svg::{Colour, bar, clip, escape, legend, note, table};
 use crate::explain::curve::{Point, point_of, time_memory_curve};
 use crate::explain::holdings::{Bytes, FIRST_TRANSIENT, KINDS, Kind};
 use crate::explain::ledger::{Ledger, PARTS, part_of};
 use crate::explain::names::{layer_path, or_root};
+use crate::explain::{Explanation, KindMemory};
 
 /// The timeline is cut into so many slices, and each shows its fullest moment, so that no peak is lost.
 const SLICES: usize = 228;
@@ -41,6 +41,20 @@ pub(super) fn section(ledger: &Ledger<'_>, explanation: &Explanation) -> Result<
     Ok(format!("<div class=\"pair\"><div>{}</div><div>{}</div></div>", timeline(ledger)?, close_up(ledger))
         + &legend(entries, "strong")
         + &note(&format!("Figures are those at the peak{gaps}.")))
+}
+
+/// Under a framework, only the peak is known.
+pub(super) fn at_the_peak(explanation: &Explanation) -> String {
+    let row = |held: &KindMemory| {
+        let colour = KINDS.iter().position(|&kind| kind == held.kind).map_or(Colour::Grey, |kind| COLOURS[kind]);
+        let bytes = format_bytes(held.bytes);
+        vec![
+            escape(held.kind),
+            bar([(colour, held.bytes as f64 / explanation.plan.peak_bytes as f64, bytes.clone())]),
+            bytes,
+        ]
+    };
+    table("bars", &[], explanation.memory_by_kind.iter().map(row))
 }
 
 /// Each moment that is shown, with its start and its end in seconds from the first.

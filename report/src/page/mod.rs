@@ -13,13 +13,14 @@ mod time;
 
 use shardwright_base::Error;
 use shardwright_comm::{format_bytes, format_seconds};
-use shardwright_planner::Planned;
+use shardwright_planner::{FrameworkPlan, Planned};
 
 use self::svg::escape;
 use crate::explain::ledger::Ledger;
 use crate::explain::text::share;
 use crate::explain::{Explanation, explain_from, setting_of};
-use crate::summary::answer;
+use crate::framework;
+use crate::summary::answer::{Line, answer};
 use crate::summary::stages::timeline;
 
 /// Should a name ever escape its escaping, the browser still runs and fetches nothing.
@@ -29,21 +30,20 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 pub fn html(planned: &Planned) -> Result<String, Error> {
     let ledger = Ledger::new(planned)?;
     let explanation = explain_from(planned, &ledger)?;
-    let card =
-        |id: &str, title: &str, body: String| format!("<section id=\"{id}\">\n<h2>{title}</h2>\n{body}\n</section>\n");
-    let columns = |class: &str, left: &str, right: &str| {
-        format!("<div class=\"{class}\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n")
-    };
     let mesh = card("mesh", "Mesh", mesh::section(planned, &explanation));
     let time = card("time", "Time by kind", time::kinds(&explanation));
-    let recipes = card("recipes", "Against the recipes", time::recipes(planned, &explanation));
+    let recipes =
+        card("recipes", "Against the recipes", time::recipes(planned.program.mesh().to_string(), &explanation));
     let curve = card("curve", "Step time against memory budget", memory::curve(planned)?);
     let layer = card("layer", "Layouts in a layer", layer::section(planned));
     let memory = match timeline(planned)? {
         Some(timeline) => card("stages", "Stages and their schedule", stages::section(planned, &timeline)),
+        None if planned.footprint().is_some() => {
+            card("memory", "Memory at the peak", memory::at_the_peak(&explanation))
+        }
         None => card("memory", "Memory over the step", memory::section(&ledger, &explanation)?),
     };
-    let mut body = card("answer", "The plan", answer_table(planned, &explanation));
+    let mut body = card("answer", "The plan", answer_table(answer(planned, &explanation.plan)));
     body += &match &explanation.plan.training {
         // Training is mostly a matter of what fits, so memory comes before layouts.
         Some(training) => {
@@ -57,7 +57,34 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
     };
     body += &card("collectives", "Collectives and their causes", time::collectives(&explanation));
     body += &card("modules", "Time and memory by module", time::modules(&explanation));
-    Ok(format!(
+    Ok(page(&setting_of(planned), &header_tiles(&explanation, !planned.pins.is_empty()), &explanation, &body))
+}
+
+/// The same for a setup of Megatron or torchtitan.
+pub fn framework_html(plan: &FrameworkPlan) -> String {
+    let explanation = framework::explain(plan);
+    let time = card("time", "Time by kind", time::kinds(&explanation));
+    let memory = card("memory", "Memory at the peak", memory::at_the_peak(&explanation));
+    let mut body = card("answer", "The plan", answer_table(framework::answer(plan, &explanation.plan)));
+    body += &columns("columns even", &time, &memory);
+    body += &card("recipes", "Against the recipes", time::recipes(plan.priced.setup.mesh_text(), &explanation));
+    if plan.priced.setup.pp > 1 {
+        let rows = framework::stage_rows(plan).into_iter().map(|row| row.iter().map(|cell| escape(cell)).collect());
+        body += &card("stages", "Stages", svg::table("words", &framework::STAGE_HEADER, rows));
+    }
+    page(&framework::setting_of(plan), &header_tiles(&explanation, false), &explanation, &body)
+}
+
+fn card(id: &str, title: &str, body: String) -> String {
+    format!("<section id=\"{id}\">\n<h2>{title}</h2>\n{body}\n</section>\n")
+}
+
+fn columns(class: &str, left: &str, right: &str) -> String {
+    format!("<div class=\"{class}\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n")
+}
+
+fn page(setting: &str, tiles: &str, explanation: &Explanation, body: &str) -> String {
+    format!(
         "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
@@ -66,20 +93,18 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
          <p class=\"note\">Times are predictions, not measurements. Bytes are those of the fullest rank.</p>\
          </div>\n\
          {tiles}\n</header>\n{body}</body>\n</html>\n",
-        name = escape(&planned.task.name),
+        name = escape(&explanation.plan.model),
         style = include_str!("style.css"),
-        setting = escape(&setting_of(planned)),
-        tiles = header_tiles(planned, &explanation),
-    ))
+        setting = escape(setting),
+    )
 }
 
-fn answer_table(planned: &Planned, explanation: &Explanation) -> String {
-    let row = |(label, line): (&str, String)| format!("<tr><th>{label}</th><td>{}</td></tr>\n", escape(&line));
-    let rows: String = answer(planned, &explanation.plan).into_iter().map(row).collect();
-    format!("<table>\n{rows}</table>")
+fn answer_table(lines: Vec<Line>) -> String {
+    let row = |(label, line): Line| format!("<tr><th>{label}</th><td>{}</td></tr>\n", escape(&line));
+    format!("<table>\n{}</table>", lines.into_iter().map(row).collect::<String>())
 }
 
-fn header_tiles(planned: &Planned, explanation: &Explanation) -> String {
+fn header_tiles(explanation: &Explanation, has_pins: bool) -> String {
     let plan = &explanation.plan;
     let talking = explanation.collective_seconds();
     let waiting = if explanation.hidden_seconds() > 0.0 { "in exposed collectives" } else { "in collectives" };
@@ -87,12 +112,12 @@ fn header_tiles(planned: &Planned, explanation: &Explanation) -> String {
         // A plan that was edited, or priced by another release, has lost its bound.
         f64::INFINITY => ("unknown".to_owned(), "gap to optimal"),
         gap if gap > 0.0 => (format!("{:.2}%", (gap * 100.0).ceil() / 100.0), "at most from optimal"),
-        _ => ("optimal".to_owned(), if planned.pins.is_empty() { "by the search's bound" } else { "under its pins" }),
+        _ => ("optimal".to_owned(), if has_pins { "under its pins" } else { "by the search's bound" }),
     };
     let tiles = [
         (format_seconds(plan.step_seconds), "predicted step".to_owned()),
         (if talking > 0.0 { share(talking, plan.step_seconds) } else { "0%".into() }, waiting.to_owned()),
-        (format_bytes(plan.peak_bytes), format!("of {} per rank", format_bytes(planned.task.memory))),
+        (format_bytes(plan.peak_bytes), format!("of {} per rank", format_bytes(plan.budget_bytes))),
         (gap.0, gap.1.to_owned()),
     ];
     let tile =

@@ -1,7 +1,7 @@
 //! Where the time goes: by kind, by module and by collective, and beside the recipes.
 
 use shardwright_comm::{format_bytes, format_seconds};
-use shardwright_planner::{Planned, RecipeReport};
+use shardwright_planner::RecipeReport;
 
 use super::svg::{Colour, bar, escape, legend, note, table};
 use crate::explain::text::{HIDDEN, MOST_ROWS, more, seconds, share};
@@ -63,11 +63,11 @@ pub(super) fn traffic(explanation: &Explanation) -> String {
     table("words", &Explanation::TRAFFIC_HEADER, rows)
 }
 
-pub(super) fn recipes(planned: &Planned, Explanation { plan, .. }: &Explanation) -> String {
+pub(super) fn recipes(mesh: String, Explanation { plan, .. }: &Explanation) -> String {
     if plan.recipes.is_empty() {
         return note("None to compare: recipes are priced when a model is planned, and hold while its costs do.");
     }
-    let mesh = planned.program.mesh().to_string();
+
     let own = RecipeReport::new("this plan".to_owned(), mesh, true, plan.objective, plan.step_seconds, plan.peak_bytes);
     let slowest = plan.recipes.iter().map(|recipe| recipe.step_seconds).fold(plan.step_seconds, f64::max);
     let longest = slowest.min(LONGEST_BAR * plan.step_seconds);
@@ -126,5 +126,8 @@ pub(super) fn modules(explanation: &Explanation) -> String {
     header.insert(1, "");
     let rest = more(explanation.modules.len()).map(|more| note(&more)).unwrap_or_default();
     let about = "A row sums a module over its layers, without its submodules. Transients are those alive at the peak.";
-    table("bars", &header, explanation.main_modules().into_iter().map(row)) + &rest + &note(about)
+    table("bars", &header, explanation.main_modules().into_iter().map(row))
+        + &rest
+        + &note(about)
+        + &explanation.note_on_modules().map(note).unwrap_or_default()
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_comm::{format_bytes, format_seconds};
+use shardwright_comm::{Cluster, format_bytes, format_seconds};
 use shardwright_ir::ContextComm;
-use shardwright_planner::{Planned, memory_breakdown};
+use shardwright_planner::{Campaign, Planned, memory_breakdown};
 use shardwright_search::{AttentionSplit, Parallelism};
 
 use super::stages::{schedule_text, stages_text};
@@ -21,10 +21,11 @@ const BILLION: u64 = 1_000_000_000;
 
 pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     let parallelism = planned.parallelism();
+    let cluster = &planned.task.cluster;
     let mut lines = vec![("degrees", degrees(report))];
     if let Some(pipelining) = &planned.plan.pipelining {
         lines.push(("stages", stages_text(report)));
-        lines.extend(schedule_text(pipelining, report).map(|text| ("schedule", text)));
+        lines.extend(schedule_text(pipelining.schedule, report).map(|text| ("schedule", text)));
     }
     if report.degrees.cp > 1 {
         lines.extend(attention(&parallelism).map(|text| ("attention", text)));
@@ -32,24 +33,25 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     lines.extend(experts_text(planned, &parallelism.expert_ways).map(|text| ("experts", text)));
     lines.extend(storage_text(planned).map(|text| ("storage", text)));
     if let Some(training) = &report.training {
+        lines.extend(trained(planned).map(|text| ("trained", text)));
         lines.push(("ZeRO", zero(planned)));
         lines.extend(micro_batches(planned, report, training.accumulation).map(|text| ("batch", text)));
         lines.push(("recompute", training.recompute_text()));
     }
     lines.push(("predicted", step(planned, report)));
-    lines.extend(rates(planned, report).map(|rates| ("rate", rates)));
-    lines.extend(whole_run(planned, report).map(|run| ("run", run)));
-    let used = memory_breakdown(&planned.program.memory());
+    lines.extend(rates(cluster, report).map(|rates| ("rate", rates)));
+    lines.extend(whole_run(cluster, planned.campaign, report).map(|run| ("run", run)));
+    let used = memory_breakdown(&planned.memory());
     let fullest = planned.program.stages().map(|stages| format!(", on stage {}", stages.fullest())).unwrap_or_default();
     lines.push(("per rank", format!("{used} (of {}){fullest}", format_bytes(report.budget_bytes))));
-    lines.push(("headroom", headroom(planned, report)));
+    lines.push(("headroom", headroom(cluster, report)));
     lines.push(("search", quality(planned, report)));
     lines.extend(report.target.as_ref().map(|target| ("target", target_cost(target, report))));
     lines.extend(report.warnings.iter().map(|warning| ("warning", warning.clone())));
     lines
 }
 
-fn degrees(report: &Report) -> String {
+pub(crate) fn degrees(report: &Report) -> String {
     let Degrees { dp, cp, tp, ep, pp, .. } = report.degrees;
     let stages = if pp > 1 { format!(" x pp {pp}") } else { String::new() };
     let experts = if ep > 1 { format!(", with ep {ep}") } else { String::new() };
@@ -57,18 +59,29 @@ fn degrees(report: &Report) -> String {
     format!("dp {dp} x cp {cp} x tp {tp}{stages}{experts}{irregular}")
 }
 
+pub(crate) fn context_text(comm: ContextComm) -> &'static str {
+    match comm {
+        ContextComm::Ring => "ring: keys and values go from rank to rank",
+        ContextComm::AllGather => "all-gather of keys and values",
+        _ => "all-to-all: each rank attends with some of the heads",
+    }
+}
+
 /// How attention sees the whole sequence, which context parallelism has split.
 fn attention(parallelism: &Parallelism) -> Option<String> {
     let in_words = |way: &AttentionSplit| {
-        let how = match way.comm {
-            ContextComm::Ring => "ring: keys and values go from rank to rank",
-            ContextComm::AllGather => "all-gather of keys and values",
-            _ => "all-to-all: each rank attends with some of the heads",
-        };
+        let how = context_text(way.comm);
         format!("{how}{}", if way.is_zigzag { ", with the tokens split in zigzag" } else { "" })
     };
     let ways: Vec<String> = parallelism.attention.iter().map(in_words).collect();
     (!ways.is_empty()).then(|| ways.join("; in other layers "))
+}
+
+/// There is no text if all weights are.
+fn trained(Planned { graph, .. }: &Planned) -> Option<String> {
+    let trained = graph.parameters().filter(|&weight| !graph.node(weight).is_frozen());
+    let elements: usize = trained.map(|weight| graph.ty(weight).elements()).sum();
+    graph.has_frozen_weights().then(|| format!("{} parameters; the others are frozen", count(elements as u64)))
 }
 
 /// The stage of the most weights, with the axes that carry it.
@@ -100,12 +113,10 @@ fn micro_batches(planned: &Planned, report: &Report, count: usize) -> Option<Str
 }
 
 fn step(planned: &Planned, report: &Report) -> String {
-    let step = format!("{} a step", format_seconds(report.step_seconds));
     if let Some(sizes) = planned.task.workload.training() {
-        let tokens = sizes.batch as f64 * sizes.seq as f64 / report.step_seconds;
-        let waiting = 100.0 * report.phases[0].collective_seconds / report.phases[0].seconds;
-        return format!("{step}: {} tokens a second, {waiting:.0}% of it in collectives", count(tokens.round() as u64));
+        return training_step(sizes.batch as f64 * sizes.seq as f64, report);
     }
+    let step = format!("{} a step", format_seconds(report.step_seconds));
     let phase = |phase: &PhaseReport| match phase.repeats {
         1 => format!("{} {}", phase.name, format_seconds(phase.seconds)),
         repeats => format!("{} {repeats} x {}", phase.name, format_seconds(phase.seconds)),
@@ -114,26 +125,35 @@ fn step(planned: &Planned, report: &Report) -> String {
     if phases.len() > 1 { format!("{step}: {}", phases.join(", ")) } else { step }
 }
 
-fn rates(planned: &Planned, report: &Report) -> Option<String> {
-    let mfu = format!("MFU {:.1}%", 100.0 * report.mfu?);
-    let Some(tokens) = report.tokens_per_second_per_gpu else { return Some(mfu) };
-    Some(format!("{} tokens/s/{}, {mfu}", amount(tokens), device(planned)))
+pub(crate) fn training_step(tokens: f64, report: &Report) -> String {
+    let rate = count((tokens / report.step_seconds).round() as u64);
+    let waiting = 100.0 * report.phases[0].collective_seconds / report.phases[0].seconds;
+    format!(
+        "{} a step: {rate} tokens a second, {waiting:.0}% of it in collectives",
+        format_seconds(report.step_seconds)
+    )
 }
 
-fn whole_run(planned: &Planned, report: &Report) -> Option<String> {
-    let tokens = planned.campaign.tokens.unwrap_or(BILLION);
+pub(crate) fn rates(cluster: &Cluster, report: &Report) -> Option<String> {
+    let mfu = format!("MFU {:.1}%", 100.0 * report.mfu?);
+    let Some(tokens) = report.tokens_per_second_per_gpu else { return Some(mfu) };
+    Some(format!("{} tokens/s/{}, {mfu}", amount(tokens), device(cluster)))
+}
+
+pub(crate) fn whole_run(cluster: &Cluster, campaign: Campaign, report: &Report) -> Option<String> {
+    let tokens = campaign.tokens.unwrap_or(BILLION);
     let time = report.days.map(|days| match days {
         1.0.. => format!("take {days:.1} days"),
         _ => format!("take {} hours", amount(24.0 * days)),
     });
-    let cost = throughput::cost(planned, tokens).zip(planned.campaign.price);
-    let cost = cost.map(|(cost, price)| format!("cost {} at {price} a {}-hour", amount(cost), device(planned)));
+    let cost = throughput::cost(Campaign { tokens: Some(tokens), ..campaign }, report.tokens_per_second_per_gpu?)
+        .zip(campaign.price);
+    let cost = cost.map(|(cost, price)| format!("cost {} at {price} a {}-hour", amount(cost), device(cluster)));
     let parts: Vec<String> = time.into_iter().chain(cost).collect();
     (!parts.is_empty()).then(|| format!("{} tokens {}", count(tokens), parts.join(", and ")))
 }
 
-fn headroom(planned: &Planned, report: &Report) -> String {
-    let cluster = &planned.task.cluster;
+pub(crate) fn headroom(cluster: &Cluster, report: &Report) -> String {
     let in_budget = format!("{} of the budget", format_bytes(report.budget_bytes.saturating_sub(report.peak_bytes)));
     let capacity = format_bytes(cluster.memory());
     match cluster.memory().checked_sub(report.peak_bytes) {
@@ -143,14 +163,18 @@ fn headroom(planned: &Planned, report: &Report) -> String {
     }
 }
 
-fn quality(planned: &Planned, report: &Report) -> String {
+pub(crate) fn gap(report: &Report) -> String {
     let gap = 100.0 * (report.objective / report.lower_bound - 1.0);
-    let quality = match gap {
+    match gap {
         f64::INFINITY => "no bound is known".to_owned(),
         50.0.. => format!("at most {:.1}x the optimum", (10.0 + gap / 10.0).ceil() / 10.0),
         gap if gap > 0.0 => format!("within {:.2}% of optimal", (gap * 100.0).ceil() / 100.0),
         _ => "optimal".to_owned(),
-    };
+    }
+}
+
+fn quality(planned: &Planned, report: &Report) -> String {
+    let quality = gap(report);
     let under = match (&planned.result.recipe, report.hints.is_empty()) {
         (Some(recipe), true) => format!(" under the recipe {recipe}"),
         (Some(recipe), false) => format!(" under the recipe {recipe} and the hints"),
@@ -172,8 +196,8 @@ fn target_cost(target: &TargetReport, report: &Report) -> String {
     format!("{}{cost}", target.name)
 }
 
-fn device(planned: &Planned) -> &'static str {
-    if planned.task.cluster.is_cpu() { "rank" } else { "GPU" }
+fn device(cluster: &Cluster) -> &'static str {
+    if cluster.is_cpu() { "rank" } else { "GPU" }
 }
 
 fn amount(amount: f64) -> String {

@@ -1,12 +1,12 @@
 //! What a plan does and costs, as data.
 
-mod answer;
+pub(crate) mod answer;
 pub(crate) mod stages;
-mod storage;
-mod text;
-mod throughput;
+pub(crate) mod storage;
+pub(crate) mod text;
+pub(crate) mod throughput;
 mod training;
-mod warnings;
+pub(crate) mod warnings;
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,6 @@ use shardwright_search::{AxisRole, Parallelism};
 use shardwright_targets::Target;
 use shardwright_targets::torch::{Applied, Calls};
 
-pub(crate) use self::answer::answer;
 pub use self::stages::StageReport;
 pub(crate) use self::text::{columns, mesh_text};
 pub use self::training::TrainingReport;
@@ -86,7 +85,7 @@ pub struct Report {
     pub phases: Vec<PhaseReport>,
     /// The most that a rank may allocate.
     pub budget_bytes: u64,
-    /// All that a rank allocates.
+    /// All that a rank allocates. Under a framework, these are its live tensors.
     pub peak_bytes: u64,
     /// Its weights.
     pub parameter_bytes: u64,
@@ -102,7 +101,7 @@ pub struct Report {
     /// How many collectives of each kind one run of the graph makes: the prefill, one decode step, or one
     /// micro-batch with all that happens once a step. Under [`Target::Torch`] they are the calls that PyTorch makes.
     pub collectives: BTreeMap<&'static str, usize>,
-    /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`.
+    /// For each weight, a placement for each mesh axis: `R`, `S0`, `S1`. Megatron and torchtitan place their own, and list none.
     pub placements: BTreeMap<String, Vec<String>>,
     /// For each weight, its layout in full, with the order of nested splits and their factors.
     pub layouts: BTreeMap<String, String>,
@@ -113,7 +112,7 @@ pub struct Report {
     /// The ops that have no way to split, and so run whole on every rank. A built-in language model lists none.
     pub unsplittable: Vec<String>,
     #[serde(skip)]
-    text: String,
+    pub(crate) text: String,
 }
 
 /// How the matmuls with weights are split. The degrees multiply to the number of ranks, `ep` apart.
@@ -126,7 +125,7 @@ pub struct Degrees {
     pub cp: usize,
     /// Tensor parallelism, which splits the weights as ops read them.
     pub tp: usize,
-    /// Expert parallelism. No plan has any, so it is 1.
+    /// Expert parallelism, which deals the experts out to ranks of `dp` x `cp` x `tp`.
     pub ep: usize,
     /// Pipeline stages.
     pub pp: usize,
@@ -183,7 +182,8 @@ pub struct PhaseReport {
 /// The plan in figures.
 pub fn report(planned: &Planned) -> Result<Report, Error> {
     let Planned { graph, task, plan, program, result, .. } = planned;
-    let (mesh, memory) = (program.mesh(), program.memory());
+    let mesh = program.mesh();
+    let memory = planned.memory();
     let timeline = stages::timeline(planned)?.filter(|_| plan.training.is_some());
     let phases = task.phases.iter().map(|phase| phase_report(planned, phase, timeline.as_ref()));
     let phases = phases.collect::<Result<_, _>>()?;
@@ -199,6 +199,7 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
     let target = TargetReport { name: task.target.to_string(), native_step_seconds: result.native_step_seconds };
     let parallelism = planned.parallelism();
     let samples_in_a_run = planned.view().batch.filter(|_| plan.training.is_some());
+    let rate = throughput::tokens_per_second_per_gpu(planned);
     let mut report = Report {
         model: task.name.clone(),
         cluster: task.cluster.to_string(),
@@ -213,11 +214,11 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
             .map(|_| plan.pipelining.as_ref().map(|one| one.schedule).unwrap_or_default().to_string()),
         virtual_stages: plan.training.map(|_| plan.pipelining.as_ref().map_or(1, Pipelining::virtual_stages)),
         bubble_seconds: plan.training.map(|_| timeline.as_ref().map_or(0.0, Timeline::bubble_seconds)),
-        tokens_per_second_per_gpu: throughput::tokens_per_second_per_gpu(planned),
+        tokens_per_second_per_gpu: rate,
         mfu: throughput::mfu(planned, &parallelism),
-        days: throughput::days(planned),
-        cost: planned.campaign.tokens.and_then(|tokens| throughput::cost(planned, tokens)),
-        warnings: warnings::warnings(planned, &parallelism, timeline.as_ref()),
+        days: rate.and_then(|rate| throughput::days(planned.campaign, rate, program.ranks())),
+        cost: rate.and_then(|rate| throughput::cost(planned.campaign, rate)),
+        warnings: warnings::warnings(planned, &parallelism, &memory, timeline.as_ref()),
         step_seconds: result.step_seconds,
         objective: result.objective,
         lower_bound: result.lower_bound,
@@ -228,7 +229,7 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         peak_bytes: memory.peak,
         parameter_bytes: memory.parameters,
         state_bytes: memory.parameters + memory.gradients + memory.optimizer,
-        training: TrainingReport::new(planned),
+        training: TrainingReport::new(planned, &memory),
         cache_bytes: memory.cache,
         activation_bytes: memory.arena,
         collectives: Collective::ALL.iter().map(|&kind| (kind.key(), count(kind))).collect(),

@@ -20,8 +20,10 @@ pub struct StageReport {
     pub peak_bytes: u64,
 }
 
-pub(crate) fn stages(Planned { graph, plan, program, .. }: &Planned) -> Vec<StageReport> {
-    let empty = |stage: usize| StageReport { layers: 0, peak_bytes: program.memory_of(stage).peak };
+pub(crate) fn stages(planned: &Planned) -> Vec<StageReport> {
+    let Planned { graph, plan, program, .. } = planned;
+    let memory_of = |stage: usize| if plan.pipelining.is_some() { program.memory_of(stage) } else { planned.memory() };
+    let empty = |stage: usize| StageReport { layers: 0, peak_bytes: memory_of(stage).peak };
     let mut stages: Vec<StageReport> = (0..plan.pipeline_stages()).map(empty).collect();
     for layer in blocks(graph).iter().filter(|block| block.is_layer) {
         let stage_of = |pipelining: &Pipelining| {
@@ -38,7 +40,7 @@ pub(crate) fn timeline(Planned { task, program, .. }: &Planned) -> Result<Option
 }
 
 /// As in `4, with 9, 8, 8 and 7 layers`. Of many stages, each run of equal ones is given once.
-pub(super) fn stages_text(report: &Report) -> String {
+pub(crate) fn stages_text(report: &Report) -> String {
     /// More stages than this are listed in runs.
     const FEW: usize = 8;
     let count = report.stages.len();
@@ -53,11 +55,11 @@ pub(super) fn stages_text(report: &Report) -> String {
     format!("{count}, with {} layers", runs.join(" + "))
 }
 
-pub(super) fn schedule_text(pipelining: &Pipelining, report: &Report) -> Option<String> {
+pub(crate) fn schedule_text(schedule: Schedule, report: &Report) -> Option<String> {
     let bubble = report.bubble_seconds?;
-    let name = match pipelining.schedule {
-        Schedule::Interleaved if pipelining.virtual_stages() > 1 => {
-            format!("interleaved, with {} virtual stages", pipelining.virtual_stages())
+    let name = match schedule {
+        Schedule::Interleaved if report.virtual_stages? > 1 => {
+            format!("interleaved, with {} virtual stages", report.virtual_stages?)
         }
         other => other.to_string(),
     };

@@ -7,20 +7,21 @@ use shardwright_planner::Planned;
 use shardwright_search::ExpertSplit;
 
 pub(super) fn experts_text(planned: &Planned, ways: &[(ExpertSplit, usize)]) -> Option<String> {
+    let imbalance = planned.task.assumptions.expert_imbalance();
     if let [(way, _)] = ways {
-        return Some(split_text(planned, *way));
+        return Some(split_text(imbalance, *way));
     }
-    let texts = ways.iter().map(|&(way, layers)| format!("in {layers} of the layers, {}", split_text(planned, way)));
+    let texts = ways.iter().map(|&(way, layers)| format!("in {layers} of the layers, {}", split_text(imbalance, way)));
     texts.reduce(|before, text| format!("{before}; {text}"))
 }
 
-fn split_text(planned: &Planned, ExpertSplit { count, parts, inner_parts }: ExpertSplit) -> String {
+pub(crate) fn split_text(imbalance: f64, ExpertSplit { count, parts, inner_parts }: ExpertSplit) -> String {
     let each = if inner_parts > 1 { format!(", each split {inner_parts} ways") } else { String::new() };
     if parts == 1 {
         return format!("all {count} on every rank{each}");
     }
     // No rank gets more than all the tokens.
-    let imbalance = planned.task.assumptions.expert_imbalance().min(parts as f64);
+    let imbalance = imbalance.min(parts as f64);
     format!(
         "{} of {count} on a rank{each}, with up to {imbalance}x their even share of the tokens",
         count.div_ceil(parts)

@@ -7,7 +7,7 @@ use shardwright_planner::{Planned, RecipeReport};
 use shardwright_targets::torch::Calls;
 
 use super::Report;
-use super::answer::answer;
+use super::answer::{Line, answer};
 use super::training::{collective_rows, zero_text};
 
 /// The most rows of weights, and of collectives, that are listed.
@@ -21,7 +21,7 @@ pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) 
     text += &format!(" on {}, mesh {}\n", report.cluster, mesh_text(planned));
     text.extend(task.sizes().map(|sizes| format!("{sizes}\n")));
     text += "\n";
-    text.extend(answer(planned, report).into_iter().map(|(label, line)| format!("{label:<11}{line}\n")));
+    text += &labelled(&answer(planned, report));
     if program.ranks() > 1 && !report.recipes.is_empty() {
         text += &format!("\n{}", recipes(report));
     }
@@ -35,6 +35,10 @@ pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) 
     text.trim_end().to_owned()
 }
 
+pub(crate) fn labelled(lines: &[Line]) -> String {
+    lines.iter().map(|(label, line)| format!("{label:<11}{line}\n")).collect()
+}
+
 /// The mesh as `--mesh` takes it, with the stages as its first axis.
 pub(crate) fn mesh_text(Planned { plan, .. }: &Planned) -> String {
     match plan.pipeline_stages() {
@@ -44,7 +48,7 @@ pub(crate) fn mesh_text(Planned { plan, .. }: &Planned) -> String {
     }
 }
 
-fn recipes(report: &Report) -> String {
+pub(crate) fn recipes(report: &Report) -> String {
     let row = |recipe: &RecipeReport| {
         let ratio = format!("{:.2}x", recipe.step_seconds / report.step_seconds);
         let peak = format_bytes(recipe.peak_bytes) + if recipe.fits { "" } else { ", does not fit" };
@@ -169,7 +173,7 @@ pub(crate) fn columns(header: &[&str], mut rows: Vec<Vec<String>>) -> String {
     rows.iter().map(line).collect()
 }
 
-pub(super) fn count(count: u64) -> String {
+pub(crate) fn count(count: u64) -> String {
     let unit = [(1e12, "T"), (1e9, "B"), (1e6, "M")].into_iter().find(|unit| count as f64 >= unit.0);
     unit.map_or(count.to_string(), |(scale, name)| format!("{:.1}{name}", count as f64 / scale))
 }

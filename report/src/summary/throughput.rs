@@ -1,6 +1,6 @@
 //! A training step's time as rates, and as the days and the cost of a whole run.
 
-use shardwright_planner::Planned;
+use shardwright_planner::{Campaign, Planned};
 use shardwright_search::Parallelism;
 
 /// The backward pass has twice the FLOPs of the forward pass. What is computed again does not count.
@@ -21,15 +21,14 @@ pub(super) fn tokens_per_second_per_gpu(planned: &Planned) -> Option<f64> {
     Some(sizes.batch as f64 * sizes.seq as f64 / planned.result.step_seconds / ranks(planned))
 }
 
-pub(super) fn days(planned: &Planned) -> Option<f64> {
-    let seconds = planned.campaign.tokens? as f64 / tokens_per_second_per_gpu(planned)? / ranks(planned);
-    Some(seconds / SECONDS_IN_A_DAY)
+/// The days that a campaign takes, if each of so many devices gets through so many tokens in a second.
+pub(crate) fn days(campaign: Campaign, rate: f64, ranks: usize) -> Option<f64> {
+    Some(campaign.tokens? as f64 / rate / ranks as f64 / SECONDS_IN_A_DAY)
 }
 
-/// The cost of training on so many tokens.
-pub(super) fn cost(planned: &Planned, tokens: u64) -> Option<f64> {
-    let device_hours = tokens as f64 / tokens_per_second_per_gpu(planned)? / SECONDS_IN_AN_HOUR;
-    Some(device_hours * planned.campaign.price?)
+/// Its cost at that rate.
+pub(crate) fn cost(campaign: Campaign, rate: f64) -> Option<f64> {
+    Some(campaign.tokens? as f64 / rate / SECONDS_IN_AN_HOUR * campaign.price?)
 }
 
 fn ranks(planned: &Planned) -> f64 {

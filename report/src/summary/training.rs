@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use shardwright_comm::format_bytes;
 use shardwright_ir::{Graph, Mesh, NodePlan, Op, Recompute, layer_of};
-use shardwright_passes::{Lane, Part, Program, When};
+use shardwright_passes::{Lane, Memory, Part, Program, When};
 use shardwright_planner::Planned;
 use shardwright_planner::fold::ranges;
 
@@ -21,15 +21,15 @@ pub struct TrainingReport {
     pub gradient_bytes: u64,
     /// Its moments and f32 master weights.
     pub optimizer_bytes: u64,
-    /// The ZeRO stage of each weight that is trained. One that is split no further than ops read it has 0.
+    /// The ZeRO stage of each weight that is trained or frozen. One that is split no further than ops read it has 0.
     pub zero: BTreeMap<String, u8>,
     /// For each layer: `none`, `selective` or `full`.
     pub recompute: BTreeMap<String, String>,
 }
 
 impl TrainingReport {
-    pub(super) fn new(Planned { graph, plan, program, .. }: &Planned) -> Option<Self> {
-        let (training, memory) = (plan.training?, program.memory());
+    pub(super) fn new(Planned { graph, plan, .. }: &Planned, memory: &Memory) -> Option<Self> {
+        let training = plan.training?;
         let (mut zero, mut layers) = (BTreeMap::new(), BTreeMap::new());
         for (node, own) in graph.values().map(|value| graph.node(value)).zip(&plan.stages[0].nodes) {
             if let Some(gradient) = own.gradient.as_ref().filter(|_| *node.op() == Op::Parameter) {

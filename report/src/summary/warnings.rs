@@ -1,26 +1,33 @@
 //! What a reader should know before acting on a plan's figures.
 
+use shardwright_comm::format_bytes;
+use shardwright_passes::Memory;
 use shardwright_passes::stages::Timeline;
 use shardwright_planner::Planned;
 use shardwright_search::{AxisRole, Parallelism, role_of};
 
 /// The most GPUs in any published training run that the cost model is scored on.
-const LARGEST_MEASURED_RUN: usize = 512;
+const LARGEST_MEASURED_RUN: usize = 2304;
 /// The most GPUs in any measured collective.
 const LARGEST_MEASURED_GROUP: usize = 80;
-/// From this share of the FLOPs on, the rate of attention decides much of a training step.
-const LARGE_ATTENTION_SHARE: f64 = 0.25;
 /// With no more useful work than this share, half of the cluster is idle.
 const HALF: f64 = 0.5;
 
 /// From this share of a training step on, the bubble is worth a warning.
-const LARGE_BUBBLE: f64 = 0.25;
+pub(crate) const LARGE_BUBBLE: f64 = 0.25;
+pub(crate) const BUBBLE_WARNING: &str = "the bubble is large: use more micro-batches, or fewer stages";
 
 /// `timeline` is that of a pipeline that trains.
-pub(super) fn warnings(planned: &Planned, parallelism: &Parallelism, timeline: Option<&Timeline>) -> Vec<String> {
-    let mut warnings = Vec::from_iter(idle(planned, parallelism));
+pub(super) fn warnings(
+    planned: &Planned,
+    parallelism: &Parallelism,
+    memory: &Memory,
+    timeline: Option<&Timeline>,
+) -> Vec<String> {
+    let mut warnings = Vec::from_iter(over_budget(memory.peak, planned.task.memory));
+    warnings.extend(idle(planned, parallelism));
     if timeline.is_some_and(|timeline| timeline.bubble_seconds() >= LARGE_BUBBLE * timeline.seconds()) {
-        warnings.push("the bubble is large: use more micro-batches, or fewer stages".to_owned());
+        warnings.push(BUBBLE_WARNING.to_owned());
     }
     if let Some(pipeline) = planned.result.faster_pipeline {
         let gain = 100.0 * (planned.result.step_seconds / pipeline.step_seconds - 1.0);
@@ -32,6 +39,17 @@ pub(super) fn warnings(planned: &Planned, parallelism: &Parallelism, timeline: O
         warnings.extend(beyond_measurements(planned, parallelism));
     }
     warnings
+}
+
+/// A saved plan may have been made under an earlier accounting.
+pub(crate) fn over_budget(peak: u64, budget: u64) -> Option<String> {
+    (peak > budget).then(|| {
+        format!(
+            "the plan needs {}, which is over its budget of {}; plan again",
+            format_bytes(peak),
+            format_bytes(budget)
+        )
+    })
 }
 
 fn idle(planned: &Planned, parallelism: &Parallelism) -> Option<String> {
@@ -79,28 +97,24 @@ fn beyond_measurements(planned: &Planned, parallelism: &Parallelism) -> Vec<Stri
         }
         return warnings;
     }
-    if program.ranks() > LARGEST_MEASURED_RUN {
+    warnings.extend(beyond_the_largest_run(program.ranks()));
+    let features = [
+        (parallelism.parts(AxisRole::Context) > 1, "context parallelism"),
+        (planned.plan.pipelining.is_some(), "stages"),
+        (parallelism.experts.is_some(), "experts"),
+    ];
+    let features: Vec<&str> = features.into_iter().filter(|feature| feature.0).map(|feature| feature.1).collect();
+    if !features.is_empty() {
         warnings.push(format!(
-            "the time is extrapolated: no measured run has over {LARGEST_MEASURED_RUN} GPUs, and stragglers are not modelled"
-        ));
-    }
-    if parallelism.parts(AxisRole::Context) > 1 {
-        warnings.push("the time is extrapolated: no measured run has context parallelism".to_owned());
-    }
-    if planned.plan.pipelining.is_some() {
-        warnings.push("the time is extrapolated: the cost model has not been scored on runs with stages".to_owned());
-    }
-    if parallelism.experts.is_some() {
-        warnings.push(
-            "the time is extrapolated: the cost model has not been scored on training runs with experts".to_owned(),
-        );
-    }
-    let attention_share = parallelism.attention_flops / parallelism.forward_flops;
-    if attention_share >= LARGE_ATTENTION_SHARE {
-        warnings.push(format!(
-            "attention is {:.0}% of the FLOPs, and its rate is fitted to kernels of 2023; today's can be twice as fast",
-            100.0 * attention_share
+            "the time is extrapolated: runs with {} are scored only under the targets megatron and torchtitan",
+            features.join(" or ")
         ));
     }
     warnings
+}
+
+pub(crate) fn beyond_the_largest_run(ranks: usize) -> Option<String> {
+    (ranks > LARGEST_MEASURED_RUN).then(|| {
+        format!("the time is extrapolated: no measured run has over {LARGEST_MEASURED_RUN} GPUs, and stragglers are not modelled")
+    })
 }

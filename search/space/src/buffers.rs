@@ -29,6 +29,8 @@ pub enum MemberSize {
     Reducing,
     /// What an op needs beside its tensors.
     Working { is_backward: bool },
+    /// What it saves for its backward beside them.
+    Kept,
 }
 
 /// A size that the two ends of a link decide.
@@ -114,6 +116,7 @@ impl Space<'_> {
             MemberSize::Gathering | MemberSize::Regathering => weight().gathering_bytes,
             MemberSize::WeightGradient => weight().gradient_bytes,
             MemberSize::Reducing => weight().reducing_bytes,
+            MemberSize::Kept => option.overheads.as_ref().map_or(0, |both| both.forward.saved_bytes),
             MemberSize::Working { is_backward } => option
                 .overheads
                 .as_ref()

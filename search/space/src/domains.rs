@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::plan::input_route;
 use crate::pool::PoolId;
 use crate::variables::Builder;
-use crate::{Domain, DomainId, Overheads, TIE_BREAK, VariableOption};
+use crate::{Domain, DomainId, ExtraBytes, Overheads, TIE_BREAK, VariableOption};
 
 /// One port of every variable with this domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -42,6 +42,7 @@ pub(crate) struct Tensor {
     pool: PoolId,
     is_persistent: bool,
     is_weight: bool,
+    is_frozen: bool,
     is_sliced: bool,
     may_be_pending: bool,
     has_gradient: bool,
@@ -181,6 +182,10 @@ impl<'b> Builder<'b, '_> {
         option.overheads = forward
             .overhead
             .map(|forward| Arc::new(Overheads { forward, backward: backward_overhead.unwrap_or_default() }));
+        if let Some(limit) = self.space.restriction.as_ref().filter(|_| tensors[result].has_gradient) {
+            let extra = limit.extra_bytes(self.context.folded.origin(value), &layouts.iter().collect::<Vec<_>>());
+            option.overheads = (extra != ExtraBytes::default()).then(|| Arc::new(Overheads::of_a_framework(extra)));
+        }
         let ports = layouts.iter().zip(tensors);
         option.layouts = ports.map(|(layout, tensor)| self.space.pools[tensor.pool].intern(layout)).collect();
         Some(option)
@@ -190,21 +195,21 @@ impl<'b> Builder<'b, '_> {
     pub(crate) fn value_domain(&mut self, value: ValueId, holding: Holding) -> Result<DomainId, Error> {
         let source = Some(self.context.folded.graph.node(value).op()).filter(|op| op.is_source());
         let tensor = self.tensor(value);
-        let is_trained = tensor.is_weight && tensor.has_gradient;
+        let is_under_zero = self.context.flow.is_some_and(|flow| flow.is_under_zero(value));
         let is_loss = self.context.flow.is_some_and(|flow| flow.loss() == value);
         let key = DomainKey::Value {
             source,
             tensor,
             holding: holding.clone(),
             is_loss,
-            dilution: if is_trained { self.dilution(value).to_bits() } else { 0 },
+            dilution: if is_under_zero { self.dilution(value).to_bits() } else { 0 },
             class: self.class(value),
         };
         if let Some(&domain) = self.known.get(&key) {
             return Ok(domain);
         }
         let layouts = self.held_layouts(value, source, &holding);
-        let options = if is_trained {
+        let options = if is_under_zero {
             self.weight_options(value, &layouts, &holding)?
         } else {
             let mut options = Vec::new();
@@ -307,6 +312,7 @@ impl<'b> Builder<'b, '_> {
             pool: self.pool_of[value.index()],
             is_persistent: graph.is_persistent(value),
             is_weight: *graph.node(value).op() == Op::Parameter,
+            is_frozen: graph.node(value).is_frozen(),
             is_sliced: self.context.is_sliced(value),
             may_be_pending: self.may_be_pending[value.index()],
             has_gradient: self.context.flows(value),

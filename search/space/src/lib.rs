@@ -43,7 +43,7 @@ pub use self::fold::{BlockId, Demands, Ends, Folded, Kind, Layers};
 use self::links::Table;
 pub use self::plan::Chain;
 use self::pool::{LayoutId, Pool, PoolId};
-pub use self::restriction::{Passage, Restriction};
+pub use self::restriction::{ExtraBytes, Passage, Restriction};
 pub use self::timeline::{Moment, Timeline};
 pub use self::usage::Usage;
 pub use self::zero::{ZeroPin, ZeroRule};
@@ -107,7 +107,16 @@ struct Overheads {
     backward: Overhead,
 }
 
-/// How a weight is trained.
+impl Overheads {
+    fn of_a_framework(extra: ExtraBytes) -> Self {
+        Self {
+            forward: Overhead { working_bytes: extra.forward, saved_bytes: extra.saved, ..Overhead::default() },
+            backward: Overhead { working_bytes: extra.backward, ..Overhead::default() },
+        }
+    }
+}
+
+/// How a weight is trained, or kept if it is frozen.
 #[derive(Debug)]
 struct WeightOption {
     plan: GradientPlan,

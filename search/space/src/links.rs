@@ -152,8 +152,8 @@ impl Builder<'_, '_> {
         let is_own = variable.block == self.block;
         let boundary = self.space.folded.blocks[self.block].boundary;
         let is_op = self.space.producers[value.index()] == Some(id);
-        let is_trained = |flow: &&Flow<'_>| flow.flows(value) && *flow.graph().node(value).op() == Op::Parameter;
-        let gathers = self.flow.filter(is_trained).map(|flow| flow.gathers(value)).unwrap_or_default();
+        let gathers =
+            self.flow.filter(|flow| flow.is_under_zero(value)).map(|flow| flow.gathers(value)).unwrap_or_default();
         let gathers = gathers.iter().find(|(block, _)| *block == self.block.index());
         let member = Member {
             variable: id,
@@ -196,9 +196,10 @@ impl Builder<'_, '_> {
                 let is_only_reader = *graph.node(value).op() == Op::Parameter && graph.users(value).count() == 1;
                 key.port = port;
                 key.has_gradient = self.flow.is_some_and(|flow| flow.wants(user, port));
-                key.is_direct =
-                    (port == 0 && graph.node(user).op().updates_in_place()) || (key.has_gradient && is_only_reader);
-                key.may_defer = key.has_gradient && is_only_reader && graph.signature(user).addend() == Some(port);
+                let is_frozen = self.flow.is_some() && graph.node(value).is_frozen();
+                let is_read_as_it_is = (key.has_gradient || is_frozen) && is_only_reader;
+                key.is_direct = (port == 0 && graph.node(user).op().updates_in_place()) || is_read_as_it_is;
+                key.may_defer = is_read_as_it_is && graph.signature(user).addend() == Some(port);
                 repeats = self.by_mode(|flow, mode| {
                     u8::from(flow.rereads(user, port, mode)) + u8::from(flow.converts_again(user, port))
                 });

@@ -1,6 +1,7 @@
-//! Limits on a search that no pin can state, such as where a framework is able to convert a value.
+//! Limits on a search that no pin can state, such as where a framework is able to convert a value, and what it holds in memory.
 
-use shardwright_ir::{Error, Layout, Mesh, Recompute, ValueId};
+use shardwright_ir::{Error, GradientPlan, Layout, Mesh, Plan, Recompute, ValueId};
+use shardwright_passes::Memory;
 
 /// Where a value passes from one layout to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +12,17 @@ pub enum Passage {
     Operand(ValueId, usize),
     /// Out of the graph.
     Output,
+}
+
+/// The bytes that an op of a training step needs in a framework, beyond those that it needs in our own program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ExtraBytes {
+    /// From its forward to its backward.
+    pub saved: u64,
+    /// While its forward runs.
+    pub forward: u64,
+    /// While its backward runs.
+    pub backward: u64,
 }
 
 /// The plans of one graph that something else can carry out.
@@ -50,4 +62,13 @@ pub trait Restriction: Send + Sync {
 
     /// The same for its gradient, which goes the other way.
     fn converts_gradient(&self, rule: u8, from: &Layout, to: &Layout, mesh: &Mesh) -> bool;
+
+    /// What an op adds to a training step's memory, with its operands and its result in these layouts.
+    fn extra_bytes(&self, value: ValueId, layouts: &[&Layout]) -> ExtraBytes;
+
+    /// The bytes that a weight has throughout the micro-batches of a training step.
+    fn lasting_bytes(&self, weight: ValueId, plan: &GradientPlan, micro_batches: usize) -> u64;
+
+    /// A whole plan's memory, unless that is our own program's. The two methods above only guide the search to it.
+    fn memory(&self, plan: &Plan) -> Option<Memory>;
 }

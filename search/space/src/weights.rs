@@ -47,7 +47,7 @@ impl Builder<'_, '_> {
         holding: &Holding,
     ) -> Result<Vec<VariableOption>, Error> {
         let ty = self.context.folded.graph.ty(value);
-        let arrivals = self.arrivals(holding);
+        let arrivals = self.arrivals(holding, self.context.folded.graph.node(value).is_frozen());
         let dilution = self.dilution(value);
         let layouts = [stored, &arrivals].concat();
         let price = |hop: &Hop<'_>| self.pricer.hop_among(hop, &[], dilution);
@@ -65,15 +65,17 @@ impl Builder<'_, '_> {
         Ok(options)
     }
 
-    /// The layouts in which the weight's readers leave its gradient.
-    fn arrivals(&self, holding: &Holding) -> Vec<Layout> {
+    /// The layouts in which the weight's readers leave its gradient. For a frozen one, those that they read it in stand in.
+    fn arrivals(&self, holding: &Holding, is_frozen: bool) -> Vec<Layout> {
         let mut arrivals = Vec::new();
         for reader in &holding.ports {
             let domain = &self.space.domains[reader.domain];
-            for gradient in domain.options.iter().filter_map(|option| option.gradients[reader.port]) {
-                let layout = &self.space.pools[domain.pools[reader.port]].layouts[gradient];
-                if !arrivals.contains(layout) {
-                    arrivals.push(layout.clone());
+            let layouts = &self.space.pools[domain.pools[reader.port]].layouts;
+            for option in &domain.options {
+                let read = is_frozen.then(|| layouts[option.layouts[reader.port]].resolved());
+                let arrival = read.or_else(|| option.gradients[reader.port].map(|gradient| layouts[gradient].clone()));
+                if let Some(arrival) = arrival.filter(|arrival| !arrivals.contains(arrival)) {
+                    arrivals.push(arrival);
                 }
             }
         }
@@ -110,7 +112,11 @@ impl Builder<'_, '_> {
     }
 
     fn weight_option(&mut self, value: ValueId, plan: GradientPlan, zero_axes: usize) -> VariableOption {
-        let cost = self.weight_cost(value, &plan);
+        let mut cost = self.weight_cost(value, &plan);
+        if let Some((limit, training)) = self.space.restriction.as_ref().zip(self.space.training) {
+            cost.persistent_bytes =
+                limit.lasting_bytes(self.context.folded.origin(value), &plan, training.accumulation);
+        }
         let read = self.plain_option(value, &plan.result.from.resolved(), true);
         let pool = &mut self.space.pools[self.pool_of[value.index()]];
         let is_stored_split = plan.zero.as_ref().is_some_and(|zero| zero.stage == 3);

@@ -71,7 +71,7 @@ pub(crate) struct Budgets {
 
 impl Budgets {
     pub(crate) fn hold(self, found: &Found) -> bool {
-        found.program.memory().peak <= self.memory && found.program.most_parameter_bytes() <= self.parameters
+        found.memory.peak <= self.memory && found.program.most_parameter_bytes() <= self.parameters
     }
 }
 

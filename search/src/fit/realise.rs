@@ -63,7 +63,7 @@ impl Chooser<'_> {
             let mut overshoot = 1;
             if !attempts.lowered.contains(&proposal.chain) {
                 let found = lower(&proposal.chain)?;
-                let peak = found.program.memory().peak;
+                let peak = found.memory.peak;
                 attempts.lowered.push(proposal.chain.clone());
                 attempts.excess = Some(peak.saturating_sub(proposal.peak));
                 attempts.extra_time = (found.step_seconds / proposal.seconds - 1.0).max(0.0);

@@ -19,8 +19,8 @@ impl Fit<'_> {
             return Ok(None);
         }
         let size = |finalist: &Finalist| {
-            let memory = finalist.found.program.memory();
-            (memory.parameters.max(parameters), memory.peak)
+            let found = &finalist.found;
+            (found.program.memory().parameters.max(parameters), found.memory.peak)
         };
         let mut finalists = Vec::new();
         for chooser in Chooser::for_fastest(space, &node)? {

@@ -107,9 +107,8 @@ pub(crate) fn smallest_pipeline(
     let trials: Vec<Trial> = staged.first_trials().into_iter().take(LAST_RESORTS).collect();
     let smallest = parallel::map(&trials, limits.threads, |&trial| staged.placer(trial)?.smallest());
     let least_parameters = limits.param_memory.unwrap_or(u64::MAX);
-    let size = |(_, found): &(usize, Found)| {
-        (found.program.most_parameter_bytes().max(least_parameters), found.program.memory().peak)
-    };
+    let size =
+        |(_, found): &(usize, Found)| (found.program.most_parameter_bytes().max(least_parameters), found.memory.peak);
     let found =
         successes(&trials, smallest)?.into_iter().filter_map(|(trial, found)| Some((trial.arrangement, found?)));
     Ok(found.min_by_key(size))

@@ -289,7 +289,15 @@ impl<'a> Placer<'_, 'a> {
         plan.pipelining = Some(Pipelining::new(self.stages, cuts, timetable.shape.schedule.unwrap_or_default()));
         let program = Program::new(graph, &plan, cluster)?;
         let step_seconds = program.step_seconds(cluster, phases)?;
-        Ok(Found { plan, program, objective: step_seconds, step_seconds, lower_bound: 0.0, timed_out: false })
+        Ok(Found {
+            memory: program.memory(),
+            plan,
+            program,
+            objective: step_seconds,
+            step_seconds,
+            lower_bound: 0.0,
+            timed_out: false,
+        })
     }
 }
 

@@ -23,9 +23,9 @@ pub(crate) use self::v1::File as Stored;
 
 const FORMAT: &str = "shardwright-plan";
 /// The latest version. Version 2 adds the caches that hold only a sliding window, version 3 zigzag splits and rings,
-/// version 4 pipeline stages, and version 5 experts, variants of ops and quantised storage.
-const VERSION: u64 = 5;
-const MAX_BYTES: u64 = 256 << 20;
+/// version 4 pipeline stages, version 5 experts, variants of ops and quantised storage, and version 6 frozen weights.
+const VERSION: u64 = 6;
+pub(crate) const MAX_BYTES: u64 = 256 << 20;
 
 /// A saved plan. `shardwright::PlanFile` wraps it.
 #[derive(Clone, Debug)]
@@ -47,6 +47,10 @@ impl PlanFile {
         let remake = "make one with `shardwright plan MODEL -o FILE`";
         let unreadable = |error| Error::bad(format!("not a valid plan file: {error}")).help(remake);
         match serde_json::from_str(text).map_err(unreadable)? {
+            Header { format, .. } if format.as_deref() == Some(crate::framework_plan::FORMAT) => {
+                Err(Error::bad("the plan is a setup of Megatron or torchtitan, and no program that our ranks run")
+                    .help("give it to `shardwright explain` or `export`, or in Rust to `FrameworkPlan::open`"))
+            }
             Header { format, .. } if format.as_deref() != Some(FORMAT) => {
                 Err(Error::bad("not a plan file").help(remake))
             }
@@ -96,7 +100,9 @@ impl PlanFile {
     }
 
     fn target(&self) -> Result<Target, Error> {
-        self.0.search.target.as_deref().map_or(Ok(Target::Native), str::parse)
+        let target: Target = self.0.search.target.as_deref().map_or(Ok(Target::Native), str::parse)?;
+        shardwright_base::ensure!(target.engine().is_none(), "a plan for {target} has another format"; "plan again");
+        Ok(target)
     }
 
     /// What it supposes of the model's storage and routing.
@@ -108,6 +114,7 @@ impl PlanFile {
             cache: precision(&stored.kv_dtype)?,
             matmul: precision(&stored.matmul_dtype)?,
             imbalance: stored.expert_imbalance,
+            lora_rank: stored.lora_rank,
         })
     }
 
@@ -177,7 +184,7 @@ impl PlanFile {
         let workload = self.workload()?;
         let target = self.target()?;
         let model = &model.assuming(self.assumptions()?)?;
-        let for_torch = workload.dtype().filter(|_| target == Target::Torch).map(|dtype| model.stored_as(dtype));
+        let for_torch = workload.dtype().filter(|_| target == Target::Torch).map(|dtype| model.in_transformers(dtype));
         let for_torch = for_torch.transpose()?;
         let model = for_torch.as_ref().unwrap_or(model);
         let decoder = match &workload {
@@ -232,13 +239,6 @@ impl PlanFile {
             plan.pipelining = Some(Pipelining::new(*stages, cuts.clone(), schedule.parse()?));
         }
         let program = Program::new(&graph, &plan, &cluster)?;
-        let used = program.memory();
-        if used.peak > *memory || param_memory.is_some_and(|budget| program.most_parameter_bytes() > budget) {
-            let (peak, weights) = (format_bytes(used.peak), format_bytes(program.most_parameter_bytes()));
-            let cause =
-                format!("the plan needs {peak} per rank with {weights} of weights, which is over its own budget");
-            return Err(Error::bad(cause).help("plan again; the weights may be stored in a wider type than it assumed"));
-        }
         let phases: Vec<Phase> = phases.iter().map(|p| Phase::new(&p.name, p.sizes.clone(), p.repeats)).collect();
         // What the search proved holds only while the plan still costs what it did then.
         let priced = program.objective(&cluster, &phases)?;
@@ -273,7 +273,7 @@ impl PlanFile {
             target: self.target()?,
             inputs: Default::default(),
         };
-        Ok(Planned {
+        let planned = Planned {
             graph,
             task,
             pins: Vec::new(),
@@ -282,8 +282,24 @@ impl PlanFile {
             program,
             result,
             campaign: Campaign::default(),
-        })
+        };
+        check_budgets(&planned)?;
+        Ok(planned)
     }
+}
+
+/// A plan for PyTorch was once held to the memory of our own program. It still opens, and its report warns of any excess.
+fn check_budgets(planned: &Planned) -> Result<(), Error> {
+    let Planned { task, program, .. } = planned;
+    let peak = program.memory().peak;
+    let weights = program.most_parameter_bytes();
+    let fits = peak <= task.memory || planned.memory().peak <= task.memory;
+    if fits && task.param_memory.is_none_or(|budget| weights <= budget) {
+        return Ok(());
+    }
+    let [peak, weights] = [planned.memory().peak, weights].map(format_bytes);
+    let cause = format!("the plan needs {peak} per rank with {weights} of weights, which is over its own budget");
+    Err(Error::bad(cause).help("plan again; the weights may be stored in a wider type than it assumed"))
 }
 
 /// Whether a graph has an op that version 1 lacks, both of plans and of a partition's program.

@@ -1,7 +1,7 @@
 //! Version 1 of the plan file, as `docs/plans.md` describes it. These types change only with the version.
 //!
 //! Version 2 has the same keys, and two more ops. Version 3 has them too, and more layouts. Version 4 adds `pipeline`, and
-//! version 5 `assumptions` and more ops.
+//! version 5 `assumptions` and more ops. Version 6 adds `lora_rank`, and a `gradient` for a frozen weight, which has its ZeRO stage.
 
 use std::collections::BTreeMap;
 
@@ -44,6 +44,8 @@ pub(super) struct Assumptions {
     pub(super) kv_dtype: Option<String>,
     pub(super) matmul_dtype: Option<String>,
     pub(super) expert_imbalance: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) lora_rank: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -30,10 +30,11 @@ impl PlanFile {
             kv_dtype: text(task.assumptions.cache),
             matmul_dtype: text(task.assumptions.matmul),
             expert_imbalance: task.assumptions.imbalance,
+            lora_rank: task.assumptions.lora_rank,
         });
         Self(v1::File {
             format: FORMAT.to_owned(),
-            version: if assumptions.is_some() { 5 } else { oldest_version(graph, plan) },
+            version: oldest_version(graph, plan).max(if assumptions.is_some() { 5 } else { 1 }),
             model: task.name.clone(),
             description: task.description.as_deref().map(str::to_owned),
             workload: language_workload(&task.workload),
@@ -88,7 +89,9 @@ fn oldest_version(graph: &Graph, plan: &Plan) -> u64 {
         graph.values().zip(&stage.nodes).any(|(value, node)| needs_version_3(value, node))
             || stage.outputs.iter().any(zigzags)
     };
-    if has_newer_decoder_ops(graph) || graph.values().any(|value| graph.ty(value).quantization().is_some()) {
+    if graph.has_frozen_weights() {
+        6
+    } else if has_newer_decoder_ops(graph) || graph.values().any(|value| graph.ty(value).quantization().is_some()) {
         5
     } else if plan.pipelining.is_some() {
         4

@@ -8,7 +8,7 @@ use shardwright_search::{Passage, Restriction};
 
 use super::rules::Allowed;
 use super::sites::layer;
-use super::units::Units;
+use super::units::{Refusal, Units};
 use super::{Axes, Site, Sites};
 use crate::{PlanView, Target};
 
@@ -70,7 +70,8 @@ impl<'a> Applied<'a> {
                 applied.sites.flow.as_ref().is_some_and(|flow| flow.reruns(value, applied.node(value).recompute));
             applied.recomputed.extend(layer(graph.node(value).path()).filter(|_| reruns));
         }
-        applied.units = Units::new(&applied)?;
+        applied.units =
+            Units::new(&applied.sites, plan).map_err(|Refusal(weight, why)| applied.refusal(weight, why))?;
         Ok(applied)
     }
 

@@ -99,11 +99,15 @@ impl Calls {
             let gathers = usize::from(stage > 0) + usize::from(stage == 3 && trains && unit.reshards);
             (0..gathers).for_each(|_| self.add((WEIGHTS, Collective::AllGather, axis, stage < 3), unit.bytes));
             let reduction = if stage == 0 { Collective::AllReduce } else { Collective::ReduceScatter };
-            if trains {
-                self.add((GRADIENTS, reduction, axis, stage < 2), unit.bytes);
+            if unit.trained_bytes == 0 {
+                continue;
             }
-            if let (true, &[replicas, _]) = (trains && stage > 0, &axes.data[..]) {
-                self.add((GRADIENTS, Collective::AllReduce, replicas, stage < 2), unit.bytes / axis.size() as u64);
+            self.add((GRADIENTS, reduction, axis, stage < 2), unit.trained_bytes);
+            if let (true, &[replicas, _]) = (stage > 0, &axes.data[..]) {
+                self.add(
+                    (GRADIENTS, Collective::AllReduce, replicas, stage < 2),
+                    unit.trained_bytes / axis.size() as u64,
+                );
             }
         }
         for weight in graph.parameters() {

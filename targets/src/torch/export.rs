@@ -3,7 +3,7 @@
 use shardwright_ir::DType;
 
 use super::helpers;
-use super::{Applied, Lies, Site, Split, Styled};
+use super::{Applied, Lies, Site, Split, Styled, weight_name};
 use crate::python::{Patterns, literal, literals, purpose, tuple};
 
 const HEAD: &str = r#""""A Shardwright plan as stock PyTorch calls. It needs PyTorch 2.7 or later.
@@ -61,7 +61,9 @@ pub(crate) fn module(applied: &Applied<'_>) -> String {
     writer.parallelize();
     writer.micro_batches();
     let body = writer.lines.join("\n") + "\n";
-    let code = helpers::with_those_used(body);
+    // peft may wrap a built-in model, whose graph has only the model's own names.
+    let graph = applied.planned.graph;
+    let code = helpers::with_those_used(body, graph.has_frozen_weights() && !applied.sites.is_traced());
     let import = |&(module, names): &(&str, &[&str])| {
         let is_used = |name: &&str| {
             let uses = [format!("{name}("), format!("({name},"), format!(", {name})"), format!("@{name}")];
@@ -194,10 +196,12 @@ impl<'a> Writer<'a> {
         if !trains {
             self.line(1, "model.requires_grad_(False)  # Nothing would reduce a gradient.");
         }
+        self.frozen_weights();
         self.line(1, "unsplit = {module: name for name, module in model.named_modules()}");
         let tables = self.tensor_parallel(trains);
         let stored = dtype(if trains { DType::F32 } else { compute });
-        self.line(1, format!("split = partial(_split, unsplit, mesh, {stored}, [{}])", tables.join(", ")));
+        let frozen = if self.applied.planned.graph.has_frozen_weights() { dtype(compute) } else { stored };
+        self.line(1, format!("split = partial(_split, unsplit, mesh, ({frozen}, {stored}), [{}])", tables.join(", ")));
         self.checkpoints();
         self.fully_shard(compute);
         self.copies();
@@ -209,6 +213,24 @@ impl<'a> Writer<'a> {
             self.line(2, "model.to(mesh.device_type)");
         }
         self.line(1, "return model\n\n");
+    }
+
+    /// The plan has no room for their gradients.
+    fn frozen_weights(&mut self) {
+        let graph = self.applied.planned.graph;
+        if !graph.has_frozen_weights() || self.accumulation().is_none() {
+            return;
+        }
+        let frozen = graph.parameters().filter(|&weight| graph.node(weight).is_frozen());
+        let mut names: Vec<String> = frozen.map(|weight| weight_name(graph, weight)).collect();
+        names.dedup();
+        self.line(1, "for weight in _select(");
+        self.line(2, "model.named_parameters(),");
+        for pattern in self.patterns.of(names.iter().map(String::as_str)) {
+            self.line(2, literal(&pattern) + ",");
+        }
+        self.line(1, "):");
+        self.line(2, "weight.requires_grad_(False)");
     }
 
     /// Writes the tables of styles, and returns their names.
@@ -298,7 +320,9 @@ impl<'a> Writer<'a> {
         let mut ignored = "";
         if !units.whole.is_empty() {
             self.line(1, "whole = [");
-            for pattern in self.patterns.of(units.whole.iter().copied()) {
+            let graph = self.applied.planned.graph;
+            let names: Vec<String> = units.whole.iter().map(|&weight| weight_name(graph, weight)).collect();
+            for pattern in self.patterns.of(names.iter().map(String::as_str)) {
                 self.line(2, literal(&pattern) + ",");
             }
             self.line(1, "]");

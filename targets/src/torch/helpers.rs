@@ -13,13 +13,16 @@ const JOIN: &str = r#"def _join(device_type):
         torch.distributed.init_process_group(torch.distributed.Backend.default_device_backend_map[device_type])
 "#;
 
-const SPLIT: &str = r#"def _split(unsplit, mesh, dtype, tables, part):
-    """Casts and splits what is left of one part of the model, so that it can be sharded before the next is touched."""
+const SPLIT: &str = r#"def _split(unsplit, mesh, dtypes, tables, part):
+    """Casts and splits what is left of one part of the model, so that it can be sharded before the next is touched.
+
+    `dtypes` are those of a frozen weight, and of one that is trained.
+    """
     names = {module: unsplit.pop(module) for module in part.modules() if module in unsplit}
     held = [(module, *named) for module in names for named in module.named_parameters(recurse=False)]
     for module, name in names.items():
         for weight in module.parameters(recurse=False):
-            weight.data = weight.data.to(dtype)
+            weight.data = weight.data.to(dtypes[weight.requires_grad])
         for style in (style for table in tables for pattern, style in table.items() if _matches(name, pattern)):
             parallelize_module(module, mesh["tp"], style, src_data_rank=None)
     # A style gives its module new weights. All that shared the old one share the new one, and a frozen one stays so.
@@ -86,6 +89,11 @@ const SELECT: &str = "def _select(named, *patterns):
     return [item for name, item in named if any(_matches(name, pattern) for pattern in patterns)]
 ";
 
+const MATCHES_INSIDE_PEFT: &str = r#"def _matches(name, pattern):
+    parts, wanted = name.removeprefix("base_model.model.").split("."), pattern.split(".")
+    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+"#;
+
 /// Each with the text that calls it. One calls only those after it.
 const HELPERS: [(&str, &str); 8] = [
     ("_join(", JOIN),
@@ -99,11 +107,11 @@ const HELPERS: [(&str, &str); 8] = [
 ];
 
 /// The code, followed by the helpers that it needs.
-pub(super) fn with_those_used(mut code: String) -> String {
+pub(super) fn with_those_used(mut code: String, may_be_wrapped: bool) -> String {
     for (call, helper) in HELPERS {
         if code.contains(call) {
             code += "\n\n";
-            code += helper;
+            code += if may_be_wrapped && helper == MATCHES { MATCHES_INSIDE_PEFT } else { helper };
         }
     }
     code

@@ -5,24 +5,27 @@
 //! only through code that does not mind. Every other axis splits the batch, under `fully_shard`.
 //!
 //! `sites` finds those places in a graph, and `rules` says what may happen at each. The search keeps to the rules, and
-//! `applied` holds a finished plan to the same ones as it reads off the calls to make.
+//! `applied` holds a finished plan to the same ones as it reads off the calls to make. `memory` says what PyTorch then holds.
 
 mod applied;
 mod calls;
 mod export;
 mod helpers;
+mod memory;
 mod rules;
+mod saved;
 mod sites;
 mod units;
 
 use shardwright_base::Error;
-use shardwright_ir::{Axis, Demand, Graph, Mesh, Op, Pin, Placement};
-use shardwright_search::{Candidate, ZeroPin, ZeroStage};
+use shardwright_ir::{Axis, Demand, Graph, Mesh, Op, Pin, Placement, ValueId};
+use shardwright_search::{Candidate, TrainOptions, ZeroPin, ZeroStage};
 
 pub use self::applied::Applied;
 pub(crate) use self::applied::{Lies, Split, Styled};
 pub use self::calls::Calls;
 pub(crate) use self::export::module;
+pub use self::memory::Footprint;
 pub(crate) use self::sites::Site;
 pub use self::sites::Sites;
 
@@ -58,6 +61,18 @@ impl Axes {
 pub fn no_modules(name: &str) -> Error {
     Error::bad(format!("{name} is no transformers language model, so its PyTorch modules are not known"))
         .help("give the nn.Module and example inputs to `shardwright.plan` in Python")
+}
+
+/// A weight's name in PyTorch. The parts of a fused projection, such as `qkv_proj.q.weight`, are all `qkv_proj.weight` there.
+pub fn weight_name(graph: &Graph, weight: ValueId) -> String {
+    let name = graph.node(weight).path();
+    let of_the_whole = |(reader, _): (ValueId, usize)| {
+        let node = graph.node(reader);
+        let (_, own) = name.strip_prefix(node.path())?.strip_prefix('.')?.split_once('.')?;
+        let is_built_in = !graph.sizes().is_empty();
+        (is_built_in && matches!(node.op(), Op::MatMul { .. })).then(|| format!("{}.{own}", node.path()))
+    };
+    graph.users(weight).next().and_then(of_the_whole).unwrap_or_else(|| name.to_owned())
 }
 
 /// Fails unless `fully_shard` can carry a ZeRO stage along the axis that it names.
@@ -101,4 +116,28 @@ pub fn relax(pins: &mut Vec<Pin>, graph: &Graph, mesh: &Mesh) {
             other => other == Placement::Replicate,
         }
     });
+}
+
+/// The search does not see the optimizer's temporaries coming, so it is spared the candidates that they rule out, unless all are.
+pub fn with_room_for_the_update(
+    mut candidates: Vec<Candidate>,
+    graph: &Graph,
+    train: Option<&TrainOptions>,
+    budget: u64,
+) -> Vec<Candidate> {
+    let trained = graph.parameters().filter(|&weight| !graph.node(weight).is_frozen());
+    let elements: u64 = trained.map(|weight| graph.ty(weight).elements() as u64).sum();
+    let moments = train.map_or(0, |train| train.optimizer.moments() as u64);
+    // The weight, its gradient, the moments, and the root of the second.
+    let bytes = elements.saturating_mul(saved::WIDE * (2 + moments + moments.min(1)));
+    let has_room = |candidate: &Candidate| {
+        let axes = Axes::of(&candidate.mesh);
+        let shard = axes.shard().filter(|_| candidate.zero.is_some_and(|zero| zero.stage > 0));
+        let ranks: usize = axes.tensor.into_iter().chain(shard).map(Axis::size).product();
+        bytes / ranks as u64 <= budget
+    };
+    if candidates.iter().any(has_room) {
+        candidates.retain(has_room);
+    }
+    candidates
 }

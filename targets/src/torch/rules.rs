@@ -1,7 +1,8 @@
 //! What PyTorch can do at each place in a graph, and why not.
 
-use shardwright_ir::{Binary, Error, Layout, Mesh, Op, Placement, Recompute, ValueId};
-use shardwright_search::{Passage, Restriction};
+use shardwright_ir::{Binary, Error, GradientPlan, Layout, Mesh, Op, Placement, Plan, Recompute, ValueId};
+use shardwright_passes::Memory;
+use shardwright_search::{ExtraBytes, Passage, Restriction};
 
 use super::{Axes, Site, Sites};
 
@@ -261,5 +262,17 @@ impl Restriction for Sites<'_> {
 
     fn converts_gradient(&self, rule: u8, from: &Layout, to: &Layout, mesh: &Mesh) -> bool {
         Axes::of(mesh).converts_gradient(RULES[usize::from(rule)], from, to).is_ok()
+    }
+
+    fn extra_bytes(&self, value: ValueId, layouts: &[&Layout]) -> ExtraBytes {
+        self.eager_bytes(value, layouts)
+    }
+
+    fn lasting_bytes(&self, weight: ValueId, plan: &GradientPlan, micro_batches: usize) -> u64 {
+        self.state(weight, plan, micro_batches).lasting()
+    }
+
+    fn memory(&self, plan: &Plan) -> Option<Memory> {
+        self.footprint(plan).map(|footprint| footprint.memory())
     }
 }

@@ -37,6 +37,8 @@ pub struct Sites<'a> {
     /// The layers that can be wrapped: each is called once, and does all its work in that call.
     pub(super) layers: BTreeSet<&'a str>,
     pub(super) has_other_layers: bool,
+    /// The tensors of f32 that the optimizer keeps for each weight.
+    pub(super) moments: u64,
 }
 
 pub(super) fn find(graph: &Graph) -> Vec<Site> {
@@ -67,8 +69,18 @@ impl<'a> Sites<'a> {
     pub(super) fn new(graph: &'a Graph, batch: Option<usize>, trains: bool) -> Result<Self, Error> {
         let flow = trains.then(|| Flow::new(graph)).transpose()?;
         let (mixer, batch_dims, classes, layers, has_other_layers) = Default::default();
-        let mut sites =
-            Self { graph, flow, batch, mixer, sites: find(graph), batch_dims, classes, layers, has_other_layers };
+        let mut sites = Self {
+            graph,
+            flow,
+            batch,
+            mixer,
+            sites: find(graph),
+            batch_dims,
+            classes,
+            layers,
+            has_other_layers,
+            moments: 0,
+        };
         sites.follow_batch();
         sites.find_layers();
         sites.classify();
@@ -78,7 +90,8 @@ impl<'a> Sites<'a> {
     /// The limits on a search of a graph with `batch` samples in one run. It fails if the layers cannot take the mode of
     /// recompute that is asked for.
     pub fn for_search(graph: &'a Graph, batch: Option<usize>, train: Option<&TrainOptions>) -> Result<Self, Error> {
-        let sites = Self::new(graph, batch, train.is_some())?;
+        let moments = train.map_or(0, |train| train.optimizer.moments() as u64);
+        let sites = Self { moments, ..Self::new(graph, batch, train.is_some())? };
         match train.and_then(|train| train.recompute).filter(|&mode| !sites.recomputes(mode)) {
             None => Ok(sites),
             Some(mode) => Err(Error::new(format!("PyTorch cannot carry out --recompute {mode} here")).with_help(

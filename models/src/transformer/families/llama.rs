@@ -4,14 +4,8 @@ use shardwright_base::ensure;
 
 use super::{Family, USUAL, Windows};
 
-pub(super) const LLAMA: Family = Family {
-    model_type: "llama",
-    class: "LlamaForCausalLM",
-    end_token: Some(2),
-    has_torch_plans: true,
-    mlp_bias: None,
-    ..USUAL
-};
+pub(super) const LLAMA: Family =
+    Family { model_type: "llama", class: "LlamaForCausalLM", end_token: Some(2), mlp_bias: None, ..USUAL };
 
 pub(super) const MISTRAL: Family = Family {
     model_type: "mistral",

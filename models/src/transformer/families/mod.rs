@@ -42,8 +42,7 @@ pub(crate) struct Family {
     pub(crate) wrapper: Option<&'static str>,
     /// The end token of a config that does not mention one.
     pub(crate) end_token: Option<u32>,
-    /// Whether the target `torch` knows its modules.
-    pub(crate) has_torch_plans: bool,
+
     /// Whether it was published with code of its own, which its configs still name, before transformers had it.
     pub(super) was_remote_code: bool,
     /// As JSON: its own keys, and those of the shared ones whose defaults differ from Llama's.
@@ -83,7 +82,6 @@ const USUAL: Family = Family {
     class: "",
     wrapper: None,
     end_token: None,
-    has_torch_plans: false,
     was_remote_code: false,
     defaults: "{}",
     activation_key: "hidden_act",

@@ -8,7 +8,6 @@ use crate::transformer::config::needed;
 pub(super) const QWEN_2: Family = Family {
     model_type: "qwen2",
     class: "Qwen2ForCausalLM",
-    has_torch_plans: true,
     defaults: r#"{
         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768,
         "sliding_window": 4096

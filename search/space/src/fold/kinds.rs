@@ -206,6 +206,7 @@ impl<'a> Classifier<'a> {
         ours.op() == theirs.op()
             && ours.ty() == theirs.ty()
             && self.flows(a) == self.flows(b)
+            && ours.is_frozen() == theirs.is_frozen()
             && self.restriction.is_none_or(are_limited_alike)
     }
 

@@ -15,7 +15,7 @@ impl Trace<'_, '_> {
         let space = self.space;
         for member in space.blocks[self.block].members.iter().filter(|member| member.gathers > 1) {
             let weight = space.variables[member.variable].value;
-            debug_assert!(flow.flows(weight));
+            debug_assert!(flow.is_under_zero(weight));
             let later = &space.timeline.slots[self.block + 1];
             let copy =
                 self.gather(member.variable, Some(later.backward.start..later.reduce.end), MemberSize::Regathering);
@@ -45,6 +45,9 @@ impl Trace<'_, '_> {
         self.sums[op.index()] = None;
         if let Some(holder) = self.space.holders[op.index()].filter(|&holder| holder != variable) {
             incoming = self.convert(incoming, holder, 0, true, moments.incoming());
+        }
+        if let Some(kept) = self.nodes[op.index()].kept {
+            self.touch(kept, moments.kernel(0));
         }
         let operands = self.graph.node(op).operands();
         let mut tensors = self.nodes[op.index()].tensors.clone();

@@ -9,7 +9,7 @@ use super::{AllocationId, Lowered, Saved, Trace};
 use crate::buffers::{LinkSize, MemberSize};
 use crate::fold::BlockId;
 use crate::timeline::ForwardMoments;
-use crate::{Moment, Size, VariableId};
+use crate::{Moment, Size, VariableId, VariableOption};
 
 impl Trace<'_, '_> {
     pub(super) fn producer(&self, op: ValueId) -> VariableId {
@@ -53,7 +53,11 @@ impl Trace<'_, '_> {
             Some(holder) if !is_view || self.is_ever_read(op) => self.hold(produced, holder, moments.hold()),
             _ => produced,
         };
-        self.nodes[op.index()] = Lowered { tensors, held: Some(held) };
+        let keeps =
+            |option: &VariableOption| option.overheads.as_ref().is_some_and(|both| both.forward.saved_bytes > 0);
+        let may_keep = self.space.domain(variable).options.iter().any(keeps);
+        let kept = may_keep.then(|| self.write(self.size(variable, MemberSize::Kept), moments.run()));
+        self.nodes[op.index()] = Lowered { tensors, held: Some(held), kept };
     }
 
     pub(super) fn make_working_room(&mut self, variable: VariableId, is_backward: bool, moment: Moment) {
@@ -131,7 +135,7 @@ impl Trace<'_, '_> {
         let import = if is_handed_over {
             let size = self.size(holder, MemberSize::Tensor(self.space.domain(holder).result_port()));
             self.allocate(Some(size), self.space.timeline.slots[self.block].forward.start)
-        } else if self.is_trained(value) && moment < self.space.timeline.turn {
+        } else if self.flow.is_some_and(|flow| flow.is_under_zero(value)) && moment < self.space.timeline.turn {
             let previous = self.block.index().checked_sub(1).map(BlockId::new);
             let staging = if owner == self.block { MemberSize::Gathering } else { MemberSize::Regathering };
             self.gather(holder, previous.map(|previous| self.space.timeline.slots[previous].forward.clone()), staging)

@@ -60,6 +60,8 @@ struct Lowered {
     /// Its operands as it reads them, and then its result as it produces it.
     tensors: SmallVec<[AllocationId; 5]>,
     held: Option<AllocationId>,
+    /// What it saves for its backward beside its tensors.
+    kept: Option<AllocationId>,
 }
 
 /// One run, with every layer in one mode.

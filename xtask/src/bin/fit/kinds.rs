@@ -19,6 +19,7 @@ use crate::minimize::minimize;
 use crate::rows::{a_third, read, system};
 use crate::score::percentile;
 
+const FILE: &str = "comm/src/cost/fitted-kinds.toml";
 /// Where each of [`KernelKinds::KEYS`] starts, and its least and greatest values. The last is [`ROUNDING_LAUNCHES`].
 const RANGES: [(f64, (f64, f64)); 5] =
     [(1.5, (1.0, 2.0)), (0.8, (0.2, 1.0)), (0.8, (0.2, 1.0)), (5.0, (0.0, 20.0)), (1.0, (0.0, 8.0))];
@@ -173,5 +174,5 @@ pub(crate) fn run(folder: &Path, seed: u64) -> Result<Outcome> {
         }
     }
     table += &format!("a measured FP8 kernel takes {} launches to round its input\n", rounded[ROUNDING_LAUNCHES]);
-    Ok(Outcome { constants: format!("{HEADER}{lines}"), table, is_met })
+    Ok(Outcome { files: vec![(FILE, format!("{HEADER}{lines}"))], table, is_met })
 }

@@ -6,15 +6,16 @@
 #![allow(clippy::print_stdout, reason = "a command's report is its output")]
 
 mod constants;
+mod frameworks;
 mod kinds;
 mod minimize;
 mod plot;
+mod programs;
 mod rows;
-mod runs;
+
 mod score;
 #[cfg(test)]
 mod tests;
-mod training;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,8 +28,7 @@ use crate::constants::Constants;
 /// Chooses the third of the rows that the committed constants were not fitted to.
 const SEED: u64 = 1;
 const CONSTANTS_FILE: &str = "comm/src/cluster/fitted.toml";
-const TRAINING_FILE: &str = "comm/src/cluster/fitted-training.toml";
-const KINDS_FILE: &str = "comm/src/cost/fitted-kinds.toml";
+
 const PLOT_FILE: &str = "docs/cost-model.svg";
 
 /// Fits the cost models, and writes their constants and the plot of predicted against measured times.
@@ -43,9 +43,12 @@ struct Arguments {
     /// Fit and score with another third of the rows left out; write nothing
     #[arg(long, conflicts_with = "check")]
     seed: Option<u64>,
-    /// Fit the training constants alone, on top of the others as they were built in
+    /// Fit the constants of attention, of training and of the frameworks alone, on top of the others as they were built in
     #[arg(long, conflicts_with = "seed")]
     training: bool,
+    /// Score our own programs' simulation on LLM Foundry's runs, at rates that are fitted to those; write nothing
+    #[arg(long, conflicts_with_all = ["seed", "training", "kinds"])]
+    programs: bool,
     /// Fit the constants of FP8 and grouped matmuls alone, to gemm_fp8.csv and moe.csv
     #[arg(long, conflicts_with = "training")]
     kinds: bool,
@@ -53,27 +56,33 @@ struct Arguments {
 
 /// What a fit on top of the other constants gives.
 struct Outcome {
-    /// The file that the library embeds.
-    constants: String,
+    /// The path and the text of each file that the library embeds.
+    files: Vec<(&'static str, String)>,
     /// The scores, as a Markdown table.
     table: String,
     is_met: bool,
 }
 
 impl Outcome {
-    /// Prints the scores, and writes the file or checks that it is current.
-    fn settle(self, root: &Path, file: &str, flag: &str, only_checks: bool) -> Result<()> {
+    /// Prints the scores, and writes the files or checks that they are current.
+    fn settle(self, root: &Path, flag: &str, only_checks: bool) -> Result<()> {
         print!("{}", self.table);
-        if only_checks {
-            let is_current = fs::read_to_string(root.join(file))? == self.constants;
-            ensure!(is_current, "{file} is stale: run `cargo xtask fit {flag}`");
-        } else {
-            fs::write(root.join(file), self.constants).with_context(|| format!("cannot write {file}"))?;
-            println!("wrote {file}");
+        for (file, text) in self.files {
+            if only_checks {
+                ensure!(fs::read_to_string(root.join(file))? == text, "{file} is stale: run `cargo xtask fit {flag}`");
+            } else {
+                fs::write(root.join(file), text).with_context(|| format!("cannot write {file}"))?;
+                println!("wrote {file}");
+            }
         }
         ensure!(self.is_met, "`cargo xtask fit {flag}` misses its targets");
         Ok(())
     }
+}
+
+/// `work` of each item, in order.
+fn on_all_cores<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+    shardwright_base::parallel::map(items, None, work).into_iter().collect()
 }
 
 fn main() -> Result<()> {
@@ -92,7 +101,10 @@ fn run(arguments: Arguments) -> Result<()> {
     }
 
     if arguments.training {
-        return training::run(&folder)?.settle(root, TRAINING_FILE, "--training", arguments.check);
+        return frameworks::run(&folder)?.settle(root, "--training", arguments.check);
+    }
+    if arguments.programs {
+        return programs::run(&folder)?.settle(root, "--programs", arguments.check);
     }
     if arguments.kinds {
         let outcome = kinds::run(&folder, arguments.seed.unwrap_or(SEED))?;
@@ -100,7 +112,7 @@ fn run(arguments: Arguments) -> Result<()> {
             print!("{}", outcome.table);
             return Ok(());
         }
-        return outcome.settle(root, KINDS_FILE, "--kinds", arguments.check);
+        return outcome.settle(root, "--kinds", arguments.check);
     }
 
     let measured = rows::load(&folder, arguments.seed.unwrap_or(SEED))?;

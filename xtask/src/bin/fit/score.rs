@@ -77,3 +77,14 @@ pub(crate) fn table(scores: &[Score]) -> String {
     }
     text
 }
+
+pub(crate) const TRAINING_HEADER: &str = "| Runs | Count | Median error | 90th percentile | Worst | Median of predicted / measured |\n|---|---|---|---|---|---|\n";
+
+/// Adds a row for some ratios of predicted to measured, and returns the median and the 90th percentile of their errors.
+pub(crate) fn training_row(table: &mut String, name: &str, mut ratios: Vec<f64>) -> [f64; 2] {
+    let mut errors: Vec<f64> = ratios.iter().map(|ratio| 100.0 * (ratio - 1.0).abs()).collect();
+    let [median, ninetieth, worst] = [50, 90, 100].map(|percent| percentile(&mut errors, percent));
+    let bias = percentile(&mut ratios, 50);
+    *table += &format!("| {name} | {} | {median:.1}% | {ninetieth:.1}% | {worst:.0}% | {bias:.2} |\n", errors.len());
+    [median, ninetieth]
+}

@@ -50,8 +50,15 @@ fn measurements_with(overrides: &str, collectives: f64, matmuls: f64) -> TempDir
 }
 
 fn check(folder: &TempDir) -> Result<(), String> {
-    run(Arguments { measured: Some(folder.path().into()), check: true, seed: None, training: false, kinds: false })
-        .map_err(|error| format!("{error:#}"))
+    run(Arguments {
+        measured: Some(folder.path().into()),
+        check: true,
+        seed: None,
+        training: false,
+        kinds: false,
+        programs: false,
+    })
+    .map_err(|error| format!("{error:#}"))
 }
 
 #[test]
@@ -71,7 +78,8 @@ fn an_absent_folder_is_skipped_but_a_broken_one_is_an_error() {
             check: true,
             seed: None,
             training: false,
-            kinds: false
+            kinds: false,
+            programs: false
         })
         .is_ok()
     );

@@ -1,18 +1,23 @@
-//! The three constants of a GPU that say how much of a lone kernel's rate a training step sustains.
+//! Scores the simulation of our own programs on published runs that have no stages.
+//!
+//! Those ran kernels of 2023, which the presets do not describe. So a GPU's three rates of training are fitted to them here.
 //!
 //! A step's time is nearly linear in their reciprocals, and simulating one takes milliseconds. So the fit works on each
 //! run's tangent, which is taken again at the first result. Scores come from the real simulation.
+
+mod runs;
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::Outcome;
+use self::runs::Planned;
 use crate::constants::loss;
 use crate::minimize::minimize;
-use crate::runs::{self, Planned, on_all_cores};
-use crate::score::percentile;
+use crate::{Outcome, on_all_cores};
+
+use crate::score::{TRAINING_HEADER, training_row};
 
 const KEYS: [&str; 3] = ["training_matmul", "training_attention", "training_memory"];
 const DEVICES: [&str; 2] = ["a100", "h100"];
@@ -66,19 +71,18 @@ fn fit(tangents: &[Tangent<'_>], left_out: Option<&str>) -> Result<Slowdowns> {
     Ok([best[0], best[1], best[2]])
 }
 
-/// Fits the constants, and scores each run with constants that were fitted without its model.
+/// Scores each run with rates that were fitted without its model.
 pub(crate) fn run(folder: &Path) -> Result<Outcome> {
     // The result must not depend on the committed constants.
     let start = [1.5; 3];
     let all = runs::load(folder, &lines(start))?;
-    let mut constants = String::from(crate::constants::HEADER);
+
     let mut predicted: Vec<(&Planned, f64)> = Vec::new();
     for device in DEVICES {
         let timed: Vec<&Planned> = all.iter().filter(|one| one.run.is_timed() && one.run.device() == device).collect();
         let fitted: Vec<&Planned> = timed.iter().copied().filter(|one| one.run.suite == FITTED_SUITE).collect();
         let tangents = |at| on_all_cores(&fitted, |planned| Tangent::new(planned, at));
         let tangents = tangents(fit(&tangents(start)?, None)?)?;
-        constants += &format!("\n[training.{device}]\n{}", lines(fit(&tangents, None)?));
         for model in timed.iter().map(|one| one.run.model.as_str()).collect::<BTreeSet<_>>() {
             let (lines, own) =
                 (lines(fit(&tangents, Some(model))?), timed.iter().copied().filter(|one| one.run.model == model));
@@ -86,17 +90,10 @@ pub(crate) fn run(folder: &Path) -> Result<Outcome> {
         }
     }
 
-    let mut table = String::from(
-        "| Training runs | Count | Median error | 90th percentile | Worst | Median of predicted / measured |\n|---|---|---|---|---|---|\n",
-    );
+    let mut table = TRAINING_HEADER.to_owned();
     let mut row = |name: &str, pairs: Vec<(f64, Option<f64>)>| {
-        let mut ratios: Vec<f64> =
-            pairs.into_iter().filter_map(|(predicted, measured)| Some(predicted / measured?)).collect();
-        let mut errors: Vec<f64> = ratios.iter().map(|ratio| 100.0 * (ratio - 1.0).abs()).collect();
-        let [median, ninetieth, worst] = [50, 90, 100].map(|percent| percentile(&mut errors, percent));
-        let (count, bias) = (errors.len(), percentile(&mut ratios, 50));
-        table += &format!("| {name} | {count} | {median:.1}% | {ninetieth:.1}% | {worst:.0}% | {bias:.2} |\n");
-        [median, ninetieth]
+        let ratios = pairs.into_iter().filter_map(|(predicted, measured)| Some(predicted / measured?));
+        training_row(&mut table, name, ratios.collect())
     };
     let times = |suite: Option<&str>| {
         let rows = predicted.iter().filter(|(one, _)| suite.is_none_or(|suite| one.run.suite == suite));
@@ -116,7 +113,7 @@ pub(crate) fn run(folder: &Path) -> Result<Outcome> {
     table += &format!("the fullest of {} runs is predicted at {fullest:.0}% of its device's memory\n", all.len());
     over.for_each(|one| table += &format!("  over {}%: {} at {:.0}%\n", TARGETS[2], one.run, share(one)));
     Ok(Outcome {
-        constants,
+        files: Vec::new(),
         table,
         is_met: [median, ninetieth, fullest].into_iter().zip(TARGETS).all(|(got, most)| got <= most),
     })

@@ -8,13 +8,14 @@ use serde::Deserialize;
 use serde_json::json;
 use shardwright::ir::{Mesh, Op, Phase, Recompute};
 use shardwright::{Cluster, Model, Options, Program, Progress, Recipe, Style, TrainOptions, ZeroStage};
-use shardwright_base::parallel;
+
+use crate::on_all_cores;
 
 /// A row of `training_runs.csv`. A blank is unknown.
 #[derive(Clone, Deserialize)]
-pub(crate) struct Run {
-    pub(crate) suite: String,
-    pub(crate) model: String,
+pub(super) struct Run {
+    pub(super) suite: String,
+    pub(super) model: String,
     gpu: String,
     #[serde(rename = "inter_GBps_per_node")]
     network: Option<f64>,
@@ -30,8 +31,8 @@ pub(crate) struct Run {
     recompute: String,
     precision: String,
     status: String,
-    pub(crate) step_time_s: Option<f64>,
-    pub(crate) peak_mem_gib: Option<f64>,
+    pub(super) step_time_s: Option<f64>,
+    pub(super) peak_mem_gib: Option<f64>,
 }
 
 /// A row of `models.csv`.
@@ -50,12 +51,12 @@ struct Shape {
 }
 
 /// A run, and our program for it.
-pub(crate) struct Planned {
-    pub(crate) run: Run,
+pub(super) struct Planned {
+    pub(super) run: Run,
     /// Absent if only its memory is scored.
     program: Option<Program>,
-    pub(crate) peak_bytes: u64,
-    pub(crate) device_bytes: u64,
+    pub(super) peak_bytes: u64,
+    pub(super) device_bytes: u64,
 }
 
 impl Shape {
@@ -86,12 +87,12 @@ impl Run {
         })
     }
 
-    pub(crate) fn device(&self) -> &'static str {
+    pub(super) fn device(&self) -> &'static str {
         self.hardware().map_or("", |hardware| hardware.0)
     }
 
     /// Nanotron's runs reach a median utilisation of 7%, which says more of their setup than of the hardware.
-    pub(crate) fn is_timed(&self) -> bool {
+    pub(super) fn is_timed(&self) -> bool {
         self.suite != "nanotron" && self.step_time_s.is_some()
     }
 
@@ -154,7 +155,7 @@ impl std::fmt::Display for Run {
 
 impl Planned {
     /// The predicted step, with these lines for the device.
-    pub(crate) fn seconds(&self, constants: &str) -> Result<f64> {
+    pub(super) fn seconds(&self, constants: &str) -> Result<f64> {
         let phases = [Phase::new("micro-batch", Vec::new(), self.run.grad_accum.unwrap_or(1))];
         Ok(self
             .program
@@ -170,7 +171,7 @@ fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
 }
 
 /// Plans every bf16 run that finished, and that has no pipeline or context parallelism.
-pub(crate) fn load(folder: &Path, constants: &str) -> Result<Vec<Planned>> {
+pub(super) fn load(folder: &Path, constants: &str) -> Result<Vec<Planned>> {
     let (mut runs, shapes): (Vec<Run>, Vec<Shape>) =
         (read(&folder.join("training_runs.csv"))?, read(&folder.join("models.csv"))?);
     runs.retain(|run| run.precision == "bf16" && run.status == "ok" && run.pp.unwrap_or(1) * run.cp.unwrap_or(1) == 1);
@@ -183,9 +184,4 @@ pub(crate) fn load(folder: &Path, constants: &str) -> Result<Vec<Planned>> {
     };
     let numbered: Vec<(usize, &Run)> = runs.iter().enumerate().collect();
     on_all_cores(&numbered, |&(index, run)| plan((index, run)).with_context(|| format!("cannot plan {run}")))
-}
-
-/// `work` of each item, in order.
-pub(crate) fn on_all_cores<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
-    parallel::map(items, None, work).into_iter().collect()
 }
