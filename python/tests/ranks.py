@@ -16,6 +16,7 @@ from pathlib import Path
 import advice
 import architectures
 import checkpoints
+import families
 import loops
 import pytest
 import shardwright
@@ -262,6 +263,7 @@ def work(ranks):
     if ranks == 2:
         checks |= {one.name: partial(architectures.check, one) for one in architectures.ALL}
         checks |= {f"{one.name}_before_a_release": partial(architectures.sweep, one) for one in architectures.ALL}
+        checks |= families.WORK
     return checks | {function.__name__: function for function in OTHERS[ranks]}
 
 

@@ -17,6 +17,8 @@ use crate::{AxisRole, Candidate, Found, Limits, Search};
 const FREEDOM_MARGIN: f64 = 9e-3;
 /// Where a step takes at most this share more than its ops alone, dropping the roles was never seen to gain 1%.
 const COLLECTIVES_TO_IGNORE: f64 = 0.02;
+/// The same for a plan that has a use for all three roles.
+const COLLECTIVES_TO_IGNORE_WITH_EVERY_ROLE: f64 = 0.25;
 
 /// The plans that one branch and bound is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,10 +176,10 @@ fn best_of_any_scope<'a>(
 
 /// Where collectives take much of a step, it can pay for one axis to split the batch in some ops and the weights in others.
 fn could_gain_without_roles(leader: &Task<'_, '_>, to_beat: f64) -> bool {
-    // Two free axes were never seen to beat a plan that has a use for all three roles.
     let roles = &leader.job.candidate.roles;
     let has_every_role = [AxisRole::Data, AxisRole::Context, AxisRole::Tensor].iter().all(|role| roles.contains(role));
-    !has_every_role && to_beat > leader.compute_bound * (1.0 + COLLECTIVES_TO_IGNORE)
+    let ignored = if has_every_role { COLLECTIVES_TO_IGNORE_WITH_EVERY_ROLE } else { COLLECTIVES_TO_IGNORE };
+    to_beat > leader.compute_bound * (1.0 + ignored)
 }
 
 /// The recipes' prices. A helper finds them beside the search, which joins in from the other end once it needs them.

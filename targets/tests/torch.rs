@@ -140,7 +140,7 @@ fn a_stored_trace_opens_and_a_spoilt_one_does_not_panic() {
     let load = |text: &str| PlanFile::from_json(text)?.load(None, Progress::default())?.export(Framework::Torch);
     assert!(load(text).unwrap().contains(r#""blocks.*.up": ColwiseParallel()"#));
     assert!(
-        load(&text.replace(r#"\"version\": 1"#, r#"\"version\": 2"#)).unwrap_err().to_string().contains("version 2")
+        load(&text.replace(r#"\"version\": 1"#, r#"\"version\": 3"#)).unwrap_err().to_string().contains("version 3")
     );
 
     let start = text.find("description").unwrap();

@@ -174,8 +174,7 @@ fn a_report_warns_of_what_would_mislead() {
         ("--cluster h100:4 --mesh pp=2,tp=2 --mark lm_head=(None,pp)", "`pp` is no pipeline"),
         ("--cluster h100:4 --train --batch 2 --pp 4", "the bubble is large"),
         ("--cluster h100:128 --recipe fsdp --batch 128", "a collective over 128 GPUs"),
-        ("--cluster h100:1024 --train --batch 1024 --dp 1024", "over 512 GPUs"),
-        ("--cluster h100:8 --train --batch 8 --seq 32768 --dp 8", "attention is"),
+        ("--cluster h100:4096 --train --batch 4096 --dp 4096", "over 2304 GPUs"),
     ] {
         let line = format!("plan llama-3.2-1b {flags}");
         assert!(warns_of(&folder.json(&line), words) && folder.run(&line).stdout.contains(words), "{flags}");

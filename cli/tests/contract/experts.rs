@@ -112,7 +112,12 @@ fn fp8_decodes_faster_than_bf16() {
 fn an_export_is_refused_at_once() {
     let folder = Folder::new();
     folder.json(&format!("{MIXTRAL} -o plan.json"));
-    for to in ["torch", "transformers", "jax"] {
-        folder.fails(&format!("export plan.json --to {to}"), 2, "has experts, which no export knows");
+    folder.fails("export plan.json --to torch", 2, "plan again with --target torch");
+    for to in ["transformers", "jax"] {
+        folder.fails(
+            &format!("export plan.json --to {to}"),
+            2,
+            &format!("has experts, which the export to {to} does not know"),
+        );
     }
 }

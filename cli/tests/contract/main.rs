@@ -1,10 +1,13 @@
 //! The command's contract, through the binary: what it prints where, and its exit status.
 
 mod advice;
+mod corrections;
 mod degrees;
 mod experts;
 mod explain;
 mod exports;
+mod frameworks;
+mod frozen;
 mod help;
 mod hints;
 mod monotony;

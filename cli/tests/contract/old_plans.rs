@@ -42,7 +42,9 @@ fn each_opens_and_no_plan_of_today_is_over_a_hundredth_slower() {
 
         let old = folder.json(&format!("plan {model} --plan old.json"));
         assert_eq!(old["budget_bytes"], stored["memory"], "{name}");
-        let new = folder.json(&format!("plan {model} {flags} --cluster cluster.toml --memory {}", stored["memory"]));
+        // That release left out much of what PyTorch holds.
+        let memory = old["peak_bytes"].as_u64().max(stored["memory"].as_u64()).unwrap();
+        let new = folder.json(&format!("plan {model} {flags} --cluster cluster.toml --memory {memory}"));
         let ratio = new["step_seconds"].as_f64().unwrap() / old["step_seconds"].as_f64().unwrap();
         if ratio > 1.01 {
             slower.push((name, ratio));

@@ -10,7 +10,7 @@ pub(super) fn flags(job: &Job, setup: &Setup, purpose: &str) -> String {
     // With one queue to the GPU, a collective starts before the matmul that it is to run beside. FSDP needs many.
     let queues = if setup.zero == 3 { 32 } else { 1 };
     let mut flags = Flags(format!(
-        "# Flags of Megatron-LM's pretrain_gpt.py, for megatron-core 0.21 with Transformer Engine.\n\
+        "# Flags of Megatron-LM's pretrain_gpt.py, for megatron-core 0.21 with Transformer Engine 2.19 or later.\n\
          # {purpose}\n\
          #\n\
          # Start {ranks} ranks, and add your flags for the data, the tokenizer and the learning rate:\n\

@@ -1,6 +1,6 @@
 //! A setup as a Python module with a torchtitan recipe.
 
-use shardwright_ir::{Architecture, ContextComm, Recompute, Schedule};
+use shardwright_ir::{ContextComm, Recompute, Schedule};
 
 use crate::{Job, Setup};
 
@@ -46,21 +46,22 @@ const RECIPE: &str = r#"    from torchtitan.components.data import ConcatThenSpl
     }
     config = Trainer.Config(
         model=model,
-        parallelism=degrees,
         training=training(),
         activation_remat=activation_remat(),
         loss=ChunkedLossWrapper.Config(loss_fn=loss),
         **(defaults | settings),
     )
+    # The degrees are valid only once the transforms have run.
+    config.parallelism = degrees
     return apply_transforms(config, transforms())
 "#;
 
 pub(super) fn module(job: &Job, setup: &Setup, purpose: &str) -> String {
-    let flavor = flavor(&job.model);
+    let flavor = flavor(job);
     let start = if flavor.is_some() {
         "Put the model's tokenizer in $HF_ASSETS_PATH, and give `--module THIS_MODULE --config recipe` to torchtitan.train."
     } else {
-        "torchtitan does not have this model. Call `recipe` from a recipe of your own, with a function that builds its config."
+        "torchtitan does not have this model at this length. Call `recipe` from your own, with a function that builds its config."
     };
     let head = format!(
         "\"\"\"A Shardwright plan as a recipe for torchtitan 0.4.0, on {ranks} ranks.\n\n{start}\n\"\"\"\n\n\
@@ -76,9 +77,15 @@ pub(super) fn module(job: &Job, setup: &Setup, purpose: &str) -> String {
     parts.join("\n\n")
 }
 
-fn flavor(model: &Architecture) -> Option<&'static Flavor> {
+fn flavor(job: &Job) -> Option<&'static Flavor> {
+    let model = &job.model;
     let sizes = [model.layers.len(), model.hidden, model.vocabulary];
-    FLAVORS.iter().find(|flavor| flavor.0 == model.model_type && flavor.1 == sizes)
+    let longest = |package: &str| match package {
+        "deepseek_v3" => 16_384,
+        "qwen3" => 40_960,
+        _ => 131_072,
+    };
+    FLAVORS.iter().find(|flavor| flavor.0 == model.model_type && flavor.1 == sizes && job.seq <= longest(flavor.2))
 }
 
 /// A function with these imports, which returns a list or a call with a line for each item.

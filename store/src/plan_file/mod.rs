@@ -233,7 +233,8 @@ impl PlanFile {
         let mut plan = nodes::read(stages, &graph).map_err(|error| {
             error.within(format!("the plan for {model} does not suit this model")).help("plan again for this model")
         })?;
-        let (cluster, train) = (self.cluster()?, self.train_options()?);
+        let cluster = self.target()?.running_on(&self.cluster()?);
+        let train = self.train_options()?;
         plan.training = train.as_ref().map(|train| Training::new(train.optimizer, train.accumulate.unwrap_or(1)));
         if let Some(v1::Pipeline { stages, schedule, cuts }) = &self.0.pipeline {
             plan.pipelining = Some(Pipelining::new(*stages, cuts.clone(), schedule.parse()?));

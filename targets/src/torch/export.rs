@@ -312,8 +312,12 @@ impl<'a> Writer<'a> {
         let mut options = format!("mesh=mesh[{}]", literals(axes));
         if accumulation.is_some() && compute != DType::F32 {
             let sums = accumulation > Some(1) && units.stage < 2;
-            let reduce = if sums { ", reduce_dtype=torch.float32" } else { "" };
-            self.line(1, format!("policy = MixedPrecisionPolicy(param_dtype={}{reduce})", dtype(compute)));
+            // What PyTorch reduces in by default has changed between releases.
+            let reduce = dtype(if sums { DType::F32 } else { compute });
+            self.line(
+                1,
+                format!("policy = MixedPrecisionPolicy(param_dtype={}, reduce_dtype={reduce})", dtype(compute)),
+            );
             options += ", mp_policy=policy";
         }
         self.line(1, format!("shard = partial(fully_shard, {options})"));

@@ -52,6 +52,8 @@ struct OpBytes {
     backward: u64,
     /// The gradients of the weights that it reads.
     weight_gradients: u64,
+    /// Whether it is in a module with weights, whose backward starts the next gather.
+    prefetches: bool,
 }
 
 impl Footprint {
@@ -151,9 +153,12 @@ impl Sites<'_> {
             earlier -= kept[block];
             gathered += resharded(block);
             let prefetched = block.checked_sub(1).filter(|_| gathers).map_or(0, resharded);
-            now.copies = gathered + prefetched + reducing;
+            now.copies = gathered + reducing;
             now.saved = earlier + flow.block(block).iter().map(|op| ops[op.index()].saved).sum::<u64>();
             for op in flow.block(block).iter().rev().map(|op| ops[op.index()]) {
+                if op.prefetches {
+                    now.copies = gathered + prefetched + reducing;
+                }
                 weight_gradients += op.weight_gradients;
                 consider(Footprint { working: weight_gradients + op.forward.max(op.backward), ..now });
                 now.saved -= op.saved;
@@ -196,13 +201,14 @@ impl Sites<'_> {
             });
             let given: u64 = flow.wanted(value).filter(|port| !is_weight(port)).map(bytes).sum();
             // The residual stream's gradient waits beside the op's own.
-            let stream = flow.block(flow.block_of(value)).last().filter(|_| flow.is_in_layer(value));
-            let stream = stream.map_or(0, |&exit| self.held_bytes(plan, exit));
+            let stream = self.exit(flow, flow.block_of(value)).filter(|_| flow.is_in_layer(value));
+            let stream = stream.map_or(0, |exit| self.held_bytes(plan, exit));
             all[value.index()] = OpBytes {
                 saved: saved + first_saved.map(|&port| bytes(port)).sum::<u64>(),
                 forward,
                 backward: backward + bytes(tensors.len() - 1) + given + stream,
                 weight_gradients: flow.wanted(value).filter(is_weight).map(bytes).sum(),
+                prefetches: flow.is_in_layer(value) || (0..tensors.len()).any(|port| is_weight(&port)),
             };
         }
         all
@@ -210,11 +216,15 @@ impl Sites<'_> {
 
     /// What a block leaves for its backward pass. A checkpoint leaves only its input, which is as large as its output.
     fn kept_bytes(&self, flow: &Flow<'_>, plan: &Plan, block: usize, ops: &[OpBytes]) -> u64 {
-        let members = flow.block(block);
-        match members.last() {
-            Some(&exit) if plan.node(exit).recompute == Recompute::Full => self.held_bytes(plan, exit),
-            _ => members.iter().map(|op| ops[op.index()].saved).sum(),
+        match self.exit(flow, block) {
+            Some(exit) if plan.node(exit).recompute == Recompute::Full => self.held_bytes(plan, exit),
+            _ => flow.block(block).iter().map(|op| ops[op.index()].saved).sum(),
         }
+    }
+
+    /// A block's last op. The next block's first weight may follow it.
+    fn exit(&self, flow: &Flow<'_>, block: usize) -> Option<ValueId> {
+        flow.block(block).iter().rev().copied().find(|&value| !self.graph.node(value).op().is_source())
     }
 
     fn held_bytes(&self, plan: &Plan, value: ValueId) -> u64 {

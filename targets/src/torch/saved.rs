@@ -42,9 +42,17 @@ impl Sites<'_> {
                 // The keys and values are repeated for each head that shares them, unless SDPA needs no mask.
                 let repeated =
                     narrow * (elements(1) + elements(2)) * (elements(0) / elements(1).max(1)).saturating_sub(1);
-                if variant.has_sinks {
-                    // SDPA has no sinks, so the scores are a tensor of their own.
-                    let scores = narrow * pairs * heads as u64;
+                // SDPA has no sinks and no cap, so with either the scores are a tensor of their own.
+                let scores = pairs * heads as u64;
+                if variant.cap.is_some() {
+                    // It saves the tanh, the softmax in f32, and that in its own type again.
+                    ExtraBytes {
+                        saved: repeated + (2 * narrow + WIDE) * scores,
+                        forward: WIDE * scores,
+                        backward: (2 * WIDE - narrow) * scores,
+                    }
+                } else if variant.has_sinks {
+                    let scores = narrow * scores;
                     ExtraBytes { saved: repeated + 2 * scores, forward: 2 * scores, backward: 3 * scores }
                 } else if window.is_some_and(|window| window <= tokens) {
                     ExtraBytes { saved: repeated + narrow * pairs, ..ExtraBytes::default() }

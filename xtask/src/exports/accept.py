@@ -22,7 +22,18 @@ from unittest import mock
 # What a user adds to Megatron's flags.
 USERS_FLAGS = "--mock-data --tokenizer-type NullTokenizer --train-iters 10 --lr 1e-4"
 # The version of Transformer Engine that Megatron is told of. That package cannot be imported without a GPU.
-TRANSFORMER_ENGINE = "2.12.0"
+TRANSFORMER_ENGINE = "2.19.0"
+# Its kernels, of which Megatron checks only that they are there.
+KERNELS = {
+    "models.common.embeddings.rope_utils": ["fused_apply_rotary_pos_emb"],
+    "transformer.moe.moe_utils": [
+        "fused_permute",
+        "fused_permute_with_probs",
+        "fused_sort_chunks_by_index",
+        "fused_sort_chunks_by_index_with_probs",
+        "fused_unpermute",
+    ],
+}
 
 
 def megatron(text: str, ranks: int, preset: str) -> dict[str, int]:
@@ -31,14 +42,17 @@ def megatron(text: str, ranks: int, preset: str) -> dict[str, int]:
 
     flags = " ".join(line for line in text.splitlines() if not line.startswith("#"))
     queues = text.partition("CUDA_DEVICE_MAX_CONNECTIONS=")[2].split()[0]
-    major = {"a100": 8, "b200": 10, "gb200": 10}.get(preset, 9)
+    major = {"a100-80g": 8, "b200": 10, "gb200": 10}.get(preset, 9)
     with (
         mock.patch.dict(os.environ, WORLD_SIZE=str(ranks), CUDA_DEVICE_MAX_CONNECTIONS=queues),
         mock.patch.object(sys, "argv", ["pretrain_gpt.py", *shlex.split(f"{flags} {USERS_FLAGS}")]),
         mock.patch.object(arguments, "get_device_arch_version", return_value=major),
         mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
         mock.patch("megatron.core.utils.get_te_version", return_value=Version(TRANSFORMER_ENGINE)),
+        contextlib.ExitStack() as stack,
     ):
+        for module, names in KERNELS.items():
+            stack.enter_context(mock.patch.multiple(f"megatron.core.{module}", **dict.fromkeys(names, mock.DEFAULT)))
         given = arguments.validate_args(arguments.parse_args())
         config = argument_utils.core_transformer_config_from_args(given)
     return {
@@ -53,7 +67,7 @@ def megatron(text: str, ranks: int, preset: str) -> dict[str, int]:
 
 def torchtitan(text: str, ranks: int, preset: str) -> dict[str, int]:
     module: dict[str, Any] = {}
-    exec(text, module)
+    exec(text, module)  # noqa: S102  It is what the command has just exported.
     with mock.patch.dict(os.environ, WORLD_SIZE=str(ranks)):
         config = module["recipe"]()
     degrees = config.parallelism
@@ -81,8 +95,7 @@ def check(command: str, words: list[str], folder: Path) -> None:
     text = output("export", plan, "--to", value("--target"))
     with contextlib.redirect_stdout(io.StringIO()):
         found = accept(text, int(ranks), preset)
-    planned = {axis: report["mesh"].get(axis, 1) for axis in ("dp", "tp", "cp", "pp", "ep")}
-    planned["tokens"] = int(value("--batch")) * int(value("--seq"))
+    planned = report["degrees"] | {"tokens": int(value("--batch")) * int(value("--seq"))}
     if found != planned:
         raise ValueError(f"the framework has {found}, and the plan has {planned}")
 
