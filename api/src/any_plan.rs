@@ -27,11 +27,25 @@ impl AnyPlan {
 
     /// Opens a saved plan of either format. `model` takes the place of the model that it names.
     pub fn open(path: &Path, model: Option<&str>, progress: Progress) -> Result<Self, Error> {
-        Ok(if stored::read(path).is_ok_and(|text| stored::is_the_format_of(&text)) {
+        Ok(if Self::is_a_setup(path) {
             Self::Setup(FrameworkPlan::open(path, model, progress)?.into())
         } else {
             Self::Program(PlanFile::open(path)?.load(model, progress)?.into())
         })
+    }
+
+    /// Whether a file says that it holds a setup.
+    pub fn is_a_setup(path: &Path) -> bool {
+        stored::read(path).is_ok_and(|text| stored::is_the_format_of(&text))
+    }
+
+    /// A saved setup, as `plan --plan` takes it: for this model, and with the tokens and the price of the options.
+    pub fn saved_setup(path: &Path, model: &Model, options: &Options) -> Result<Self, Error> {
+        let file = File::from_json(&stored::read(path)?).map_err(|error| error.within(path.display()))?;
+        let mut plan = file.for_model(model)?;
+        options.check_has_no_planning_flags(Some(plan.job.optimizer))?;
+        plan.campaign = options.campaign(true)?;
+        Ok(Self::Setup(FrameworkPlan(plan).into()))
     }
 
     /// Reads the text of a saved plan.

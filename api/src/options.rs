@@ -243,6 +243,11 @@ impl Options {
             return Err(Error::bad("the plan is for inference, and cannot train").help("plan again with --train"));
         }
         self.device.map_or(Ok(()), |device| device.check_runs("the plan", &file.cluster()?))?;
+        self.check_has_no_planning_flags(stored)
+    }
+
+    /// `stored` is the saved plan's optimizer.
+    pub(crate) fn check_has_no_planning_flags(&self, stored: Option<Optimizer>) -> Result<(), Error> {
         let given = self.planning_flags(stored);
         if given.is_empty() {
             return Ok(());

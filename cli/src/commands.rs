@@ -13,9 +13,13 @@ use crate::{Failure, log, partition, print, progress};
 pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
     let show = |value: Value, text: String| print(&if json { format!("{value}\n") } else { text + "\n" });
     match command {
-        Command::Plan { output, print_after, sample, planning } => {
+        Command::Plan { output, print_after, sample, mut planning } => {
+            let setup = planning.take_setup();
             let (model, options) = sample.open(&planning)?;
-            let planned = AnyPlan::search(&model, &options)?;
+            let planned = match setup {
+                Some(path) => AnyPlan::saved_setup(&path, &model, &options)?,
+                None => AnyPlan::search(&model, &options)?,
+            };
             let report = planned.report()?;
             let program = print_after
                 .map(|pass| planned.with_its_program("--print-after")?.program_after(pass))

@@ -8,7 +8,8 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use shardwright::ir::{ContextComm, DType, Mesh, Optimizer, Precision, Recompute, Schedule};
 use shardwright::{
-    Device, Options, PipelineDegree, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster, parse_bytes,
+    AnyPlan, Device, Options, PipelineDegree, PlanFile, Recipe, Target, TrainOptions, ZeroStage, open_cluster,
+    parse_bytes,
 };
 
 use crate::Failure;
@@ -156,6 +157,11 @@ impl<T: FromStr> FromStr for Auto<T> {
 }
 
 impl Planning {
+    /// Takes `--plan` away, if it names a setup of Megatron or torchtitan.
+    pub(crate) fn take_setup(&mut self) -> Option<PathBuf> {
+        self.plan.take_if(|path| AnyPlan::is_a_setup(path))
+    }
+
     pub(crate) fn options(&self) -> Result<Options, Failure> {
         self.to_options(self.train)
     }

@@ -15,7 +15,6 @@ pub struct Rates {
     /// The share of an overlapped collective's time that still holds up compute, since it takes multiprocessors and bandwidth:
     /// for tensor parallelism, and for all others.
     pub tensor_exposed: f64,
-
     pub other_exposed: f64,
     /// The milliseconds in which the host launches one layer's forward and backward pass, and each expert of a rank in it.
     pub layer_launch_ms: f64,
@@ -44,7 +43,6 @@ impl Rates {
         expert_matmul_us: 0.0,
         fp8_speedup: 2.0,
         tensor_exposed: 0.0,
-
         other_exposed: 0.0,
         layer_launch_ms: 0.0,
         expert_launch_ms: 0.0,

@@ -120,10 +120,13 @@ pub fn smallest(pricer: &Pricer<'_>, choices: &Choices) -> Option<Priced> {
     for LayerSplit { setup, blocks, .. } in space.layer_splits() {
         // Virtual stages only put more in flight.
         for mut setup in space.completions(&setup, 1) {
-            setup.recompute = choices.recompute.unwrap_or(Recompute::Full);
-            let peak = space.peak(&setup, &blocks);
-            if least.as_ref().is_none_or(|least| peak < least.0) {
-                least = Some((peak, setup));
+            // A stage with one layer and one micro-batch gains nothing by recompute, and holds the layer's input twice.
+            for &mode in space.modes() {
+                setup.recompute = mode;
+                let peak = space.peak(&setup, &blocks);
+                if least.as_ref().is_none_or(|least| peak < least.0) {
+                    least = Some((peak, setup.clone()));
+                }
             }
         }
     }

@@ -122,9 +122,16 @@ pub struct Graph {
     pub(crate) sizes: Vec<RunTimeSize>,
     /// Each time that a module was entered: its path, and the index of the next node.
     pub(crate) calls: Vec<(Arc<str>, usize)>,
+    pub(crate) model_type: Option<&'static str>,
 }
 
 impl Graph {
+    /// The family that it is built after, as transformers names it. Only a target that runs that family's code may ask.
+    #[doc(hidden)]
+    pub fn model_type(&self) -> Option<&'static str> {
+        self.model_type
+    }
+
     /// Every value, in the order of evaluation.
     pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + ExactSizeIterator + use<> {
         (0..self.nodes.node_count() as u32).map(ValueId)

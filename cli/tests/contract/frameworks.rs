@@ -81,7 +81,7 @@ fn what_a_framework_cannot_do_is_refused_with_advice_that_works() {
         ("--cp 2 --cp-comm ring", "does not have --cp-comm ring"),
         ("--pp 4 --schedule zero-bubble", "does not have --schedule zero-bubble"),
         ("--style lm_head=colwise", "takes no hints"),
-        ("--lora-rank 8", "frozen weights"),
+        ("--lora-rank 8", "use the target torch"),
         ("--dtype f32", "16 bits"),
     ] {
         folder.fails(&format!("{plan} {flags}"), 2, says);

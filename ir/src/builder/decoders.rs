@@ -20,6 +20,11 @@ impl Builder {
         self.apply(Op::Experts(how), &operands, None)
     }
 
+    /// Says which family of transformers the graph is built after.
+    pub fn set_model_type(&mut self, model_type: &'static str) {
+        self.graph.model_type = Some(model_type);
+    }
+
     /// As [`rms_norm`](Self::rms_norm), but it multiplies by `1 + weight`.
     pub fn rms_norm_plus_one(&mut self, x: ValueId, weight: ValueId, epsilon: f32) -> Built {
         self.apply(Op::Norm { centred: false, epsilon: epsilon.into(), adds_one: true }, &[x, weight], None)

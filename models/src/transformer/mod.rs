@@ -87,6 +87,7 @@ impl Transformer {
             self.check_rotary(task)?;
         }
         Net::build(types, |net| {
+            net.b.set_model_type(self.family.model_type);
             let sequence = Sequence::declare(net, task)?;
             let table = net.token_table("model.embed_tokens.weight", [self.vocabulary, self.hidden], self.tied)?;
             let labels = sequence.labels().filter(|_| self.balances_experts());

@@ -10,6 +10,7 @@
 mod applied;
 mod calls;
 mod export;
+mod families;
 mod helpers;
 mod memory;
 mod rules;

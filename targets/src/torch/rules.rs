@@ -4,7 +4,7 @@ use shardwright_ir::{Binary, Error, GradientPlan, Layout, Mesh, Op, Placement, P
 use shardwright_passes::Memory;
 use shardwright_search::{ExtraBytes, Passage, Restriction};
 
-use super::{Axes, Site, Sites};
+use super::{Axes, Site, Sites, families};
 
 /// Why PyTorch cannot do something.
 pub(super) type Allowed = Result<(), &'static str>;
@@ -71,6 +71,7 @@ impl Sites<'_> {
     pub(super) fn rule_at(&self, value: ValueId, passage: Passage) -> Rule {
         match passage {
             _ if *self.op(value) == Op::Parameter => Rule::Weight,
+            Passage::Result if self.is_transposed_norm(value) => Rule::Fixed,
             Passage::Result if self.site(value) != Site::Inner => Rule::Hook,
             Passage::Operand(user, 0) if self.site(user) == Site::Linear => {
                 let again = self.flow.as_ref().is_some_and(|flow| flow.converts_again(user, 0));
@@ -79,6 +80,11 @@ impl Sites<'_> {
             Passage::Output => Rule::Returned,
             _ => Rule::Fixed,
         }
+    }
+
+    fn is_transposed_norm(&self, value: ValueId) -> bool {
+        let is_of_heads = self.site(value) == Site::Norm && self.graph.ty(value).dims() == 4;
+        is_of_heads && families::transposes_before_head_norms(self.graph)
     }
 
     /// Whether the data axes split the batch. Otherwise each of their positions does the same work.

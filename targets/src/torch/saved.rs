@@ -6,7 +6,7 @@
 use shardwright_ir::{DType, Layout, Op, ValueId};
 use shardwright_search::ExtraBytes;
 
-use super::Sites;
+use super::{Sites, families};
 
 /// The bytes of an f32.
 pub(super) const WIDE: u64 = 4;
@@ -22,10 +22,10 @@ impl Sites<'_> {
         let is_trained = |port: usize| self.flow.as_ref().is_some_and(|flow| flow.wants(value, port));
         match node.op() {
             // An RMS norm works on an f32 copy of its input, and its weight's gradient needs the normalised values.
-            &Op::Norm { centred: false, adds_one, .. } => {
+            &Op::Norm { centred: false, .. } => {
                 let normalised = if !is_trained(1) {
                     0
-                } else if adds_one {
+                } else if families::scales_norms_in_f32(graph) {
                     WIDE
                 } else {
                     narrow
@@ -53,7 +53,7 @@ impl Sites<'_> {
                     }
                 } else if variant.has_sinks {
                     let scores = narrow * scores;
-                    ExtraBytes { saved: repeated + 2 * scores, forward: 2 * scores, backward: 3 * scores }
+                    ExtraBytes { saved: repeated + scores, forward: 3 * scores, backward: 3 * scores }
                 } else if window.is_some_and(|window| window <= tokens) {
                     ExtraBytes { saved: repeated + narrow * pairs, ..ExtraBytes::default() }
                 } else {
