@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use shardwright_base::files::write_whole;
-use shardwright_store::framework_plan::{self as stored, File};
+use shardwright_store::framework_plan::{FORMAT, File};
+use shardwright_store::header::read_plan_text;
 
 use crate::{Error, Explanation, Framework, FrameworkPlan, Model, Options, PlanFile, Planned, Progress, Report};
 
@@ -36,12 +37,12 @@ impl AnyPlan {
 
     /// Whether a file says that it holds a setup.
     pub fn is_a_setup(path: &Path) -> bool {
-        stored::read(path).is_ok_and(|text| stored::is_the_format_of(&text))
+        read_plan_text(path).is_ok_and(|text| FORMAT.is_that_of(&text))
     }
 
     /// A saved setup, as `plan --plan` takes it: for this model, and with the tokens and the price of the options.
     pub fn saved_setup(path: &Path, model: &Model, options: &Options) -> Result<Self, Error> {
-        let file = File::from_json(&stored::read(path)?).map_err(|error| error.within(path.display()))?;
+        let file: File = FORMAT.parse(&read_plan_text(path)?).map_err(|error| error.within(path.display()))?;
         let mut plan = file.for_model(model)?;
         options.check_has_no_planning_flags(Some(plan.job.optimizer))?;
         plan.campaign = options.campaign(true)?;
@@ -50,8 +51,8 @@ impl AnyPlan {
 
     /// Reads the text of a saved plan.
     pub fn from_json(text: &str) -> Result<Self, Error> {
-        Ok(if stored::is_the_format_of(text) {
-            Self::Setup(FrameworkPlan::load(&File::from_json(text)?, None, Progress::default())?.into())
+        Ok(if FORMAT.is_that_of(text) {
+            Self::Setup(FrameworkPlan::load(&FORMAT.parse(text)?, None, Progress::default())?.into())
         } else {
             Self::Program(PlanFile::from_json(text)?.load(None, Progress::default())?.into())
         })
@@ -103,11 +104,6 @@ impl AnyPlan {
     /// Writes its file.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
         write_whole(path, &self.to_json())
-    }
-
-    /// Writes its export.
-    pub fn save_export(&self, to: Framework, path: &Path) -> Result<(), Error> {
-        write_whole(path, &self.export(to)?)
     }
 
     /// Writes its page.

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use shardwright_base::ensure;
 use shardwright_base::files::write_whole;
-use shardwright_store::framework_plan::{self as stored, File};
+use shardwright_store::framework_plan::{FORMAT, File};
+use shardwright_store::header::read_plan_text;
 
 use crate::plan_file::model_of_a_plan;
 use crate::{Error, Explanation, Framework, Model, Options, Progress, Report};
@@ -39,7 +40,7 @@ pub fn plan_for_framework(model: &Model, options: &Options) -> Result<FrameworkP
 impl FrameworkPlan {
     /// Loads a saved plan for the model that it names, or for `model` if that has moved.
     pub fn open(path: &Path, model: Option<&str>, progress: Progress) -> Result<Self, Error> {
-        let file = File::from_json(&stored::read(path)?).map_err(|error| error.within(path.display()))?;
+        let file = FORMAT.parse(&read_plan_text(path)?).map_err(|error| error.within(path.display()))?;
         Self::load(&file, model, progress)
     }
 

@@ -21,6 +21,7 @@ mod any_plan;
 mod calibrate;
 mod clusters;
 mod damage;
+mod deployment;
 mod device;
 mod framework_plan;
 mod generate;
@@ -43,6 +44,7 @@ pub use calibrate::calibrate;
 #[doc(hidden)]
 pub use calibrate::{Corrected, correct_by_nccl_tests, correct_by_step};
 pub use clusters::{open_cluster, save_cluster};
+pub use deployment::{Deployment, size};
 pub use device::Device;
 pub use framework_plan::{FrameworkPlan, plan_for_framework};
 pub use generate::{Generated, Generation, Generator, Sequence, generate};
@@ -57,6 +59,8 @@ pub use plan_file::PlanFile;
 pub use planned::Planned;
 pub use run::{Ran, Runner, run};
 pub use seeded::SeededWeights;
+#[doc(hidden)]
+pub use shardwright_base::{files::write_whole, units::parse_latency};
 pub use shardwright_ir as ir;
 #[cfg(unix)]
 #[doc(inline)]
@@ -70,10 +74,13 @@ pub use {
     shardwright_exec::{Counters, Held, Hyperparameters, Job, Session, StepOutcome, Trainer, eager},
     shardwright_models::{Dim, InputSpec, Model, Progress, Recipe},
     shardwright_passes::{Pass, Program},
-    shardwright_planner::{HintReport, Hints, PipelineDegree, RecipeReport, SearchProgress, Style, inputs::Tensors},
+    shardwright_planner::{
+        HintReport, Hints, PipelineDegree, RecipeReport, SearchProgress, SizeOptions, Style, inputs::Tensors,
+    },
     shardwright_report::{
-        Alternative, AxisReport, Change, CollectiveCause, Comparison, Decision, Degrees, Explanation, KindMemory,
-        KindTime, ModuleCost, Obstacle, PhaseReport, Report, StageReport, TargetReport, TrainingReport, Why,
+        Alternative, AxisReport, Change, CollectiveCause, Comparison, Decision, Degrees, DeploymentReport, Explanation,
+        KindMemory, KindTime, ModuleCost, Obstacle, PhaseReport, PrefillPool, Report, Sizing, StageReport,
+        TargetReport, TrainingReport, Why,
     },
     shardwright_search::{TrainOptions, ZeroStage},
     shardwright_store::{load_tensors, save_tensors},

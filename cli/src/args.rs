@@ -13,6 +13,7 @@ use crate::launch::Launch;
 use crate::partition::Write;
 use crate::planning::Planning;
 use crate::run::{Run, Sample};
+use crate::size::Size;
 use crate::train::Train;
 
 /// Finds the fastest way to split a model across devices within their memory, and runs it.
@@ -45,9 +46,11 @@ pub(crate) enum Command {
         #[command(flatten)]
         planning: Planning,
     },
+    /// Find the fewest GPUs that serve a model at a rate and a latency, and the command to start them
+    Size(Size),
     /// Say where a saved plan's time and memory go, and why it is as it is
     Explain(Explain),
-    /// Write a saved plan for PyTorch, transformers, JAX, Megatron or torchtitan
+    /// Write a saved plan for PyTorch, transformers, JAX, Megatron, torchtitan, vLLM or SGLang
     Export(Export),
     /// Run a plan and one rank on the same inputs, and compare their outputs, or with --train their gradients
     Verify {

@@ -33,6 +33,10 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             program.iter().for_each(|program| value["program"] = json!(program));
             show(value, program.map_or_else(|| report.to_string(), |program| program.trim_end().to_owned()))?;
         }
+        Command::Size(size) => {
+            let (value, text) = size.run()?;
+            show(value, text)?;
+        }
         Command::Explain(explain) => {
             let (value, text) = explain.run()?;
             show(value, text)?;

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardwright::AnyPlan;
 use shardwright::ir::Pattern;
+use shardwright::{AnyPlan, Deployment};
 
 use crate::{Failure, log, progress};
 
 #[derive(Args)]
 pub(crate) struct Explain {
-    /// A file from `shardwright plan -o`
+    /// A file from `shardwright plan -o` or `size -o`
     plan: PathBuf,
     /// Price the alternatives for the modules or weights that match, as in 'model.layers.*.mlp'
     #[arg(long, value_name = "PATTERN")]
@@ -30,8 +30,6 @@ pub(crate) struct Explain {
 impl Explain {
     /// The JSON and the text. A question's answer takes the place of the breakdown in the text, and joins it in JSON.
     pub(crate) fn run(&self) -> Result<(Value, String), Failure> {
-        let load = |path: &Path| AnyPlan::open(path, self.model.as_deref(), progress::downloads());
-        let (planned, other) = (load(&self.plan)?, self.against.as_deref().map(load).transpose()?);
         // `--html plan.json` is an easy mistake, and would destroy what it explains.
         let real = |path: &PathBuf| path.canonicalize().ok();
         if let Some(page) = self.html.as_ref().and_then(real)
@@ -42,6 +40,12 @@ impl Explain {
             ));
         }
 
+        if self.why.is_none() && self.against.is_none() && Deployment::is_in(&self.plan) {
+            return self.of_a_deployment();
+        }
+        let load = |path: &Path| AnyPlan::open(path, self.model.as_deref(), progress::downloads());
+        let planned = load(&self.plan)?;
+        let other = self.against.as_deref().map(load).transpose()?;
         let explanation = planned.explain()?;
         let (mut value, mut answers) = (json!(explanation), Vec::new());
         if let Some(pattern) = &self.why {
@@ -59,5 +63,16 @@ impl Explain {
             log(&format!("wrote {}", path.display()));
         }
         Ok((value, if answers.is_empty() { explanation.to_string() } else { answers.join("\n\n") }))
+    }
+
+    /// What `size` printed.
+    fn of_a_deployment(&self) -> Result<(Value, String), Failure> {
+        let deployment = Deployment::open(&self.plan, self.model.as_deref(), progress::downloads())?;
+        if let Some(path) = &self.html {
+            deployment.save_html(path)?;
+            log(&format!("wrote {}", path.display()));
+        }
+        let report = deployment.report();
+        Ok((json!(report), report.to_string()))
     }
 }

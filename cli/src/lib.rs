@@ -16,6 +16,7 @@ mod partition;
 mod planning;
 mod progress;
 mod run;
+mod size;
 mod train;
 
 use std::ffi::OsString;
@@ -25,7 +26,7 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use clap::{Args, CommandFactory, FromArgMatches};
-use shardwright::{ErrorKind, Job, Options};
+use shardwright::{ErrorKind, Job, Options, SizeOptions};
 
 use crate::args::{Cli, Command};
 use crate::planning::Planning;
@@ -87,13 +88,22 @@ fn report(message: &str, json: bool) {
 /// The options that `shardwright plan` makes of these flags, or else its exit status and its error.
 #[doc(hidden)]
 pub fn options(flags: &[String]) -> Result<Options, (u8, String)> {
-    let words = ["plan", "MODEL"].into_iter().chain(flags.iter().map(String::as_str));
-    let parsed = Planning::augment_args(clap::Command::new("plan")).try_get_matches_from(words);
-    let planning = parsed.and_then(|matches| Planning::from_arg_matches(&matches)).map_err(|error| {
+    parsed::<Planning>(&["plan", "MODEL"], flags)?.options().map_err(|Failure { status, message }| (status, message))
+}
+
+/// The same for `shardwright size`.
+#[doc(hidden)]
+pub fn size_options(flags: &[String]) -> Result<SizeOptions, (u8, String)> {
+    parsed::<size::Question>(&["size"], flags)?.options().map_err(|Failure { status, message }| (status, message))
+}
+
+fn parsed<A: Args>(start: &[&'static str], flags: &[String]) -> Result<A, (u8, String)> {
+    let words = start.iter().copied().chain(flags.iter().map(String::as_str));
+    let matches = A::augment_args(clap::Command::new(start[0])).try_get_matches_from(words);
+    matches.and_then(|matches| A::from_arg_matches(&matches)).map_err(|error| {
         // What follows a blank line is about how to type the command.
         (2, error.to_string().trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned())
-    })?;
-    planning.options().map_err(|Failure { status, message }| (status, message))
+    })
 }
 
 /// Runs the command. `arguments` begin with its name, and `program` is what `launch` starts in its place.

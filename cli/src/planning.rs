@@ -283,7 +283,7 @@ fn token_count(text: &str) -> Result<u64, &'static str> {
     count.map(|count| count.round() as u64).ok_or("it must be a count from 1 to 1e18, such as 15T, 300B or 2e9")
 }
 
-fn price(text: &str) -> Result<f64, &'static str> {
+pub(crate) fn price(text: &str) -> Result<f64, &'static str> {
     let price = text.trim().trim_start_matches('$').parse().ok();
     price.filter(|price: &f64| price.is_finite() && *price >= 0.0).ok_or("it must be a number such as 2.5")
 }

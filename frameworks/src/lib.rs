@@ -9,6 +9,7 @@
 mod cost;
 mod engine;
 mod megatron;
+pub mod projections;
 mod rates;
 mod rules;
 mod search;

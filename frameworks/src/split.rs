@@ -43,5 +43,5 @@ pub(crate) fn chunks(job: &Job, stages: usize, virtual_stages: usize) -> Vec<usi
 fn head_in_layers(job: &Job) -> f64 {
     let model = &job.model;
     let last = model.layers.last().copied().unwrap_or_default();
-    (model.vocabulary * model.hidden) as f64 / crate::cost::multiply_adds_per_token(job, last)
+    (model.vocabulary * model.hidden) as f64 / crate::projections::multiply_adds_per_token(job, last)
 }

@@ -71,7 +71,7 @@ pub use pipelining::{Pipelining, Schedule};
 pub use plan::{Move, NodePlan, Plan, Route, Stage, Step};
 pub use quantization::Precision;
 #[doc(hidden)]
-pub use quantization::Quantization;
+pub use quantization::{Quantization, Stored, StoredParts};
 pub use tensor::{Tensor, Weights};
 pub use training::{GradientPlan, Optimizer, Recompute, Training, Zero};
 pub use ty::{MAX_DIMS, MAX_ELEMENTS, Shape, Size, TensorType};

@@ -80,3 +80,29 @@ impl fmt::Display for Quantization {
         }
     }
 }
+
+/// How one kind of weight is stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stored {
+    /// The mean bytes of an element.
+    pub bytes: f64,
+    /// The format of most elements.
+    pub quantization: Option<Quantization>,
+}
+
+/// How the parts of a language model are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StoredParts {
+    /// Attention's projections.
+    pub attention: Stored,
+    /// The dense MLPs and the shared experts.
+    pub mlp: Stored,
+    /// The routed experts.
+    pub experts: Stored,
+    /// The head.
+    pub head: Stored,
+    /// Whether the KV cache is in FP8.
+    pub has_fp8_cache: bool,
+    /// The elements of all its weights.
+    pub parameters: u64,
+}

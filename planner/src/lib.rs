@@ -2,12 +2,13 @@
 //! what to do if there is no plan. It is given a cluster, and never looks at the machine that it runs on.
 //!
 //! `language`, `forward` and `graph` are the ways in. Each makes `round`s, which `rounds` has searched. `framework` is the way in for
-//! Megatron and torchtitan, which need no graph.
+//! Megatron and torchtitan, and `deployment` for vLLM and SGLang, which need no graph.
 //!
 //! This crate is internal. Its items are promised only as `shardwright` exports them.
 
 mod advice;
 mod degrees;
+mod deployment;
 mod dims;
 pub mod fold;
 mod forward;
@@ -29,6 +30,7 @@ mod task;
 mod workload;
 
 pub use advice::memory_breakdown;
+pub use deployment::{Deployment, SizeOptions};
 pub use dims::Dims;
 pub use forward::{check_forward, plan_beside, plan_forward};
 pub use framework::{FrameworkPlan, plan_for_framework};

@@ -50,6 +50,11 @@ pub(crate) fn plan(
         planned
     };
     ensure!(
+        request.target.server().is_none(),
+        "the target {} serves a stream of requests, and not one batch", request.target;
+        "use `shardwright size` with --input-len, --output-len and --concurrency in place of --seq, --max-new-tokens and --batch"
+    );
+    ensure!(
         request.target.engine().is_none(),
         "a plan for the target {} is a setup of that framework, and no program that our ranks run", request.target;
         "use `shardwright plan` and `export`, or in Rust `plan_for_framework`; or use the target native"

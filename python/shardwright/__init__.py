@@ -8,6 +8,7 @@ Planning a model by its name needs no PyTorch.
 """
 
 from ._checkpoint import load_pretrained, save_pretrained
+from ._deployment import Deployment, size
 from ._errors import BadInputError, NoFitError, ShardwrightError
 from ._native import __version__
 from ._parallel import device_mesh, parallelize
@@ -17,6 +18,7 @@ from ._step import clip_grad_norm_, forward_backward, micro_batches
 
 __all__ = [
     "BadInputError",
+    "Deployment",
     "NoFitError",
     "Plan",
     "ShardwrightError",
@@ -29,4 +31,5 @@ __all__ = [
     "parallelize",
     "plan",
     "save_pretrained",
+    "size",
 ]

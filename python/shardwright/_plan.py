@@ -85,7 +85,7 @@ class Plan:
         return self._text
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre; overflow-x: auto">{html.escape(self._text)}</pre>'
+        return preformatted(self._text)
 
     def __reduce__(self) -> tuple[Callable[[str], Plan], tuple[str]]:
         return _from_json, (self._planned.to_json(),)
@@ -93,3 +93,8 @@ class Plan:
 
 def _from_json(text: str) -> Plan:
     return Plan(_native.from_json(text))
+
+
+def preformatted(text: str) -> str:
+    """A report as a notebook shows it."""
+    return f'<pre style="white-space: pre; overflow-x: auto">{html.escape(text)}</pre>'

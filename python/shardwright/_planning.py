@@ -129,7 +129,7 @@ def plan(
         "tokens": tokens,
         "price": price,
     }
-    flags = [f"--{flag}={_text(value)}" for flag, value in options.items() if value is not None]
+    flags = as_flags(options)
     for flag, pairs in (("dim", dims), ("style", styles), ("mark", marks)):
         if not isinstance(pairs, Mapping | None):
             raise TypeError(f"{flag}s must be a dict, not {type(pairs).__name__}")
@@ -141,6 +141,17 @@ def plan(
         if described.text is not None and example_inputs is None and str(error).startswith(f"{described.name}: "):
             error.args = (f"{error}\n  help: to plan a model that is not built in, {_TRACE}",)
         raise
+
+
+def as_flags(options: Mapping[str, object]) -> list[str]:
+    """The options that are set, as the command takes them."""
+    return [f"--{flag}={_text(value)}" for flag, value in options.items() if value is not None]
+
+
+def describe_for_serving(model: Any) -> tuple[str, str | None]:
+    """A language model's name, and its config unless it opens by that name."""
+    described = _describe(model, None, False, None)
+    return described.name, described.text
 
 
 def _text(value: object) -> str:

@@ -1,6 +1,8 @@
 //! `shardwright._native`: the library and the command, for the Python package to wrap. `_native.pyi` has its types.
 #![cfg(feature = "extension")]
 
+mod deployment;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -27,6 +29,18 @@ fn raised(error: Error) -> PyErr {
         ErrorKind::NoFit => NoFitError::new_err(error.to_string()),
         _ => ShardwrightError::new_err(error.to_string()),
     }
+}
+
+/// The same for the command's exit status and its message.
+fn refused((status, message): (u8, String)) -> PyErr {
+    if status == 2 { BadInputError::new_err(message) } else { ShardwrightError::new_err(message) }
+}
+
+fn open_model(name: &str, description: Option<String>) -> Result<Model, Error> {
+    Ok(match description {
+        Some(text) => Model::described(name, &text)?,
+        None => Model::open(name, Progress::default())?,
+    })
 }
 
 /// Works on another thread, with the GIL released. On Ctrl-C it returns at once, and sets the flag that the work gets.
@@ -130,17 +144,11 @@ fn plan(
     flags: Vec<String>,
     gpus: Option<LocalGpus>,
 ) -> PyResult<Planned> {
-    let mut options = shardwright_cli::options(&flags).map_err(|(status, message)| match status {
-        2 => BadInputError::new_err(message),
-        _ => ShardwrightError::new_err(message),
-    })?;
+    let mut options = shardwright_cli::options(&flags).map_err(refused)?;
     let has_target = flags.iter().any(|flag| flag.starts_with("--target="));
     let planned = patiently(py, move |interrupt| {
         let is_named = description.is_none();
-        let model = match description {
-            Some(text) => Model::described(&name, &text)?,
-            None => Model::open(&name, Progress::default())?,
-        };
+        let model = open_model(&name, description)?;
         // A module is meant for PyTorch. A name may be meant for anything, and PyTorch has no `ep` and no quantised weights.
         let has_experts = model.architecture().is_ok_and(|sizes| sizes.experts().is_some());
         let suits_torch = !is_named || !(has_experts || model.check_not_quantized().is_err());
@@ -192,6 +200,10 @@ fn main(py: Python<'_>, arguments: Vec<OsString>, program: Option<PathBuf>) -> u
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<Planned>()?;
+    module.add_class::<deployment::Deployed>()?;
+    module.add_function(wrap_pyfunction!(deployment::size, module)?)?;
+    module.add_function(wrap_pyfunction!(deployment::load_deployment, module)?)?;
+    module.add_function(wrap_pyfunction!(deployment::deployment_from_json, module)?)?;
     module.add_function(wrap_pyfunction!(plan, module)?)?;
     module.add_function(wrap_pyfunction!(load, module)?)?;
     module.add_function(wrap_pyfunction!(from_json, module)?)?;

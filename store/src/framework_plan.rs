@@ -1,10 +1,8 @@
 //! Plans for Megatron and torchtitan on disk, as `docs/frameworks.md` describes them. A file is only ever a claim: loading checks
 //! its setup against the model and the framework's rules, and prices it again.
 
-use std::path::Path;
-
 use serde::{Deserialize, Serialize};
-use shardwright_base::files::read_text;
+
 use shardwright_base::{Error, ensure};
 use shardwright_comm::Cluster;
 use shardwright_frameworks::{Job, Priced, Pricer, Setup, check};
@@ -13,9 +11,15 @@ use shardwright_models::{Assumptions, Model};
 use shardwright_planner::{Campaign, FrameworkPlan, RecipeReport};
 use shardwright_targets::Target;
 
-pub(crate) const FORMAT: &str = "shardwright-framework-plan";
-const VERSION: u64 = 1;
-const REMAKE: &str = "make one with `shardwright plan MODEL --train --target megatron -o FILE`";
+use crate::header::Format;
+
+/// The name and the version of the format.
+pub const FORMAT: Format = Format {
+    name: "shardwright-framework-plan",
+    version: 1,
+    what: "a plan for Megatron or torchtitan",
+    remake: "make one with `shardwright plan MODEL --train --target megatron -o FILE`",
+};
 /// The most sequences in a step, as in planning.
 const MAX_BATCH: usize = 1 << 24;
 
@@ -90,22 +94,6 @@ struct Recipe {
     peak_bytes: u64,
 }
 
-#[derive(Deserialize)]
-struct Header {
-    format: Option<String>,
-    version: Option<u64>,
-}
-
-/// The text of a plan file of either format.
-pub fn read(path: &Path) -> Result<String, Error> {
-    read_text(path, crate::plan_file::MAX_BYTES)
-}
-
-/// Whether a text says that it is of this format.
-pub fn is_the_format_of(text: &str) -> bool {
-    serde_json::from_str(text).is_ok_and(|header: Header| header.format.as_deref() == Some(FORMAT))
-}
-
 impl File {
     /// A plan as a file.
     pub fn new(plan: &FrameworkPlan) -> Self {
@@ -129,8 +117,8 @@ impl File {
             Recipe { name, mesh, fits, step_seconds, peak_bytes }
         };
         Self {
-            format: FORMAT.to_owned(),
-            version: VERSION,
+            format: FORMAT.name.to_owned(),
+            version: FORMAT.version,
             model: plan.name.clone(),
             description: plan.description.as_deref().map(str::to_owned),
             parameters: plan.parameters,
@@ -172,21 +160,6 @@ impl File {
         }
     }
 
-    /// Reads the text of a file.
-    pub fn from_json(text: &str) -> Result<Self, Error> {
-        let unreadable = |error| Error::bad(format!("not a valid plan file: {error}")).help(REMAKE);
-        let Header { format, version } = serde_json::from_str(text).map_err(unreadable)?;
-        ensure!(format.as_deref() == Some(FORMAT), "not a plan for Megatron or torchtitan"; "{REMAKE}");
-        match version {
-            Some(VERSION) => serde_json::from_str(text).map_err(unreadable),
-            Some(newer) if newer > VERSION => {
-                let cause = format!("the plan has version {newer}, and this release reads up to {VERSION}");
-                Err(Error::bad(cause).help("upgrade Shardwright, or plan again"))
-            }
-            _ => Err(Error::bad("the plan has no valid `version`").help(REMAKE)),
-        }
-    }
-
     /// The text of the file.
     pub fn to_json(&self) -> String {
         // Only maps with keys other than strings fail to serialise, and there are none.
@@ -208,7 +181,7 @@ impl File {
         let target: Target = self.target.parse()?;
         let engine = target
             .engine()
-            .ok_or_else(|| Error::bad(format!("a plan for {target} has another format")).help(REMAKE))?;
+            .ok_or_else(|| Error::bad(format!("a plan for {target} has another format")).help(FORMAT.remake))?;
         let job = self.job(model)?;
         let parameters = FrameworkPlan::count_parameters(model, job.seq, job.dtype)?;
         ensure!(

@@ -5,7 +5,9 @@
 //! This crate is internal. Its items are promised only as `shardwright` exports them.
 
 pub mod checkpoint;
+pub mod deployment;
 pub mod framework_plan;
+pub mod header;
 pub mod model_folder;
 pub mod partition;
 mod plan_file;

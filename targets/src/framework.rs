@@ -26,6 +26,10 @@ pub enum Framework {
     Megatron,
     /// A Python module with a torchtitan recipe.
     Torchtitan,
+    /// A shell script that starts vLLM.
+    Vllm,
+    /// A shell script that starts SGLang.
+    Sglang,
 }
 
 impl FromStr for Framework {
@@ -43,6 +47,10 @@ pub fn export(planned: &PlanView<'_>, to: Framework) -> Result<String, Error> {
         let cause =
             format!("the plan is for the target {}, and {to} has other limits, memory and rates", planned.target);
         return Err(Error::bad(cause).help(format!("plan again with --train --target {to}")));
+    }
+    if matches!(to, Framework::Vllm | Framework::Sglang) {
+        let cause = format!("the plan is for one batch, and {to} serves a stream of requests");
+        return Err(Error::bad(cause).help(format!("make a deployment with `shardwright size --target {to}`")));
     }
     planned.check_has_one_stage()?;
     let graph = planned.graph;

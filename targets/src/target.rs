@@ -5,6 +5,7 @@ use std::str::FromStr;
 use shardwright_base::Error;
 use shardwright_comm::Cluster;
 use shardwright_frameworks::{Engine, Megatron, Torchtitan};
+use shardwright_serving::{Server, Sglang, Vllm};
 
 /// The engine that a plan is for. The search keeps to what that one can do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumMessage, strum::VariantArray)]
@@ -22,6 +23,10 @@ pub enum Target {
     Megatron,
     /// torchtitan, for training. Its plans come from `plan_for_framework`.
     Torchtitan,
+    /// vLLM, for serving. Its deployments come from `size`.
+    Vllm,
+    /// SGLang, for serving. Its deployments come from `size`.
+    Sglang,
 }
 
 impl FromStr for Target {
@@ -39,7 +44,7 @@ impl Target {
         match self {
             Self::Native => free,
             // PyTorch's reserves 1.04 times what is allocated, at the median of published runs.
-            Self::Torch | Self::Megatron | Self::Torchtitan => free - free / 26,
+            _ => free - free / 26,
         }
     }
 
@@ -48,10 +53,19 @@ impl Target {
         if self == Self::Torch { cluster.with_eager_kernels() } else { cluster.clone() }
     }
 
+    /// Set if it is an inference server.
+    pub fn server(self) -> Option<&'static dyn Server> {
+        match self {
+            Self::Native | Self::Torch | Self::Megatron | Self::Torchtitan => None,
+            Self::Vllm => Some(&Vllm),
+            Self::Sglang => Some(&Sglang),
+        }
+    }
+
     /// Set if it brings its own model code, so that its plans are setups of that.
     pub fn engine(self) -> Option<&'static dyn Engine> {
         match self {
-            Self::Native | Self::Torch => None,
+            Self::Native | Self::Torch | Self::Vllm | Self::Sglang => None,
             Self::Megatron => Some(&Megatron),
             Self::Torchtitan => Some(&Torchtitan),
         }

@@ -95,6 +95,7 @@ fn slow_tests(shared: Option<&Path>) -> Result<()> {
 fn check_fits(shared: &Path) -> Result<()> {
     run(built("fit").arg("--check").arg(shared.join("measured")))?;
     run(built("fit").args(["--check", "--kinds"]).arg(shared.join("measured")))?;
+    run(built("fit").args(["--check", "--serving"]).arg(shared.join("measured")))?;
     run(built("fit").arg("--programs").arg(shared.join("measured")))?;
     run(built("fit").args(["--check", "--training"]).arg(shared.join("measured")))
 }

@@ -30,10 +30,10 @@ usage: cargo xtask TASK [ARGUMENTS]
   onnx [--all]       ONNX's node tests, and the small real models or all of them against onnxruntime
   gpu-check          build the program that compares GPUs with the CPU, and run it if there is one
   python             build the wheel, and test it with PyTorch, transformers and JAX; arguments go to pytest
-  exports [PYTHON]   give our exports to the checks of Megatron and torchtitan, which need Python 3.12
+  exports [PYTHON]   give our exports to the checks of Megatron, torchtitan, vLLM and SGLang, which need Python 3.12
   install            install with cargo and with pip, from a git URL and from here, and try each
   run-example NAME   build an example optimised, and run it
-  bench [NAME]       measure run, networks, search or train beside the peers, and compare with the targets
+  bench [NAME]       measure run, networks, search, size or train beside the peers, and compare with the targets
   solve FILE         solve a problem file
   fit                fit the cost models to published measurements";
 

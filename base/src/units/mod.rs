@@ -9,6 +9,11 @@ pub use bytes::{exact_bytes, parse_capacity};
 pub use bytes::{format_bytes, parse_bytes};
 pub use quantity::Quantity;
 
+/// Reads a limit on a latency, such as `30ms`. It must say its unit.
+pub fn parse_latency(text: &str) -> Result<std::time::Duration, Error> {
+    Quantity::Latency.parse(text).map(std::time::Duration::from_secs_f64)
+}
+
 /// A time to three digits, in the unit that suits it: `4.21 ms`, `12.0 µs`.
 pub fn format_seconds(seconds: f64) -> String {
     if seconds == 0.0 || !seconds.is_finite() {

@@ -15,6 +15,8 @@ pub enum Quantity {
     Flops,
     /// A time.
     Seconds,
+    /// A time that a user waits.
+    Latency,
     /// A share of a nominal rate.
     Efficiency,
     /// The same, where zero means that the hardware cannot do it.
@@ -32,7 +34,7 @@ impl Quantity {
             Self::Bandwidth => bandwidth_unit(&unit),
             Self::Flops => flops_unit(&unit.to_ascii_lowercase()).map(|power| (power, 1.0)),
             Self::Seconds if unit.is_empty() && number.scaled(0) == 0.0 => Some((0, 1.0)),
-            Self::Seconds => time_unit(&unit.to_lowercase()).map(|power| (power, 1.0)),
+            Self::Seconds | Self::Latency => time_unit(&unit.to_lowercase()).map(|power| (power, 1.0)),
             Self::Efficiency | Self::OptionalEfficiency if unit == "%" => Some((-2, 1.0)),
             Self::Efficiency | Self::OptionalEfficiency | Self::Ramp => unit.is_empty().then_some((0, 1.0)),
         };
@@ -71,7 +73,7 @@ impl Quantity {
             Self::Bandwidth => (9, "GB/s"),
             Self::Flops if value >= 1e12 => (12, "TFLOP/s"),
             Self::Flops => (9, "GFLOP/s"),
-            Self::Seconds => (-6, "us"),
+            Self::Seconds | Self::Latency => (-6, "us"),
             Self::Efficiency | Self::OptionalEfficiency | Self::Ramp => return format!("{value:?}"),
         };
         format!("\"{} {unit}\"", move_point(value, power))
@@ -82,6 +84,7 @@ impl Quantity {
             Self::Bandwidth => (1e3..=1e18, "from 1 kB/s to 1000 PB/s"),
             Self::Flops => (1e3..=1e21, "from 1 kFLOP/s to 1e6 PFLOP/s"),
             Self::Seconds => (0.0..=10.0, "from 0 to 10 s"),
+            Self::Latency => (1e-6..=1e9, "from 1 us to 1e9 s"),
             Self::Efficiency => (1e-3..=1.0, "from 0.001 to 1; 80% is 0.8"),
             Self::OptionalEfficiency => (0.0..=1.0, "from 0.001 to 1, or 0 to turn it off; 80% is 0.8"),
             Self::Ramp => (0.0..=10.0, "from 0 to 10"),
@@ -93,6 +96,7 @@ impl Quantity {
             Self::Bandwidth => "3350 GB/s",
             Self::Flops => "989 TFLOP/s",
             Self::Seconds => "2.5 us",
+            Self::Latency => "30ms",
             Self::Efficiency | Self::OptionalEfficiency | Self::Ramp => "0.8",
         }
     }
@@ -102,6 +106,7 @@ impl Quantity {
             Self::Bandwidth => "write \"50 GB/s\" for bytes or \"400 Gb/s\" for bits",
             Self::Flops => "write it like \"989 TFLOP/s\" or \"80 GFLOP/s\"",
             Self::Seconds => "write it like \"5 us\", in ns, us, ms or s",
+            Self::Latency => "write it like 30ms or 2s",
             Self::Efficiency | Self::OptionalEfficiency | Self::Ramp => "write a plain number, such as 0.8",
         }
     }

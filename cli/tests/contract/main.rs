@@ -16,6 +16,7 @@ mod partitions;
 mod plan_files;
 mod refusals;
 mod results;
+mod serving;
 mod stages;
 mod train;
 

@@ -7,7 +7,7 @@ use super::keys::{Part, line};
 use super::section::{Section, scalar};
 use super::{Cluster, Device, Link, Network, Processor, presets, suggest};
 
-/// The latest version. Version 2 adds the key `fp8`.
+/// The latest version. Version 2 adds the keys `fp8` and `fp4`.
 const VERSION: u64 = 2;
 const TOP_KEYS: &[&str] = &["version", "preset", "devices", "nodes", "devices_per_node", "device", "link", "network"];
 
@@ -66,15 +66,20 @@ impl Cluster {
     /// Writes a cluster file that reads back as exactly this cluster. It spells out every constant, so it means the
     /// same after the presets have been fitted again.
     pub fn to_toml(&self) -> String {
-        // Without the key, the device's name says whether it has FP8.
-        let states_fp8 = !self.is_cpu() && self.has_fp8() != presets::has_fp8(&self.device.name);
-        let version = if states_fp8 { 2 } else { 1 };
+        // Without their keys, the device's name says which types it has.
+        let narrow_types = match &self.device.processor {
+            Processor::Gpu(gpu) => vec![(8, gpu.has_fp8), (4, gpu.has_fp4)],
+            Processor::Cpu(_) => Vec::new(),
+        };
+        let stated =
+            narrow_types.into_iter().filter(|&(bits, has)| has != presets::multiplies_in(bits, &self.device.name));
+        let stated: String = stated.map(|(bits, has)| format!("fp{bits} = {has}\n")).collect();
+        let version = if stated.is_empty() { 1 } else { 2 };
         let mut text = format!("version = {version}\ndevices = {}\n", self.devices);
         let (kind, numbers) = match &self.device.processor {
             Processor::Gpu(gpu) => {
                 text += &format!("devices_per_node = {}\n", self.devices_per_node);
-                let fp8 = states_fp8.then(|| format!("fp8 = {}\n", gpu.has_fp8));
-                ("gpu", gpu.lines() + &fp8.unwrap_or_default())
+                ("gpu", gpu.lines() + &stated)
             }
             Processor::Cpu(cpu) => {
                 let total =
@@ -158,10 +163,13 @@ fn gpu_base(top: &Section<'_>, device: &Section<'_>, link: &Section<'_>) -> Resu
 fn read_device(device: &mut Device, section: &Section<'_>) -> Result<(), Error> {
     match &mut device.processor {
         Processor::Gpu(gpu) => {
-            gpu.read(section, &["kind", "name", "memory", "fp8"])?;
-            let is_known_to = gpu.has_fp8 || section.text("name")?.is_some_and(presets::has_fp8);
+            gpu.read(section, &["kind", "name", "memory", "fp8", "fp4"])?;
+            let name = section.text("name")?;
             let flag = |value: &toml::Value| value.as_bool().ok_or_else(|| Error::new("it must be true or false"));
-            gpu.has_fp8 = section.get("fp8", flag)?.unwrap_or(is_known_to);
+            for (key, bits, has) in [("fp8", 8, &mut gpu.has_fp8), ("fp4", 4, &mut gpu.has_fp4)] {
+                let is_known_to = *has || name.is_some_and(|name| presets::multiplies_in(bits, name));
+                *has = section.get(key, flag)?.unwrap_or(is_known_to);
+            }
         }
         Processor::Cpu(cpu) => {
             cpu.read(section, &["kind", "name", "memory", "total_memory_bandwidth"])?;

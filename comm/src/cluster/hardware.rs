@@ -21,6 +21,8 @@ pub(crate) struct Gpu {
     pub(crate) f32_flops: f64,
     /// Whether its tensor cores multiply in FP8.
     pub(crate) has_fp8: bool,
+    /// Whether they multiply in NVFP4 too.
+    pub(crate) has_fp4: bool,
     pub(crate) memory_bandwidth: f64,
     pub(crate) compute_efficiency: f64,
     pub(crate) memory_efficiency: f64,

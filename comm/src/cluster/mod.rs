@@ -77,6 +77,30 @@ impl Cluster {
         matches!(&self.device.processor, Processor::Gpu(gpu) if gpu.has_fp8)
     }
 
+    /// Whether they multiply in NVFP4.
+    #[doc(hidden)]
+    pub fn has_fp4(&self) -> bool {
+        matches!(&self.device.processor, Processor::Gpu(gpu) if gpu.has_fp8 && gpu.has_fp4)
+    }
+
+    /// Whether anything joins its nodes.
+    #[doc(hidden)]
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// The GPUs of one host. A node that is the NVLink domain of a rack is made of trays of four.
+    #[doc(hidden)]
+    pub fn host_devices(&self) -> usize {
+        if self.devices_per_node > 16 { 4 } else { self.devices_per_node }
+    }
+
+    /// The nominal bytes a second of a device's link within its node.
+    #[doc(hidden)]
+    pub fn link_bandwidth(&self) -> f64 {
+        self.link.bandwidth
+    }
+
     /// Whether the link within a node is faster than any PCIe.
     #[doc(hidden)]
     pub fn has_nvlink(&self) -> bool {

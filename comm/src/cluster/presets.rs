@@ -21,7 +21,8 @@ struct Preset {
     /// Dense TFLOP/s in bf16 and in f32.
     teraflops: (f64, f64),
     memory_gbytes: f64,
-    has_fp8: bool,
+    /// The bits of the narrowest floats that its tensor cores multiply.
+    narrowest: u32,
     /// The fitted constants that it uses: for lone kernels, and for attention and training.
     kernels: &'static str,
     training: &'static str,
@@ -35,25 +36,25 @@ struct Preset {
 #[rustfmt::skip]
 const PRESETS: &[Preset] = &[
     Preset { key: "a100-40g", name: "A100-40G", memory_gib: 40, teraflops: (312.0, 19.5), memory_gbytes: 1555.0,
-             has_fp8: false, kernels: "a100", training: "a100", node: 8, link: "nvlink3", network_gbits: 200.0 },
+             narrowest: 16, kernels: "a100", training: "a100", node: 8, link: "nvlink3", network_gbits: 200.0 },
     Preset { key: "a100-80g", name: "A100-80G", memory_gib: 80, teraflops: (312.0, 19.5), memory_gbytes: 2039.0,
-             has_fp8: false, kernels: "a100", training: "a100", node: 8, link: "nvlink3", network_gbits: 200.0 },
+             narrowest: 16, kernels: "a100", training: "a100", node: 8, link: "nvlink3", network_gbits: 200.0 },
     Preset { key: "h100", name: "H100", memory_gib: 80, teraflops: (989.0, 67.0), memory_gbytes: 3350.0,
-             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "nvlink4", network_gbits: 400.0 },
+             narrowest: 8, kernels: "h100", training: "h100", node: 8, link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "h200", name: "H200", memory_gib: 141, teraflops: (989.0, 67.0), memory_gbytes: 4800.0,
-             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "nvlink4", network_gbits: 400.0 },
+             narrowest: 8, kernels: "h100", training: "h100", node: 8, link: "nvlink4", network_gbits: 400.0 },
     Preset { key: "b200", name: "B200", memory_gib: 180, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
-             has_fp8: true, kernels: "h100", training: "b200", node: 8, link: "nvlink5", network_gbits: 400.0 },
+             narrowest: 4, kernels: "h100", training: "b200", node: 8, link: "nvlink5", network_gbits: 400.0 },
     Preset { key: "gb200", name: "GB200", memory_gib: 185, teraflops: (2500.0, 80.0), memory_gbytes: 8000.0,
-             has_fp8: true, kernels: "h100", training: "b200", node: 72, link: "nvlink5", network_gbits: 400.0 },
+             narrowest: 4, kernels: "h100", training: "b200", node: 72, link: "nvlink5", network_gbits: 400.0 },
     Preset { key: "b300", name: "B300", memory_gib: 269, teraflops: (2250.0, 80.0), memory_gbytes: 7700.0,
-             has_fp8: true, kernels: "h100", training: "b200", node: 8, link: "nvlink5", network_gbits: 800.0 },
+             narrowest: 4, kernels: "h100", training: "b200", node: 8, link: "nvlink5", network_gbits: 800.0 },
     Preset { key: "pcie", name: "RTX PRO 6000", memory_gib: 96, teraflops: (468.0, 117.0), memory_gbytes: 1792.0,
-             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "pcie5", network_gbits: 100.0 },
+             narrowest: 4, kernels: "h100", training: "h100", node: 8, link: "pcie5", network_gbits: 100.0 },
     Preset { key: "l40s", name: "L40S", memory_gib: 45, teraflops: (362.0, 91.6), memory_gbytes: 864.0,
-             has_fp8: true, kernels: "h100", training: "h100", node: 8, link: "pcie4", network_gbits: 25.0 },
+             narrowest: 8, kernels: "h100", training: "h100", node: 8, link: "pcie4", network_gbits: 25.0 },
     Preset { key: "rtx4090", name: "RTX 4090", memory_gib: 24, teraflops: (165.15, 82.58), memory_gbytes: 1008.0,
-             has_fp8: true, kernels: "a100", training: "a100", node: 8, link: "pcie4", network_gbits: 12.5 },
+             narrowest: 8, kernels: "a100", training: "a100", node: 8, link: "pcie4", network_gbits: 12.5 },
 ];
 
 /// Each kind of link, its nominal GB/s, and the fitted constants that it uses.
@@ -104,7 +105,8 @@ impl Cluster {
             matmul_flops: preset.teraflops.0 * 1e12,
             f32_flops: preset.teraflops.1 * 1e12,
             memory_bandwidth: preset.memory_gbytes * 1e9,
-            has_fp8: preset.has_fp8,
+            has_fp8: preset.narrowest <= 8,
+            has_fp4: preset.narrowest <= 4,
             ..gpu(preset.kernels, preset.training)?
         };
         let node = Self {
@@ -122,9 +124,9 @@ impl Cluster {
     }
 }
 
-/// Whether a preset has a GPU of this name that multiplies in FP8.
-pub(super) fn has_fp8(name: &str) -> bool {
-    PRESETS.iter().any(|preset| preset.name == name && preset.has_fp8)
+/// Whether a preset has a GPU of this name that multiplies floats of so many bits.
+pub(super) fn multiplies_in(bits: u32, name: &str) -> bool {
+    PRESETS.iter().any(|preset| preset.name == name && preset.narrowest <= bits)
 }
 
 /// A GPU with these fitted constants, and its datasheet figures still at zero.

@@ -19,12 +19,18 @@ pub fn usable_gpu_memory(reported: u64, uses_nccl: bool) -> u64 {
 }
 
 impl Cluster {
+    /// The bytes of a GPU that its driver reports.
+    #[doc(hidden)]
+    pub fn reported_memory(&self) -> u64 {
+        self.memory() - self.memory() / DRIVER_SHARE
+    }
+
     /// The bytes of one device that are left once the driver and NCCL have theirs.
     #[doc(hidden)]
     pub fn usable_memory(&self) -> u64 {
         if self.is_cpu() {
             return self.memory();
         }
-        usable_gpu_memory(self.memory() - self.memory() / DRIVER_SHARE, self.devices() > 1)
+        usable_gpu_memory(self.reported_memory(), self.devices() > 1)
     }
 }

@@ -15,6 +15,17 @@ pub struct Span {
     pub(crate) fewest: u32,
 }
 
+#[doc(hidden)]
+impl Span {
+    pub fn ranks(self) -> usize {
+        self.ranks as usize
+    }
+
+    pub fn nodes(self) -> usize {
+        self.nodes as usize
+    }
+}
+
 impl Cluster {
     /// Where the devices with these indices lie. Devices are numbered node by node.
     ///

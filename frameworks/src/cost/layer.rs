@@ -6,10 +6,11 @@ use shardwright_comm::Kernel;
 use shardwright_ir::{Collective, ContextComm, LayerKind, MixtureSizes, Recompute};
 
 use super::collectives::{Group, exposed};
-use super::weights::{self, Projection, Split};
+
 use super::{Kind, NARROW, Pricer, Seconds};
 use crate::Setup;
 use crate::engine::Piece;
+use crate::projections::{self, Projection, Split};
 
 /// Attention's backward computes the scores again, and then four products, where its forward has two.
 const ATTENTION_BACKWARD: f64 = 2.5;
@@ -183,7 +184,7 @@ impl<'b> Builder<'b> {
         let model = &self.pricer.job.model;
         self.around_a_branch();
         let mut compute = [0.0; 2];
-        for projection in weights::of_attention(model) {
+        for projection in projections::of_attention(model) {
             let [forward, backward] = self.project(projection);
             compute = [compute[0] + forward, compute[1] + backward];
             if projection.split == Split::None {
@@ -204,7 +205,7 @@ impl<'b> Builder<'b> {
         self.save(piece, queries + keys + values);
         self.save(Piece::Rest, result * if self.in_fp8 { 1.5 } else { 1.0 });
 
-        let keys_of_a_query = weights::mean_keys(self.pricer.job.seq, window) + MASKED_KEYS;
+        let keys_of_a_query = projections::mean_keys(self.pricer.job.seq, window) + MASKED_KEYS;
         let flops = 2.0 * keys_of_a_query * (queries + result) / NARROW;
         let mut kernel = Kernel::new(self.pricer.job.dtype, flops, queries + keys + values + result);
         kernel.matrix_units = true;
@@ -255,7 +256,7 @@ impl<'b> Builder<'b> {
         if inner == 0 {
             return;
         }
-        let [up, down] = weights::of_mlp(&self.pricer.job.model, inner);
+        let [up, down] = projections::of_mlp(&self.pricer.job.model, inner);
         let [up_seconds, down_seconds] = [up, down].map(|projection| self.project(projection));
         self.tensor_collectives(2, [0, 1].map(|pass| up_seconds[pass] + down_seconds[pass]));
         self.activate(Piece::Activation, self.tokens / self.setup.tp as f64, up, down);
@@ -284,7 +285,7 @@ impl<'b> Builder<'b> {
         let slot_bytes = NARROW * slots * self.hidden;
         let rows =
             Rows { groups: mixture.experts / ep, each: slots * (expert_tp * ep) as f64 / mixture.experts as f64 };
-        let [up, down] = weights::of_mlp(&job.model, mixture.inner);
+        let [up, down] = projections::of_mlp(&job.model, mixture.inner);
         for projection in [up, down] {
             self.block.expert_weights += rows.groups as f64 * projection.elements(expert_tp);
             let [forward, backward] = self.matmuls(rows, projection.shard(expert_tp));

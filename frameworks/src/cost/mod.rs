@@ -7,7 +7,6 @@ mod layer;
 mod memory;
 mod seconds;
 mod step;
-mod weights;
 
 use std::cell::RefCell;
 
@@ -20,7 +19,7 @@ pub(crate) use self::layer::Blocks;
 pub use self::memory::StageMemory;
 pub use self::seconds::{Kind, Seconds};
 pub use self::step::Estimate;
-pub(crate) use self::weights::multiply_adds_per_token;
+use crate::projections::multiply_adds_per_token;
 use crate::{Engine, Job, Rates, Setup};
 
 /// The bytes of a 16-bit number.

@@ -1,5 +1,7 @@
 //! A model, from its name to its graphs and files.
 
+mod served;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 //! Its size does not grow with ranks or layers: meshes are elided, layers folded and timelines resampled.
 
 mod choices;
+mod deployment;
 mod layer;
 mod memory;
 mod mesh;
@@ -15,6 +16,7 @@ use shardwright_base::Error;
 use shardwright_comm::{format_bytes, format_seconds};
 use shardwright_planner::{FrameworkPlan, Planned};
 
+pub use self::deployment::html as deployment_html;
 use self::svg::escape;
 use crate::explain::ledger::Ledger;
 use crate::explain::text::share;
@@ -57,7 +59,12 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
     };
     body += &card("collectives", "Collectives and their causes", time::collectives(&explanation));
     body += &card("modules", "Time and memory by module", time::modules(&explanation));
-    Ok(page(&setting_of(planned), &header_tiles(&explanation, !planned.pins.is_empty()), &explanation, &body))
+    Ok(page(
+        &explanation.plan.model,
+        &setting_of(planned),
+        &header_tiles(&explanation, !planned.pins.is_empty()),
+        &body,
+    ))
 }
 
 /// The same for a setup of Megatron or torchtitan.
@@ -72,7 +79,7 @@ pub fn framework_html(plan: &FrameworkPlan) -> String {
         let rows = framework::stage_rows(plan).into_iter().map(|row| row.iter().map(|cell| escape(cell)).collect());
         body += &card("stages", "Stages", svg::table("words", &framework::STAGE_HEADER, rows));
     }
-    page(&framework::setting_of(plan), &header_tiles(&explanation, false), &explanation, &body)
+    page(&plan.name, &framework::setting_of(plan), &header_tiles(&explanation, false), &body)
 }
 
 fn card(id: &str, title: &str, body: String) -> String {
@@ -83,7 +90,7 @@ fn columns(class: &str, left: &str, right: &str) -> String {
     format!("<div class=\"{class}\">\n<div>\n{left}</div>\n<div>\n{right}</div>\n</div>\n")
 }
 
-fn page(setting: &str, tiles: &str, explanation: &Explanation, body: &str) -> String {
+fn page(model: &str, setting: &str, tiles: &str, body: &str) -> String {
     format!(
         "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\n\
@@ -93,7 +100,7 @@ fn page(setting: &str, tiles: &str, explanation: &Explanation, body: &str) -> St
          <p class=\"note\">Times are predictions, not measurements. Bytes are those of the fullest rank.</p>\
          </div>\n\
          {tiles}\n</header>\n{body}</body>\n</html>\n",
-        name = escape(&explanation.plan.model),
+        name = escape(model),
         style = include_str!("style.css"),
         setting = escape(setting),
     )
@@ -114,12 +121,16 @@ fn header_tiles(explanation: &Explanation, has_pins: bool) -> String {
         gap if gap > 0.0 => (format!("{:.2}%", (gap * 100.0).ceil() / 100.0), "at most from optimal"),
         _ => ("optimal".to_owned(), if has_pins { "under its pins" } else { "by the search's bound" }),
     };
-    let tiles = [
+    tiles([
         (format_seconds(plan.step_seconds), "predicted step".to_owned()),
         (if talking > 0.0 { share(talking, plan.step_seconds) } else { "0%".into() }, waiting.to_owned()),
         (format_bytes(plan.peak_bytes), format!("of {} per rank", format_bytes(plan.budget_bytes))),
         (gap.0, gap.1.to_owned()),
-    ];
+    ])
+}
+
+/// Each has a value and its label.
+fn tiles(tiles: [(String, String); 4]) -> String {
     let tile =
         |(value, label): (String, String)| format!("<li><strong>{}</strong>{}</li>", escape(&value), escape(&label));
     format!("<ul class=\"tiles\">{}</ul>", tiles.map(tile).concat())

@@ -15,6 +15,7 @@ pub(super) const BOTTOM: f64 = HEIGHT - 22.0;
 pub(super) enum Unit {
     Bytes,
     Seconds,
+    Count,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +58,9 @@ impl Scale {
             };
             let mut all: Vec<f64> = match self.unit {
                 Unit::Bytes => all(2.0).collect(),
-                Unit::Seconds => all(10.0).flat_map(|power| [1.0, 2.0, 5.0].map(|times| times * power)).collect(),
+                Unit::Seconds | Unit::Count => {
+                    all(10.0).flat_map(|power| [1.0, 2.0, 5.0].map(|times| times * power)).collect()
+                }
             };
             all.retain(|value| (self.low..=self.high).contains(value));
             all.iter().copied().step_by(all.len().div_ceil(6).max(1)).collect()
@@ -73,6 +76,7 @@ impl Scale {
             _ if value == 0.0 => "0".to_owned(),
             Unit::Bytes => format_bytes(value as u64),
             Unit::Seconds => format_seconds(value),
+            Unit::Count => (value as f32).to_string(),
         };
         let inside = values.into_iter().filter(|value| (self.low..=self.high).contains(value));
         let mut ticks: Vec<_> = inside.map(|value| (value, label(value))).collect();

@@ -47,7 +47,11 @@ impl PlanFile {
         let remake = "make one with `shardwright plan MODEL -o FILE`";
         let unreadable = |error| Error::bad(format!("not a valid plan file: {error}")).help(remake);
         match serde_json::from_str(text).map_err(unreadable)? {
-            Header { format, .. } if format.as_deref() == Some(crate::framework_plan::FORMAT) => {
+            Header { format, .. } if format.as_deref() == Some(crate::deployment::FORMAT.name) => {
+                Err(Error::bad("the file is a deployment from `size`, and no plan for one batch")
+                    .help("give it alone to `shardwright explain` or `export`, or to `Deployment` in Rust or Python"))
+            }
+            Header { format, .. } if format.as_deref() == Some(crate::framework_plan::FORMAT.name) => {
                 Err(Error::bad("the plan is a setup of Megatron or torchtitan, and no program that our ranks run")
                     .help("give it to `shardwright explain` or `export`, or in Rust to `FrameworkPlan::open`"))
             }

@@ -9,6 +9,7 @@ mod search;
 #[expect(dead_code, reason = "the tasks use the rest")]
 #[path = "../../shell.rs"]
 mod shell;
+mod size;
 mod targets;
 mod train;
 
@@ -33,7 +34,7 @@ fn bench() -> Result<()> {
     let peers = !arguments.iter().any(|argument| argument == "--no-peers");
     let names: Vec<&str> = arguments.iter().map(String::as_str).filter(|&word| word != "--no-peers").collect();
     let mut targets = Targets::default();
-    for &name in if names.is_empty() { &["search", "run", "train"] } else { &names[..] } {
+    for &name in if names.is_empty() { &["search", "size", "run", "train"] } else { &names[..] } {
         match name {
             "run" => {
                 run::bench(&mut targets, peers)?;
@@ -43,9 +44,10 @@ fn bench() -> Result<()> {
             "experts" => experts::bench(&mut targets, peers)?,
             "networks" => networks::bench(&mut targets, peers)?,
             "search" => search::bench(&mut targets, peers)?,
+            "size" => size::bench(&mut targets, peers)?,
             "train" => train::bench(&mut targets, peers)?,
             _ => bail!(
-                "unknown benchmark `{name}`\nusage: cargo xtask bench [run|experts|networks|search|train] [--no-peers]"
+                "unknown benchmark `{name}`\nusage: cargo xtask bench [run|experts|networks|search|size|train] [--no-peers]"
             ),
         }
     }

@@ -12,8 +12,8 @@ mod minimize;
 mod plot;
 mod programs;
 mod rows;
-
 mod score;
+mod serving;
 #[cfg(test)]
 mod tests;
 
@@ -52,6 +52,9 @@ struct Arguments {
     /// Fit the constants of FP8 and grouped matmuls alone, to gemm_fp8.csv and moe.csv
     #[arg(long, conflicts_with = "training")]
     kinds: bool,
+    /// Fit the constants of inference servers alone, to serving_runs.csv, attention.csv and custom_allreduce.csv
+    #[arg(long, conflicts_with_all = ["seed", "training", "kinds", "programs"])]
+    serving: bool,
 }
 
 /// What a fit on top of the other constants gives.
@@ -102,6 +105,9 @@ fn run(arguments: Arguments) -> Result<()> {
 
     if arguments.training {
         return frameworks::run(&folder)?.settle(root, "--training", arguments.check);
+    }
+    if arguments.serving {
+        return serving::run(&folder)?.settle(root, "--serving", arguments.check);
     }
     if arguments.programs {
         return programs::run(&folder)?.settle(root, "--programs", arguments.check);

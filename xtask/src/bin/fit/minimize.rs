@@ -16,12 +16,22 @@ const LEAST_GAIN: f64 = 1e-12;
 pub(crate) fn minimize(
     start: Vec<f64>,
     bounds: &[(f64, f64)],
+    loss: impl FnMut(&[f64]) -> Result<f64>,
+) -> Result<Vec<f64>> {
+    minimize_to(LAST_STEP, start, bounds, loss)
+}
+
+/// The same with another last step, for a loss that is slow to compute.
+pub(crate) fn minimize_to(
+    last_step: f64,
+    start: Vec<f64>,
+    bounds: &[(f64, f64)],
     mut loss: impl FnMut(&[f64]) -> Result<f64>,
 ) -> Result<Vec<f64>> {
     let (mut least, mut best) = (loss(&start)?, start);
     let mut step = FIRST_STEP;
     let mut leap: Option<Vec<f64>> = None;
-    while step > LAST_STEP {
+    while step > last_step {
         let (value, point) = explore(leap.as_ref().unwrap_or(&best), bounds, step, &mut loss)?;
         if value < least * (1.0 - LEAST_GAIN) {
             // Repeating a move that paid is what follows a narrow valley quickly.

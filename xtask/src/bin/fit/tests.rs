@@ -56,6 +56,7 @@ fn check(folder: &TempDir) -> Result<(), String> {
         seed: None,
         training: false,
         kinds: false,
+        serving: false,
         programs: false,
     })
     .map_err(|error| format!("{error:#}"))
@@ -79,6 +80,7 @@ fn an_absent_folder_is_skipped_but_a_broken_one_is_an_error() {
             seed: None,
             training: false,
             kinds: false,
+            serving: false,
             programs: false
         })
         .is_ok()

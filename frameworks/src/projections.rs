@@ -7,7 +7,7 @@ use crate::engine::Piece;
 
 /// How tensor parallelism splits a projection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Split {
+pub(crate) enum Split {
     Columns,
     Rows,
     /// Every rank has all of it, and applies it to its own tokens.
@@ -15,16 +15,16 @@ pub(super) enum Split {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Projection {
-    pub(super) inputs: usize,
-    pub(super) outputs: usize,
-    pub(super) split: Split,
-    pub(super) piece: Piece,
+pub struct Projection {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub(crate) split: Split,
+    pub(crate) piece: Piece,
 }
 
 impl Projection {
     /// One rank's inputs and outputs.
-    pub(super) fn shard(&self, ranks: usize) -> [usize; 2] {
+    pub fn shard(&self, ranks: usize) -> [usize; 2] {
         match self.split {
             Split::Columns => [self.inputs, self.outputs.div_ceil(ranks)],
             Split::Rows => [self.inputs.div_ceil(ranks), self.outputs],
@@ -32,13 +32,13 @@ impl Projection {
         }
     }
 
-    pub(super) fn elements(&self, ranks: usize) -> f64 {
+    pub fn elements(&self, ranks: usize) -> f64 {
         let [inputs, outputs] = self.shard(ranks);
         inputs as f64 * outputs as f64
     }
 }
 
-pub(super) fn of_attention(model: &Architecture) -> Vec<Projection> {
+pub fn of_attention(model: &Architecture) -> Vec<Projection> {
     let [queries, keys, values] = model.attention_widths();
     let from = |inputs, outputs, split, piece| Projection { inputs, outputs, split, piece };
     let mut projections = vec![from(model.attended_width(), model.hidden, Split::Rows, Piece::Rest)];
@@ -57,7 +57,7 @@ pub(super) fn of_attention(model: &Architecture) -> Vec<Projection> {
 }
 
 /// The gate and up projections as one, and the down projection.
-pub(super) fn of_mlp(model: &Architecture, inner: usize) -> [Projection; 2] {
+pub fn of_mlp(model: &Architecture, inner: usize) -> [Projection; 2] {
     let outputs = if model.is_gated { 2 * inner } else { inner };
     [
         Projection { inputs: model.hidden, outputs, split: Split::Columns, piece: Piece::UpProjection },
@@ -66,7 +66,7 @@ pub(super) fn of_mlp(model: &Architecture, inner: usize) -> [Projection; 2] {
 }
 
 /// The keys that a query sees on average, under the causal mask and any window.
-pub(super) fn mean_keys(seq: usize, window: Option<usize>) -> f64 {
+pub fn mean_keys(seq: usize, window: Option<usize>) -> f64 {
     let most = window.map_or(seq, |window| window.min(seq)) as f64;
     most - most * (most - 1.0) / (2.0 * seq as f64)
 }
