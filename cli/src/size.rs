@@ -122,6 +122,10 @@ impl Size {
             log(&format!("wrote {}", path.display()));
         }
         let report = deployment.report();
+        let has = options.cluster.devices();
+        if report.best.gpus > has && Path::new(&self.question.cluster).is_file() {
+            log(&format!("note: the answer needs {} GPUs, and the cluster file has {has}", report.best.gpus));
+        }
         Ok((json!(report), report.to_string()))
     }
 }

@@ -83,7 +83,7 @@ pub fn search(pricer: &Pricer<'_>, choices: &Choices, budget: u64) -> Outcome {
         if split.bound > fastest * (1.0 + SIMPLICITY_MARGIN) {
             break;
         }
-        for mut setup in space.completions(&split.setup, MOST_VIRTUAL_STAGES) {
+        for mut setup in space.completions(&split.setup) {
             let blocks = &split.blocks;
             let modes = space.modes();
             // Recompute only adds time, and is slow to settle.
@@ -118,8 +118,8 @@ pub fn smallest(pricer: &Pricer<'_>, choices: &Choices) -> Option<Priced> {
     let mut space = Space::new(pricer, choices);
     let mut least: Option<(u64, Setup)> = None;
     for LayerSplit { setup, blocks, .. } in space.layer_splits() {
-        // Virtual stages only put more in flight.
-        for mut setup in space.completions(&setup, 1) {
+        // Virtual stages put more in flight, but may deal the layers out more evenly.
+        for mut setup in space.completions(&setup) {
             // A stage with one layer and one micro-batch gains nothing by recompute, and holds the layer's input twice.
             for &mode in space.modes() {
                 setup.recompute = mode;
@@ -269,7 +269,7 @@ impl<'s> Space<'s> {
     }
 
     /// Every setup that splits a layer in one way, with full recompute ready to apply to all layers.
-    fn completions(&mut self, layer: &Setup, most_virtual_stages: usize) -> Vec<Setup> {
+    fn completions(&mut self, layer: &Setup) -> Vec<Setup> {
         let Pricer { engine, job, .. } = *self.pricer;
         let choices = self.choices;
         let layers = job.model.layers.len();
@@ -289,7 +289,7 @@ impl<'s> Space<'s> {
                 self.object(2, "dp x the micro-batch x --accumulate must be the batch");
                 continue;
             }
-            let most = ((layers + 2) / pp).clamp(1, most_virtual_stages);
+            let most = ((layers + 2) / pp).clamp(1, MOST_VIRTUAL_STAGES);
             for (virtual_stages, schedule) in self.schedules(pp, most) {
                 if pp.saturating_mul(virtual_stages) > layers + 2 {
                     self.object(3, "there are too few layers for so many stages and virtual stages");

@@ -13,6 +13,13 @@ use crate::{Planned, Request};
 /// The model as the request supposes it. Fails on what the request's work, target or devices rule out.
 pub(crate) fn assumed(model: &Model, request: &Request) -> Result<Model, Error> {
     let assumptions = request.assumptions;
+    for (flag, given) in [("--weight-dtype", assumptions.weights), ("--kv-dtype", assumptions.cache)] {
+        ensure!(
+            request.train.is_none() || given.is_none_or(|given| given == Precision::Bf16),
+            "{flag} conflicts with --train, which has 16-bit weights and no cache";
+            "drop {flag}; --matmul-dtype fp8 prices training in FP8"
+        );
+    }
     for flag in assumptions.flags() {
         ensure!(model.is_language_model(), "{flag} applies only to a built-in language model"; "drop {flag}");
         let suits_the_target = match flag {
@@ -23,13 +30,6 @@ pub(crate) fn assumed(model: &Model, request: &Request) -> Result<Model, Error> 
         ensure!(suits_the_target, "{flag} conflicts with the target {}", request.target; "drop {flag}, or use the target {other}");
     }
     ensure!(request.train.is_some() || assumptions.lora_rank.is_none(), "--lora-rank applies only to training"; "add --train");
-    for (flag, given) in [("--weight-dtype", assumptions.weights), ("--kv-dtype", assumptions.cache)] {
-        ensure!(
-            request.train.is_none() || given.is_none_or(|given| given == Precision::Bf16),
-            "{flag} conflicts with --train, which has 16-bit weights and no cache";
-            "drop {flag}; --matmul-dtype fp8 prices training in FP8"
-        );
-    }
     let model = model.assuming(assumptions)?;
     ensure!(
         assumptions.matmul != Some(Precision::Fp8) || request.cluster.has_fp8(),

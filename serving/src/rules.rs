@@ -1,6 +1,6 @@
 //! What a replica must meet to start at all.
 
-use shardwright_ir::{Precision, Stored};
+use shardwright_ir::{DType, Precision, Stored};
 
 use crate::{Replica, Role, Server, Service};
 
@@ -28,7 +28,10 @@ pub fn check(server: &dyn Server, service: &Service, replica: Replica, role: Rol
     let gpus = dp.saturating_mul(tp).saturating_mul(pp);
     require((1..=MOST_GPUS).contains(&gpus), "a replica has from 1 to 4,096 GPUs")?;
     require(cluster.with_devices(gpus).is_ok(), "a replica on several nodes needs a network in the cluster file")?;
-    require(divides(gpus.div_ceil(cluster.host_devices()), gpus), "each node of a replica must have as many ranks")?;
+    let host = cluster.host_devices();
+    require(gpus <= host || divides(host, gpus), "a replica on several nodes must fill them")?;
+    let overflows_f16 = matches!(model.model_type, "gemma2" | "gemma3_text" | "gpt_oss");
+    require(service.dtype != DType::F16 || !overflows_f16, "the model is served only in bf16")?;
     require(divides(tp, model.heads), "tp must divide the attention heads")?;
     require(
         divides(tp, model.key_heads()) || divides(model.key_heads(), tp),

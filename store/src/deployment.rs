@@ -141,7 +141,8 @@ impl File {
                 "the deployment is for a model of {} parameters, and {} has {parameters}", self.parameters, model.name();
                 "run `size` again for this model"
             );
-            let priced = |pool: StoredPool, role: Role| pool.priced(server, service, role);
+            let priced =
+                |pool: StoredPool, role: Role| pool.priced(server, service, role, self.question.concurrency.is_some());
             let answer = match self.prefill_pool {
                 Some(prefill) => Answer::of_two(priced(prefill, Role::Prefill)?, priced(self.pool, Role::Decode)?),
                 None => Answer::of_one(priced(self.pool, Role::Both)?),
@@ -186,7 +187,7 @@ impl StoredPool {
         Self { replicas, dp, tp, pp, ep, concurrency: point.concurrency, busy: point.busy, max_batch: batch }
     }
 
-    fn priced(self, server: &dyn Server, service: &Service, role: Role) -> Result<Pool, Error> {
+    fn priced(self, server: &dyn Server, service: &Service, role: Role, is_closed_loop: bool) -> Result<Pool, Error> {
         let Self { replicas, dp, tp, pp, ep, concurrency, busy, max_batch } = self;
         let replica = Replica { dp, tp, pp, ep };
         let refusal = |rule: &str| {
@@ -194,7 +195,7 @@ impl StoredPool {
         };
         check(server, service, replica, role).map_err(refusal)?;
         let are_counts = [replicas, concurrency, max_batch].iter().all(|count| (1..=MOST).contains(count));
-        if !are_counts || (role != Role::Both && !(0.01..1.0).contains(&busy)) {
+        if !are_counts || !(1e-6..=1.0).contains(&busy) {
             return Err(refusal("its replicas, its batch or its share of the time is out of range"));
         }
         let pricer = Pricer::new(server, service, replica, role);
@@ -202,8 +203,10 @@ impl StoredPool {
         if room == 0 {
             return Err(refusal("a replica has no room for one request"));
         }
-        // Only a pool that does both keeps a queue.
-        let concurrency = if role == Role::Both { concurrency } else { concurrency.min(room) };
-        Ok(Pool { role, replica, replicas, point: pricer.point(concurrency, busy), batch: max_batch })
+        let point = match role {
+            Role::Both if is_closed_loop => pricer.closed_loop(concurrency),
+            _ => pricer.point(concurrency.min(room), busy),
+        };
+        Ok(Pool { role, replica, replicas, point, batch: max_batch })
     }
 }

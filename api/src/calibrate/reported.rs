@@ -11,6 +11,8 @@ use crate::AnyPlan;
 
 /// A rate or a latency is multiplied or divided by at most this.
 const LARGEST_FACTOR: f64 = 256.0;
+/// A link that is measured at over this multiple of its predicted rate is of another kind. NVLink is predicted at 0.8 of its peak.
+const FASTEST_LINK: f64 = 1.5;
 /// A step that is matched within this share is taken to be met.
 const TOLERANCE: f64 = 5e-3;
 
@@ -49,6 +51,11 @@ pub fn correct_by_nccl_tests(cluster: &Cluster, files: &[PathBuf]) -> Result<Cor
         }
         let [rate, latency] =
             least_at(|[rate, latency]| mean_error(&before.with_fabric_scaled(is_network, rate, latency), &own));
+        ensure!(
+            is_network || rate <= FASTEST_LINK,
+            "nccl-tests ran {rate:.1} times as fast as the links of {cluster} can";
+            "give the --cluster that they ran on, or set its [link] in a cluster file"
+        );
         corrected.cluster = before.with_fabric_scaled(is_network, rate, latency);
         let [was, is] = [&before, &corrected.cluster].map(|cluster| 100.0 * mean_error(cluster, &own).exp_m1());
         corrected.notes.push(format!(
@@ -143,8 +150,9 @@ pub fn correct_by_step(cluster: &Cluster, plan: &AnyPlan, measured: f64) -> Resu
     ensure!(
         (reached / measured - 1.0).abs() <= TOLERANCE,
         "the step is predicted at {predicted}, and no rate of the kernels makes it {step}: the nearest is {}", format_seconds(reached);
-        "give the seconds of one whole step of this very plan; if the links are faster than the cluster says, add --nccl-tests"
+        "give one whole step of this very plan, in seconds and not milliseconds; if the links are faster than the cluster says, add --nccl-tests"
     );
-    let note = format!("the kernels: their rates times {fast_enough:.2}; the step goes from {predicted} to {step}");
+    let kernels = if trains { "the kernels of training" } else { "the kernels" };
+    let note = format!("{kernels}: their rates times {fast_enough:.2}; the step goes from {predicted} to {step}");
     Ok(Corrected { cluster: cluster.with_kernels_scaled(fast_enough, trains), notes: vec![note] })
 }

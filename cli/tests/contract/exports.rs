@@ -32,9 +32,9 @@ fn what_cannot_be_exported_leaves_no_file() {
     folder.fails("export plan.json --to torch -o out.py", 2, "plan again with --target torch");
     folder.fails("export plan.json --to jax -o out.py", 2, "all shards of a JAX array must be of one size");
     assert!(!folder.path("out.py").exists());
-    folder.fails("export plan.json --to flax", 2, "use torch, transformers, jax, megatron or torchtitan");
+    folder.fails("export plan.json --to flax", 2, "use torch, transformers, jax, megatron, torchtitan, vllm or sglang");
     folder.fails("export missing.json --to torch", 2, "missing.json");
-    folder.fails("plan llama3 --target xla", 2, "use native, torch, megatron or torchtitan");
+    folder.fails("plan llama3 --target xla", 2, "use native, torch, megatron, torchtitan, vllm or sglang");
     folder.fails("plan llama3 --plan plan.json --target torch", 2, "--plan conflicts with --target");
     folder.json("plan llama3 --ranks 1 --target torch -o alone.json");
     folder.fails("export alone.json --to torch -o alone.json", 2, "would overwrite the plan");

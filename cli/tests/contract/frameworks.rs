@@ -61,6 +61,20 @@ fn a_models_name_stays_within_a_comment() {
 }
 
 #[test]
+fn a_model_is_one_of_torchtitans_only_if_all_its_sizes_are() {
+    let folder = Folder::new();
+    for (inner, is_built_in) in [(14336, true), (28672, false)] {
+        let sizes = json!({
+            "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256,
+            "intermediate_size": inner, "num_attention_heads": 32, "num_key_value_heads": 8,
+        });
+        fs::write(folder.path("config.json"), sizes.to_string()).unwrap();
+        folder.json("plan config.json --train --cluster h100:8 --batch 8 --target torchtitan -o plan.json");
+        assert_eq!(folder.run("export plan.json --to torchtitan").stdout.contains("\"8B\""), is_built_in);
+    }
+}
+
+#[test]
 fn overlap_off_is_slower_and_leaves_its_flags_out() {
     let folder = Folder::new();
     let with = |overlap: &str| {

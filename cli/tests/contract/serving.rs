@@ -103,6 +103,8 @@ fn what_nothing_meets_is_named_with_advice_that_works() {
         ("h100 --rate 5", "--ttft 1ms --tpot 1ms", "meets --ttft 1.00 ms or --tpot"),
         ("h100:8 --concurrency 200", "--tpot 10ms", "the least time per token is"),
         ("h100:8 --tpot 30ms", "--rate 100", "there are 8"),
+        ("h100:32 --rate 5", "--tpot 1ms", "the least time per token is"),
+        ("h100:32 --rate 5", "--tpot 14ms", "GPUs, which meet the limits"),
     ] {
         let error = folder.fails(&format!("{DENSE} --cluster {cluster} {limits}"), 1, says);
         let advice = error.rsplit("use ").next().unwrap().split(';').next().unwrap();
@@ -112,7 +114,7 @@ fn what_nothing_meets_is_named_with_advice_that_works() {
         [("", 1, "no replica has room"), ("--tp 4", 2, "needs more GPUs"), ("--disaggregate on", 1, "room")]
     {
         let error = folder.fails(&format!("{DENSE} --cluster h100:1 {flags}"), status, says);
-        let gpus = error.split("give --cluster ").nth(1).unwrap().split(' ').next().unwrap();
+        let gpus = error.split("--cluster to ").nth(1).unwrap().split(' ').next().unwrap();
         folder.json(&format!("{DENSE} --cluster h100:{gpus} {flags}"));
     }
 }
@@ -163,7 +165,7 @@ fn a_deployment_of_version_1_opens_and_a_damaged_one_is_refused() {
         ("/version", json!(2), "this release reads up to 1"),
         ("/pool/tp", json!(3), "tp must divide"),
         ("/pool/replicas", json!(0), "out of range"),
-        ("/prefill_pool/busy", json!(1.0), "out of range"),
+        ("/prefill_pool/busy", json!(1.5), "out of range"),
         ("/question/input_len", json!(0), "--input-len"),
         ("/question/tpot_seconds", json!(-1), "no possible time"),
         ("/question/memory", json!(1), "no room"),

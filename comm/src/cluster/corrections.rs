@@ -37,14 +37,16 @@ impl Cluster {
     #[must_use]
     pub fn with_kernels_scaled(&self, factor: f64, in_training: bool) -> Self {
         self.with_gpu(|gpu| {
-            let shares = if in_training {
-                vec![&mut gpu.training_matmul, &mut gpu.training_attention, &mut gpu.training_memory]
-            } else {
-                vec![&mut gpu.compute_efficiency, &mut gpu.memory_efficiency]
-            };
-            for share in shares {
-                *share = (*share * factor).min(1.0);
+            let mut of_lone_kernels = [factor; 2];
+            if in_training {
+                // What a step would sustain beyond a lone kernel's rate goes to that rate.
+                of_lone_kernels = [gpu.training_matmul, gpu.training_memory].map(|share| (share * factor).max(1.0));
+                for share in [&mut gpu.training_matmul, &mut gpu.training_attention, &mut gpu.training_memory] {
+                    *share = (*share * factor).min(1.0);
+                }
             }
+            gpu.compute_efficiency = (gpu.compute_efficiency * of_lone_kernels[0]).min(1.0);
+            gpu.memory_efficiency = (gpu.memory_efficiency * of_lone_kernels[1]).min(1.0);
         })
     }
 

@@ -4,7 +4,7 @@ mod export;
 mod model_flags;
 
 use shardwright_base::Error;
-use shardwright_ir::{ContextComm, Schedule};
+use shardwright_ir::{ContextComm, Optimizer, Schedule};
 
 use crate::engine::{Offers, Overlap, Piece, StateBytes, WeightBytes};
 use crate::{Engine, Job, Rates, Setup};
@@ -34,6 +34,7 @@ impl Engine for Megatron {
         let has_windows = job.model.layers.iter().any(|layer| layer.window.is_some_and(|window| window < job.seq));
         let rules = [
             (setup.zero == 3 && setup.pp > 1, "its ZeRO 3 does not go with pipeline stages"),
+            (setup.zero > 0 && job.optimizer == Optimizer::Sgd, "its ZeRO does not go with SGD"),
             (setup.copies > 1, "it shards the state over all replicas"),
             (setup.zero == 0 && job.has_narrow_state, "its 16-bit state needs ZeRO"),
             (

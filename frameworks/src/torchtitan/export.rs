@@ -4,28 +4,28 @@ use shardwright_ir::{ContextComm, Recompute, Schedule};
 
 use crate::{Job, Setup};
 
-/// A model that torchtitan has: its `model_type`, layers, hidden size and vocabulary; and its package and flavor there.
-struct Flavor(&'static str, [usize; 3], &'static str, &'static str);
+/// A model that torchtitan has: its `model_type`, its sizes as `flavor` lists them, and its package and flavor there.
+struct Flavor(&'static str, [usize; 7], &'static str, &'static str);
 
 const FLAVORS: [Flavor; 18] = [
-    Flavor("llama", [16, 2048, 128256], "llama3", "1B"),
-    Flavor("llama", [28, 3072, 128256], "llama3", "3B"),
-    Flavor("llama", [32, 4096, 128256], "llama3", "8B"),
-    Flavor("llama", [80, 8192, 128256], "llama3", "70B"),
-    Flavor("llama", [126, 16384, 128256], "llama3", "405B"),
-    Flavor("qwen3", [28, 1024, 151936], "qwen3", "0.6B"),
-    Flavor("qwen3", [28, 2048, 151936], "qwen3", "1.7B"),
-    Flavor("qwen3", [36, 2560, 151936], "qwen3", "4B"),
-    Flavor("qwen3", [36, 4096, 151936], "qwen3", "8B"),
-    Flavor("qwen3", [40, 5120, 151936], "qwen3", "14B"),
-    Flavor("qwen3", [64, 5120, 151936], "qwen3", "32B"),
-    Flavor("qwen3_moe", [48, 2048, 151936], "qwen3", "30B-A3B"),
-    Flavor("qwen3_moe", [94, 4096, 151936], "qwen3", "235B-A22B"),
-    Flavor("deepseek_v2", [27, 2048, 102400], "deepseek_v3", "16B"),
-    Flavor("deepseek_v2", [60, 5120, 102400], "deepseek_v3", "236B"),
-    Flavor("deepseek_v3", [61, 7168, 129280], "deepseek_v3", "671B"),
-    Flavor("gpt_oss", [24, 2880, 201088], "gpt_oss", "20b"),
-    Flavor("gpt_oss", [36, 2880, 201088], "gpt_oss", "120b"),
+    Flavor("llama", [16, 2048, 128256, 8192, 32, 8, 0], "llama3", "1B"),
+    Flavor("llama", [28, 3072, 128256, 8192, 24, 8, 0], "llama3", "3B"),
+    Flavor("llama", [32, 4096, 128256, 14336, 32, 8, 0], "llama3", "8B"),
+    Flavor("llama", [80, 8192, 128256, 28672, 64, 8, 0], "llama3", "70B"),
+    Flavor("llama", [126, 16384, 128256, 53248, 128, 8, 0], "llama3", "405B"),
+    Flavor("qwen3", [28, 1024, 151936, 3072, 16, 8, 0], "qwen3", "0.6B"),
+    Flavor("qwen3", [28, 2048, 151936, 6144, 16, 8, 0], "qwen3", "1.7B"),
+    Flavor("qwen3", [36, 2560, 151936, 9728, 32, 8, 0], "qwen3", "4B"),
+    Flavor("qwen3", [36, 4096, 151936, 12288, 32, 8, 0], "qwen3", "8B"),
+    Flavor("qwen3", [40, 5120, 151936, 17408, 40, 8, 0], "qwen3", "14B"),
+    Flavor("qwen3", [64, 5120, 151936, 25600, 64, 8, 0], "qwen3", "32B"),
+    Flavor("qwen3_moe", [48, 2048, 151936, 768, 32, 4, 128], "qwen3", "30B-A3B"),
+    Flavor("qwen3_moe", [94, 4096, 151936, 1536, 64, 4, 128], "qwen3", "235B-A22B"),
+    Flavor("deepseek_v2", [27, 2048, 102400, 1408, 16, 16, 64], "deepseek_v3", "16B"),
+    Flavor("deepseek_v2", [60, 5120, 102400, 1536, 128, 128, 160], "deepseek_v3", "236B"),
+    Flavor("deepseek_v3", [61, 7168, 129280, 2048, 128, 128, 256], "deepseek_v3", "671B"),
+    Flavor("gpt_oss", [24, 2880, 201088, 2880, 64, 8, 32], "gpt_oss", "20b"),
+    Flavor("gpt_oss", [36, 2880, 201088, 2880, 64, 8, 128], "gpt_oss", "120b"),
 ];
 
 const RECIPE: &str = r#"    from torchtitan.components.data import ConcatThenSplitPackingConfig, GrainDataLoader
@@ -79,7 +79,8 @@ pub(super) fn module(job: &Job, setup: &Setup, purpose: &str) -> String {
 
 fn flavor(job: &Job) -> Option<&'static Flavor> {
     let model = &job.model;
-    let sizes = [model.layers.len(), model.hidden, model.vocabulary];
+    let [inner, experts] = model.experts().map_or([model.inner, 0], |mixture| [mixture.inner, mixture.experts]);
+    let sizes = [model.layers.len(), model.hidden, model.vocabulary, inner, model.heads, model.key_heads(), experts];
     let longest = |package: &str| match package {
         "deepseek_v3" => 16_384,
         "qwen3" => 40_960,

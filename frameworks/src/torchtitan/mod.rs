@@ -106,9 +106,9 @@ impl Engine for Torchtitan {
     fn export(&self, job: &Job, setup: &Setup, purpose: &str) -> Result<String, Error> {
         if job.in_fp8 {
             let cause = "the plan multiplies in FP8, for which torchtitan 0.4.0 has only MXFP8 with a nightly torchao";
-            return Err(
-                Error::bad(cause).help("plan again without --matmul-dtype, and add its converter to the recipe")
-            );
+            return Err(Error::bad(cause).help(
+                "plan again with this plan's degrees and no --matmul-dtype, and add its converter to the recipe",
+            ));
         }
         Ok(export::module(job, setup, purpose))
     }

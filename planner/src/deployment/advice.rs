@@ -6,9 +6,6 @@ use shardwright_serving::{Answer, Choices, Demand, Limits, Server, Service, Spac
 
 use super::SizeOptions;
 
-/// No cluster has more.
-const MOST_GPUS: usize = 1 << 20;
-
 fn no_fit(cause: String, help: String) -> Error {
     Error::new(ErrorKind::NoFit, cause).help(help)
 }
@@ -20,20 +17,29 @@ fn at_least(seconds: f64) -> String {
 
 pub(super) fn no_answer(server: &dyn Server, service: &Service, space: &Space<'_>, options: &SizeOptions) -> Error {
     let demand = options.demand();
-    if space.best(demand, Limits::default()).is_none() {
+    let Some(cheapest) = space.best(demand, Limits::default()) else {
         return no_replica(server, service, space, options);
-    }
+    };
     let asked = options.limits();
-    let place = if demand.gpus().is_some() { format!(" on {}", options.cluster) } else { String::new() };
+    let most = options.gpu_limit();
+    let on_more_gpus = space.best(demand, asked);
+    if cheapest.gpus() > most {
+        return too_few_gpus(space, options, on_more_gpus.unwrap_or(cheapest));
+    }
+    let place = if options.rate.is_none() || options.most_gpus.is_some() {
+        format!(" on {}", options.cluster)
+    } else {
+        String::new()
+    };
     let of = |answer: &Answer| match answer.pool.point.concurrency {
         1 => format!("with {} and one request at a time", answer.pool.replica),
         requests => format!("with {} and {requests} requests on a replica", answer.pool.replica),
     };
-    let quickest_start = space.tightest(demand, |ttft| Limits { ttft: Some(ttft), tpot: None });
+    let quickest_start = space.tightest(demand, most, |ttft| Limits { ttft: Some(ttft), tpot: None });
     let late = quickest_start.filter(|answer| asked.ttft.is_some_and(|ttft| answer.ttft > ttft));
     // The second limit is sought beside a first that can be met.
     let ttft = late.map(|answer| 1.001 * answer.ttft).or(asked.ttft);
-    let quickest = space.tightest(demand, |tpot| Limits { ttft, tpot: Some(tpot) });
+    let quickest = space.tightest(demand, most, |tpot| Limits { ttft, tpot: Some(tpot) });
     let slow = quickest.filter(|answer| asked.tpot.is_some_and(|tpot| answer.tpot > tpot));
 
     let mut limits = Vec::new();
@@ -51,8 +57,11 @@ pub(super) fn no_answer(server: &dyn Server, service: &Service, space: &Space<'_
         lines += &format!("\n  the least time per token{beside} is {}, {}", format_seconds(answer.tpot), of(&answer));
         flags.push(format!("--tpot {}", at_least(answer.tpot)));
     }
-    let other =
-        if options.concurrency.is_some() { "fewer clients or more GPUs" } else { "narrower weights or a faster GPU" };
+    let other = match on_more_gpus {
+        Some(answer) => format!("{} GPUs, which meet the limits", answer.gpus()),
+        None if options.concurrency.is_some() => "fewer clients or more GPUs".to_owned(),
+        None => "narrower weights or a faster GPU".to_owned(),
+    };
     no_fit(
         format!("no deployment{place} meets {}{lines}", limits.join(" or ")),
         format!("use {}; or try {other}", flags.join(" ")),
@@ -71,10 +80,15 @@ fn no_replica(server: &dyn Server, service: &Service, space: &Space<'_>, options
         Some(answer.gpus()).filter(|&count| most.is_none_or(|most| count <= most))
     };
     let searched = Choices { disaggregated: options.choices().disaggregated, ..Choices::default() };
+    let narrower = if space.smallest.is_some() && super::is_in_16_bits(&service.stored) {
+        " GPUs, or try --weight-dtype fp8"
+    } else {
+        " GPUs"
+    };
     let help = match (fewest_gpus(options.choices(), None), fewest_gpus(searched, gpus), fewest_gpus(searched, None)) {
-        (Some(count), ..) => format!("give --cluster {count} GPUs"),
+        (Some(count), ..) => format!("raise the count in --cluster to {count}{narrower}"),
         (None, Some(_), _) => format!("drop {given}, so that the degrees are searched"),
-        (None, None, Some(count)) => format!("drop {given}, and give --cluster {count} GPUs"),
+        (None, None, Some(count)) => format!("drop {given}, and raise the count in --cluster to {count}"),
         _ if options.memory.is_some() => "raise --memory, or drop it".to_owned(),
         _ if !service.cluster.has_network() => "add a [network] to the cluster file, or use --weight-dtype".to_owned(),
         _ => {
@@ -103,18 +117,19 @@ fn no_replica(server: &dyn Server, service: &Service, space: &Space<'_>, options
     }
 }
 
-/// Fails if the answer for a rate has more GPUs than there are.
-pub(super) fn check_count(space: &Space<'_>, options: &SizeOptions, best: &Answer) -> Result<(), Error> {
-    let most = options.most_gpus.unwrap_or(MOST_GPUS).min(MOST_GPUS);
-    let Some(rate) = options.rate.filter(|_| best.gpus() > most) else { return Ok(()) };
+/// Even with no limits on latency, the rate needs more GPUs than there are. `best` has as many as it needs.
+fn too_few_gpus(space: &Space<'_>, options: &SizeOptions, best: Answer) -> Error {
+    let most = options.gpu_limit();
+    let rate = options.rate.unwrap_or(best.rate);
     let mut cause = format!("{rate} requests a second need {} GPUs, and there are {most}", best.gpus());
-    let mut ways = Vec::from_iter((best.gpus() <= MOST_GPUS).then(|| "drop the count from --cluster".to_owned()));
+    let mut help =
+        if options.most_gpus.is_some() { "drop the count from --cluster" } else { "lower --rate" }.to_owned();
     if let Some(answer) = space.best(Demand::Gpus(most), options.limits()) {
         // It is rounded down to three digits.
         let scale = 10f64.powi(2 - answer.rate.log10().floor() as i32);
         let taken = (answer.rate * scale).floor() / scale;
-        cause += &format!("\n  those take at most {taken} a second");
-        ways.push(format!("use --rate {taken}"));
+        cause += &format!("\n  within the limits, those take at most {taken} a second");
+        help += &format!(", or use --rate {taken}");
     }
-    Err(no_fit(cause, ways.join(", or ")))
+    no_fit(cause, help)
 }

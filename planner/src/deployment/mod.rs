@@ -38,9 +38,8 @@ impl Deployment {
     pub fn search(model: &Model, options: &SizeOptions) -> Result<Self, Error> {
         Self::with_answer(model, options, |server, service, space| {
             let best = space.best(options.demand(), options.limits());
-            let best = best.ok_or_else(|| advice::no_answer(server, service, space, options))?;
-            advice::check_count(space, options, &best)?;
-            Ok(best)
+            best.filter(|best| best.gpus() <= options.gpu_limit())
+                .ok_or_else(|| advice::no_answer(server, service, space, options))
         })
     }
 
@@ -163,7 +162,12 @@ fn checkpoint(model: &Model, service: &Service) -> Result<Checkpoint, Error> {
         format.precision == Precision::Fp8 && format.multiplies_in_fp8 == service.cluster.has_fp8()
     });
     let is_rounded_to_fp8 = is_in_16_bits(&own) && is_plain_fp8;
-    let location = model.location().filter(|_| is_rounded_to_fp8 || precisions(&own) == precisions(planned));
+    let in_fp8 = |stored: &StoredParts| {
+        [stored.attention, stored.experts].map(|part| part.quantization.is_some_and(|format| format.multiplies_in_fp8))
+    };
+    let multiplies_alike = in_fp8(&own) == in_fp8(planned) || !service.cluster.has_fp8();
+    let is_as_stored = precisions(&own) == precisions(planned) && multiplies_alike;
+    let location = model.location().filter(|_| is_rounded_to_fp8 || is_as_stored);
     Ok(Checkpoint {
         revision: location.as_ref().and_then(|location| location.revision.clone()),
         name: location.map(|location| location.name),

@@ -132,6 +132,11 @@ impl SizeOptions {
         [("dp", self.dp), ("tp", self.tp), ("pp", self.pp), ("ep", self.ep)]
     }
 
+    /// The most GPUs of an answer. No cluster has over 2^20.
+    pub(super) fn gpu_limit(&self) -> usize {
+        self.most_gpus.filter(|_| self.rate.is_some()).unwrap_or(usize::MAX).min(1 << 20)
+    }
+
     pub(super) fn choices(&self) -> Choices {
         let disaggregated = if self.concurrency.is_some() { Some(false) } else { self.disaggregate };
         Choices { dp: self.dp, tp: self.tp, pp: self.pp, ep: self.ep, disaggregated }

@@ -102,7 +102,8 @@ pub(crate) fn answer(deployment: &Deployment, report: &DeploymentReport) -> Vec<
 fn memory(deployment: &Deployment, pool: &Pool) -> String {
     let memory = deployment.pricer(pool).memory;
     let [weights, reserve, cache] = [memory.weights, memory.reserve, memory.cache()].map(format_bytes);
-    let room = counted(memory.sequences(), "request");
+    let of_a_group = if pool.replica.dp > 1 { " for each dp group" } else { "" };
+    let room = counted(memory.sequences(), "request") + of_a_group;
     let place = match pool.role {
         Role::Both => "",
         Role::Prefill => "in prefill, ",

@@ -11,6 +11,10 @@ use crate::Role;
 
 /// The most sequences that one `dp` group runs at once.
 const MOST_SEQUENCES: usize = 2048;
+/// The same under DeepEP, whose buffers take no more.
+pub(crate) const MOST_DEEP_EP_SEQUENCES: usize = 1024;
+/// A queue is priced at no more than this load, where it is already 50 prompts long.
+const MOST_LOAD: f64 = 0.99;
 /// Two pools never stay in balance, so each is planned to be busy for at most this share of the time.
 pub(crate) const MOST_BUSY: f64 = 0.9;
 
@@ -48,17 +52,23 @@ impl Pricer<'_> {
             Role::Prefill => self.token_budget / input,
             Role::Decode => MOST_SEQUENCES,
         };
-        let of_a_group = (of_a_lane.max(1) * self.replica.pp).min(MOST_SEQUENCES);
+        let most = if self.uses_deep_ep() { MOST_DEEP_EP_SEQUENCES } else { MOST_SEQUENCES };
+        let of_a_group = (of_a_lane.max(1) * self.replica.pp).min(most);
         self.replica.dp * of_a_group.min(self.memory.sequences())
     }
 
-    /// The replica with so many requests. It must have room for one. `busy` applies to the pools of one phase.
+    /// The replica with so many requests for a share of the time, if they arrive at random. It must have room for one.
     pub fn point(&self, concurrency: usize, busy: f64) -> Point {
         match self.role {
-            Role::Both => self.serving(concurrency),
+            Role::Both => self.serving(concurrency, Some(busy)),
             Role::Prefill => self.prefilling(concurrency, busy),
             Role::Decode => self.decoding(concurrency, busy),
         }
+    }
+
+    /// The same for clients that each send a request when their last is answered, in a pool that does both phases.
+    pub fn closed_loop(&self, clients: usize) -> Point {
+        self.serving(clients, None)
     }
 
     fn lanes(&self, running: usize) -> Lanes {
@@ -77,7 +87,8 @@ impl Pricer<'_> {
         }
     }
 
-    fn serving(&self, concurrency: usize) -> Point {
+    /// A closed loop is always busy.
+    fn serving(&self, concurrency: usize, busy: Option<f64>) -> Point {
         let input = self.service.input_len as f64;
         let later_tokens = self.service.output_len as f64 - 1.0;
         let running = concurrency.min(self.most_running());
@@ -110,11 +121,16 @@ impl Pricer<'_> {
         let first_token = arrival + own_steps * mixed_step + ahead * prompt_seconds;
         let first_token = first_token.min(whole_request - later_tokens * decode_step);
 
-        let rate = running as f64 / whole_request;
+        // Prompts that come at random make a queue of their own, where that is longer.
+        let load = busy.unwrap_or(0.0) * lanes.sequences * prompt_seconds / whole_request;
+        let further_wait = (queue_length(load) - ahead).max(0.0) * prompt_seconds;
+
+        let busy = busy.unwrap_or(1.0);
+        let rate = busy * running as f64 / whole_request;
         Point {
             concurrency,
-            busy: 1.0,
-            ttft: first_token + (concurrency - running) as f64 / rate,
+            busy,
+            ttft: first_token + further_wait + (concurrency - running) as f64 / rate,
             tpot: if later_tokens > 0.0 { (whole_request - first_token) / later_tokens } else { decode_step },
             rate,
         }
@@ -131,9 +147,8 @@ impl Pricer<'_> {
         let cluster = &service.cluster;
         let across_nodes = cluster.span([0, cluster.devices_per_node()]);
         let transfer = self.collective(Collective::Permute, self.cache_bytes(service.input_len), across_nodes);
-        // The prompts come at random, as to an M/D/1 queue.
-        let queued = busy / (2.0 * (1.0 - busy));
-        let ttft = self.rates.front_end_ms / 1e3 + seconds * (1.0 + queued) + transfer;
+
+        let ttft = self.rates.front_end_ms / 1e3 + seconds * (1.0 + queue_length(busy)) + transfer;
         Point { concurrency: prompts, busy, ttft, tpot: 0.0, rate: busy * prompts as f64 / seconds }
     }
 
@@ -142,4 +157,10 @@ impl Pricer<'_> {
         let steps = (self.service.output_len - 1).max(1) as f64;
         Point { concurrency: sequences, busy, ttft: 0.0, tpot, rate: busy * sequences as f64 / (steps * tpot) }
     }
+}
+
+/// The mean wait in an M/D/1 queue, in units of the time that serves one.
+fn queue_length(load: f64) -> f64 {
+    let load = load.min(MOST_LOAD);
+    load / (2.0 * (1.0 - load))
 }

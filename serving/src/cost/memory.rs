@@ -59,7 +59,8 @@ impl Pricer<'_> {
         let of_a_token = self.cached_attention().cached_bytes();
         self.of_a_stage(|kind| {
             // A window starts anywhere in a block.
-            let kept = kind.window.map_or(tokens, |window| tokens.min(window.saturating_add(BLOCK_TOKENS)));
+            let window = kind.window.filter(|_| self.server.caches_only_windows());
+            let kept = window.map_or(tokens, |window| tokens.min(window.saturating_add(BLOCK_TOKENS)));
             kept.next_multiple_of(BLOCK_TOKENS) as f64 * of_a_token
         })
     }

@@ -13,8 +13,8 @@ use shardwright_frameworks::projections::{self, Projection};
 use shardwright_ir::LayerKind;
 
 pub use self::kernels::{Attention, all_reduce_seconds};
-pub(crate) use self::load::MOST_BUSY;
 pub use self::load::Point;
+pub(crate) use self::load::{MOST_BUSY, MOST_DEEP_EP_SEQUENCES};
 pub use self::memory::Memory;
 pub use self::step::Batch;
 use crate::{Rates, Replica, Role, Server, Service};
@@ -80,7 +80,8 @@ impl<'a> Pricer<'a> {
         let cluster = &self.service.cluster;
         let divides_evenly = self.service.model.experts().is_some_and(|mixture| mixture.experts.is_multiple_of(ep));
         let is_wide = dp > 1 && ep == ranks && ranks > cluster.host_devices().max(8) && cluster.has_nvlink();
-        is_wide && divides_evenly && self.server.has_deep_ep(self.role)
+        // The engines have no such path for gpt-oss.
+        is_wide && divides_evenly && self.service.model.model_type != "gpt_oss" && self.server.has_deep_ep(self.role)
     }
 
     fn stage_layers(&self) -> usize {

@@ -25,6 +25,9 @@ pub trait Server: Sync {
     /// Whether it can dispatch tokens with DeepEP in a pool of this role.
     fn has_deep_ep(&self, role: Role) -> bool;
 
+    /// Whether a layer with a window caches only that.
+    fn caches_only_windows(&self) -> bool;
+
     /// The bytes of a GPU that it takes by default.
     fn budget(&self, cluster: &Cluster) -> u64;
 

@@ -73,6 +73,11 @@ impl Command {
         self.0.push(format!("--{flag} {}", quoted(&value.to_string())));
     }
 
+    /// Sets a variable of its environment.
+    pub(super) fn variable(&mut self, name: &str, value: usize) {
+        self.0.insert(0, format!("{name}={value}"));
+    }
+
     /// Leaves out a degree of 1.
     pub(super) fn degree(&mut self, flag: &str, degree: usize) {
         if degree > 1 {

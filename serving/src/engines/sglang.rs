@@ -4,6 +4,7 @@ use shardwright_comm::Cluster;
 use shardwright_ir::DType;
 
 use super::{Checkpoint, Command, Launch, MIB, Server};
+use crate::cost::MOST_DEEP_EP_SEQUENCES;
 use crate::{Pricer, Rates, Replica, Role, Service};
 
 /// What it sets aside by its own rule, in MiB: a fixed part, and a part for each token of a step and each GPU of the server.
@@ -28,11 +29,23 @@ impl Server for Sglang {
     }
 
     fn objection(&self, service: &Service, replica: Replica) -> Option<&'static str> {
-        match service.model.experts() {
-            Some(mixture) => (!mixture.experts.is_multiple_of(replica.ep)).then_some("ep must divide the experts"),
-            None => (replica.dp > 1 && replica.gpus() > service.cluster.host_devices())
-                .then_some("dp stays within one node, for a model with no experts"),
-        }
+        let model = &service.model;
+        let experts = model.experts().map(|mixture| mixture.experts);
+        let spreads_groups = replica.dp > 1 && replica.gpus() > service.cluster.host_devices();
+        let lacks_stages = matches!(model.model_type, "gemma2" | "gemma3_text" | "olmo2" | "olmoe" | "gpt2");
+        let lacks_groups = matches!(model.model_type, "mixtral" | "olmoe");
+        let rules = [
+            (experts.is_some_and(|experts| !experts.is_multiple_of(replica.ep)), "ep must divide the experts"),
+            (experts.is_none() && spreads_groups, "dp stays within one node, for a model with no experts"),
+            (lacks_stages && replica.pp > 1, "its code for this family has no stages"),
+            (lacks_groups && replica.dp > 1, "its code for this family has no data-parallel attention"),
+        ];
+        rules.into_iter().find(|rule| rule.0).map(|rule| rule.1)
+    }
+
+    /// Its pool for such layers is off, or by default nearly as large as that for the others.
+    fn caches_only_windows(&self) -> bool {
+        false
     }
 
     fn has_deep_ep(&self, _: Role) -> bool {
@@ -84,6 +97,8 @@ impl Server for Sglang {
         }
         if launch.pricer.uses_deep_ep() {
             command.set("moe-a2a-backend", "deepep");
+            let tokens = launch.batch.div_ceil(replica.dp).next_power_of_two().clamp(128, MOST_DEEP_EP_SEQUENCES);
+            command.variable("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", tokens);
         }
         command.set("max-running-requests", groups * launch.batch.div_ceil(replica.dp));
         command.set("chunked-prefill-size", groups * token_budget);

@@ -21,8 +21,21 @@ impl Server for Vllm {
         "vLLM 0.35"
     }
 
-    fn objection(&self, _: &Service, replica: Replica) -> Option<&'static str> {
-        (replica.ep > 1 && replica.ep != replica.stage_ranks()).then_some("ep must be 1, or dp x tp")
+    fn objection(&self, service: &Service, replica: Replica) -> Option<&'static str> {
+        let host = service.cluster.host_devices();
+        let spreads_groups = replica.dp > 1 && replica.gpus() > host;
+        let packs = host.is_multiple_of(replica.tp) || replica.tp.is_multiple_of(host);
+        let rules = [
+            (replica.ep > 1 && replica.ep != replica.stage_ranks(), "ep must be 1, or dp x tp"),
+            // It keeps a group's stages together, so each stage's experts would be spread over all the nodes.
+            (spreads_groups && replica.pp > 1, "dp beside stages stays within one node"),
+            (spreads_groups && !packs, "tp must divide a node, for dp on several"),
+        ];
+        rules.into_iter().find(|rule| rule.0).map(|rule| rule.1)
+    }
+
+    fn caches_only_windows(&self) -> bool {
+        true
     }
 
     /// A server takes one of DeepEP's two kinds of kernel, and each suits only one phase.

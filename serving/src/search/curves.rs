@@ -10,6 +10,9 @@ const MOST_PP: usize = 8;
 const MOST_GPUS: usize = 72;
 /// The ladder of loads has every number up to this, and then steps of one part in so many.
 const LADDER: usize = 64;
+/// Below one request at a time, it goes down to one part in so many of the time, in steps of one part in so many.
+const LEAST_SHARE: usize = 1024;
+const IDLE_LADDER: usize = 6;
 /// A prefill pool is priced at so many shares of the time.
 const BUSY_STEPS: usize = 18;
 
@@ -23,13 +26,19 @@ impl<'a> Curve<'a> {
     fn new(pricer: Pricer<'a>) -> Self {
         let most = pricer.most_running();
         let dp = pricer.replica.dp;
-        let points = if pricer.role == Role::Prefill {
-            let batches = ladder(most / dp, 1).map(|prompts| prompts * dp);
-            let shares = (1..=BUSY_STEPS).map(|step| MOST_BUSY * step as f64 / BUSY_STEPS as f64);
-            let loads = batches.flat_map(|prompts| shares.clone().map(move |busy| (prompts, busy)));
-            loads.map(|(prompts, busy)| pricer.point(prompts, busy)).collect()
-        } else {
-            ladder(most, LADDER).map(|concurrency| pricer.point(concurrency, MOST_BUSY)).collect()
+        let points = match pricer.role {
+            Role::Prefill => {
+                let batches = ladder(most / dp, 1).map(|prompts| prompts * dp);
+                let shares = (1..=BUSY_STEPS).map(|step| MOST_BUSY * step as f64 / BUSY_STEPS as f64);
+                let loads = batches.flat_map(|prompts| shares.clone().map(move |busy| (prompts, busy)));
+                loads.map(|(prompts, busy)| pricer.point(prompts, busy)).collect()
+            }
+            Role::Decode => ladder(most, LADDER).map(|concurrency| pricer.point(concurrency, MOST_BUSY)).collect(),
+            Role::Both => {
+                let shares = ladder(LEAST_SHARE - 1, IDLE_LADDER).map(|share| share as f64 / LEAST_SHARE as f64);
+                let partly_idle = shares.map(|busy| pricer.point(1, busy));
+                partly_idle.chain(ladder(most, LADDER).map(|concurrency| pricer.point(concurrency, 1.0))).collect()
+            }
         };
         Self { pricer, points }
     }
@@ -40,6 +49,13 @@ impl<'a> Curve<'a> {
 
     pub(super) fn role(&self) -> Role {
         self.pricer.role
+    }
+
+    /// The replicas that so many GPUs have room for. One that is smaller than a host lies within one.
+    pub(super) fn replicas_on(&self, gpus: usize) -> usize {
+        let size = self.replica().gpus();
+        let host = self.pricer.service.cluster.host_devices().max(size);
+        gpus / host * (host / size) + gpus % host / size
     }
 
     pub(super) fn allowed(&self, limits: Limits) -> impl Iterator<Item = Point> {
@@ -97,7 +113,9 @@ fn replicas(service: &Service, choices: Choices, gpus: Option<usize>) -> Vec<Rep
     let given = given.max(choices.ep.unwrap_or(1));
     let most = gpus.unwrap_or(usize::MAX).min(MOST_GPUS.max(given));
     // Equal groups of these sizes fill nodes with no gaps. One that has all the GPUs needs no packing.
-    let packs = |size: usize| node.is_multiple_of(size) || size.is_multiple_of(node) || size.is_power_of_two();
+    let packs_into = |place: usize, size: usize| place.is_multiple_of(size) || size.is_multiple_of(place);
+    let host = service.cluster.host_devices();
+    let packs = |size: usize| packs_into(host, size) && (packs_into(node, size) || size.is_power_of_two());
     let is_usual = |size: usize| packs(size) || size == given || Some(size) == gpus;
     let range = |given: Option<usize>, most: usize| given.map_or(1..=most, |given| given..=given);
 

@@ -34,14 +34,16 @@ impl Space<'_> {
         frontier
     }
 
-    /// The deployment that needs the least of one limit, which `with_limit` sets. It is within a thousandth of the least.
-    pub fn tightest(&self, demand: Demand, with_limit: impl Fn(f64) -> Limits) -> Option<Answer> {
+    /// The deployment that needs the least of one limit, which `with_limit` sets. It is within a thousandth of the least
+    /// that `most_gpus` can meet.
+    pub fn tightest(&self, demand: Demand, most_gpus: usize, with_limit: impl Fn(f64) -> Limits) -> Option<Answer> {
+        let at = |limit: f64| self.best(demand, with_limit(limit)).filter(|answer| answer.gpus() <= most_gpus);
         let mut too_tight: f64 = 1e-9;
         let mut enough = 1e12;
-        let mut answer = self.best(demand, with_limit(enough))?;
+        let mut answer = at(enough)?;
         while enough > 1.001 * too_tight {
             let middle = (too_tight * enough).sqrt();
-            match self.best(demand, with_limit(middle)) {
+            match at(middle) {
                 Some(found) => {
                     answer = found;
                     enough = middle;

@@ -78,7 +78,7 @@ impl Demand {
 impl Offer<'_> {
     /// What its replicas finish in a second on at most so many GPUs.
     fn rate_on(&self, gpus: usize) -> f64 {
-        (gpus / self.curve.replica().gpus()) as f64 * self.peak.rate
+        self.curve.replicas_on(gpus) as f64 * self.peak.rate
     }
 
     /// As few replicas as take this rate, at the lightest load that does.
@@ -160,9 +160,10 @@ impl<'a> Space<'a> {
 
     fn for_clients(&self, clients: usize, gpus: usize, limits: Limits) -> Option<Answer> {
         let answers = self.curves.iter().filter(|curve| curve.role() == Role::Both).map(|curve| {
-            let replicas = (gpus / curve.replica().gpus()).min(clients);
+            let replicas = curve.replicas_on(gpus).min(clients);
             let each = clients.div_ceil(replicas);
-            Answer::of_one(curve.pool(replicas, curve.pricer.point(each, 1.0), each)).with_clients(clients)
+            let batch = curve.allowed(limits).map(|point| point.concurrency).max().unwrap_or(each);
+            Answer::of_one(curve.pool(replicas, curve.pricer.closed_loop(each), batch)).with_clients(clients)
         });
         answers.filter(|answer| limits.allow(answer.ttft, answer.tpot)).min_by(|a, b| b.rate.total_cmp(&a.rate))
     }

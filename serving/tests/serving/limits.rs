@@ -31,7 +31,7 @@ fn clients_beyond_the_cache_wait_and_add_no_throughput() {
     let service = service("llama-3.1-70b", "h100", 5000, 500);
     let pricer = Pricer::new(&Vllm, &service, tp(4), Role::Both);
     let room = pricer.memory.sequences();
-    let [full, twice] = [room, 2 * room].map(|clients| pricer.point(clients, 1.0));
+    let [full, twice] = [room, 2 * room].map(|clients| pricer.closed_loop(clients));
     assert_eq!((full.tpot, full.rate), (twice.tpot, twice.rate));
     assert!((twice.ttft - full.ttft - room as f64 / full.rate).abs() < 1e-9);
 }
@@ -62,4 +62,26 @@ fn each_engine_has_a_limit_that_the_other_lacks() {
     let runs = |replica| [check(&Vllm, &service, replica, Role::Both), check(&Sglang, &service, replica, Role::Both)];
     assert_eq!(runs(Replica { ep: 4, ..tp(8) }), [Err("ep must be 1, or dp x tp"), Ok(())]);
     assert_eq!(runs(Replica { dp: 24, ep: 24, ..tp(1) }), [Ok(()), Err("ep must divide the experts")]);
+}
+
+#[test]
+fn what_an_engines_own_code_lacks_is_refused() {
+    let staged_groups = Replica { dp: 8, tp: 1, pp: 3, ep: 8 };
+    let [vllm, sglang] = SERVERS;
+    for (server, model, replica, rule) in [
+        (vllm, "deepseek-v3", staged_groups, "dp beside stages"),
+        (vllm, "llama-3.1-405b", Replica { pp: 3, ..tp(4) }, "must fill them"),
+        (sglang, "gemma-3-27b", Replica { pp: 2, ..tp(1) }, "no stages"),
+        (sglang, "mixtral-8x7b", Replica { dp: 2, ..tp(1) }, "no data-parallel attention"),
+    ] {
+        assert!(check(server, &service(model, "h100", 100, 100), replica, Role::Both).unwrap_err().contains(rule));
+    }
+}
+
+#[test]
+fn prompts_that_come_at_random_queue_as_the_replica_fills() {
+    let service = service("llama-3.1-8b", "h100", 8000, 2);
+    let pricer = Pricer::new(&Vllm, &service, tp(1), Role::Both);
+    let [light, heavy] = [0.01, 0.95].map(|busy| pricer.point(1, busy).ttft / pricer.closed_loop(1).ttft);
+    assert!((1.0..1.01).contains(&light) && heavy > 2.0, "{light} {heavy}");
 }

@@ -118,7 +118,7 @@ fn the_closed_form_agrees_with_the_scheduler() {
         // The simulation has no front end, and its first burst is not timed.
         pricer.rates.front_end_ms = 0.0;
         pricer.rates.burst_share = 0.0;
-        let ours = pricer.point(clients, 1.0);
+        let ours = pricer.closed_loop(clients);
         let theirs = simulate(&pricer, &service, replica.dp, clients);
         let errors = [ours.tpot / theirs.tpot, ours.rate / theirs.rate, ours.ttft / theirs.ttft]
             .map(|ratio| (ratio - 1.0).abs());

@@ -170,7 +170,7 @@ impl Run {
         if room == 0 {
             bail!("{self} is predicted to have no room for a request");
         }
-        let point = pricer.point(record.batch.unwrap_or(room), 1.0);
+        let point = pricer.closed_loop(record.batch.unwrap_or(room));
         Ok(Figures { ttft: Some(point.ttft), tpot: Some(point.tpot), gpu_seconds: gpu_seconds(point.rate) })
     }
 
