@@ -234,3 +234,21 @@ fn a_file_of_version_2_says_whether_its_gpu_has_fp8() {
     assert!(cluster.to_toml().starts_with("version = 2") && read(&cluster.to_toml()) == cluster);
     assert!(read(&preset("h100").to_toml()).has_fp8());
 }
+
+#[test]
+fn our_own_attention_has_its_own_rate_unless_a_file_gives_one_for_all() {
+    let mut kernel = shardwright_comm::Kernel::new(shardwright_ir::DType::Bf16, 1e15, 0.0);
+    kernel.matrix_units = true;
+    let slowdown = |keys: &str, kernel: &shardwright_comm::Kernel| {
+        let cluster = read(&format!("preset = 'h100'\n[device]\n{keys}"));
+        assert_eq!(read(&cluster.to_toml()), cluster);
+        cluster.kernel_seconds(kernel) / cluster.with_tuned_attention().kernel_seconds(kernel)
+    };
+    assert!(slowdown("", &kernel) > 2.0);
+    assert_eq!(slowdown("attention_efficiency = 0.5", &kernel), 1.0);
+
+    let both = "attention_efficiency = 0.5\nnative_attention = 0.25";
+    assert!((slowdown(both, &kernel) - 2.0).abs() < 1e-3);
+    kernel.training = true;
+    assert!((slowdown(both, &kernel) - 2.0 * 11.0 / 7.0).abs() < 1e-3);
+}

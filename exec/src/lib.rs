@@ -38,6 +38,7 @@ pub mod eager;
 mod error;
 mod gpu;
 mod job;
+mod likeliest;
 mod load;
 mod long_rope;
 mod panics;
@@ -59,6 +60,8 @@ pub use gpu::{Gpus, local_gpus};
 pub use job::Job;
 #[doc(hidden)]
 pub use job::{HAS_MPI, HOW_TO_GET_MPI, host_memory};
+#[doc(hidden)]
+pub use likeliest::Likeliest;
 #[doc(hidden)]
 pub use load::check_not_quantized;
 pub use session::Session;

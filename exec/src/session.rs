@@ -5,6 +5,7 @@ use shardwright_passes::Program;
 
 use crate::Error;
 use crate::assembly::Assembly;
+use crate::likeliest::Likeliest;
 use crate::long_rope::LongRopeCheck;
 use crate::rewind::RewindCheck;
 use crate::team::Team;
@@ -58,21 +59,12 @@ impl Session {
     /// GPU ranks can do so only after bad input, and not once a GPU or NCCL has failed.
     /// In a job, a rank that fails once the run has begun ends the job.
     pub fn run(&mut self, inputs: &[(&str, &Tensor)]) -> Result<&[Tensor], Error> {
-        self.team.bind(inputs)?;
-        self.long_rope_check.iter().try_for_each(|long_rope| long_rope.check(inputs))?;
-        if let Some(rewind_check) = &self.rewind_check {
-            rewind_check.check(inputs)?;
-        }
+        self.step(inputs)?;
         for (output, ty) in self.outputs.iter_mut().zip(&self.output_types) {
             let shape = ty.shape(&self.team.sizes);
             if output.shape() != &shape[..] {
                 *output = Tensor::zeros(ty.dtype(), &shape)?;
             }
-        }
-        self.team.feed(inputs, None)?;
-        self.team.run()?;
-        if let Some(rewind_check) = &mut self.rewind_check {
-            rewind_check.record(inputs);
         }
         match self.team.job {
             None => self.team.ranks().try_for_each(|mut rank| rank.collect(&mut self.outputs))?,
@@ -83,6 +75,36 @@ impl Session {
             }
         }
         Ok(&self.outputs)
+    }
+
+    /// Runs a language model, and returns each sequence's likeliest token. The logits stay on their devices.
+    #[doc(hidden)]
+    pub fn run_greedily(&mut self, inputs: &[(&str, &Tensor)]) -> Result<Vec<Likeliest>, Error> {
+        self.step(inputs)?;
+        let mut best = vec![Likeliest::NONE; self.output_types[0].shape(&self.team.sizes)[0]];
+        self.team.or_abort(self.team.ranks().try_for_each(|mut rank| rank.offer_likeliest(&mut best)))?;
+        let Some(job) = self.team.job else { return Ok(best) };
+        let own: Vec<u8> = best.iter().flat_map(|found| found.to_bytes()).collect();
+        for theirs in job.all_gather("token", &own)? {
+            for (best, found) in best.iter_mut().zip(theirs.as_chunks().0) {
+                *best = best.or(Likeliest::from_bytes(found));
+            }
+        }
+        Ok(best)
+    }
+
+    fn step(&mut self, inputs: &[(&str, &Tensor)]) -> Result<(), Error> {
+        self.team.bind(inputs)?;
+        self.long_rope_check.iter().try_for_each(|long_rope| long_rope.check(inputs))?;
+        if let Some(rewind_check) = &self.rewind_check {
+            rewind_check.check(inputs)?;
+        }
+        self.team.feed(inputs, None)?;
+        self.team.run()?;
+        if let Some(rewind_check) = &mut self.rewind_check {
+            rewind_check.record(inputs);
+        }
+        Ok(())
     }
 
     /// The bytes that each rank of this process took from the others in the last run. For GPU ranks, those that it needed.

@@ -10,6 +10,9 @@ use crate::board::Board;
 use crate::error::Halt;
 use crate::panics::panicked;
 
+/// The stack of a thread that may call NCCL, which expects that of a main thread.
+pub(crate) const STACK_BYTES: usize = 8 << 20;
+
 /// Does `work` for every rank at once, each on a thread of its own. If one fails, those that wait for it give up.
 pub(crate) fn on_every_rank<T: Send>(
     board: &Board,
@@ -22,7 +25,7 @@ pub(crate) fn on_every_rank<T: Send>(
     };
     let outcomes = thread::scope(|scope| {
         let start = |rank| {
-            let thread = thread::Builder::new().spawn_scoped(scope, move || guarded(rank));
+            let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || guarded(rank));
             thread.map_err(|error| no_thread(rank, error)).inspect_err(|_| board.abort())
         };
         let threads: Vec<_> = (0..board.ranks()).map(start).collect();

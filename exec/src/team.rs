@@ -23,7 +23,7 @@ use crate::job::{Fingerprint, Job};
 use crate::panics::{lock, panicked};
 use crate::processes::Processes;
 use crate::rank::{Frame, Host, MicroBatch, Rank};
-use crate::spawn::{no_thread, on_every_rank};
+use crate::spawn::{STACK_BYTES, no_thread, on_every_rank};
 use crate::threads::Threads;
 use crate::wait::Patience;
 use crate::{Error, gpu, load};
@@ -106,7 +106,10 @@ impl Team {
         };
         for rank in 1..count {
             let shared = team.shared.clone();
-            let thread = thread::Builder::new().name(format!("rank {rank}")).spawn(move || shared.serve(rank));
+            let thread = thread::Builder::new()
+                .name(format!("rank {rank}"))
+                .stack_size(STACK_BYTES)
+                .spawn(move || shared.serve(rank));
             team.threads.push(thread.map_err(|error| no_thread(rank, error))?);
         }
         Ok(team)
@@ -131,7 +134,7 @@ impl Team {
     }
 
     /// In a job, a failure of this rank ends the job: its peers are in a collective, which cannot be called off.
-    fn or_abort<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
+    pub(crate) fn or_abort<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
         match (outcome, self.job) {
             (Err(Error::Rank { cause, .. }), Some(job)) => job.abort(1, &cause.to_string()),
             (outcome, _) => outcome,

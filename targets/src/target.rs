@@ -50,7 +50,11 @@ impl Target {
 
     /// The cluster at the rates that its kernels reach.
     pub fn running_on(self, cluster: &Cluster) -> Cluster {
-        if self == Self::Torch { cluster.with_eager_kernels() } else { cluster.clone() }
+        match self {
+            Self::Native => cluster.clone(),
+            Self::Torch => cluster.with_tuned_attention().with_eager_kernels(),
+            Self::Megatron | Self::Torchtitan | Self::Vllm | Self::Sglang => cluster.with_tuned_attention(),
+        }
     }
 
     /// Set if it is an inference server.

@@ -35,7 +35,7 @@ pub(crate) fn measure() -> Result<PathBuf> {
 
 fn compile_all(program: &Path) -> Command {
     let mut command = Command::new(program);
-    command.args(["--compile", "80,90"]);
+    command.args(["--compile", "80,90,100"]);
     command
 }
 

@@ -70,7 +70,7 @@ pub(super) fn measure(ranks: Option<usize>) -> Result<Cluster, Error> {
     let device = format!(
         "launch = '{launch:.3e} s'\nmemory_bandwidth = '{memory:.3e} B/s'\nmemory_efficiency = 1.0\n\
          matmul_flops = '{narrow:.3e} FLOP/s'\nf32_flops = '{wide:.3e} FLOP/s'\ncompute_efficiency = 1.0\n\
-         attention_efficiency = {:.2e}",
+                  native_attention = {:.2e}",
         (attention / narrow).min(1.0)
     );
     if gpus.ranks == 1 {

@@ -125,7 +125,7 @@ impl AnyPlan {
                 Ok(planned.program().step_seconds(&task.target.running_on(cluster), &task.phases)?)
             }
             Self::Setup(plan) => {
-                let job = Job { cluster: cluster.clone(), ..plan.0.job.clone() };
+                let job = Job { cluster: cluster.with_tuned_attention(), ..plan.0.job.clone() };
                 Ok(Pricer::new(plan.0.engine, &job).estimate(&plan.0.priced.setup).seconds())
             }
         }

@@ -1,6 +1,6 @@
 //! A loaded language model, stepped by token ids.
 
-use shardwright_exec::Session;
+use shardwright_exec::{Likeliest, Session};
 use shardwright_ir::{DType, Tensor, Weights};
 use shardwright_passes::Program;
 use shardwright_planner::{self as planner, GenerationSizes};
@@ -70,6 +70,23 @@ impl Generator {
 
     /// Appends one token to each sequence, and returns the logits that follow, row by row.
     pub fn decode(&mut self, tokens: &[u32]) -> Result<&[f32], Error> {
+        self.set_step(tokens)?;
+        run(&mut self.session, &self.step, &mut self.logits)?;
+        self.lengths.iter_mut().for_each(|length| *length += 1);
+        Ok(self.rows())
+    }
+
+    /// The same, but it returns only the likeliest token after each, and so moves no logits.
+    #[doc(hidden)]
+    pub fn decode_greedily(&mut self, tokens: &[u32]) -> Result<Vec<Likeliest>, Error> {
+        self.set_step(tokens)?;
+        let mut found = self.session.run_greedily(&named(&self.step))?;
+        self.lengths.iter_mut().for_each(|length| *length += 1);
+        found.truncate(tokens.len());
+        Ok(found)
+    }
+
+    fn set_step(&mut self, tokens: &[u32]) -> Result<(), Error> {
         if tokens.is_empty() || tokens.len() != self.lengths.len() {
             let cause = format!("there are {} tokens for {} sequences", tokens.len(), self.lengths.len());
             return Err(Error::bad(cause).help("prefill first, then give one token for each prompt"));
@@ -85,9 +102,7 @@ impl Generator {
             id.copy_from_slice(&index(token as usize).to_ne_bytes());
             position.copy_from_slice(&index(length).to_ne_bytes());
         }
-        run(&mut self.session, &self.step, &mut self.logits)?;
-        self.lengths.iter_mut().for_each(|length| *length += 1);
-        Ok(self.rows())
+        Ok(())
     }
 
     fn rows(&self) -> &[f32] {
@@ -100,8 +115,12 @@ fn index(index: usize) -> i32 {
     i32::try_from(index).unwrap_or(i32::MAX)
 }
 
-fn run(session: &mut Session, [ids, positions, last]: &[Tensor; 3], logits: &mut Vec<f32>) -> Result<(), Error> {
-    let output = &session.run(&[("input_ids", ids), ("positions", positions), ("last", last)])?[0];
+fn named([ids, positions, last]: &[Tensor; 3]) -> [(&str, &Tensor); 3] {
+    [("input_ids", ids), ("positions", positions), ("last", last)]
+}
+
+fn run(session: &mut Session, inputs: &[Tensor; 3], logits: &mut Vec<f32>) -> Result<(), Error> {
+    let output = &session.run(&named(inputs))?[0];
     logits.resize(output.shape().iter().product(), 0.0);
     output.dtype().widen(output.bytes(), logits);
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Instant;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
-use shardwright_exec::together;
+use shardwright_exec::{Likeliest, together};
 use shardwright_ir::Weights;
 use shardwright_models::{Model, TextStream, Tokenizer};
 use shardwright_planner::{GenerationSizes, Planned};
@@ -169,12 +169,14 @@ pub(crate) fn continue_prompts(
     let (mut tokens, mut seconds) = (vec![0; prompts.len()], Vec::new());
     while seconds.len() < steps && streams.iter().any(Option::is_some) {
         let start = Instant::now();
-        let logits = if seconds.is_empty() { generator.prefill(prompts)? } else { generator.decode(&tokens)? };
-        let rows = logits.chunks((logits.len() / prompts.len()).max(1));
-        for ((token, logits), random) in tokens.iter_mut().zip(rows).zip(&mut random) {
-            let chosen = choose(logits, temperature, random);
-            *token = chosen.map_err(|error| damaged_weight(&planned.graph, weights).unwrap_or(error))?;
-        }
+        let chosen: Result<Vec<u32>, Error> = if temperature == 0.0 && !seconds.is_empty() {
+            generator.decode_greedily(&tokens)?.into_iter().map(finite).collect()
+        } else {
+            let logits = if seconds.is_empty() { generator.prefill(prompts)? } else { generator.decode(&tokens)? };
+            let rows = logits.chunks((logits.len() / prompts.len()).max(1));
+            rows.zip(&mut random).map(|(logits, random)| choose(logits, temperature, random)).collect()
+        };
+        tokens = chosen.map_err(|error| damaged_weight(&planned.graph, weights).unwrap_or(error))?;
         seconds.push(start.elapsed().as_secs_f64());
         for (row, (slot, &token)) in streams.iter_mut().zip(&tokens).enumerate() {
             let Some(stream) = slot else { continue };
@@ -204,22 +206,26 @@ fn sampler(seed: u64, row: u64) -> ChaCha8Rng {
     random
 }
 
-fn choose(logits: &[f32], temperature: f32, random: &mut ChaCha8Rng) -> Result<u32, Error> {
-    let (likeliest, top) = logits.iter().enumerate().fold((0, f32::NEG_INFINITY), |best, (id, &logit)| {
-        if logit > best.1 || logit.is_nan() { (id, logit) } else { best }
-    });
-    if !top.is_finite() {
+fn finite(Likeliest { logit, token }: Likeliest) -> Result<u32, Error> {
+    if !logit.is_finite() {
         return Err(Error::failed("the model's logits are not finite")
             .help("the activations may overflow a 16-bit type: try --dtype f32"));
     }
+    Ok(token)
+}
+
+fn choose(logits: &[f32], temperature: f32, random: &mut ChaCha8Rng) -> Result<u32, Error> {
+    let found = Likeliest::of(logits);
+    let likeliest = finite(found)?;
     if temperature == 0.0 {
-        return Ok(likeliest as u32);
+        return Ok(likeliest);
     }
+    let top = found.logit;
     let weight = |logit: &f32| (f64::from(logit - top) / f64::from(temperature)).exp();
     let mut left = random.random::<f64>() * logits.iter().map(weight).sum::<f64>();
     let drawn = logits.iter().position(|logit| {
         left -= weight(logit);
         left < 0.0
     });
-    Ok(drawn.unwrap_or(likeliest) as u32)
+    Ok(drawn.map_or(likeliest, |token| token as u32))
 }

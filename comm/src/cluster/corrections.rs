@@ -21,10 +21,18 @@ impl Cluster {
     pub fn with_training_rates(&self, rates: TrainingRates) -> Self {
         self.with_gpu(|gpu| {
             gpu.attention_efficiency = rates.attention_efficiency;
+            gpu.native_attention = None;
+
             gpu.training_matmul = rates.training_matmul;
             gpu.training_attention = rates.training_attention;
             gpu.training_memory = rates.training_memory;
         })
+    }
+
+    /// The cluster under any target but our own ranks.
+    #[must_use]
+    pub fn with_tuned_attention(&self) -> Self {
+        self.with_gpu(|gpu| gpu.native_attention = None)
     }
 
     /// The cluster as eager PyTorch trains on it, with no fused elementwise ops.

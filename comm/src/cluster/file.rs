@@ -5,9 +5,9 @@ use shardwright_ir::Error;
 
 use super::keys::{Part, line};
 use super::section::{Section, scalar};
-use super::{Cluster, Device, Link, Network, Processor, presets, suggest};
+use super::{Cluster, Device, Gpu, Link, Network, Processor, presets, suggest};
 
-/// The latest version. Version 2 adds the keys `fp8` and `fp4`.
+/// The latest version. Version 2 adds the keys `fp8`, `fp4` and `native_attention`.
 const VERSION: u64 = 2;
 const TOP_KEYS: &[&str] = &["version", "preset", "devices", "nodes", "devices_per_node", "device", "link", "network"];
 
@@ -73,7 +73,11 @@ impl Cluster {
         };
         let stated =
             narrow_types.into_iter().filter(|&(bits, has)| has != presets::multiplies_in(bits, &self.device.name));
-        let stated: String = stated.map(|(bits, has)| format!("fp{bits} = {has}\n")).collect();
+        let mut stated: String = stated.map(|(bits, has)| format!("fp{bits} = {has}\n")).collect();
+        if let Processor::Gpu(Gpu { native_attention: Some(share), .. }) = self.device.processor {
+            stated += &line("native_attention", Quantity::Efficiency, share);
+        }
+
         let version = if stated.is_empty() { 1 } else { 2 };
         let mut text = format!("version = {version}\ndevices = {}\n", self.devices);
         let (kind, numbers) = match &self.device.processor {
@@ -163,7 +167,12 @@ fn gpu_base(top: &Section<'_>, device: &Section<'_>, link: &Section<'_>) -> Resu
 fn read_device(device: &mut Device, section: &Section<'_>) -> Result<(), Error> {
     match &mut device.processor {
         Processor::Gpu(gpu) => {
-            gpu.read(section, &["kind", "name", "memory", "fp8", "fp4"])?;
+            gpu.read(section, &["kind", "name", "memory", "fp8", "fp4", "native_attention"])?;
+            // A file that gives one rate for attention means it for every target.
+            let has_one_rate = section.quantity("attention_efficiency", Quantity::Efficiency)?.is_some();
+            let otherwise = gpu.native_attention.filter(|_| !has_one_rate);
+            gpu.native_attention = section.quantity("native_attention", Quantity::Efficiency)?.or(otherwise);
+
             let name = section.text("name")?;
             let flag = |value: &toml::Value| value.as_bool().ok_or_else(|| Error::new("it must be true or false"));
             for (key, bits, has) in [("fp8", 8, &mut gpu.has_fp8), ("fp4", 4, &mut gpu.has_fp4)] {

@@ -28,6 +28,8 @@ pub(crate) struct Gpu {
     pub(crate) memory_efficiency: f64,
     /// The share of a matmul's rate that attention reaches.
     pub(crate) attention_efficiency: f64,
+    /// Set if our own ranks' attention reaches another share. It then holds, until a target that has other kernels clears it.
+    pub(crate) native_attention: Option<f64>,
     pub(crate) launch: f64,
     pub(crate) ramp: f64,
     /// The shares of a lone kernel's rate that a training step sustains: in matmuls, in attention, and in memory traffic.

@@ -57,6 +57,17 @@ const PRESETS: &[Preset] = &[
              narrowest: 8, kernels: "a100", training: "a100", node: 8, link: "pcie4", network_gbits: 12.5 },
 ];
 
+/// What our own attention is taken to reach, as a share of a matmul's rate. Nothing has measured it. It is half of the most
+/// that FlashAttention-2 reports with the same instructions, which is 230 TFLOP/s on the A100 and 335 on the H100
+/// (Dao, arXiv 2307.08691). Blackwell's gain needs other instructions, so it gets the H100's rate.
+fn native_attention(generation: &str) -> f64 {
+    match generation {
+        "a100" => 0.4,
+        "b200" => 0.1,
+        _ => 0.22,
+    }
+}
+
 /// Each kind of link, its nominal GB/s, and the fitted constants that it uses.
 const LINKS: &[(&str, f64, &str)] = &[
     ("nvlink3", 300.0, "nvlink3"),
@@ -131,7 +142,8 @@ pub(super) fn multiplies_in(bits: u32, name: &str) -> bool {
 
 /// A GPU with these fitted constants, and its datasheet figures still at zero.
 pub(super) fn gpu(kernels: &str, training: &str) -> Result<Gpu, Error> {
-    fitted("training", training, fitted("device", kernels, Gpu::default())?)
+    let unfitted = Gpu { native_attention: Some(native_attention(training)), ..Gpu::default() };
+    fitted("training", training, fitted("device", kernels, unfitted)?)
 }
 
 /// The share of the memory's rate that eager PyTorch's elementwise ops reach, counted by the bytes that fused ones would move.

@@ -88,6 +88,9 @@ impl Cluster {
     }
 }
 
+/// Forward and backward, FlashAttention takes 7 products of a tile. Ours takes 11, so that it adds nothing with atomics.
+const NATIVE_ATTENTION_IN_TRAINING: f64 = 7.0 / 11.0;
+
 fn on_gpu(gpu: &Gpu, kernel: &Kernel, kinds: &KernelKinds) -> f64 {
     // An f32 matmul stays off the tensor cores, as it does in PyTorch unless TF32 is switched on.
     let (peak, flops) = match kernel.dtype {
@@ -96,7 +99,11 @@ fn on_gpu(gpu: &Gpu, kernel: &Kernel, kinds: &KernelKinds) -> f64 {
     };
     let [matmul, attention, traffic] =
         if kernel.training { [gpu.training_matmul, gpu.training_attention, gpu.training_memory] } else { [1.0; 3] };
-    let rate = kernel.rate(peak, gpu.attention_efficiency, gpu.f32_flops) * kernel.rate(1.0, attention, 1.0);
+    let efficiency = match gpu.native_attention {
+        Some(own) if kernel.training => own * NATIVE_ATTENTION_IN_TRAINING,
+        own => own.unwrap_or(gpu.attention_efficiency),
+    };
+    let rate = kernel.rate(peak, efficiency, gpu.f32_flops) * kernel.rate(1.0, attention, 1.0);
     let mut compute = flops / (gpu.compute_efficiency * rate * if kernel.matmul.is_some() { matmul } else { 1.0 });
     let bandwidth = gpu.memory_bandwidth * gpu.memory_efficiency * traffic;
     let memory = (kernel.bytes - kernel.routed_bytes).max(0.0) / bandwidth;

@@ -69,6 +69,12 @@ fn run(Arguments { ranks, device, model, prompt }: &Arguments) -> Result<ExitCod
 
     let [ours, theirs] = [&sharded, &alone].map(|run| format_seconds(run.decode_seconds_per_token));
     println!("\n\nmeasured   {ours} a token on {}, and {theirs} on one", sharded.plan.cluster);
+    if *device == Device::Cuda {
+        // Unless it is told otherwise, a plan has a rank for each GPU.
+        options.ranks = None;
+        let gpus = shardwright::plan(&model, &options)?.program().ranks();
+        println!("GPUs       {} used of {gpus}, for {ranks} ranks", gpus.min(*ranks));
+    }
     if sharded.first.ids != alone.first.ids {
         println!("check      FAILED: one rank wrote {:?}", alone.first.text);
         return Ok(ExitCode::FAILURE);

@@ -17,6 +17,7 @@ use crate::load::{Status, Wanted, call, functions, text};
 functions! {
     Wanted::Blas;
     fn cublasCreate_v2(*mut cublasHandle_t) -> Status;
+    fn cublasGetProperty(sys::libraryPropertyType, *mut c_int) -> Status;
     fn cublasDestroy_v2(cublasHandle_t) -> Status;
     fn cublasSetStream_v2(cublasHandle_t, sys::cudaStream_t) -> Status;
     fn cublasSetWorkspace_v2(cublasHandle_t, *mut c_void, usize) -> Status;
@@ -58,6 +59,17 @@ pub struct Blas {
 impl Blas {
     /// The room that NVIDIA advises for Hopper, and more than for earlier GPUs.
     pub const WORKSPACE_BYTES: usize = 32 << 20;
+
+    /// The major and minor version of the cuBLAS that was found.
+    pub fn version() -> Result<[i32; 2], Error> {
+        let mut version = [0; 2];
+        // SAFETY: each writes one number.
+        unsafe {
+            call!(cublasGetProperty(sys::libraryPropertyType::MAJOR_VERSION, &mut version[0]))?;
+            call!(cublasGetProperty(sys::libraryPropertyType::MINOR_VERSION, &mut version[1]))?;
+        }
+        Ok(version)
+    }
 
     /// Loads cuBLAS, if that has not been done.
     pub fn load() -> Result<(), Error> {

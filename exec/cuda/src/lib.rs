@@ -11,7 +11,9 @@ pub mod kernels;
 mod load;
 pub mod nccl;
 pub mod nvrtc;
+mod trial;
 
 pub use blas::Blas;
-pub use driver::{Event, Function, Gpu, Memory, Stream};
-pub use load::LIBRARIES;
+pub use driver::{Event, Function, Gpu, Graph, Memory, Stream, driver_version};
+pub use load::{LIBRARIES, loaded_files};
+pub use trial::trusts;

@@ -52,27 +52,39 @@ pub fn version() -> Result<[i32; 2], Error> {
 ///
 /// A cubin, unlike PTX, also loads on a driver that is older than NVRTC, within one major version.
 pub fn compile(name: &str, source: &str, architecture: u32) -> Result<Vec<u8>, Error> {
+    compile_with(name, source, architecture, &[]).map(|(cubin, _)| cubin)
+}
+
+/// The same, with what the assembler reports of each kernel: its registers, its spills and its shared memory.
+pub fn compile_with_report(name: &str, source: &str, architecture: u32) -> Result<(Vec<u8>, String), Error> {
+    compile_with(name, source, architecture, &["--ptxas-options=--verbose"])
+}
+
+fn compile_with(name: &str, source: &str, architecture: u32, more: &[&str]) -> Result<(Vec<u8>, String), Error> {
     let terminated = |text: &str| CString::new(text).map_err(|_| Error::new("a kernel's source holds a zero byte"));
     let target = format!("--gpu-architecture=sm_{architecture}");
-    let options = OPTIONS.iter().copied().chain([&*target]).map(terminated).collect::<Result<Vec<_>, _>>()?;
+    let options =
+        OPTIONS.iter().chain(more).copied().chain([&*target]).map(terminated).collect::<Result<Vec<_>, _>>()?;
     let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
     let (source, file, mut program) = (terminated(source)?, terminated(&format!("{name}.cu"))?, Program(null_mut()));
     // SAFETY: all text ends with a zero and outlives the calls, and each buffer has the length that NVRTC asked for.
     unsafe {
         call!(nvrtcCreateProgram(&mut program.0, source.as_ptr(), file.as_ptr(), 0, null(), null()))?;
         let mut length = 0;
-        if let Err(error) = call!(nvrtcCompileProgram(program.0, pointers.len() as c_int, pointers.as_ptr())) {
-            call!(nvrtcGetProgramLogSize(program.0, &mut length))?;
-            let mut log = vec![0; length + 1];
-            call!(nvrtcGetProgramLog(program.0, log.as_mut_ptr()))?;
-            let ([major, minor], log) = (version()?, text(log.as_ptr()));
+        let compiled = call!(nvrtcCompileProgram(program.0, pointers.len() as c_int, pointers.as_ptr()));
+        call!(nvrtcGetProgramLogSize(program.0, &mut length))?;
+        let mut log = vec![0; length + 1];
+        call!(nvrtcGetProgramLog(program.0, log.as_mut_ptr()))?;
+        let log = text(log.as_ptr());
+        if let Err(error) = compiled {
+            let [major, minor] = version()?;
             let what = format!("NVRTC {major}.{minor} did not compile the `{name}` kernels for sm_{architecture}");
             return Err(error.within(format!("{what} ({})", log.trim())));
         }
         call!(nvrtcGetCUBINSize(program.0, &mut length))?;
         let mut cubin = vec![0u8; length];
         call!(nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()))?;
-        Ok(cubin)
+        Ok((cubin, log))
     }
 }
 

@@ -4,16 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use shardwright_cuda::kernels::{self, Address, FAULT_BYTES, Launch, Script, Step, WORKSPACE_BYTES};
+use shardwright_cuda::kernels::{self, Address, FAULT_BYTES, Launch, Script, Step, Tiling, WORKSPACE_BYTES};
 use shardwright_cuda::{Blas, Event, Gpu, Memory, Stream};
 use shardwright_ir::{Error, Op};
-use shardwright_passes::{Action, Program};
+use shardwright_passes::{Action, Instruction, Program};
 
 use super::courier::Courier;
+use super::replay::Replay;
 use super::status::SharedStatus;
 use super::tasks::{Origin, Task, Tasks, Work};
 use super::{Lanes, PROGRESS_EVERY, Peers};
 use crate::error::Halt;
+use crate::likeliest::Likeliest;
 use crate::load::Slice;
 use crate::panics::panicked;
 use crate::rank::{Device, Frame, Slot};
@@ -35,6 +37,9 @@ pub(super) struct Card {
     fork: Event,
     ends: Vec<Event>,
     tasks: Tasks,
+    /// The kernels for tensor cores that have passed their trial.
+    tilings: Vec<Tiling>,
+    replay: Replay,
     /// For bytes on their way to or from the GPU. Words, so that it is aligned for any element.
     staging: Vec<u64>,
     status: Arc<SharedStatus>,
@@ -47,10 +52,11 @@ impl Card {
 
     pub(super) fn load<'a>(
         (program, rank, frame): (&Program, usize, &Frame),
-        gpu: &'static Gpu,
+        streams: Lanes<Arc<Stream>>,
         slices: impl Iterator<Item = (usize, Slice<'a>)>,
         status: &Arc<SharedStatus>,
     ) -> Result<Self, Error> {
+        let gpu = streams[0].gpu();
         let stage = program.stage_of_rank(rank);
         let planned = program.memory_of(stage);
         let mut literals = Vec::new();
@@ -62,7 +68,7 @@ impl Card {
             }
         }
         let memory = gpu.allocate(bytes)?;
-        let streams = [Stream::new(gpu)?, Stream::new(gpu)?, Stream::new(gpu)?].map(Arc::new);
+
         let at = |offset: usize| memory.address() + offset as Address;
         let addresses: BTreeMap<usize, Address> = literals.iter().map(|literal| (literal.0, at(literal.1))).collect();
         let tasks = Tasks::new(program, rank, at(Self::BUFFERS), addresses)?;
@@ -73,6 +79,8 @@ impl Card {
             blas: Blas::new(streams[0].clone())?,
             fork: Event::new(gpu)?,
             ends: ends.collect::<Result<_, _>>()?,
+            tilings: Vec::new(),
+            replay: Replay::new(program, status.job.is_some()),
             staging: Vec::new(),
             status: status.clone(),
             patience: Patience::new(program.ranks()),
@@ -80,6 +88,12 @@ impl Card {
             streams,
             tasks,
         };
+        for tiling in tilings_of(program, stage) {
+            let trains = program.training().is_some();
+            if shardwright_cuda::trusts(&card.streams[0], [card.at(0), card.at(Self::RECORD)], tiling, trains)? {
+                card.tilings.push(tiling);
+            }
+        }
         // A kernel that does not compile is found out before the weights are read.
         card.resize(frame)?;
         let (stream, mut room) = (&card.streams[0], vec![0u64; UPLOAD_BYTES / 8]);
@@ -105,29 +119,64 @@ impl Card {
         self.at(Self::BUFFERS)
     }
 
-    /// The main stream, and bytes that hold nothing between runs.
-    pub(super) fn scratch(&self) -> (&Stream, Address) {
-        (&self.streams[0], self.at(0))
-    }
-
     fn at(&self, offset: usize) -> Address {
         self.memory.address() + offset as Address
     }
 
     /// Loading a kernel may wait for the whole GPU, and so for a collective. Here none is under way.
     fn resize(&mut self, frame: &Frame) -> Result<(), Error> {
-        self.tasks.resize(frame, Script::new(self.at(0), self.at(Self::RECORD)))?;
-        let launches = self.tasks.all[self.tasks.of(&frame.section)].iter().flat_map(|task| match &task.work {
-            Work::Launches { launches, .. } => &launches[..],
-            _ => &[],
-        });
-        let kernel =
-            |launch: &Launch| if let Launch::Kernel(one) = launch { Some((one.module, one.name)) } else { None };
-        let used: BTreeSet<_> = launches.filter_map(kernel).collect();
-        let mut modules: Vec<_> = used.iter().map(|kernel| kernel.0).collect();
-        modules.dedup();
-        self.gpu.prepare(&modules);
-        used.into_iter().try_for_each(|(module, name)| self.gpu.function(module, name).map(drop))
+        self.replay.forget();
+        self.tasks.resize(frame, self.script())?;
+        let section = self.tasks.of(&frame.section);
+        let mut modules = BTreeSet::new();
+        for task in &self.tasks.all[section.clone()] {
+            if let Work::Launches { launches, .. } = &task.work {
+                modules.extend(launches.iter().filter_map(Launch::kernel).map(|kernel| kernel.module));
+            }
+        }
+        self.gpu.prepare(&Vec::from_iter(modules));
+        for task in &mut self.tasks.all[section] {
+            if let Work::Launches { launches, functions, .. } = &mut task.work {
+                let kernels = launches.iter().filter_map(Launch::kernel);
+                *functions =
+                    kernels.map(|kernel| self.gpu.function(kernel.module, kernel.name)).collect::<Result<_, _>>()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn script(&self) -> Script {
+        Script::new(self.at(0), self.at(Self::RECORD)).with_tilings(&self.tilings)
+    }
+
+    /// Records the next run as a graph, if that is due. After any error on any rank, all go on with plain launches: NCCL needs
+    /// a collective to be in a graph on all its ranks or on none.
+    fn record(&mut self, frame: &Frame, peers: &mut dyn Peers, courier: &mut dyn Courier) {
+        if !matches!(self.replay, Replay::Due) {
+            return;
+        }
+        let recorded = self.streams[0].clone().capture(|| self.issue(frame, peers, courier));
+        let recorded = recorded.map_err(|_| Error::new("no graph was made"));
+        let agreed = match self.status.job {
+            Some(job) => job.settle("graph", recorded).ok(),
+            None => recorded.ok(),
+        };
+        self.replay = agreed.map_or(Replay::Never, |(graph, received)| Replay::Ready(graph, received));
+    }
+
+    /// Starts a run: as a graph, if there is one that launches.
+    fn start(&mut self, frame: &Frame, peers: &mut dyn Peers, courier: &mut dyn Courier) -> Result<u64, Halt> {
+        match &self.replay {
+            Replay::Ready(graph, received) => match self.streams[0].replay(graph) {
+                Ok(()) => return Ok(*received),
+                // Its peers have launched theirs.
+                Err(error) if self.status.job.is_some() => return Err(error.into()),
+                Err(_) => self.replay = Replay::Never,
+            },
+            Replay::AfterNextRun => self.replay = Replay::Due,
+            Replay::Never | Replay::Due => {}
+        }
+        self.issue(frame, peers, courier)
     }
 
     /// Puts a whole run on the streams, and returns the bytes that it takes from other ranks.
@@ -145,7 +194,8 @@ impl Card {
         for Task { work, lane, .. } in self.tasks.all[tasks].iter_mut().filter(|task| frame.includes(task.when)) {
             let stream = &self.streams[*lane];
             match work {
-                Work::Launches { of, launches } => {
+                Work::Launches { of, launches, functions } => {
+                    let mut functions = functions.iter();
                     if *lane == 0 && matches!(of, Origin::Kernels(..)) {
                         issued += 1;
                         (issued % PROGRESS_EVERY == 0).then(|| peers.mark_progress(stream)).transpose()?;
@@ -154,7 +204,7 @@ impl Card {
                         match launch {
                             Launch::Kernel(kernel) => {
                                 step.iter().for_each(|step| kernel.patch(step));
-                                stream.launch(self.gpu.function(kernel.module, kernel.name)?, kernel)?;
+                                stream.launch(functions.next().expect("a resize loads every kernel"), kernel)?;
                             }
                             Launch::Gemm(gemm) => self.blas.gemm(gemm)?,
                         }
@@ -203,6 +253,18 @@ impl Card {
     }
 }
 
+/// Those that a stage's attention could use.
+fn tilings_of(program: &Program, stage: usize) -> BTreeSet<Tiling> {
+    let of_instruction = |instruction: &Instruction| match &instruction.action {
+        Action::Compute(Op::Attention { .. } | Op::WindowAttention { .. }) | Action::AttendBlock { .. } => {
+            let [queries, values] = [0, 2].map(|input| &program.buffers()[instruction.inputs[input]].ty);
+            Tiling::of(queries.dtype(), [queries, values].map(|ty| ty.sizes()[ty.dims() - 1].bound()))
+        }
+        _ => None,
+    };
+    program.instructions()[program.instructions_of(stage)].iter().filter_map(of_instruction).collect()
+}
+
 /// A card with its peers.
 pub(super) struct Joined {
     /// Until it is dropped.
@@ -240,14 +302,30 @@ impl Device for Joined {
         stream.download(address, bytes).map(|()| &*bytes)
     }
 
+    fn likeliest(&mut self, slot: &Slot, rows: usize) -> Result<Vec<Likeliest>, Error> {
+        let card = &self.parts().card;
+        card.status.check_usable()?;
+        let mut script = card.script();
+        let shape = [rows, slot.length / slot.dtype.bytes() / rows];
+        let found = script.likeliest(card.at(Card::BUFFERS + slot.offset), slot.dtype, shape);
+        let found = found.ok_or_else(|| Error::new(format!("a batch of {rows} is too large to decode on a GPU")))?;
+        for kernel in script.take().iter().filter_map(Launch::kernel) {
+            card.streams[0].launch(card.gpu.function(kernel.module, kernel.name)?, kernel)?;
+        }
+        let mut bytes = vec![[0; 8]; rows];
+        card.streams[0].download(found, bytes.as_flattened_mut())?;
+        Ok(bytes.iter().map(Likeliest::from_bytes).collect())
+    }
+
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
         let Parts { peers, courier, card } = self.parts();
+        card.record(frame, &mut **peers, &mut **courier);
         let (status, rank) = (card.status.clone(), card.rank);
         let _watching = status.job.map(|job| job.watching());
         status.set_running(true);
         peers.set_running(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let received = card.issue(frame, &mut **peers, &mut **courier)?;
+            let received = card.start(frame, &mut **peers, &mut **courier)?;
             card.drain(|| status.check().is_err())?;
             // An aborted collective ends as if it were done.
             status.check()?;
@@ -271,11 +349,14 @@ impl Device for Joined {
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        let Some(parts) = self.parts.take() else { return };
+        let Some(mut parts) = self.parts.take() else { return };
         // Freeing waits for all of a GPU's work, so after a failure the memory is left to the end of the process.
         if parts.card.status.check().is_err() {
             parts.card.status.close();
             std::mem::forget(parts);
+        } else {
+            // NCCL does not close a communicator while a graph has its work.
+            parts.card.replay = Replay::Never;
         }
     }
 }

@@ -11,7 +11,6 @@ use shardwright_ir::Error;
 use shardwright_passes::padded;
 use shardwright_passes::stages::Outbox;
 
-use super::groups::{Groups, Kind};
 use super::nccl::Communicators;
 use crate::board::Board;
 use crate::courier::Link;
@@ -136,40 +135,16 @@ struct Lane {
 }
 
 /// The sender and the receiver in a channel's communicator.
-const SENDER: usize = 0;
-const RECEIVER: usize = 1;
+pub(super) const SENDER: usize = 0;
+pub(super) const RECEIVER: usize = 1;
 
 impl NcclCourier {
-    pub(super) fn new(communicators: Communicators, outboxes: [Places; 2]) -> Result<Self, Error> {
-        let lane = |outbox: Places| Ok(Lane { stream: Stream::new(outbox.gpu)?, outbox, sent: 0 });
+    /// `senders` has the stream that sends in each direction.
+    pub(super) fn new(communicators: Communicators, outboxes: [Places; 2], senders: [Stream; 2]) -> Self {
         let used = outboxes.iter().rposition(|outbox| !outbox.places.is_empty()).map_or(0, |last| last + 1);
-        Ok(Self { communicators, lanes: outboxes.into_iter().take(used).map(lane).collect::<Result<_, Error>>()? })
-    }
-
-    /// Sends a byte through each of the rank's channels, from and to `scratch`. `main` is the stream that receives.
-    ///
-    /// NCCL connects two ranks at their first send, which waits for the receiver. A schedule's sends must never do that.
-    pub(super) fn connect(
-        &self,
-        groups: &Groups<'_>,
-        rank: usize,
-        main: &Stream,
-        scratch: Address,
-    ) -> Result<(), Error> {
-        for (index, kind) in groups.kinds.iter().enumerate() {
-            let Kind::Channel(channel) = kind else { continue };
-            let mut users = groups.of.iter().filter(|&(_, &other)| other == index);
-            let Some((communicator, _)) = users.find_map(|(&user, _)| self.communicators.of(user)) else { continue };
-            if groups.program.stage_of_rank(rank) == channel.from {
-                let stream = &self.lanes[channel.direction as usize].stream;
-                communicator.group(stream, |calls| calls.send(scratch, RECEIVER, 1))?;
-                stream.synchronize()?;
-            } else {
-                communicator.group(main, |calls| calls.receive(SENDER, scratch, 1))?;
-                main.synchronize()?;
-            }
-        }
-        Ok(())
+        let lanes =
+            outboxes.into_iter().zip(senders).take(used).map(|(outbox, stream)| Lane { stream, outbox, sent: 0 });
+        Self { communicators, lanes: lanes.collect() }
     }
 }
 

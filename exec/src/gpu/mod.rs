@@ -5,17 +5,19 @@
 //! GPUs, which NCCL refuses, [copy](copies) from each other.
 
 mod card;
+mod connect;
 mod copies;
 mod courier;
 mod groups;
 mod nccl;
 mod order;
 mod placement;
+mod replay;
 mod status;
 mod tasks;
 mod watch;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use shardwright_cuda::kernels::Address;
 use shardwright_cuda::{Gpu, Stream};
@@ -23,6 +25,7 @@ use shardwright_ir::{self as ir, Weights};
 use shardwright_passes::Program;
 
 use self::card::Card;
+use self::connect::{Streams, connect};
 use self::copies::{Copies, Posts};
 use self::courier::{Courier, NcclCourier, Places, ThreadCourier};
 use self::groups::Groups;
@@ -34,7 +37,7 @@ use crate::convert::Remote;
 use crate::courier::outboxes_of;
 use crate::error::Halt;
 use crate::job::{Job, Limits};
-use crate::panics::lock;
+
 use crate::rank::{Frame, Rank};
 use crate::spawn::on_every_rank;
 use crate::{Error, load};
@@ -67,9 +70,9 @@ trait Peers: Send {
     fn set_running(&mut self, _is_running: bool) {}
 }
 
-/// Loads the ranks that this process holds, and then connects them. `checked` says whether the weights will do.
+/// Connects the ranks that this process holds, and then loads them. `checked` says whether the weights will do.
 ///
-/// All load before any connects, since NCCL would wait for a rank that has run out of memory.
+/// NCCL has its buffers before any arena is allocated, so a GPU that is too full says so then, with the bytes that it lacks.
 pub(crate) fn start(
     program: &Program,
     (weights, moments): (&dyn Weights, &[&dyn Weights]),
@@ -79,9 +82,9 @@ pub(crate) fn start(
 ) -> Result<Vec<Rank>, Error> {
     let (limits, status, groups) =
         (Limits::from_environment()?, SharedStatus::new(job, board)?, Groups::new(program, job.is_some()));
-    let load = |rank: usize, gpu| {
+    let load = |rank: usize, lanes| {
         let frame = Frame::new(program, rank);
-        let card = Card::load((program, rank, &frame), gpu, load::slices(program, rank, weights, moments), &status)?;
+        let card = Card::load((program, rank, &frame), lanes, load::slices(program, rank, weights, moments), &status)?;
         Ok::<_, ir::Error>((frame, card))
     };
     let finish = |rank, (frame, card): (Frame, Card), peers, courier: Box<dyn Courier>| {
@@ -90,32 +93,48 @@ pub(crate) fn start(
     if let Some(job) = job {
         let gpu = placement::in_job(job)?;
         job.settle("weights", checked)?;
-        let loaded = job.settle("GPU's memory", load(job.rank(), gpu)).map_err(Error::of_device)?;
+        let streams = job.settle("GPU", Streams::new(gpu)).map_err(Error::of_device)?;
         let own = job.settle("NCCL", groups.ids(Some(job.rank()))).map_err(Error::of_device)?;
         let ids = job.all_gather("NCCL's ids", own.concat().as_flattened())?;
         let id = |group: usize, leader: usize| ids[leader].as_chunks().0[group];
-        let _watching = job.watching();
-        let connect = || {
-            let peers = Nccl::join(&groups, (job.rank(), gpu), &id, (limits, &status), board)?;
-            let outboxes = outboxes(program, job.rank(), &loaded.1, gpu, [gpu; 2])?;
-            let courier = NcclCourier::new(peers.communicators.clone(), outboxes)?;
-            let (stream, scratch) = loaded.1.scratch();
-            courier.connect(&groups, job.rank(), stream, scratch)?;
-            Ok((courier, peers))
-        };
-        let (courier, peers) = match connect() {
-            Ok(connected) => connected,
+        let watching = job.watching();
+        let connected = Nccl::join(&groups, (job.rank(), gpu), &id, (limits, &status), board)
+            .and_then(|peers| connect(&groups, job.rank(), &peers.communicators, &streams, &status).map(|()| peers));
+        let peers = match connected {
+            Ok(peers) => peers,
             // The others are waiting for this rank inside NCCL.
             Err(Halt::Failed(cause) | Halt::Lost(_, cause)) => job.abort(1, &cause.to_string()),
             Err(Halt::Aborted) => job.abort(1, "NCCL did not start"),
         };
+        drop(watching);
+        let loaded = load(job.rank(), streams.lanes)
+            .and_then(|loaded| Ok((outboxes(program, job.rank(), &loaded.1, gpu, [gpu; 2])?, loaded)));
+        let (outboxes, loaded) = job.settle("GPU's memory", loaded).map_err(Error::of_device)?;
+        let courier = NcclCourier::new(peers.communicators.clone(), outboxes, streams.senders);
         return Ok(vec![finish(job.rank(), loaded, Box::new(peers), Box::new(courier))]);
     }
 
     checked?;
     let (gpus, is_shared) = placement::as_threads(program).map_err(Error::Device)?;
     let ids = if is_shared { Vec::new() } else { groups.ids(None).map_err(Error::Device)? };
-    let loaded = on_every_rank(board, |rank| Ok(load(rank, gpus[rank])?))?;
+    let posts = is_shared.then(|| Posts::new(&gpus)).transpose().map_err(Error::Device)?;
+    let connected = on_every_rank(board, |rank| {
+        let streams = Streams::new(gpus[rank])?;
+        let peers: Box<dyn Peers> = match &posts {
+            Some(posts) => Box::new(Copies::new(posts, board, rank)?),
+            None => {
+                let id = |group: usize, leader: usize| ids[leader][group];
+                let peers = Nccl::join(&groups, (rank, gpus[rank]), &id, (limits, &status), board);
+                // A peer that has joined already is waiting in a collective.
+                let peers = peers.map_err(|halt| status.share(rank, halt))?;
+                connect(&groups, rank, &peers.communicators, &streams, &status)?;
+                Box::new(peers)
+            }
+        };
+        Ok((streams.lanes, peers))
+    })?;
+    let (lanes, peers): (Vec<_>, Vec<_>) = connected.into_iter().unzip();
+    let loaded = on_every_rank(board, |rank| Ok(load(rank, lanes[rank].clone())?))?;
     let of_rank = |(rank, (_, card)): (usize, &(Frame, Card))| {
         let stride = program.mesh().ranks();
         let readers = [stride, gpus.len() - stride].map(|distance| gpus[(rank + distance) % gpus.len()]);
@@ -123,18 +142,8 @@ pub(crate) fn start(
     };
     let outboxes = loaded.iter().enumerate().map(of_rank).collect::<Result<_, _>>().map_err(Error::Device)?;
     let courier = ThreadCourier { board: board.clone(), outboxes };
-    let loaded: Vec<_> = loaded.into_iter().map(|one| Mutex::new(Some(one))).collect();
-    let posts = is_shared.then(|| Posts::new(&gpus)).transpose().map_err(Error::Device)?;
-    on_every_rank(board, |rank| {
-        let peers: Box<dyn Peers> = match &posts {
-            Some(posts) => Box::new(Copies::new(posts, board, rank)?),
-            None => {
-                let id = |group: usize, leader: usize| ids[leader][group];
-                Box::new(Nccl::join(&groups, (rank, gpus[rank]), &id, (limits, &status), board)?)
-            }
-        };
-        Ok(finish(rank, lock(&loaded[rank]).take().ok_or(Halt::Aborted)?, peers, Box::new(courier.clone())))
-    })
+    let ranks = loaded.into_iter().zip(peers).enumerate();
+    Ok(ranks.map(|(rank, (loaded, peers))| finish(rank, loaded, peers, Box::new(courier.clone()))).collect())
 }
 
 /// A rank's outboxes, which streams of `readers` empty: that of the next stage, and that of the one before.

@@ -22,6 +22,7 @@ use super::{PROGRESS_EVERY, Peers, Trade};
 use crate::board::Board;
 use crate::error::Halt;
 use crate::job::{Limits, TIMEOUT, named};
+use crate::spawn::STACK_BYTES;
 
 /// A rank's communicators, by the instructions that use them.
 #[derive(Clone)]
@@ -64,7 +65,9 @@ impl Nccl {
             let (id, place, count) = (id(group, members[0]), position(&members, rank), members.len());
             // NCCL waits for a missing rank for ever, so it does that on a thread that can be left behind.
             let ((joined, waiting), begun) = (mpsc::channel(), Instant::now());
-            let thread = thread::Builder::new().spawn(move || joined.send(Communicator::join(gpu, &id, place, count)));
+            let thread = thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn(move || joined.send(Communicator::join(gpu, &id, place, count)));
             thread.map_err(|error| Error::new(format!("a thread for NCCL did not start: {error}")))?;
             loop {
                 match waiting.recv_timeout(TICK) {

@@ -26,19 +26,21 @@ pub struct Gpus {
 /// The GPUs for so many ranks: by default one for each GPU of this machine, or for each process of the job.
 pub fn local_gpus(ranks: Option<usize>) -> Result<Gpus, Error> {
     let usable = |gpu: &Gpu, sharers: usize, uses_nccl: bool| {
-        let share = usable_gpu_memory(gpu.memory(), uses_nccl) / sharers as u64;
-        share.saturating_sub((WORKSPACE_BYTES + Blas::WORKSPACE_BYTES + super::copies::LANDING_BYTES) as u64).max(1)
+        // Other processes may have some of it.
+        let share = usable_gpu_memory(gpu.free_memory()?, uses_nccl) / sharers as u64;
+        Ok(share.saturating_sub((WORKSPACE_BYTES + Blas::WORKSPACE_BYTES + super::copies::LANDING_BYTES) as u64).max(1))
     };
     let Some(job) = Job::current()? else {
         let all = Gpu::all().map_err(Error::Device)?;
         let ranks = ranks.unwrap_or(all.len()).max(1);
         let uses_nccl = (2..=all.len()).contains(&ranks);
-        let memory =
-            all.iter().take(ranks).map(|gpu| usable(gpu, ranks.div_ceil(all.len()), uses_nccl)).min().unwrap_or(1);
+        let each = all.iter().take(ranks).map(|gpu| usable(gpu, ranks.div_ceil(all.len()), uses_nccl));
+        let memory = each.collect::<Result<Vec<u64>, _>>().map_err(Error::Device)?.into_iter().min().unwrap_or(1);
         return Ok(Gpus { name: all[0].name().to_owned(), ranks, ranks_per_host: ranks, memory_per_rank: memory });
     };
     let gpu = in_job(job)?;
-    let numbers = [usable(gpu, 1, true), job.local_ranks().len() as u64].map(u64::to_le_bytes);
+    let own = job.settle("GPU's memory", usable(gpu, 1, true)).map_err(Error::of_device)?;
+    let numbers = [own, job.local_ranks().len() as u64].map(u64::to_le_bytes);
     let all = job.all_gather("GPUs", &[numbers.as_flattened(), gpu.name().as_bytes()].concat())?;
     let each = |index: usize| all.iter().map(move |bytes| u64::from_le_bytes(bytes.as_chunks().0[index]));
     Ok(Gpus {

@@ -76,8 +76,18 @@ impl SharedStatus {
         Halt::Lost(rank, cause)
     }
 
+    /// The same for a halt, if it is this rank's own failure.
+    pub(super) fn share(&self, rank: usize, halt: Halt) -> Halt {
+        if let Halt::Failed(cause) = halt { self.pass(rank, cause) } else { halt }
+    }
+
     pub(super) fn check(&self) -> Result<(), Halt> {
         self.failure.get().map_or(Ok(()), |(rank, cause)| Err(Halt::Lost(*rank, cause.clone())))
+    }
+
+    /// Whether any rank's work may have been left under way.
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
     }
 
     /// Fails for any use of the ranks after a failure, since work that waits for the failed one may never end.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use shardwright_cuda::Function;
 use shardwright_cuda::kernels::{Address, Launch, Operand, Script};
 use shardwright_ir::{Error, Op, Shape};
 use shardwright_passes::{Action, Instruction, Program, When};
@@ -24,7 +25,12 @@ pub(super) struct Task {
 }
 
 pub(super) enum Work {
-    Launches { of: Origin, launches: Vec<Launch> },
+    /// `functions` has that of each of our kernels among the launches, once the card has loaded them.
+    Launches {
+        of: Origin,
+        launches: Vec<Launch>,
+        functions: Vec<&'static Function>,
+    },
     Exchange(Vec<Trade>),
     Send(Message),
     Receive(Message),
@@ -84,7 +90,7 @@ impl Tasks {
             }
             _ => Origin::Kernels(index, true),
         };
-        let launches = |of| Work::Launches { of, launches: Vec::new() };
+        let launches = |of| Work::Launches { of, launches: Vec::new(), functions: Vec::new() };
         let trade = |instruction| Trade { instruction, remote: remote(instruction), send: 0, receive: 0 };
         let message = |instruction, channel| Message {
             instruction,
@@ -148,7 +154,7 @@ impl Tasks {
         };
         for task in &mut self.all[tasks] {
             match &mut task.work {
-                Work::Launches { of, launches } => {
+                Work::Launches { of, launches, .. } => {
                     match of {
                         &mut Origin::Kernels(index, reads) => {
                             let one = &self.instructions[index];

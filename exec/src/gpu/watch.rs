@@ -19,6 +19,7 @@ use shardwright_passes::Lane;
 
 use super::status::{SharedStatus, TIMEOUT};
 use crate::job::named;
+use crate::spawn::STACK_BYTES;
 use crate::wait::Patience;
 
 pub(super) const TICK: Duration = Duration::from_millis(50);
@@ -71,6 +72,10 @@ impl Watched {
     }
 
     pub(super) fn mark(&self, lane: usize, stream: &Stream, instruction: usize) -> Result<(), Error> {
+        // Between runs, work is only recorded for a graph, in which an event could not be asked about.
+        if self.turns.load(Acquire).is_multiple_of(2) {
+            return Ok(());
+        }
         let Marks { events, recorded } = &self.marks[lane];
         let (event, about) = &events[recorded.load(Relaxed)];
         stream.record(event)?;
@@ -124,11 +129,12 @@ impl Watched {
             .with_help(format!("{TIMEOUT} sets this limit, in seconds; NCCL_DEBUG=INFO makes NCCL say more"))
     }
 
-    fn abort(&self) {
-        // An abort may wait for the GPU's other communicators.
+    fn close(&self, has_failed: bool) {
+        // Closing one may wait for the GPU's other communicators.
         thread::scope(|scope| {
             for (communicator, _) in &self.communicators {
-                let _ = thread::Builder::new().spawn_scoped(scope, || communicator.abort());
+                let close = move || if has_failed { communicator.abort() } else { communicator.close() };
+                let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, close);
             }
         });
     }
@@ -149,7 +155,7 @@ impl Watch {
                 shared.job.inspect(|job| job.abort(1, &cause.to_string()));
                 shared.pass(own.rank, cause);
             }
-            own.abort();
+            own.close(shared.has_failed());
         };
         let thread = (!watched.communicators.is_empty())
             .then(|| thread::Builder::new().name("NCCL watchdog".into()).spawn(watch));

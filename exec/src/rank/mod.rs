@@ -14,6 +14,7 @@ pub(crate) use self::host::Host;
 use self::itinerary::Itinerary;
 use crate::copy::Transfer;
 use crate::error::Halt;
+use crate::likeliest::Likeliest;
 
 /// This rank's shard of a buffer.
 pub(crate) struct Slot {
@@ -125,6 +126,16 @@ pub(crate) trait Device: Send {
 
     fn read(&mut self, slot: &Slot) -> Result<&[u8], Error>;
 
+    /// The largest element of each of so many rows of a buffer, which is not empty.
+    fn likeliest(&mut self, slot: &Slot, rows: usize) -> Result<Vec<Likeliest>, Error> {
+        let mut row = vec![0.0; slot.length / slot.dtype.bytes() / rows];
+        let of_row = |bytes: &[u8]| {
+            slot.dtype.widen(bytes, &mut row);
+            Likeliest::of(&row)
+        };
+        Ok(self.read(slot)?.chunks(slot.length / rows).map(of_row).collect())
+    }
+
     /// Says that a pipeline's last task has run.
     fn flush(&mut self) {}
 
@@ -224,6 +235,20 @@ impl Rank {
         for Port { tensor, slot, transfer } in &self.outputs {
             let shard = self.device.read(&self.frame.slots[*slot]).map_err(blame(self.rank))?;
             transfer.copy(&self.frame.sizes, shard, outputs[*tensor].bytes_mut());
+        }
+        Ok(())
+    }
+
+    /// Improves on each sequence's token with this rank's part of the first output, which has a row of logits for each.
+    pub(crate) fn offer_likeliest(&mut self, best: &mut [Likeliest]) -> Result<(), crate::Error> {
+        let port = self.outputs.iter().find(|port| port.tensor == 0);
+        let Some(slot) = port.map(|port| &self.frame.slots[port.slot]).filter(|slot| slot.length > 0) else {
+            return Ok(());
+        };
+        let [first_row, first_token] = [0, slot.shape.len() - 1].map(|dim| slot.extent.indices(dim).start);
+        let found = self.device.likeliest(slot, slot.shape[0]).map_err(blame(self.rank))?;
+        for (best, found) in best[first_row..].iter_mut().zip(found) {
+            *best = best.or(Likeliest { token: first_token as u32 + found.token, ..found });
         }
         Ok(())
     }

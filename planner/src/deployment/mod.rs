@@ -104,7 +104,7 @@ impl Deployment {
         Ok(Service {
             model: model.architecture()?,
             stored,
-            cluster: cluster.clone(),
+            cluster: cluster.with_tuned_attention(),
             dtype,
             input_len,
             output_len,

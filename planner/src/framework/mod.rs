@@ -137,7 +137,7 @@ fn job(model: &Model, request: &Request) -> Result<Job, Error> {
     ensure!(state == DType::F32 || dtype == DType::Bf16, "--state-dtype bf16 conflicts with --dtype {dtype}"; "drop one");
     Ok(Job {
         model: model.architecture()?,
-        cluster: request.cluster.clone(),
+        cluster: request.target.running_on(&request.cluster),
         batch,
         seq,
         dtype,

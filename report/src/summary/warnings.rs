@@ -13,6 +13,9 @@ const LARGEST_MEASURED_GROUP: usize = 80;
 /// With no more useful work than this share, half of the cluster is idle.
 const HALF: f64 = 0.5;
 
+/// Our attention is worth a warning once it adds this share to a step.
+const SLOW_ATTENTION: f64 = 0.1;
+
 /// From this share of a training step on, the bubble is worth a warning.
 pub(crate) const LARGE_BUBBLE: f64 = 0.25;
 pub(crate) const BUBBLE_WARNING: &str = "the bubble is large: use more micro-batches, or fewer stages";
@@ -37,6 +40,7 @@ pub(super) fn warnings(
     warnings.extend(super::storage::warnings(planned));
     if !planned.task.cluster.is_cpu() {
         warnings.extend(beyond_measurements(planned, parallelism));
+        warnings.extend(slow_attention(planned));
     }
     warnings
 }
@@ -81,6 +85,18 @@ fn misleading_axes(planned: &Planned, parallelism: &Parallelism) -> Vec<String> 
         }
     }
     warnings
+}
+
+fn slow_attention(planned: &Planned) -> Option<String> {
+    let Planned { task, program, result, .. } = planned;
+    let tuned = Some(task.cluster.with_tuned_attention()).filter(|tuned| *tuned != task.cluster)?;
+    let loss = result.step_seconds / program.step_seconds(&tuned, &task.phases).ok()? - 1.0;
+    (loss >= SLOW_ATTENTION).then(|| {
+        format!(
+            "our own attention kernels make the step {:.0}% longer than those of another --target would",
+            100.0 * loss
+        )
+    })
 }
 
 fn beyond_measurements(planned: &Planned, parallelism: &Parallelism) -> Vec<String> {

@@ -1,6 +1,7 @@
 //! cuBLAS: a handle, and the batched product of matrices in mixed precision.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::Arc;
 
 use half::{bf16, f16};
 
@@ -262,7 +263,7 @@ fn multiply(
         }
         Ok(())
     };
-    machine.enqueue(stream, Work::Run("gemm", Box::new(job)));
+    machine.enqueue(stream, Work::Run("gemm", Arc::new(job)));
     Ok(())
 }
 
@@ -274,4 +275,12 @@ fn product([left, right]: &[Vec<f32>; 2], rows: usize, columns: usize) -> Vec<f3
         }
     }
     result
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasGetProperty(property: c_int, out: Out<c_int>) -> Code {
+    call("cublasGetProperty", |machine| {
+        let version = machine.settings.nvrtc;
+        give(out, if property == 0 { version / 1000 } else { version % 1000 / 10 }, INVALID_VALUE)
+    })
 }

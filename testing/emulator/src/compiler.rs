@@ -6,19 +6,23 @@ use std::path::Path;
 use std::process::Command;
 
 const PRELUDE: &str = concat!(include_str!("native/abi.h"), include_str!("native/prelude.h"));
+const TENSOR_CORES: &str = include_str!("native/tensor_cores.h");
 /// The checks call handlers in the prelude, so the sanitizer's own library is left out.
 const FLAGS: &str = "-std=c++17 -O1 -fexpensive-optimizations -w -shared -fPIC -fvisibility=hidden -fno-exceptions \
     -fno-strict-aliasing -fno-math-errno -fno-threadsafe-statics -fsanitize=alignment,bounds -fno-sanitize-recover \
     -nodefaultlibs -lm -lc -lgcc";
 
 /// The library's bytes, or the compiler's complaints. Each source is built once, however many processes ask.
-pub(crate) fn build(source: &str, cache: &Path) -> Result<Vec<u8>, String> {
+pub(crate) fn build(source: &str, cache: &Path, is_misread: bool) -> Result<Vec<u8>, String> {
+    let misreading = if is_misread { "#define EMULATED_MISREADING\n" } else { "" };
+    let prelude =
+        if source.contains("emulated_mma") { [PRELUDE, misreading, TENSOR_CORES].concat() } else { PRELUDE.to_owned() };
     let mut flags: Vec<&str> = FLAGS.split_whitespace().collect();
     // As NVRTC does, fuse a product with a sum.
     #[cfg(target_arch = "x86_64")]
     flags.extend(std::arch::is_x86_feature_detected!("fma").then_some("-mfma"));
     flags.push("-ffp-contract=fast");
-    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((PRELUDE, source, &flags));
+    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((&prelude, source, &flags));
     let file = |extension: &str| cache.join(format!("{key:016x}.{extension}"));
     let trouble = |error: std::io::Error| format!("cannot build in {}: {error}", cache.display());
 
@@ -30,7 +34,7 @@ pub(crate) fn build(source: &str, cache: &Path) -> Result<Vec<u8>, String> {
         let table: String =
             kernels(&expanded).map(|(name, bounds)| format!("EMULATED_KERNEL({name}, {bounds})\n")).collect();
         let exported = r#"extern "C" { __attribute__((visibility("default"))) emulated_kernel emulated_kernels[]"#;
-        let whole = format!("{PRELUDE}#line 1 {:?}\n{source}\n{exported} = {{\n{table}{{}}}}; }}\n", file("cu"));
+        let whole = format!("{prelude}#line 1 {:?}\n{source}\n{exported} = {{\n{table}{{}}}}; }}\n", file("cu"));
         fs::write(file("cc"), whole).map_err(trouble)?;
         compile(&file("cc"), flags.into_iter().chain(["-o", &file("new").to_string_lossy()]))?;
         fs::rename(file("new"), file("so")).map_err(trouble)?;

@@ -7,12 +7,12 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::blas::Blas;
-use crate::driver::{Event, Function, Module};
+use crate::driver::{Event, Function, Graph, Module};
 use crate::failure::{Code, Failure, INVALID_CONTEXT, NOT_INITIALIZED, Result, require};
 use crate::memory::Memory;
 use crate::nccl::Communicator;
 use crate::settings::{Effect, Settings};
-use crate::streams::{Mark, Stream};
+use crate::streams::{Mark, Stream, Work};
 
 /// Any opaque pointer of the libraries. None is used twice.
 pub(crate) type Handle = usize;
@@ -39,6 +39,9 @@ pub(crate) struct Machine {
     pub(crate) memory: Memory,
     pub(crate) streams: BTreeMap<Handle, Stream>,
     pub(crate) events: BTreeMap<Handle, Event>,
+    /// What each stream that is being captured has been given.
+    pub(crate) captures: BTreeMap<Handle, Vec<Work>>,
+    pub(crate) graphs: BTreeMap<Handle, Graph>,
     pub(crate) modules: BTreeMap<Handle, Module>,
     pub(crate) functions: BTreeMap<Handle, Function>,
     pub(crate) blas: BTreeMap<Handle, Blas>,
@@ -57,6 +60,8 @@ static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
         memory: Memory::new(),
         streams: BTreeMap::new(),
         events: BTreeMap::new(),
+        captures: BTreeMap::new(),
+        graphs: BTreeMap::new(),
         modules: BTreeMap::new(),
         functions: BTreeMap::new(),
         blas: BTreeMap::new(),

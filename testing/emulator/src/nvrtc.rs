@@ -84,7 +84,7 @@ unsafe extern "C" fn nvrtcCompileProgram(
         // NVRTC has no headers to find.
         let built =
             Some(&program.source).filter(|source| !source.contains("#include")).ok_or("no header can be opened".into());
-        match built.and_then(|source| crate::compiler::build(source, &settings.cache)) {
+        match built.and_then(|source| crate::compiler::build(source, &settings.cache, settings.misreads_mma)) {
             Ok(library) => program.cubin = pack(&library, target),
             Err(log) => program.log = log.bytes().chain([0]).collect(),
         }

@@ -48,6 +48,8 @@ pub(crate) struct Settings {
     pub(crate) is_backwards: Option<bool>,
     /// The most blocks in a row of the grid that are run, but for the kernels named.
     pub(crate) blocks: (u32, Vec<String>),
+    /// Whether the tensor cores lay a fragment out otherwise than the manual says.
+    pub(crate) misreads_mma: bool,
     /// Where built modules are kept, and where NCCL's ranks meet.
     pub(crate) cache: PathBuf,
     pub(crate) meetings: PathBuf,
@@ -65,6 +67,7 @@ impl Settings {
             nvrtc: 12080,
             order: Order::Mixed,
             is_backwards: None,
+            misreads_mma: false,
             blocks: (u32::MAX, Vec::new()),
             cache: folder("CUDA_EMULATOR_CACHE"),
             meetings: folder("CUDA_EMULATOR_MEETINGS"),
@@ -93,6 +96,7 @@ impl Settings {
             ("streams", "mixed") => self.order = Order::Mixed,
             ("threads", "forwards") => self.is_backwards = Some(false),
             ("threads", "backwards") => self.is_backwards = Some(true),
+            ("mma", "misread") => self.misreads_mma = true,
             ("blocks", list) => {
                 let mut words = list.split(',');
                 self.blocks = (number(words.next()?)?, words.map(str::to_owned).collect());

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
 use crate::failure::{Failure, INVALID_HANDLE, Result};
 use crate::machine::{Handle, Machine};
@@ -19,8 +20,9 @@ pub(crate) struct Mark {
     pub(crate) count: usize,
 }
 
-pub(crate) type Job = Box<dyn FnOnce(&mut Machine) -> Result + Send>;
+pub(crate) type Job = Arc<dyn Fn(&mut Machine) -> Result + Send + Sync>;
 
+#[derive(Clone)]
 pub(crate) enum Work {
     Wait(Mark),
     /// Its kind, for faults and messages: `kernel`, `gemm` or `copy`.
@@ -74,6 +76,11 @@ impl Machine {
     }
 
     pub(crate) fn enqueue(&mut self, stream: Handle, work: Work) -> Mark {
+        if let Some(captured) = self.captures.get_mut(&stream) {
+            captured.push(work);
+            return self.end_of(stream);
+        }
+        let communicator = if let Work::Exchange(exchange) = &work { Some(exchange.communicator) } else { None };
         let Stream { gpu, is_blocking, .. } = self.streams[&stream];
         let legacy = self.gpus[gpu].legacy;
         let mut before = match (stream == legacy, is_blocking) {
@@ -83,7 +90,11 @@ impl Machine {
         };
         before.retain(|&mark| !self.is_done(mark));
         self.stream_mut(stream).queue.extend(before.into_iter().map(Work::Wait).chain([work]));
-        self.end_of(stream)
+        let end = self.end_of(stream);
+        if let Some(communicator) = communicator.and_then(|handle| self.communicators.get_mut(&handle)) {
+            communicator.pending.push_back(end);
+        }
+        end
     }
 
     fn stream_mut(&mut self, stream: Handle) -> &mut Stream {

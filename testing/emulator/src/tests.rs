@@ -97,8 +97,10 @@ fn a_product_needs_its_leading_dimensions_its_types_and_room() {
 fn launch(gpu: i32, body: &str, [blocks, threads]: [u32; 2]) -> [Code; 2] {
     let ((stream, memory), folder) = (enter(gpu), tempfile::tempdir().unwrap());
     let source = format!("extern \"C\" __global__ void __launch_bounds__(256) kernel(int* x) {{ {body} }}");
-    let cubin =
-        pack(&crate::compiler::build(&source, folder.path()).unwrap(), Target { architecture: 80, version: 12080 });
+    let cubin = pack(
+        &crate::compiler::build(&source, folder.path(), false).unwrap(),
+        Target { architecture: 80, version: 12080 },
+    );
     let (name, argument) = (CString::new("kernel").unwrap(), std::ptr::from_ref(&memory).cast());
     // SAFETY: the image is whole, the name ends with a zero, and the argument is one pointer.
     unsafe {

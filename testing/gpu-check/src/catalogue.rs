@@ -1,5 +1,7 @@
 //! Small graphs that between them reach every kernel, at sizes that cross the edges of quads, warps, tiles and blocks.
 
+use rand::Rng;
+use rand::seq::IndexedRandom;
 use shardwright::ir::{
     AttentionVariant, Binary, DType, Error, Experts, Gating, Mask, Pooling, Reduction, RotaryPart, Routing, Tensor,
     Unary, ValueId, Window,
@@ -7,7 +9,7 @@ use shardwright::ir::{
 
 use crate::kernels::Draft;
 
-type Built = Result<Vec<ValueId>, Error>;
+pub(crate) type Built = Result<Vec<ValueId>, Error>;
 
 pub(crate) struct Case {
     pub(crate) name: &'static str,
@@ -34,6 +36,8 @@ pub(crate) const CASES: &[Case] = &[
     Case { name: "variants of the norm and of rotary", trains: true, build: rowwise_variants },
     Case { name: "attention with caps, sinks and narrow values", trains: true, build: attention_variants },
     Case { name: "decoding with caps, sinks and a latent cache", trains: false, build: decoding_variants },
+    Case { name: "attention of seeded shapes, for tensor cores", trains: true, build: seeded_attention },
+    Case { name: "a prefill after a cache, for tensor cores", trains: false, build: later_prefills },
     Case { name: "routing", trains: false, build: routing },
     Case { name: "experts", trains: true, build: experts },
     Case { name: "convolution and pooling", trains: false, build: spatial },
@@ -283,6 +287,55 @@ fn decoding_variants(d: &mut Draft) -> Built {
         let positions: Vec<i32> = [0, 77].into_iter().flat_map(|start| (start..).take(tokens)).collect();
         let positions = d.b.constant(Tensor::from_i32(&[2, tokens], &positions)?)?;
         all.push(d.b.window_attention(&[q, k, v, positions, old_k, old_v, sinks], 800.into(), 0.5, variant)?);
+    }
+    Ok(all)
+}
+
+/// The widths of keys and of values: those of the tiles, padded ones, and ones that take several panels.
+const HEAD_WIDTHS: [[usize; 2]; 8] =
+    [[64, 64], [128, 128], [64, 64], [128, 128], [16, 40], [80, 80], [192, 128], [256, 256]];
+
+fn seeded_attention(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for (index, [width, value_width]) in HEAD_WIDTHS.into_iter().enumerate() {
+        // In f32 these take the plain kernels, which have their own cases.
+        let most_tokens = if d.dtype == DType::F32 {
+            9
+        } else if width > 128 {
+            80
+        } else {
+            150
+        };
+        let tokens = d.random.random_range(most_tokens / 3..=most_tokens);
+        let [batch, kv_heads, group] =
+            *[[1, 1, 3], [2, 1, 1], [1, 2, 1]].choose(&mut d.random).expect("there are three");
+        let mask = [Mask::Causal, Mask::Window(d.random.random_range(2..tokens)), Mask::None][index % 3];
+        let variant = AttentionVariant {
+            cap: (index % 4 == 2).then(|| 1.5.into()),
+            has_sinks: index % 4 == 3,
+            values_are_keys: false,
+        };
+        let shapes = [[kv_heads * group, width], [kv_heads, width], [kv_heads, value_width]];
+        let mut operands = shapes.map(|[heads, width]| d.floats(&[batch, tokens, heads, width])).to_vec();
+        operands.extend(variant.has_sinks.then(|| d.floats(&[kv_heads * group])));
+        all.push(d.b.attention_as(&operands, mask, [0.25, 0.0], variant)?);
+    }
+    Ok(all)
+}
+
+/// Queries at given positions, over a whole cache and over a window's ring that has wrapped.
+fn later_prefills(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for width in [64, 128] {
+        let q = d.floats(&[2, 45, 2, width]);
+        let [k, v] = [0; 2].map(|_| d.floats(&[2, 150, 1, width]));
+        let positions = d.indices(&[2, 45], 20..150);
+        all.push(d.b.attention([q, k, v], Some(positions), Mask::Window(100), 0.25)?);
+
+        let [k, v, old_k, old_v] = [45, 45, 70, 70].map(|length| d.floats(&[2, length, 1, width]));
+        let positions: Vec<i32> = [2, 171].into_iter().flat_map(|start| (start..).take(45)).collect();
+        let positions = d.b.constant(Tensor::from_i32(&[2, 45], &positions)?)?;
+        all.push(d.b.window_attention(&[q, k, v, positions, old_k, old_v], 800.into(), 0.25, Default::default())?);
     }
     Ok(all)
 }

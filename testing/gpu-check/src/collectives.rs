@@ -9,8 +9,10 @@ use shardwright::ir::{
 };
 use shardwright::{Cluster, Program, Session};
 use shardwright_comm::Router;
+use shardwright_cuda::nccl::{self, Communicator};
+use shardwright_cuda::{Gpu, Stream};
 
-use crate::tally::{Tally, compare};
+use crate::checks::{Checks, compare};
 
 /// With each type and reduction. Every term is a small whole number, so that sums are exact in any order.
 const TENSORS: [([usize; 2], DType, Reduction); 4] = [
@@ -90,7 +92,31 @@ fn conversions(mesh: &Mesh) -> Result<String> {
     Ok(kinds.map(count).collect::<Result<Vec<_>>>()?.join(", "))
 }
 
-pub(crate) fn check(gpus: usize, tally: &mut Tally) {
+/// A rank that is alone never calls NCCL. This has one GPU show that our calls suit the library.
+fn alone() -> Result<String> {
+    const BYTES: usize = 4096;
+    nccl::load()?;
+    let gpu = &Gpu::all()?[0];
+    let (stream, memory) = (Stream::new(gpu)?, gpu.allocate(5 * BYTES)?);
+    let at = |place: usize| memory.address() + (place * BYTES) as u64;
+    let sent = Tensor::from_f32(&[BYTES / 4], &Vec::from_iter((0..BYTES / 4).map(|index| index as f32)))?;
+    stream.upload(sent.bytes(), at(0))?;
+    let communicator = Communicator::join(gpu, &nccl::new_id()?, 0, 1)?;
+    let sum = (Reduction::Sum, DType::F32);
+    communicator.group(&stream, |calls| calls.all_reduce(sum, at(0), at(1), BYTES))?;
+    communicator.group(&stream, |calls| calls.all_gather(at(1), at(2), BYTES))?;
+    communicator.group(&stream, |calls| calls.reduce_scatter(sum, at(2), at(3), BYTES))?;
+    communicator.group(&stream, |calls| calls.send(at(3), 0, BYTES).and_then(|()| calls.receive(0, at(4), BYTES)))?;
+    let mut received = vec![0; BYTES];
+    stream.download(at(4), &mut received)?;
+    communicator.close();
+    ensure!(received == sent.bytes(), "the bytes have changed on their way");
+    Ok("an all-reduce, an all-gather, a reduce-scatter and a send".to_owned())
+}
+
+pub(crate) fn check(gpus: usize, checks: &mut Checks) {
+    checks.run("NCCL with one rank", alone);
+
     // The last two have a GPU for each rank, and more ranks than that. Terms of bf16 add exactly for up to 40 ranks.
     let mut meshes = vec!["a=2".to_owned(), "a=3".to_owned(), "a=2,b=2".to_owned()];
     meshes.extend(
@@ -99,6 +125,6 @@ pub(crate) fn check(gpus: usize, tally: &mut Tally) {
     for text in meshes {
         let mesh: Mesh = text.parse().expect("these are meshes");
         let through = if mesh.ranks() <= gpus { "NCCL" } else { "copies" };
-        tally.add(&format!("collectives on {mesh}, through {through}"), conversions(&mesh));
+        checks.run(&format!("collectives on {mesh}, through {through}"), || conversions(&mesh));
     }
 }

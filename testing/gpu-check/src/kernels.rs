@@ -8,21 +8,30 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use shardwright::ir::{self, Binary, Builder, DType, Graph, Optimizer, Reduction, Tensor, ValueId};
 use shardwright::{Device, Held, Hyperparameters, Options, TrainOptions};
-use shardwright_cuda::Gpu;
-use shardwright_cuda::kernels::Module;
+use shardwright_cuda::kernels::{FAULT_BYTES, Module, Tiling, WORKSPACE_BYTES};
+use shardwright_cuda::{Gpu, Stream};
 
-use crate::catalogue::{CASES, Case};
-use crate::tally::{Tally, compare};
+use crate::catalogue::{Built, CASES, Case};
+use crate::checks::{Checks, compare};
+use crate::decoding;
+use crate::machine::has_tensor_cores;
 
-/// Each type, and the share of a result's largest element by which the devices may differ: a few roundings.
-const TYPES: [(DType, f32); 3] = [(DType::F32, 3e-5), (DType::Bf16, 2e-2), (DType::F16, 3e-3)];
+/// The share of a result's largest element by which the devices may differ: a few roundings.
+fn tolerance(dtype: DType) -> f32 {
+    match dtype {
+        DType::Bf16 => 2e-2,
+        DType::F16 => 3e-3,
+        _ => 3e-5,
+    }
+}
 
 /// A graph in the making, with seeded data for its sources.
 pub(crate) struct Draft {
     pub(crate) b: Builder,
     pub(crate) dtype: DType,
+    pub(crate) device: Device,
     data: BTreeMap<String, Tensor>,
-    random: ChaCha8Rng,
+    pub(crate) random: ChaCha8Rng,
 }
 
 impl Draft {
@@ -82,9 +91,15 @@ impl Draft {
 }
 
 /// Each output; or after a step of two micro-batches, each gradient, weight and moment.
-fn results(case: &Case, dtype: DType, optimizer: Option<Optimizer>, device: Device) -> Result<Vec<(String, Tensor)>> {
-    let mut draft = Draft { b: Builder::new(), dtype, data: BTreeMap::new(), random: ChaCha8Rng::seed_from_u64(0) };
-    let values = (case.build)(&mut draft)?;
+fn results(
+    build: &dyn Fn(&mut Draft) -> Built,
+    dtype: DType,
+    optimizer: Option<Optimizer>,
+    device: Device,
+) -> Result<Vec<(String, Tensor)>> {
+    let mut draft =
+        Draft { b: Builder::new(), dtype, device, data: BTreeMap::new(), random: ChaCha8Rng::seed_from_u64(0) };
+    let values = build(&mut draft)?;
     let ((graph, data), mut options) = (draft.finish(&values, optimizer.is_some())?, Options::default());
     (options.ranks, options.device) = (Some(1), Some(device));
     options.train = optimizer.map(|optimizer| {
@@ -97,7 +112,15 @@ fn results(case: &Case, dtype: DType, optimizer: Option<Optimizer>, device: Devi
     let inputs: Vec<(&str, &Tensor)> = program.inputs().iter().map(|(name, _)| (name.as_str(), &data[name])).collect();
     let (Some(optimizer), Some(step)) = (optimizer, program.training()) else {
         let names = program.outputs().iter().map(|output| output.0.clone());
-        return Ok(names.zip(planned.session(&data)?.run(&inputs)?.to_vec()).collect());
+        let mut session = planned.session(&data)?;
+        let outputs = session.run(&inputs)?.to_vec();
+        if device == Device::Cuda {
+            // A second run is recorded as a graph, and launched as one.
+            let is_same =
+                session.run(&inputs)?.iter().zip(&outputs).all(|(again, first)| again.bytes() == first.bytes());
+            ensure!(is_same, "in {dtype}, a graph's replay differs from the plain launches");
+        }
+        return Ok(names.zip(outputs).collect());
     };
     let (mut trainer, mut settings) = (planned.trainer(&data)?, Hyperparameters::new(optimizer));
     // A large epsilon keeps Adam's step from being the mere sign of a gradient that rounding has tipped.
@@ -110,40 +133,71 @@ fn results(case: &Case, dtype: DType, optimizer: Option<Optimizer>, device: Devi
     all.map(|(held, name)| Ok((format!("{held:?} of {name}"), trainer.gather(name, held)?))).collect()
 }
 
+/// The largest difference between the devices' results. It fails past the type's tolerance.
+pub(crate) fn difference(
+    build: &dyn Fn(&mut Draft) -> Built,
+    dtype: DType,
+    optimizer: Option<Optimizer>,
+) -> Result<f32> {
+    let [gpu, cpu] = [Device::Cuda, Device::Cpu].map(|device| results(build, dtype, optimizer, device));
+    let mut worst = 0.0f32;
+    for ((name, gpu), (_, cpu)) in gpu?.iter().zip(&cpu?) {
+        let is_exact = !cpu.dtype().is_float();
+        ensure!(!is_exact || gpu.bytes() == cpu.bytes(), "in {dtype}, the integers of {name} differ");
+        let found = compare(&gpu.to_f32(), &cpu.to_f32(), tolerance(dtype));
+        worst = worst.max(found.with_context(|| format!("in {dtype}, {name}"))?);
+    }
+    Ok(worst)
+}
+
 fn differences(case: &Case, optimizers: [Option<Optimizer>; 3]) -> Result<String> {
     let mut found = Vec::new();
-    for ((dtype, tolerance), optimizer) in TYPES.into_iter().zip(optimizers) {
-        // GPUs before Ampere have no bf16 in cuBLAS.
-        if dtype == DType::Bf16 && Gpu::all()?[0].architecture() < 80 {
-            continue;
+    for (dtype, optimizer) in [DType::F32, DType::Bf16, DType::F16].into_iter().zip(optimizers) {
+        if dtype != DType::Bf16 || has_tensor_cores()? {
+            found.push(format!("{dtype} {:.0e}", difference(&case.build, dtype, optimizer)?));
         }
-        let [gpu, cpu] = [Device::Cuda, Device::Cpu].map(|device| results(case, dtype, optimizer, device));
-        let mut worst = 0.0f32;
-        for ((name, gpu), (_, cpu)) in gpu?.iter().zip(&cpu?) {
-            let is_exact = !cpu.dtype().is_float();
-            ensure!(!is_exact || gpu.bytes() == cpu.bytes(), "in {dtype}, the integers of {name} differ");
-            worst = worst
-                .max(compare(&gpu.to_f32(), &cpu.to_f32(), tolerance).with_context(|| format!("in {dtype}, {name}"))?);
-        }
-        found.push(format!("{dtype} {worst:.0e}"));
     }
     Ok(found.join(", "))
 }
 
-pub(crate) fn check(tally: &mut Tally) {
+/// A failed trial leaves the other checks right, and every run slow.
+fn trials() -> Result<String> {
+    if !has_tensor_cores()? {
+        return Ok("this GPU is too old for them".to_owned());
+    }
+    let gpu = &Gpu::all()?[0];
+    let (stream, memory) = (Stream::new(gpu)?, gpu.allocate(WORKSPACE_BYTES + FAULT_BYTES)?);
+    let addresses = [memory.address(), memory.address() + WORKSPACE_BYTES as u64];
+    for tiling in Tiling::ALL {
+        ensure!(shardwright_cuda::trusts(&stream, addresses, tiling, true)?, "the kernels for {tiling} are not used");
+    }
+    Ok(Tiling::ALL.map(|tiling| tiling.to_string()).join(", "))
+}
+
+fn coverage() -> Result<String> {
+    let used = Gpu::all()?[0].functions();
+    let has_tensor_cores = has_tensor_cores()?;
+    let modules = Module::all().filter(|module| has_tensor_cores || !module.uses_tensor_cores());
+    let all = modules.flat_map(|module| module.kernels().map(move |name| (module, name)));
+    // Only ranks that share a GPU combine terms themselves.
+    let missing = Vec::from_iter(
+        all.filter(|kernel| !used.contains(kernel)).map(|kernel| kernel.1).filter(|&name| name != "combine"),
+    );
+    ensure!(missing.is_empty(), "no case has {}", missing.join(", "));
+    Ok(format!("{} kernels", used.len()))
+}
+
+pub(crate) fn check(checks: &mut Checks) {
+    checks.run("attention on tensor cores passes its trial", trials);
     for case in CASES {
-        tally.add(case.name, differences(case, [None; 3]));
+        checks.run(case.name, || differences(case, [None; 3]));
         if case.trains {
             let optimizers = [Optimizer::AdamW, Optimizer::Sgd, Optimizer::AdamW].map(Some);
-            tally.add(&format!("{}: gradients and a step", case.name), differences(case, optimizers));
+            checks.run(&format!("{}: gradients and a step", case.name), || differences(case, optimizers));
         }
     }
-    let coverage = || {
-        let (used, all) = (Gpu::all()?[0].functions(), Module::all().flat_map(Module::kernels));
-        // Only ranks that share a GPU combine terms themselves.
-        let missing: Vec<_> = all.filter(|name| !used.contains(name) && *name != "combine").collect();
-        ensure!(missing.is_empty(), "no case has {}", missing.join(", "));
-        Ok(format!("{} kernels", used.len()))
-    };
-    tally.add("every kernel of one rank has run", coverage());
+    checks.run("decoding as a graph, and greedily", decoding::check);
+    if checks.is_whole() {
+        checks.run("every kernel of one rank has run", coverage);
+    }
 }

@@ -2,14 +2,16 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use shardwright::ir::{ContextComm, DType, Optimizer, Tensor};
+use shardwright::ir::{ContextComm, DType, Optimizer, Schedule, Tensor};
 use shardwright::{
-    Device, Held, Hyperparameters, Model, Options, Planned, Progress, SeededWeights, TrainOptions, ZeroStage,
+    Device, Held, Hyperparameters, Model, Options, PipelineDegree, Planned, Progress, SeededWeights, TrainOptions,
+    ZeroStage,
 };
-use shardwright_cuda::Gpu;
+
 use tempfile::TempDir;
 
-use crate::tally::{Tally, compare};
+use crate::checks::{Checks, compare};
+use crate::machine::narrow_type;
 
 const SEQ: usize = 20;
 const BATCH: usize = 4;
@@ -84,6 +86,16 @@ fn with_context_split(cp: usize, comm: ContextComm, dtype: DType) -> Options {
     options
 }
 
+fn with_stages(schedule: Schedule, dtype: DType) -> Options {
+    let mut options = Options::default();
+    (options.device, options.ranks, options.dtype) = (Some(Device::Cuda), Some(2), Some(dtype));
+    (options.pp, options.schedule) = (Some(PipelineDegree::Exactly(2)), Some(schedule));
+    let mut train = TrainOptions::default();
+    train.accumulate = Some(4);
+    (options.batch, options.seq, options.train) = (Some(BATCH), Some(SEQ), Some(train));
+    options
+}
+
 pub(crate) fn verify(model: &Model, options: Result<Options>) -> Result<String> {
     let verified = shardwright::verify(model, &options?, None)?;
     let found = format!("differ by {:.1e}, with a tolerance of {:.1e}", verified.max_abs_error, verified.tolerance);
@@ -106,29 +118,32 @@ fn steps(model: &Model, mesh: &str, stage: u8) -> Result<String> {
     Ok(format!("losses {losses:.0e}, weights {weights:.0e}"))
 }
 
-pub(crate) fn check(gpus: usize, tally: &mut Tally) -> Result<()> {
+pub(crate) fn check(gpus: usize, checks: &mut Checks) -> Result<()> {
     let (model, _folder) = open(&config(true))?;
-    let narrow = if Gpu::all()?[0].architecture() < 80 { DType::F16 } else { DType::Bf16 };
+    let narrow = narrow_type()?;
     // With two or three GPUs, only a smaller mesh goes through NCCL.
     let tp = if (2..4).contains(&gpus) { "tp=2" } else { "tp=4" };
     for (mesh, dtype) in [(tp, DType::F32), ("dp=2,tp=2", narrow), ("tp=1", DType::F16)] {
-        tally.add(
-            &format!("Llama's logits on {mesh} in {dtype}"),
-            verify(&model, options(Device::Cuda, mesh, dtype, None)),
-        );
+        checks.run(&format!("Llama's logits on {mesh} in {dtype}"), || {
+            verify(&model, options(Device::Cuda, mesh, dtype, None))
+        });
     }
     for (mesh, dtype, stage) in [(tp, DType::F32, 0), ("dp=2,tp=2", narrow, 3), ("dp=2", narrow, 1)] {
         let name = format!("Llama's gradients on {mesh} in {dtype}, ZeRO {stage}");
-        tally.add(&name, verify(&model, options(Device::Cuda, mesh, dtype, Some(stage))));
+        checks.run(&name, || verify(&model, options(Device::Cuda, mesh, dtype, Some(stage))));
     }
     for (cp, comm, dtype) in
         [(2, ContextComm::Ring, narrow), (3, ContextComm::Ring, DType::F32), (2, ContextComm::AllGather, narrow)]
     {
         let name = format!("Llama's gradients on cp={cp} by {comm} in {dtype}");
-        tally.add(&name, verify(&model, Ok(with_context_split(cp, comm, dtype))));
+        checks.run(&name, || verify(&model, Ok(with_context_split(cp, comm, dtype))));
+    }
+    for schedule in [Schedule::OneForwardOneBackward, Schedule::ZeroBubble] {
+        let name = format!("Llama's gradients on two stages under {schedule}");
+        checks.run(&name, || verify(&model, Ok(with_stages(schedule, narrow))));
     }
     for (mesh, stage) in [("dp=2,tp=2", 3), ("dp=2", 2), ("dp=2", 0)] {
-        tally.add(&format!("Llama's training on {mesh}, ZeRO {stage}"), steps(&model, mesh, stage));
+        checks.run(&format!("Llama's training on {mesh}, ZeRO {stage}"), || steps(&model, mesh, stage));
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
-"""Time a Llama in eager PyTorch, with fused attention and a fused AdamW. The one argument is the task, as JSON.
+"""Time attention and a Llama in eager PyTorch, with fused attention and a fused AdamW.
 
-It runs on the first GPU, or on the CPU if PyTorch has none, and says which.
+The one argument is the task, as JSON. It runs on the first GPU, or on the CPU if PyTorch has none, and says which.
 """
 
 import json
@@ -75,6 +75,27 @@ def median(work: Callable[[int], Tensor], count: int) -> float:
     return statistics.median(seconds[1:])
 
 
+def time_attention(sizes: list[int], dtype: torch.dtype, count: int) -> dict[str, float]:
+    """With gradients, it is a step of SGD on master weights in f32, as ours is."""
+    tokens, heads, kv_heads = sizes
+    masters = [torch.randn(1, tokens, n, 128, requires_grad=True) for n in (heads, kv_heads, kv_heads)]
+    narrow = [master.detach().to(dtype) for master in masters]
+    optimizer = torch.optim.SGD(masters, fused=True)
+
+    def attend(operands: list[Tensor]) -> Tensor:
+        q, k, v = (operand.transpose(1, 2) for operand in operands)
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).mean()
+
+    def step(_: int) -> Tensor:
+        optimizer.zero_grad()
+        loss = attend([master.to(dtype) for master in masters])
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return {"attention": median(lambda _: attend(narrow), count), "with_gradients": median(step, count)}
+
+
 def main() -> None:
     task = json.loads(sys.argv[1])
     config, tokens, steps, count = task["config"], task["tokens"], task["steps"], 1 + task["repeats"]
@@ -92,13 +113,13 @@ def main() -> None:
         optimizer.step()
         return loss.detach()
 
-    times = {"train": median(step, count)}
+    times = {**time_attention(task["attention"], dtype, count), "train": median(step, count)}
     model.to(dtype)
     shape = (config["num_hidden_layers"], 2, 1, config["num_key_value_heads"], tokens + steps, model.width)
     caches = torch.zeros(shape, dtype=dtype)
     with torch.no_grad():
         times["prefill"] = median(lambda _: model(ids, caches), count)
-        times["decode"] = median(lambda index: model(ids[:, :1], caches, tokens + index), steps)
+        times["decode"] = median(lambda index: model(ids[:, :1], caches, tokens + index).argmax(-1), steps)
     print(json.dumps({**times, "version": torch.__version__.split("+")[0], "device": DEVICE}))
 
 

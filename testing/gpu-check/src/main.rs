@@ -2,54 +2,69 @@
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
 mod catalogue;
+mod checks;
 mod collectives;
+mod compile;
+mod decoding;
 mod kernels;
+mod large;
 mod llama;
-mod tally;
+mod machine;
 mod timing;
+mod visit;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use shardwright_cuda::kernels::Module;
-use shardwright_cuda::{Blas, Gpu, nccl, nvrtc};
+use shardwright_cuda::Gpu;
 
-use crate::tally::Tally;
+use crate::checks::Checks;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
+    Machine,
     Kernels,
     Collectives,
     Llama,
+    Large,
     Timing,
 }
 
-/// Compares every kernel, every collective and a seeded Llama with the CPU, and then times a Llama beside PyTorch.
+/// Compares every kernel, every collective and a seeded Llama with the CPU, and then times them beside PyTorch.
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run [default: all]
     parts: Vec<Part>,
-    /// Time the small Llama of the comparison, and not one of a billion parameters
+    /// Shrink the parts `large` and `timing`, for a GPU of under 32 GiB
     #[arg(long)]
     small: bool,
     /// The Python that has PyTorch
     #[arg(long, default_value = "python3")]
     python: String,
+    /// The file that gets all that is printed
+    #[arg(long, default_value = "gpu-check.txt")]
+    output: PathBuf,
+    /// Give a check up once it has printed nothing for so many seconds
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    patience: u64,
     /// With no GPU: only compile every kernel for these architectures, as in 80,90, and load cuBLAS and NCCL
     #[arg(long, value_name = "SM", value_delimiter = ',', conflicts_with = "parts")]
     compile: Vec<u32>,
+    /// Run the parts in this process, from the check of this number on
+    #[arg(long, hide = true)]
+    from: Option<usize>,
 }
 
 fn main() -> ExitCode {
-    let (arguments, mut tally) = (Arguments::parse(), Tally::default());
-    let outcome = if arguments.compile.is_empty() {
-        check(&arguments, &mut tally)
-    } else {
-        compile(&arguments.compile, &mut tally)
+    let arguments = Arguments::parse();
+    let outcome = match arguments.from {
+        Some(first) => arguments.parts.iter().try_for_each(|&part| check(part, &arguments, &mut Checks::from(first))),
+        None if arguments.compile.is_empty() => visit::run(&arguments),
+        None => compile::run(&arguments.compile),
     };
-    match outcome.and_then(|()| tally.result()) {
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -58,58 +73,15 @@ fn main() -> ExitCode {
     }
 }
 
-fn check(arguments: &Arguments, tally: &mut Tally) -> Result<()> {
-    let (gpus, [major, minor]) = (Gpu::all()?, nvrtc::version()?);
-    for gpu in gpus {
-        println!("{gpu}: sm_{}, {}", gpu.architecture(), shardwright::format_bytes(gpu.memory()));
+fn check(part: Part, arguments: &Arguments, checks: &mut Checks) -> Result<()> {
+    let gpus = Gpu::all()?.len();
+    match part {
+        Part::Machine => machine::check(checks)?,
+        Part::Kernels => kernels::check(checks),
+        Part::Collectives => collectives::check(gpus, checks),
+        Part::Llama => llama::check(gpus, checks)?,
+        Part::Large => large::check(arguments.small, checks)?,
+        Part::Timing => timing::run(gpus, arguments.small, &arguments.python, checks)?,
     }
-    let (begun, modules) = (Instant::now(), Vec::from_iter(Module::all()));
-    gpus[0].prepare(&modules);
-    println!("NVRTC {major}.{minor} had the kernels ready in {:.1} s", begun.elapsed().as_secs_f64());
-    if gpus.len() == 1 {
-        println!("With one GPU, ranks share it through copies, and NCCL is not checked.");
-    }
-    let wants = |part| arguments.parts.is_empty() || arguments.parts.contains(&part);
-    if wants(Part::Kernels) {
-        kernels::check(tally);
-    }
-    if wants(Part::Collectives) {
-        collectives::check(gpus.len(), tally);
-    }
-    if wants(Part::Llama) {
-        llama::check(gpus.len(), tally)?;
-    }
-    if wants(Part::Timing) && tally.verdict_so_far().is_ok() {
-        timing::run(gpus.len(), arguments.small, &arguments.python, tally)?;
-    }
-    Ok(())
-}
-
-fn compile(architectures: &[u32], tally: &mut Tally) -> Result<()> {
-    let [major, minor] = nvrtc::version()?;
-    let compile = |module: Module, architecture: u32| -> Result<()> {
-        let cubin = nvrtc::compile(module.name(), &module.source(), architecture)?;
-        let has = |name: &str| cubin.windows(name.len() + 7).any(|text| text == format!(".text.{name}\0").as_bytes());
-        module
-            .kernels()
-            .try_for_each(|name| if has(name) { Ok(()) } else { Err(anyhow::anyhow!("`{name}` has no code")) })
-    };
-    std::thread::scope(|scope| {
-        let all = |&architecture: &u32| {
-            let thread = std::thread::Builder::new().stack_size(16 << 20);
-            thread.spawn_scoped(scope, move || Module::all().try_for_each(|module| compile(module, architecture)))
-        };
-        let count = Module::all().flat_map(Module::kernels).count();
-        for (architecture, thread) in architectures.iter().zip(architectures.iter().map(all).collect::<Vec<_>>()) {
-            let outcome =
-                thread.map_err(anyhow::Error::from).and_then(|thread| thread.join().expect("compiling does not panic"));
-            tally.add(
-                &format!("NVRTC {major}.{minor} for sm_{architecture}"),
-                outcome.map(|()| format!("{count} kernels")),
-            );
-        }
-    });
-    let loaded = Blas::load().and_then(|()| nccl::load()).map(|()| "have every function that is called".to_owned());
-    tally.add("cuBLAS and NCCL", loaded.map_err(Into::into));
     Ok(())
 }

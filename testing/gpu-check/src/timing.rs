@@ -1,18 +1,19 @@
-//! Times a seeded Llama on one GPU and on all, beside the same network in eager PyTorch on one.
+//! Times attention on one GPU, and a seeded Llama on one and on all, beside the same work in eager PyTorch on one.
 
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use shardwright::ir::DType;
-use shardwright::{Device, Generator, Model, Options, SeededWeights, TrainOptions, format_seconds};
-use shardwright_cuda::Gpu;
+use shardwright::ir::{Builder, DType, Mask, Optimizer, Recompute};
+use shardwright::{Device, Generator, Hyperparameters, Model, Options, SeededWeights, TrainOptions, format_seconds};
 
 use crate::llama;
-use crate::tally::Tally;
+use crate::machine::narrow_type;
 
-const ROWS: [&str; 3] = ["prefill", "decode", "train"];
+use crate::checks::Checks;
+
+const COLUMNS: [&str; 5] = ["attention", "with_gradients", "prefill", "decode", "train"];
 /// After one to warm up.
 const REPEATS: usize = 5;
 
@@ -20,6 +21,9 @@ const REPEATS: usize = 5;
 struct Sizes {
     tokens: usize,
     steps: usize,
+    /// The tokens, heads and KV heads of the attention that is timed alone. A head is 128 wide.
+    attention: [usize; 3],
+
     dtype: DType,
 }
 
@@ -35,8 +39,34 @@ fn timed<T>(work: impl FnOnce() -> Result<T, shardwright::Error>) -> Result<f64>
     Ok(start.elapsed().as_secs_f64())
 }
 
-/// The measured and the predicted seconds of each row. Training has a sequence for each rank.
-fn ours(model: &Model, ranks: usize, Sizes { tokens, steps, dtype }: Sizes) -> Result<[[f64; 2]; 3]> {
+/// The measured and the predicted seconds of causal attention. Its operands are weights, so that none is uploaded. With
+/// gradients the time is that of a whole step of SGD on them.
+fn attention(Sizes { attention: [tokens, heads, kv_heads], dtype, .. }: Sizes, trains: bool) -> Result<[f64; 2]> {
+    let mut b = Builder::new();
+    let [q, k, v] = [("q", heads), ("k", kv_heads), ("v", kv_heads)]
+        .map(|(name, heads)| b.parameter(name, dtype, [1, tokens, heads, 128]));
+    let mixed = b.attention([q?, k?, v?], None, Mask::Causal, 128f32.sqrt().recip())?;
+    let mean = b.mean(mixed, &[0, 1, 2, 3], false)?;
+    let loss = b.cast(mean, DType::F32)?;
+    b.output("loss", loss)?;
+
+    let (mut options, mut train) = (Options::default(), TrainOptions::default());
+    (train.optimizer, train.recompute) = (Optimizer::Sgd, Some(Recompute::None));
+    (options.device, options.ranks, options.train) = (Some(Device::Cuda), Some(1), trains.then_some(train));
+    let planned = shardwright::plan_graph(b.finish()?, &[], &[], &options)?;
+    let weights = SeededWeights::new(planned.graph(), 0);
+    let seconds: Result<Vec<f64>> = if trains {
+        let (mut trainer, settings) = (planned.trainer(&weights)?, Hyperparameters::new(Optimizer::Sgd));
+        (0..=REPEATS).map(|_| timed(|| Ok(trainer.step(&[&[]], 1.0, &settings)?))).collect()
+    } else {
+        let mut session = planned.session(&weights)?;
+        (0..=REPEATS).map(|_| timed(|| Ok(session.run(&[]).map(drop)?))).collect()
+    };
+    Ok([median(seconds?), planned.report()?.step_seconds])
+}
+
+/// The measured and the predicted seconds of a prefill, a decode step and a training step. Training has a sequence for each rank.
+fn ours(model: &Model, ranks: usize, Sizes { tokens, steps, dtype, .. }: Sizes) -> Result<[[f64; 2]; 3]> {
     let mut options = Options::default();
     (options.device, options.ranks, options.dtype, options.seq) =
         (Some(Device::Cuda), Some(ranks), Some(dtype), Some(tokens));
@@ -46,7 +76,7 @@ fn ours(model: &Model, ranks: usize, Sizes { tokens, steps, dtype }: Sizes) -> R
         (shardwright::plan(model, &options)?, [Vec::from_iter((0..tokens as u32).map(|at| at % 199))]);
     let mut generator = Generator::new(&planned, &SeededWeights::new(planned.graph(), 0))?;
     let prefill = (0..=REPEATS).map(|_| timed(|| generator.prefill(&prompt).map(drop))).collect::<Result<_>>()?;
-    let decode = (0..steps).map(|_| timed(|| generator.decode(&[1]).map(drop))).collect::<Result<_>>()?;
+    let decode = (0..steps).map(|_| timed(|| generator.decode_greedily(&[1]).map(drop))).collect::<Result<_>>()?;
     drop(generator);
     let phases = planned.report()?.phases;
 
@@ -65,44 +95,54 @@ fn ours(model: &Model, ranks: usize, Sizes { tokens, steps, dtype }: Sizes) -> R
     ])
 }
 
-fn pytorch(python: &str, config: &Value, Sizes { tokens, steps, dtype }: Sizes) -> Result<Value> {
-    let task =
-        json!({ "config": config, "tokens": tokens, "steps": steps, "repeats": REPEATS, "dtype": dtype.to_string() });
+fn pytorch(python: &str, config: &Value, Sizes { tokens, steps, attention, dtype }: Sizes) -> Result<Value> {
+    let task = json!({ "config": config, "tokens": tokens, "steps": steps, "attention": attention, "repeats": REPEATS, "dtype": dtype.to_string() });
     let output = Command::new(python).args(["-c", include_str!("llama_torch.py"), &task.to_string()]).output();
     let output = output.with_context(|| format!("`{python}` did not start"))?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or_default());
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
-pub(crate) fn run(gpus: usize, is_small: bool, python: &str, tally: &mut Tally) -> Result<()> {
-    let (config, dtype) =
-        (llama::config(is_small), if Gpu::all()?[0].architecture() < 80 { DType::F16 } else { DType::Bf16 });
-    let sizes = if is_small { Sizes { tokens: 16, steps: 4, dtype } } else { Sizes { tokens: 2048, steps: 64, dtype } };
-    let ((model, _folder), Sizes { tokens, steps, .. }) = (llama::open(&config)?, sizes);
+fn beside_predictions(names: &[&str], times: &[[f64; 2]]) -> String {
+    let cell = |(name, times): (&&str, &[f64; 2])| {
+        let [measured, predicted] = times.map(format_seconds);
+        format!("{} {measured} (predicted {predicted})", name.replace('_', " "))
+    };
+    Vec::from_iter(names.iter().zip(times).map(cell)).join(", ")
+}
+
+pub(crate) fn run(gpus: usize, is_small: bool, python: &str, checks: &mut Checks) -> Result<()> {
+    let (config, dtype) = (llama::config(is_small), narrow_type()?);
+    let sizes = if is_small {
+        Sizes { tokens: 16, steps: 4, attention: [16, 2, 1], dtype }
+    } else {
+        Sizes { tokens: 2048, steps: 64, attention: [8192, 32, 8], dtype }
+    };
+    let Sizes { tokens, steps, attention: [length, heads, kv_heads], .. } = sizes;
+    let (model, _folder) = llama::open(&config)?;
     let mut options = Options::default();
     (options.device, options.ranks, options.recipe) = (Some(Device::Cuda), Some(gpus.max(2)), Some("tp".parse()?));
     (options.dtype, options.seq) = (Some(dtype), Some(tokens.min(256)));
-    tally.add("the logits of the Llama that is timed", llama::verify(&model, Ok(options)));
-    println!(
-        "\nMedians in {dtype}: a prefill of {tokens} tokens, one of {steps} decode steps, and a step of AdamW on {tokens} tokens a GPU."
-    );
-    let row =
-        |name: &str, cells: [String; 3]| println!("{name:28}{}", cells.map(|cell| format!("{cell:>14}")).concat());
-    row("", ROWS.map(String::from));
+    checks.run("the logits of the Llama that is timed", || llama::verify(&model, Ok(options)));
+
+    println!("Medians in {dtype}. Attention has {length} tokens, {heads} heads and {kv_heads} KV heads.");
+    println!("The Llama prefills {tokens} tokens, decodes {steps}, and takes steps of AdamW on {tokens} tokens a GPU.");
+    checks.run("attention is timed", || {
+        Ok(beside_predictions(&COLUMNS[..2], &[attention(sizes, false)?, attention(sizes, true)?]))
+    });
     for ranks in if gpus > 1 { vec![1, gpus] } else { vec![1] } {
-        let times =
-            ours(&model, ranks, sizes).context("the Llama was not timed; a GPU of under 32 GiB needs --small")?;
-        row(&format!("Shardwright, {ranks} x GPU"), times.map(|time| format_seconds(time[0])));
-        row("  predicted", times.map(|time| format_seconds(time[1])));
+        checks.run(&format!("the Llama is timed on {ranks} x GPU"), || {
+            let times = ours(&model, ranks, sizes).context("a GPU of under 32 GiB needs --small")?;
+            Ok(beside_predictions(&COLUMNS[2..], &times))
+        });
     }
     match pytorch(python, &config, sizes) {
         Ok(times) => {
-            let name = format!(
-                "PyTorch {}, {}",
-                times["version"].as_str().unwrap_or("?"),
-                times["device"].as_str().unwrap_or("?")
-            );
-            row(&name, ROWS.map(|key| format_seconds(times[key].as_f64().unwrap_or(f64::NAN))));
+            let [version, device] = ["version", "device"].map(|key| times[key].as_str().unwrap_or("?"));
+            let cell = |key: &str| {
+                format!("{} {}", key.replace('_', " "), format_seconds(times[key].as_f64().unwrap_or(f64::NAN)))
+            };
+            println!("PyTorch {version} on {device}: {}", COLUMNS.map(cell).join(", "));
         }
         Err(error) => println!("PyTorch was not timed: {error:#}"),
     }

@@ -8,7 +8,11 @@ use shardwright_cuda_emulator::Installed;
 /// Whether it passed, and all that it printed.
 fn check(major: u32, settings: &str, arguments: &str) -> (bool, String) {
     let (installed, mut command) = (Installed::new(major), Command::new(env!("CARGO_BIN_EXE_gpu-check")));
-    let output = installed.adopt(&mut command, settings).args(arguments.split(' ')).output().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    installed.adopt(&mut command, settings).current_dir(&folder).args(arguments.split(' '));
+    let output = command.output().unwrap();
+    assert_eq!(std::fs::read(folder.path().join("gpu-check.txt")).unwrap(), output.stdout);
+
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
@@ -33,8 +37,26 @@ fn every_collective_matches_through_nccl_and_through_copies() {
 #[test]
 fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
     for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=1"] {
-        passes(12, settings, "llama", "all 12 checks passed");
+        passes(12, settings, "llama", "ok      Llama's training on dp=2, ZeRO 0");
     }
+}
+
+#[test]
+fn the_large_cases_match_when_they_are_shrunk() {
+    passes(12, "gpus=1", "large --small", "ok      a tensor of");
+}
+
+#[test]
+fn tensor_cores_that_depart_from_the_manual_cost_speed_and_no_result() {
+    let (has_passed, text) = check(12, "mma=misread", "large --small");
+    assert!(has_passed && text.contains("runs attention without tensor cores, which is much slower"), "{text}");
+}
+
+#[test]
+fn it_goes_on_after_a_check_that_fails_or_hangs() {
+    let (has_passed, text) = check(12, "gpus=1 stall=ncclAllGather:1", "collectives --patience 20");
+    assert!(!has_passed && text.contains("FAILED  NCCL with one rank"), "{text}");
+    assert!(text.contains("ok      collectives on a=2,b=2") && text.contains("error: 1 of "), "{text}");
 }
 
 #[test]

@@ -35,6 +35,23 @@ fn generate_gives_the_cpus_tokens_on_a_gpu_for_each_rank_and_on_shared_ones() {
     }
 }
 
+#[test]
+fn decoding_is_a_graph_and_goes_on_plainly_after_any_error_of_that() {
+    let cpu = Folder::new().json(&format!("SELF {GENERATE} --ranks 1"));
+    for launcher in ["", "SELF launch --backend nccl -n 2 --"] {
+        let ranks = if launcher.is_empty() { "--ranks 1" } else { "--recipe tp" };
+        let line = format!("{launcher} SELF {GENERATE} --device cuda {ranks}");
+        let tokens = |fault: &str| Folder::with_gpus(&format!("gpus=2 {fault}")).json(line.trim())["sequences"].clone();
+        assert_ne!(tokens("skip=cuGraphLaunch:all"), cpu["sequences"]);
+        for call in ["cuStreamBeginCapture_v2", "cuGraphInstantiateWithFlags"] {
+            assert_eq!(tokens(&format!("fail={call}@0:1:2 skip=cuGraphLaunch:all")), cpu["sequences"], "{call}");
+        }
+        if launcher.is_empty() {
+            assert_eq!(tokens("fail=cuGraphLaunch:2:2"), cpu["sequences"]);
+        }
+    }
+}
+
 /// The prompt is longer than the window, and the cache wraps as it decodes.
 #[test]
 fn a_sliding_window_verifies_on_gpus() {

@@ -56,7 +56,7 @@ pub(super) const FAULTS: [(&str, &str); 6] = [
     ("fail=cuMemAlloc_v2@2:1:2", "is out of memory"),
     ("fail=kernel@2:40:700", "an illegal memory access"),
     ("fail=cublasGemmStridedBatchedEx@2:1:13", "CUBLAS_STATUS_EXECUTION_FAILED"),
-    ("fail=ncclCommInitRank@2:1:2", "ncclCommInitRank failed: unhandled system error"),
+    ("fail=ncclCommInitRank@2:1:2", "ncclCommInitRankConfig failed: unhandled system error"),
     ("fail=exchange@2:3:6", "a network error"),
     ("stall=kernel@2:40", "is stalled: it has made no progress for 2 s"),
 ];

@@ -4,16 +4,19 @@
 //! as long as the process.
 #![expect(unsafe_code, reason = "it calls the driver")]
 
+mod graph;
 mod stream;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_uchar, c_uint, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUresult, CUstream};
 use shardwright_ir::Error;
 
+pub use self::graph::Graph;
 pub use self::stream::{Event, Stream};
 use crate::kernels::{Address, Module};
 use crate::load::{Status, Wanted, call, functions, text};
@@ -47,6 +50,12 @@ functions! {
     fn cuEventDestroy_v2(CUevent) -> Status;
     fn cuEventRecord(CUevent, CUstream) -> Status;
     fn cuEventQuery(CUevent) -> Status;
+    fn cuStreamBeginCapture_v2(CUstream, sys::CUstreamCaptureMode) -> Status;
+    fn cuStreamEndCapture(CUstream, *mut sys::CUgraph) -> Status;
+    fn cuGraphInstantiateWithFlags(*mut sys::CUgraphExec, sys::CUgraph, u64) -> Status;
+    fn cuGraphLaunch(sys::CUgraphExec, CUstream) -> Status;
+    fn cuGraphDestroy(sys::CUgraph) -> Status;
+    fn cuGraphExecDestroy(sys::CUgraphExec) -> Status;
     fn cuModuleLoadData(*mut CUmodule, *const c_void) -> Status;
     fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> Status;
     fn cuLaunchKernel(
@@ -95,7 +104,7 @@ pub(crate) fn usable_majors() -> &'static [u32] {
 }
 
 /// As 12040 for CUDA 12.4.
-fn driver_version() -> Result<c_int, Error> {
+pub fn driver_version() -> Result<c_int, Error> {
     let mut version = 0;
     // SAFETY: it writes one number.
     unsafe { call!(cuDriverGetVersion(&mut version)) }?;
@@ -113,12 +122,13 @@ pub struct Gpu {
     architecture: u32,
     context: OnceLock<Result<Handle<sys::CUctx_st>, Error>>,
     loaded: Mutex<Loaded>,
+    replays: AtomicU64,
 }
 
 #[derive(Debug, Default)]
 struct Loaded {
     modules: BTreeMap<Module, Handle<sys::CUmod_st>>,
-    functions: BTreeMap<&'static str, &'static Function>,
+    functions: BTreeMap<(Module, &'static str), &'static Function>,
 }
 
 /// A kernel, loaded on one GPU.
@@ -177,7 +187,17 @@ impl Gpu {
         };
         let (architecture, (context, loaded)) = ((10 * major + minor) as u32, Default::default());
         let (index, uuid) = (index as usize, bytemuck::cast(uuid.bytes));
-        Ok(Self { index, device, name, uuid, memory: memory as u64, architecture, context, loaded })
+        Ok(Self {
+            index,
+            device,
+            name,
+            uuid,
+            memory: memory as u64,
+            architecture,
+            context,
+            loaded,
+            replays: AtomicU64::new(0),
+        })
     }
 
     /// Its place among [`all`](Self::all).
@@ -232,7 +252,7 @@ impl Gpu {
     /// One of our kernels. The first from a module compiles that, unless the cache has it.
     pub fn function(&self, module: Module, name: &'static str) -> Result<&'static Function, Error> {
         let Loaded { modules, functions } = &mut *self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(function) = functions.get(name) {
+        if let Some(function) = functions.get(&(module, name)) {
             return Ok(function);
         }
         self.enter()?;
@@ -251,11 +271,11 @@ impl Gpu {
         // SAFETY: the module is loaded, and the name ends with a zero.
         unsafe { call!(cuModuleGetFunction(&mut function, loaded, terminated.as_ptr())) }
             .map_err(|e| e.within(name))?;
-        Ok(functions.entry(name).or_insert(Box::leak(Box::new(Function(Handle(function))))))
+        Ok(functions.entry((module, name)).or_insert(Box::leak(Box::new(Function(Handle(function))))))
     }
 
-    /// The names of the kernels that have been asked for.
-    pub fn functions(&self) -> Vec<&'static str> {
+    /// The kernels that have been asked for.
+    pub fn functions(&self) -> Vec<(Module, &'static str)> {
         self.loaded.lock().unwrap_or_else(PoisonError::into_inner).functions.keys().copied().collect()
     }
 

@@ -47,31 +47,54 @@ structs! {
     AttentionGradients { attention: Attention, first_pair: usize, totals: Address, incoming: Data, outs: [Data; 3], sinks: Data }
 }
 
+/// What an op says of its scores, and of the keys that a query sees.
+#[derive(Clone, Copy)]
+pub(super) struct Masking {
+    pub(super) scale: f32,
+    pub(super) causal: bool,
+    pub(super) window: Option<usize>,
+    pub(super) keys: usize,
+    pub(super) cap: f32,
+}
+
 impl Script {
     /// The argument, and the patch of its dropout for a struct that starts with it.
     fn problem(
         &self,
         op: &Op,
-        [q, k, v, out]: [&Operand; 4],
+        tensors @ [q, k, ..]: [&Operand; 4],
         positions: Option<&Operand>,
         rings: &[Operand],
     ) -> Result<(Attention, Patch), Error> {
-        let (&[batch, tokens, heads, width], &[_, length, kv_heads, _]) = (&q.shape[..], &k.shape[..]) else {
-            return Err(no_kernel(op));
-        };
-        let (scale, causal, window, dropout, keys) = match (op, rings) {
-            (&Op::Attention { scale, causal, window, dropout, .. }, []) => {
-                (scale, causal, window, dropout.get(), length)
+        let cap = op.attention_variant().cap.map_or(0.0, Scalar::get);
+        let (masking, dropout) = match (op, rings, k.shape.get(1)) {
+            (&Op::Attention { scale, causal, window, dropout, .. }, [], Some(&keys)) => {
+                (Masking { scale: scale.get(), causal, window, keys, cap }, dropout.get())
             }
-            (&Op::WindowAttention { scale, context, .. }, [ring, _]) => {
-                (scale, true, Some(ring.shape[1]), 0.0, context.bound())
+            (&Op::WindowAttention { scale, context, .. }, [ring, _], _) => {
+                let window = Some(ring.shape[1]);
+                (Masking { scale: scale.get(), causal: true, window, keys: context.bound(), cap }, 0.0)
             }
             _ => return Err(no_kernel(op)),
+        };
+        let attention = self.problem_under(masking, tensors, positions, rings)?;
+        Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout)))
+    }
+
+    pub(super) fn problem_under(
+        &self,
+        Masking { scale, causal, window, keys, cap }: Masking,
+        [q, k, v, out]: [&Operand; 4],
+        positions: Option<&Operand>,
+        rings: &[Operand],
+    ) -> Result<Attention, Error> {
+        let (&[batch, tokens, heads, width], &[_, length, kv_heads, _]) = (&q.shape[..], &k.shape[..]) else {
+            return Err(no_kernel(&("attention", &q.shape, &k.shape)));
         };
         if keys.max(width).max(v.width()) > LONGEST {
             return Err(Error::new(format!("on a GPU, attention takes up to {LONGEST} keys, and heads as wide")));
         }
-        let attention = Attention {
+        Ok(Attention {
             draw: Draw::NONE,
             pairs: batch * kv_heads,
             rows: tokens * (heads / kv_heads),
@@ -82,7 +105,7 @@ impl Script {
             width: width as i32,
             window: window.unwrap_or(usize::MAX).min(1 << 62),
             causal,
-            scale: scale.get(),
+            scale,
             query_indices: q.held[1].into(),
             key_indices: if rings.is_empty() { k.held[1] } else { HeldIndices::default() }.into(),
             first_head: q.held[2].start,
@@ -99,10 +122,9 @@ impl Script {
             log_sum_exp_before: 0,
             out_before: Data::NONE,
             value_width: v.width() as i32,
-            cap: op.attention_variant().cap.map_or(0.0, Scalar::get),
+            cap,
             sinks: Data::NONE,
-        };
-        Ok((attention, self.draw(offset_of!(Attention, draw), q, dropout)))
+        })
     }
 
     pub(super) fn attention(&mut self, op: &Op, inputs: &[Operand], out: &Operand) -> Result<(), Error> {
@@ -138,7 +160,10 @@ impl Script {
         Ok(())
     }
 
-    fn attend_by_tiles(&mut self, attention: Attention, patch: Patch) {
+    pub(super) fn attend_by_tiles(&mut self, attention: Attention, patch: Patch) {
+        if let Some(tiling) = self.tiling(&attention, patch, &[], &[]) {
+            return self.attend_fused(tiling, attention);
+        }
         let blocks = attention.pairs * attention.rows.div_ceil(TILE) * (attention.value_width as usize).div_ceil(SLAB);
         self.launch_patched(entry::attention, [blocks, 1], attention, patch);
     }
@@ -151,9 +176,21 @@ impl Script {
         let (mut whole, patch) = self.problem(call.op, tensors, positions, &[])?;
         whole.sinks = Data::optional(sinks.and(call.tensor(operands.len()).ok()));
         whole.log_sum_exp = call.tensor(call.types.len()).map_or(0, |saved| saved.address);
-        let ((totals, bytes), outs) = (self.room(), [0, 1, 2].map(|operand| Data::optional(call.gradient(operand))));
-        let tiles = whole.rows.div_ceil(TILE);
-        let slabs = (whole.width.max(whole.value_width) as usize).div_ceil(SLAB);
+        let outs = [0, 1, 2].map(|operand| Data::optional(call.gradient(operand)));
+        self.gradients(whole, patch, call.incoming.data(), outs, sinks_gradient)
+    }
+
+    /// `outs` are those of the queries, the keys and the values. One that is not wanted has no address.
+    pub(super) fn gradients(
+        &mut self,
+        whole: Attention,
+        patch: Patch,
+        incoming: Data,
+        outs: [Data; 3],
+        sinks: Option<&Operand>,
+    ) -> Result<(), Error> {
+        let (totals, bytes) = self.room();
+
         let at_once = bytes / (TOTALS_BYTES * whole.rows);
         if at_once == 0 {
             let most = bytes / TOTALS_BYTES;
@@ -165,24 +202,28 @@ impl Script {
         for first_pair in (0..whole.pairs).step_by(at_once) {
             let pairs = at_once.min(whole.pairs - first_pair);
             let attention = Attention { pairs, ..whole };
-            let gradients = AttentionGradients {
-                attention,
-                first_pair,
-                totals,
-                incoming: call.incoming.data(),
-                outs,
-                sinks: Data::optional(sinks_gradient),
-            };
-            self.launch_patched(entry::attention_totals, [pairs * tiles, 1], gradients, patch);
-            self.launch(entry::attention_sinks, sinks_gradient.map_or(0, Operand::elements), gradients);
-            if call.gradient(0).is_some() {
-                self.launch_patched(entry::attention_queries, [pairs * tiles * slabs, 1], gradients, patch);
+            let gradients =
+                AttentionGradients { attention, first_pair, totals, incoming, outs, sinks: Data::optional(sinks) };
+            match self.tiling(&attention, patch, &[incoming], &outs) {
+                Some(tiling) => self.fused_gradients(tiling, gradients),
+                None => self.plain_gradients(gradients, patch),
             }
-            if call.gradient(1).or(call.gradient(2)).is_some() {
-                let blocks = pairs * (whole.keys as usize).div_ceil(TILE) * slabs;
-                self.launch_patched(entry::attention_keys, [blocks, 1], gradients, patch);
-            }
+            self.launch(entry::attention_sinks, sinks.map_or(0, Operand::elements), gradients);
         }
         Ok(())
+    }
+
+    fn plain_gradients(&mut self, gradients: AttentionGradients, patch: Patch) {
+        let Attention { pairs, rows, keys, width, value_width, .. } = gradients.attention;
+        let [query_tiles, key_tiles] = [rows, keys as usize].map(|lines| pairs * lines.div_ceil(TILE));
+        let slabs = (width.max(value_width) as usize).div_ceil(SLAB);
+        let [wants_queries, wants_keys, wants_values] = gradients.outs.map(|out| out.bytes != 0);
+        self.launch_patched(entry::attention_totals, [query_tiles, 1], gradients, patch);
+        if wants_queries {
+            self.launch_patched(entry::attention_queries, [query_tiles * slabs, 1], gradients, patch);
+        }
+        if wants_keys || wants_values {
+            self.launch_patched(entry::attention_keys, [key_tiles * slabs, 1], gradients, patch);
+        }
     }
 }

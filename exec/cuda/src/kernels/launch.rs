@@ -16,6 +16,13 @@ pub enum Launch {
     Gemm(Gemm),
 }
 
+impl Launch {
+    /// It, if it is one of our kernels.
+    pub fn kernel(&self) -> Option<&Kernel> {
+        if let Self::Kernel(kernel) = self { Some(kernel) } else { None }
+    }
+}
+
 /// A kernel with its one argument. It uses no dynamic shared memory, and neither its grid nor its block is empty.
 #[derive(Clone, Debug)]
 pub struct Kernel {

@@ -3,7 +3,7 @@
 //! Launches hold addresses and shapes, so they are made when a rank loads and whenever its run-time sizes change.
 //! What changes with each step of training is [patched](Kernel::patch) into them.
 //!
-//! Arithmetic is f32 whatever the tensors' types. No kernel adds with atomics, so a run always gives the same bits.
+//! Sums are f32 whatever the tensors' types. No kernel adds with atomics, so a run always gives the same bits.
 
 mod abi;
 mod attention;
@@ -11,7 +11,9 @@ mod common;
 mod dispatch;
 mod experts;
 mod fault;
+mod fused;
 mod launch;
+mod likeliest;
 mod lookup;
 mod matmul;
 mod modules;
@@ -29,6 +31,7 @@ use self::abi::Field;
 use self::common::Data;
 use self::fault::Alarm;
 pub use self::fault::{FAULT_BYTES, fault};
+pub use self::fused::{Tiling, Trial};
 pub use self::launch::{Address, Gemm, Kernel, Launch, Matrix};
 use self::modules::Entry;
 pub use self::modules::{Module, OPTIONS};
@@ -39,7 +42,7 @@ pub use self::step::{Rule, Step};
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 /// The start of the workspace is for the parts of a reduction, and the rest for the kernel that comes before one.
 const PARTS_BYTES: usize = 1 << 20;
-/// The threads of every block.
+/// The threads of a block, except on tensor cores.
 const THREADS: usize = 256;
 /// Enough blocks to fill any GPU many times over. Kernels loop where there is more to do.
 const MOST_BLOCKS: usize = 1 << 16;
@@ -91,13 +94,27 @@ pub struct Script {
     /// The graph's node that is being written, which dropout masks depend on.
     node: usize,
     launches: Vec<Launch>,
+    /// The kernels for tensor cores that it may use.
+    tilings: Vec<Tiling>,
 }
 
 impl Script {
     /// For a rank with [`WORKSPACE_BYTES`] of any contents, and [`FAULT_BYTES`] that are zero before a run. Both
     /// addresses are multiples of 256.
     pub fn new(workspace: Address, fault: Address) -> Self {
-        Self { workspace, alarm: Alarm { record: fault, instruction: 0 }, node: 0, launches: Vec::new() }
+        Self {
+            workspace,
+            alarm: Alarm { record: fault, instruction: 0 },
+            node: 0,
+            launches: Vec::new(),
+            tilings: Vec::new(),
+        }
+    }
+
+    /// Lets attention use the kernels of these tilings, which have [passed their trial](crate::trusts).
+    #[must_use]
+    pub fn with_tilings(self, tilings: &[Tiling]) -> Self {
+        Self { tilings: tilings.to_vec(), ..self }
     }
 
     /// Takes out the launches so far.
@@ -119,7 +136,8 @@ impl Script {
         if blocks > 0 {
             let mut arguments = vec![0; size_of::<A>().div_ceil(8)];
             argument.put(bytemuck::cast_slice_mut(&mut arguments));
-            let (grid, block) = ([blocks.min(MOST_BLOCKS) as u32, parts as u32, 1], [THREADS as u32, 1, 1]);
+            let (grid, block) =
+                ([blocks.min(MOST_BLOCKS) as u32, parts as u32, 1], [entry.module.threads() as u32, 1, 1]);
             let Entry { module, name, .. } = entry;
             self.launches.push(Launch::Kernel(Kernel { module, name, grid, block, arguments, patch }));
         }

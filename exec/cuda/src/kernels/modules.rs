@@ -3,20 +3,33 @@
 use super::abi::Field;
 use super::common::{Data, Fold, Teams, Walk};
 use super::fault::{Alarm, Fault};
-use super::{THREADS, attention, experts, lookup, matmul, movement, pointwise, reduce, rowwise, spatial, training};
+use super::{
+    THREADS, Tiling, attention, experts, fused, likeliest, lookup, matmul, movement, pointwise, reduce, rowwise,
+    spatial, training,
+};
 
 /// What NVRTC must be told, beside the architecture.
 pub const OPTIONS: &[&str] = &["--std=c++17"];
 
 /// Kernels that are compiled together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Module(&'static str);
+pub struct Module {
+    listing: &'static str,
+    /// Those for tensor cores are built once for each tiling.
+    tiling: Option<Tiling>,
+}
 
 /// A kernel that takes an `A`.
 pub(super) struct Entry<A> {
     pub(super) module: Module,
     pub(super) name: &'static str,
     argument: std::marker::PhantomData<A>,
+}
+
+impl<A> Entry<A> {
+    pub(super) fn tiled(self, tiling: Tiling) -> Self {
+        Self { module: Module { tiling: Some(tiling), ..self.module }, ..self }
+    }
 }
 
 struct Listing {
@@ -44,14 +57,14 @@ macro_rules! modules {
             use super::*;
 
             $($(pub(in crate::kernels) const $kernel: Entry<$argument> =
-                Entry { module: Module($module), name: stringify!($kernel), argument: std::marker::PhantomData };)*)*
+                Entry { module: Module { listing: $module, tiling: None }, name: stringify!($kernel), argument: std::marker::PhantomData };)*)*
         }
     };
 }
 
 modules! {
     "attention" ["mask", "tile", "query", "attention"] { attention: attention::Attention }
-    "attention_backward" ["mask", "team", "tile", "query", "attention"] {
+    "attention_backward" ["mask", "team", "tile", "query", "totals", "attention"] {
         attention_totals: attention::AttentionGradients,
         attention_queries: attention::AttentionGradients,
         attention_keys: attention::AttentionGradients,
@@ -65,6 +78,12 @@ modules! {
         assign_slots: experts::Slots, list_slots: experts::Slots, grouped_product: experts::GroupedProduct,
         grouped_gradient: experts::GroupedGradient, activate: experts::Activate, add_slots: experts::AddSlots
     }
+    "fused" ["mask", "query", "totals", "mma", "lines"] { fused_attention: attention::Attention }
+    "fused_backward" ["mask", "query", "totals", "mma", "lines"] {
+        fused_totals: attention::AttentionGradients, fused_queries: attention::AttentionGradients,
+        fused_keys: attention::AttentionGradients, fused_values: attention::AttentionGradients
+    }
+    "likeliest" [] { likeliest: likeliest::Likeliest }
     "lookup" ["bits", "index"] {
         write_ring: lookup::WriteRing,
         gather: lookup::Gather, gather_nd: lookup::GatherNd, write_rows: lookup::WriteRows, add_rows: lookup::AddRows
@@ -103,16 +122,29 @@ typedef unsigned char u8;
 impl Module {
     /// Every module.
     pub fn all() -> impl Iterator<Item = Self> {
-        LISTINGS.iter().map(|listing| Self(listing.name))
+        LISTINGS.iter().flat_map(|listing| {
+            let tilings = if listing.name.starts_with("fused") { Tiling::ALL.map(Some).to_vec() } else { vec![None] };
+            tilings.into_iter().map(|tiling| Self { listing: listing.name, tiling })
+        })
     }
 
     /// A word that tells it from the others.
-    pub fn name(self) -> &'static str {
-        self.0
+    pub fn name(self) -> String {
+        self.tiling.map_or_else(|| self.listing.to_owned(), |tiling| format!("{}_{tiling}", self.listing))
+    }
+
+    /// Whether it needs the tensor cores of Ampere or later.
+    pub fn uses_tensor_cores(self) -> bool {
+        self.tiling.is_some()
+    }
+
+    /// The threads of each block of its kernels.
+    pub fn threads(self) -> usize {
+        if self.uses_tensor_cores() { fused::THREADS } else { THREADS }
     }
 
     fn listing(self) -> &'static Listing {
-        LISTINGS.iter().find(|listing| listing.name == self.0).expect("only a listing makes a module")
+        LISTINGS.iter().find(|listing| listing.name == self.listing).expect("only a listing makes a module")
     }
 
     /// The names of its kernels.
@@ -124,7 +156,7 @@ impl Module {
     pub fn source(self) -> String {
         let Listing { files, kernels, .. } = self.listing();
         let constants = [
-            ("THREADS", THREADS),
+            ("THREADS", self.threads()),
             ("TILE", matmul::TILE),
             ("SLAB", attention::SLAB),
             ("DECODED_WIDTH", attention::DECODED_WIDTH),
@@ -132,6 +164,10 @@ impl Module {
         ];
         let mut parts = vec![START.to_owned()];
         parts.extend(constants.map(|(name, value)| format!("#define {name} {value}")));
+        if let Some(tiling) = self.tiling {
+            parts.push(tiling.definitions());
+            attention::AttentionGradients::define(&mut parts);
+        }
         let shared = [Data::define, Fold::define, Teams::define, Walk::define, Alarm::define, Fault::define];
         shared.into_iter().chain(kernels.iter().map(|kernel| kernel.define)).for_each(|define| define(&mut parts));
         parts.push(format!("namespace own {{\n{}{}}}", include_str!("cu/common.cuh"), files.concat()));

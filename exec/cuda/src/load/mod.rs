@@ -7,6 +7,7 @@
 mod search;
 
 use std::ffi::{CStr, c_char};
+use std::sync::{Mutex, PoisonError};
 
 use libloading::Library;
 use shardwright_ir::Error;
@@ -16,6 +17,13 @@ pub const LIBRARIES: &str = "SHARDWRIGHT_CUDA_LIBRARIES";
 
 /// What a library returns. cudarc's enums would be undefined for a code that is newer than they are.
 pub(crate) type Status = u32;
+
+static FILES: Mutex<Vec<(&str, String)>> = Mutex::new(Vec::new());
+
+/// The title of each library that has been loaded, and its file. One that the system found has no folder.
+pub fn loaded_files() -> Vec<(&'static str, String)> {
+    FILES.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}
 
 /// One of NVIDIA's libraries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +81,10 @@ impl Wanted {
         let mut files: Vec<String> = majors.iter().map(|&major| self.file(major)).collect();
         files.dedup();
         match search::find(self, &files) {
-            Ok((path, library)) => Ok(Loaded { wanted: self, path, library: Box::leak(Box::new(library)) }),
+            Ok((path, library)) => {
+                FILES.lock().unwrap_or_else(PoisonError::into_inner).push((self.title(), path.clone()));
+                Ok(Loaded { wanted: self, path, library: Box::leak(Box::new(library)) })
+            }
             Err(why) => {
                 let cause = format!("{} ({}) {why}", self.title(), files.join(" or "));
                 Err(Error::new(cause).with_help(self.how_to_get(majors[0])))

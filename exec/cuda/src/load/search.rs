@@ -1,4 +1,5 @@
-//! Where NVIDIA's libraries are looked for: the folders that the user names, or else the system's and pip's.
+//! Where NVIDIA's libraries are looked for: the folders that the user names, or else the active environment's, the
+//! system's and pip's.
 
 use std::env;
 use std::fs;
@@ -26,14 +27,17 @@ pub(super) fn find(wanted: Wanted, files: &[String]) -> Result<(String, Library)
         let folders: Vec<_> = named.iter().map(|folder| folder.display().to_string()).collect();
         return Err(format!("is not in {}, which {LIBRARIES} names", folders.join(" or ")));
     }
-    if let Some(found) = files.iter().find_map(|file| open(Path::new(file)).ok()) {
+    let on_the_system = || files.iter().find_map(|file| open(Path::new(file)).ok());
+    if wanted == Wanted::Driver {
+        return on_the_system().ok_or_else(|| "is not installed".to_owned());
+    }
+    let wheels = |packages: PathBuf| IN_WHEELS.map(|folder| packages.join(folder));
+    // An active environment's libraries suit each other, and are often newer than the system's.
+    let active = environments().flat_map(wheels).chain(folder_in("CONDA_PREFIX").map(|root| root.join("lib")));
+    if let Some(found) = active.clone().flat_map(within).find_map(|path| open(&path).ok()).or_else(on_the_system) {
         return Ok(found);
     }
-    if wanted == Wanted::Driver {
-        return Err("is not installed".to_owned());
-    }
-    let packages = environments().chain(std::iter::once_with(python_path).flatten().cloned());
-    let wheels = packages.flat_map(|packages| IN_WHEELS.map(|folder| packages.join(folder)));
+    let wheels = active.chain(std::iter::once_with(python_path).flatten().cloned().flat_map(wheels));
     let mut broken = None;
     for path in toolkits().chain(wheels).flat_map(within) {
         match open(&path) {
@@ -45,13 +49,13 @@ pub(super) fn find(wanted: Wanted, files: &[String]) -> Result<(String, Library)
 }
 
 fn toolkits() -> impl Iterator<Item = PathBuf> {
-    let roots = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(folder_in);
+    let roots = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(folder_in);
     let roots = roots.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
     roots.flat_map(|root| ["lib64", "lib"].map(|folder| root.join(folder)))
 }
 
 /// The packages of the active environment, and of the one that this program is installed in.
-fn environments() -> impl Iterator<Item = PathBuf> {
+fn environments() -> impl Iterator<Item = PathBuf> + Clone {
     let own = env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.to_owned()));
     let roots = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(folder_in).chain(own);
     roots.flat_map(|root| starting_with(&root.join("lib"), "python3")).map(|python| python.join("site-packages"))

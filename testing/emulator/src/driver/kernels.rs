@@ -1,6 +1,7 @@
 //! Modules, and launches of their kernels.
 
 use std::ffi::{CStr, c_char, c_uint};
+use std::sync::Arc;
 
 use crate::failure::{
     Code, Failure, INVALID_HANDLE, INVALID_IMAGE, INVALID_VALUE, NO_BINARY_FOR_GPU, NOT_FOUND, Out, give, require,
@@ -90,7 +91,7 @@ pub(crate) unsafe extern "C" fn cuLaunchKernel(
             unsafe { kernel.run(&argument, blocks, threads, is_backwards) }?;
             machine.memory.check_ends()
         };
-        machine.enqueue(stream, Work::Run("kernel", Box::new(job)));
+        machine.enqueue(stream, Work::Run("kernel", Arc::new(job)));
         Ok(())
     })
 }

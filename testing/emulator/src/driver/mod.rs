@@ -1,10 +1,12 @@
 //! The driver: GPUs, their contexts and their memory.
 
+pub(crate) mod graphs;
 pub(crate) mod kernels;
 pub(crate) mod work;
 
 use std::ffi::{c_char, c_int, c_uint};
 
+pub(crate) use self::graphs::Graph;
 pub(crate) use self::kernels::{Function, Module};
 pub(crate) use self::work::Event;
 use crate::failure::{

@@ -3,6 +3,7 @@
 use std::ffi::c_uint;
 use std::sync::{Arc, OnceLock};
 
+use super::graphs::CAPTURE_UNSUPPORTED;
 use crate::failure::{Code, Failure, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Out, Result, give, require};
 use crate::machine::{Handle, Locked, Machine, call};
 use crate::streams::{Mark, Stream, Work};
@@ -20,6 +21,12 @@ impl Machine {
     pub(crate) fn own_stream(&self, stream: Handle) -> Result<(usize, Handle)> {
         let gpu = self.current()?;
         Ok((gpu, self.stream(stream, gpu)?))
+    }
+
+    /// The same for a call that cannot be part of a graph, or is not emulated as part of one.
+    pub(crate) fn live_stream(&self, stream: Handle) -> Result<(usize, Handle)> {
+        require!(!self.captures.contains_key(&stream), CAPTURE_UNSUPPORTED, "the stream is being captured");
+        self.own_stream(stream)
     }
 
     fn event(&mut self, event: Handle) -> Result<&mut Event> {
@@ -59,7 +66,7 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Code {
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn cuStreamSynchronize(stream: Handle) -> Code {
     call("cuStreamSynchronize", |machine| {
-        let (gpu, stream) = machine.own_stream(stream)?;
+        let (gpu, stream) = machine.live_stream(stream)?;
         let end = machine.end_of(stream);
         machine.finish(&[end]);
         machine.check_well(gpu)
@@ -69,7 +76,7 @@ pub(crate) extern "C" fn cuStreamSynchronize(stream: Handle) -> Code {
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn cuStreamQuery(stream: Handle) -> Code {
     call("cuStreamQuery", |machine| {
-        let (gpu, stream) = machine.own_stream(stream)?;
+        let (gpu, stream) = machine.live_stream(stream)?;
         let end = machine.end_of(stream);
         query(machine, gpu, end)
     })
@@ -79,7 +86,7 @@ pub(crate) extern "C" fn cuStreamQuery(stream: Handle) -> Code {
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) -> Code {
     call("cuStreamWaitEvent", |machine| {
         require!(flags == 0, INVALID_VALUE, "the flags must be 0");
-        let (stream, mark) = (machine.own_stream(stream)?.1, machine.event(event)?.mark);
+        let (stream, mark) = (machine.live_stream(stream)?.1, machine.event(event)?.mark);
         mark.into_iter().for_each(|mark| _ = machine.enqueue(stream, Work::Wait(mark)));
         Ok(())
     })
@@ -103,7 +110,7 @@ extern "C" fn cuEventDestroy_v2(event: Handle) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Code {
     call("cuEventRecord", |machine| {
-        let (gpu, stream) = machine.own_stream(stream)?;
+        let (gpu, stream) = machine.live_stream(stream)?;
         let (end, event) = (machine.end_of(stream), machine.event(event)?);
         require!(event.gpu == gpu, INVALID_HANDLE, "the event is of GPU {}, and the stream of GPU {gpu}", event.gpu);
         event.mark = Some(end);
@@ -123,7 +130,7 @@ extern "C" fn cuEventQuery(event: Handle) -> Code {
 fn write(
     machine: &mut Machine,
     (to, bytes, stream): (usize, usize, Handle),
-    read: impl FnOnce(&mut Machine) -> Result<Vec<u8>> + Send + 'static,
+    read: impl Fn(&mut Machine) -> Result<Vec<u8>> + Send + Sync + 'static,
 ) -> Result {
     let (gpu, stream) = machine.own_stream(stream)?;
     machine.memory.check(gpu, to, bytes)?;
@@ -131,7 +138,7 @@ fn write(
         let source = read(machine)?;
         machine.memory.bytes(gpu, to, bytes).map(|target| target.copy_from_slice(&source))
     };
-    machine.enqueue(stream, Work::Run("copy", Box::new(job)));
+    machine.enqueue(stream, Work::Run("copy", Arc::new(job)));
     Ok(())
 }
 
@@ -147,7 +154,7 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, bytes: usi
         machine.memory.check_host(from as usize)?;
         // SAFETY: the caller has so many bytes there.
         let staged = unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec();
-        write(machine, (to, bytes, stream), move |_| Ok(staged))
+        write(machine, (to, bytes, stream), move |_| Ok(staged.clone()))
     })
 }
 
@@ -155,14 +162,14 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, bytes: usi
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: usize, bytes: usize, stream: Handle) -> Code {
     call("cuMemcpyDtoHAsync_v2", |machine| {
-        let (gpu, stream) = machine.own_stream(stream)?;
+        let (gpu, stream) = machine.live_stream(stream)?;
         machine.memory.check_host(to as usize).and(machine.memory.check(gpu, from, bytes))?;
         let staged = Arc::new(OnceLock::new());
         let landing = staged.clone();
         let job = move |machine: &mut Machine| {
             machine.memory.bytes(gpu, from, bytes).map(|read| drop(landing.set(read.to_vec())))
         };
-        let mark = machine.enqueue(stream, Work::Run("copy", Box::new(job)));
+        let mark = machine.enqueue(stream, Work::Run("copy", Arc::new(job)));
         machine.finish(&[mark]);
         // SAFETY: the caller has room for so many bytes there.
         staged.get().inspect(|staged| unsafe { to.copy_from_nonoverlapping(staged.as_ptr(), bytes) });

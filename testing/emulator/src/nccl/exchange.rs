@@ -22,9 +22,10 @@ pub(super) struct Operation {
     pub(super) output: Range<usize>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Exchange {
     gpu: usize,
-    communicator: Handle,
+    pub(crate) communicator: Handle,
     operations: Vec<Operation>,
     /// What the inputs held, once it has begun.
     inputs: Option<Vec<Vec<u8>>>,

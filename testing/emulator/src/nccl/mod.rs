@@ -7,6 +7,7 @@ mod wire;
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
 use std::hash::{BuildHasher, RandomState};
+use std::mem::MaybeUninit;
 
 pub(crate) use self::exchange::Exchange;
 use self::exchange::Operation;
@@ -21,6 +22,7 @@ const SYSTEM_ERROR: Code = 2;
 pub(crate) const INVALID_ARGUMENT: Code = 4;
 pub(crate) const INVALID_USAGE: Code = 5;
 const REMOTE_ERROR: Code = 6;
+const IN_PROGRESS: Code = 7;
 
 /// `ncclUniqueId`.
 #[derive(Clone, Copy)]
@@ -32,7 +34,10 @@ pub(crate) struct Communicator {
     wire: Wire,
     /// The stream of all its work so far, and where each operation that has not begun ends.
     stream: Option<Handle>,
-    pending: std::collections::VecDeque<crate::streams::Mark>,
+    pub(crate) pending: std::collections::VecDeque<crate::streams::Mark>,
+    /// Whether its calls wait. If not, a group reaches its stream only once the caller has asked after it.
+    is_blocking: bool,
+    in_progress: Option<(Handle, Exchange)>,
     is_stuck: bool,
     error: Code,
 }
@@ -93,6 +98,51 @@ pub(crate) extern "C" fn ncclGetUniqueId(out: Out<Id>) -> Code {
     })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetVersion(out: Out<c_int>) -> Code {
+    call("ncclGetVersion", |_| give(out, 22_705, INVALID_ARGUMENT))
+}
+
+/// The start of `ncclConfig_t`.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRankConfig(out: Out<Handle>, ranks: c_int, id: Id, rank: c_int, config: &Config) -> Code {
+    let mut handle = MaybeUninit::new(0);
+    let joined = ncclCommInitRank(Some(&mut handle), ranks, id, rank);
+    if joined != 0 {
+        return joined;
+    }
+    call("ncclCommInitRankConfig", |machine| {
+        let is_initialised =
+            config.magic == 0xcafe_beef && config.size >= size_of::<Config>() && config.version >= 21_400;
+        require!(is_initialised, INVALID_ARGUMENT, "the config was not made by NCCL_CONFIG_INITIALIZER");
+        // SAFETY: it had a value from the start.
+        let handle = unsafe { handle.assume_init() };
+        machine.communicator(handle)?.is_blocking = config.blocking != 0;
+        give(out, handle, INVALID_ARGUMENT)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDestroy(communicator: Handle) -> Code {
+    call("ncclCommDestroy", |machine| {
+        let uses_it = |work: &Work| matches!(work, Work::Exchange(exchange) if exchange.communicator == communicator);
+        let is_in_a_graph = machine.graphs.values().any(|graph| graph.work.iter().any(uses_it));
+        require!(!is_in_a_graph, INVALID_USAGE, "a graph still has its work, and NCCL would wait for ever");
+        let pending = Vec::from(machine.communicator(communicator)?.pending.clone());
+        machine.finish(&pending);
+        machine.communicators.remove(&communicator);
+        Ok(())
+    })
+}
+
 /// It waits for all ranks.
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclCommInitRank(out: Out<Handle>, ranks: c_int, id: Id, rank: c_int) -> Code {
@@ -117,9 +167,19 @@ pub(crate) extern "C" fn ncclCommInitRank(out: Out<Handle>, ranks: c_int, id: Id
         let is_shared = (1..all.len()).any(|rank| all[..rank].iter().any(|other| other.peer == all[rank].peer));
         require!(!is_shared, INVALID_USAGE, "two ranks have the same GPU");
         let (handle, pending) = (machine.new_handle(), Default::default());
-        machine
-            .communicators
-            .insert(handle, Communicator { gpu, wire, stream: None, pending, is_stuck: false, error: 0 });
+        machine.communicators.insert(
+            handle,
+            Communicator {
+                gpu,
+                wire,
+                stream: None,
+                pending,
+                is_blocking: true,
+                in_progress: None,
+                is_stuck: false,
+                error: 0,
+            },
+        );
         give(out, handle, INVALID_ARGUMENT)
     })
 }
@@ -136,7 +196,12 @@ pub(crate) extern "C" fn ncclCommAbort(communicator: Handle) -> Code {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclCommGetAsyncError(communicator: Handle, out: Out<Code>) -> Code {
-    call("ncclCommGetAsyncError", |machine| give(out, machine.communicator(communicator)?.error, INVALID_ARGUMENT))
+    call("ncclCommGetAsyncError", |machine| {
+        let own = machine.communicator(communicator)?;
+        let Some((stream, exchange)) = own.in_progress.take() else { return give(out, own.error, INVALID_ARGUMENT) };
+        machine.enqueue(stream, Work::Exchange(exchange));
+        give(out, IN_PROGRESS, INVALID_ARGUMENT)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -165,8 +230,12 @@ fn flush(machine: &mut Machine) -> Result {
     // NCCL would run such operations one after another, and so stall the second stream.
     require!(*own.stream.get_or_insert(stream) == stream, INVALID_USAGE, "the communicator has had another stream");
     let exchange = Exchange::new(own.gpu, communicator, all.into_iter().map(|one| one.0).collect());
-    let mark = machine.enqueue(stream, Work::Exchange(exchange));
-    machine.communicator_mut(communicator).pending.push_back(mark);
+    if !own.is_blocking {
+        require!(own.in_progress.is_none(), INVALID_USAGE, "the communicator's last call is still in progress");
+        own.in_progress = Some((stream, exchange));
+        return Err(Failure::befalls(IN_PROGRESS));
+    }
+    machine.enqueue(stream, Work::Exchange(exchange));
     Ok(())
 }
 

@@ -3,15 +3,6 @@
 //
 // A block owns the rows that it writes, so the queries' gradient and the keys' and values' have a pass each.
 
-// What the first pass leaves of a query: its largest score, the share of each weight, and the mean of their gradients.
-struct Totals {
-    float top, share, mean;
-};
-
-DEVICE Totals* totals_at(const AttentionGradients& g, i64 pair, i64 row) {
-    return (Totals*)g.totals + (pair - g.first_pair) * g.attention.rows + row;
-}
-
 DEVICE void attention_totals(const AttentionGradients& g) {
     __shared__ Room room;
     const Attention& a = g.attention;
@@ -60,10 +51,9 @@ DEVICE Slopes slopes_of(Room& room, const AttentionGradients& g, i64 pair, i64 f
             const int key = keys.start + own_column() + j;
             const bool seen = has(query.seen, key);
             const float score = score_of(a, tile.weights[i][j]);
-            const float through_cap = a.cap > 0.0f ? 1.0f - (score / a.cap) * (score / a.cap) : 1.0f;
             const float weight = expf(score - totals.top) * totals.share;
             const float factor = a.draw.drops ? kept_weight(a, query, key) : 1.0f;
-            tile.slopes[i][j] = seen ? weight * (tile.slopes[i][j] * factor - totals.mean) * through_cap : 0.0f;
+            tile.slopes[i][j] = seen ? weight * (tile.slopes[i][j] * factor - totals.mean) * through_cap(a, score) : 0.0f;
             tile.weights[i][j] = seen ? weight * factor : 0.0f;
         }
     }

@@ -101,7 +101,8 @@ impl Run {
         let ((_, preset, lines), gpus) = (self.hardware()?, self.gpus);
         let network =
             self.network.map(|rate| format!("[network]\nbandwidth_per_node = \"{rate} GB/s\"\n")).unwrap_or_default();
-        Ok(Cluster::from_toml(&format!("preset = \"{preset}:{gpus}\"\n[device]\n{lines}{constants}{network}"))?)
+        Ok(Cluster::from_toml(&format!("preset = \"{preset}:{gpus}\"\n[device]\n{lines}{constants}{network}"))?
+            .with_tuned_attention())
     }
 
     fn plan(&self, config: &Path, constants: &str) -> Result<Planned> {

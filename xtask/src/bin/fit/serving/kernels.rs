@@ -47,7 +47,7 @@ struct AllReduceRecord {
 
 impl Row {
     fn new(gpu: &str, call: Call, time_us: f64) -> Result<Self> {
-        Ok(Self { cluster: Cluster::preset(system(gpu)?.preset)?, call, seconds: time_us / 1e6 })
+        Ok(Self { cluster: Cluster::preset(system(gpu)?.preset)?.with_tuned_attention(), call, seconds: time_us / 1e6 })
     }
 
     pub(super) fn predicted(&self, rates: &Rates) -> f64 {

@@ -1,25 +1,28 @@
 //! NCCL, for collectives between GPUs.
+//!
+//! Communicators are non-blocking, since only those may be aborted while a call is under way. A call returns at once, and is
+//! then polled until NCCL has put its work on the stream.
 #![expect(unsafe_code, reason = "it calls NCCL")]
 
-use std::ffi::{c_char, c_int, c_void};
+mod settings;
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Mutex, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use cudarc::nccl::sys::{self, cudaStream_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
 use shardwright_ir::{DType, Error, Reduction};
 
-use crate::driver::{Gpu, Stream};
+use crate::driver::{Gpu, Handle, Stream, driver_version};
 use crate::kernels::Address;
 use crate::load::{Status, Wanted, call, functions, text};
 
 functions! {
     Wanted::Nccl;
     fn ncclGetUniqueId(*mut ncclUniqueId) -> Status;
-    fn ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status;
+    fn ncclGetVersion(*mut c_int) -> Status;
+    fn ncclCommDestroy(ncclComm_t) -> Status;
     fn ncclCommAbort(ncclComm_t) -> Status;
     fn ncclGetLastError(ncclComm_t) -> *const c_char;
     fn ncclGroupStart() -> Status;
@@ -35,17 +38,28 @@ functions! {
     fn ncclSend(*const c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
     fn ncclRecv(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
     unchecked:
+    fn ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Config) -> Status;
     fn ncclCommGetAsyncError(ncclComm_t, *mut Status) -> Status;
     fn ncclGetErrorString(Status) -> *const c_char;
 }
 
-/// How long an abort waits for a call that another thread is making.
-const LAST_CALL: Duration = Duration::from_secs(2);
+/// The start of `ncclConfig_t`, as NCCL 2.14 has it. Later releases go by its size and its version, and fill in the rest.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+}
+
+/// The first version with non-blocking communicators, as NCCL counts it.
+const OLDEST: c_int = 21_400;
+const IN_PROGRESS: Status = ncclResult_t::ncclInProgress as Status;
 const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
 
 impl Api {
     fn check(&self, call: &str, status: Status) -> Result<(), Error> {
-        if status == 0 {
+        if status == 0 || status == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: both return static text, and the second ignores its argument.
@@ -64,7 +78,22 @@ impl Api {
 
 /// Loads NCCL, if that has not been done.
 pub fn load() -> Result<(), Error> {
-    api().map(drop)
+    static SETTINGS: Once = Once::new();
+    let version = version()?;
+    if version < OLDEST {
+        let cause = format!("NCCL has the version {version}, and 2.14 or newer is needed");
+        return Err(Error::new(cause).with_help("run `pip install --upgrade nvidia-nccl-cu12`"));
+    }
+    SETTINGS.call_once(|| settings::apply(version, driver_version().unwrap_or(0)));
+    Ok(())
+}
+
+/// As 22705 for 2.27.5.
+pub fn version() -> Result<i32, Error> {
+    let mut version = 0;
+    // SAFETY: it writes one number.
+    unsafe { call!(ncclGetVersion(&mut version)) }?;
+    Ok(version)
 }
 
 /// What the ranks of one communicator find each other by.
@@ -82,66 +111,86 @@ pub fn new_id() -> Result<Id, Error> {
 #[derive(Debug)]
 pub struct Communicator {
     gpu: &'static Gpu,
-    /// Null once it is closed.
-    handle: AtomicPtr<sys::ncclComm>,
-    /// Held during each call.
-    calling: Mutex<()>,
+    /// Null once it is closed. It is held during each call, and no call waits for a peer.
+    handle: Mutex<Handle<sys::ncclComm>>,
 }
 
 impl Communicator {
     /// Waits, with no limit, until all the ranks have come. No two may have the same GPU.
     pub fn join(gpu: &'static Gpu, id: &Id, rank: usize, ranks: usize) -> Result<Self, Error> {
         gpu.enter()?;
-        let (id, mut handle) = (ncclUniqueId { internal: bytemuck::cast(*id) }, null_mut());
-        // SAFETY: it writes one handle.
-        unsafe { call!(ncclCommInitRank(&mut handle, ranks as c_int, id, rank as c_int)) }?;
-        Ok(Self { gpu, handle: AtomicPtr::new(handle), calling: Mutex::new(()) })
+        let id = ncclUniqueId { internal: bytemuck::cast(*id) };
+        let mut config =
+            Config { size: size_of::<Config>(), magic: 0xcafe_beef, version: OLDEST as c_uint, blocking: 0 };
+        let mut handle = null_mut();
+        // SAFETY: it writes one handle, and reads no more of the config than its size.
+        unsafe { call!(ncclCommInitRankConfig(&mut handle, ranks as c_int, id, rank as c_int, &mut config)) }?;
+        let joined = Self { gpu, handle: Mutex::new(Handle(handle)) };
+        joined.finish_call().map(|()| joined)
     }
 
-    /// Puts the calls that `make` makes on the stream, as one. The first use of a link waits for the peer.
+    /// Puts the calls that `make` makes on the stream, as one. The first use of a link waits for the peer, or for an abort.
     pub fn group(&self, stream: &Stream, make: impl FnOnce(&Calls) -> Result<(), Error>) -> Result<(), Error> {
-        let _calling = self.calling.lock().unwrap_or_else(PoisonError::into_inner);
-        let calls = Calls { handle: self.handle.load(Acquire), stream: stream.enter()?.cast() };
-        if calls.handle.is_null() {
-            return Err(Error::new("NCCL's communicator is closed"));
-        }
+        let handle = self.open()?;
+        let calls = Calls { handle: handle.0, stream: stream.enter()?.cast() };
         // SAFETY: they take no pointer.
         unsafe {
             call!(ncclGroupStart())?;
             let made = make(&calls);
-            made.and(call!(ncclGroupEnd()))
+            made.and(call!(ncclGroupEnd()))?;
         }
+        drop(handle);
+        self.finish_call()
     }
 
     /// Fails if NCCL has met an error in the background, such as a lost connection. It never waits.
     pub fn check(&self) -> Result<(), Error> {
-        let Ok(_calling) = self.calling.try_lock() else { return Ok(()) };
-        let (handle, mut status) = (self.handle.load(Acquire), 0);
-        if !handle.is_null() {
-            // SAFETY: the handle is open, and it writes one number.
-            unsafe { call!(ncclCommGetAsyncError(handle, &mut status)) }?;
+        match self.handle.try_lock() {
+            Ok(handle) if !handle.0.is_null() => is_in_progress(&handle).map(drop),
+            _ => Ok(()),
         }
-        if status == ncclResult_t::ncclInProgress as Status { Ok(()) } else { api()?.check("NCCL", status) }
     }
 
     /// Ends its work on the GPU, finished or not, and closes it.
     ///
     /// It may wait for the GPU's other communicators, so abort each on a thread of its own.
     pub fn abort(&self) {
-        // NCCL asks that no call be under way. One that waits for a lost peer returns only through this abort, though.
-        let start = Instant::now();
-        let _calling = loop {
-            match self.calling.try_lock() {
-                Err(TryLockError::WouldBlock) if start.elapsed() < LAST_CALL => thread::sleep(Duration::from_millis(1)),
-                outcome => break outcome,
-            }
-        };
-        let handle = self.handle.swap(null_mut(), AcqRel);
-        if !handle.is_null() {
-            // SAFETY: it is closed once.
-            let _ = self.gpu.enter().and_then(|()| unsafe { call!(ncclCommAbort(handle)) });
-        }
+        // SAFETY: a handle is taken once.
+        self.take().inspect(|&handle| drop(unsafe { call!(ncclCommAbort(handle)) }));
     }
+
+    /// Closes it once its work is done. Like an abort, it may wait for the other communicators.
+    pub fn close(&self) {
+        // SAFETY: a handle is taken once.
+        self.take().inspect(|&handle| drop(unsafe { call!(ncclCommDestroy(handle)) }));
+    }
+
+    fn take(&self) -> Option<ncclComm_t> {
+        let handle = std::mem::replace(&mut self.open().ok()?.0, null_mut());
+        // A GPU that has failed is still this thread's.
+        let _ = self.gpu.enter();
+        Some(handle)
+    }
+
+    fn open(&self) -> Result<MutexGuard<'_, Handle<sys::ncclComm>>, Error> {
+        let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
+        if handle.0.is_null() { Err(Error::new("NCCL's communicator is closed")) } else { Ok(handle) }
+    }
+
+    fn finish_call(&self) -> Result<(), Error> {
+        while is_in_progress(&*self.open()?)? {
+            thread::yield_now();
+        }
+        Ok(())
+    }
+}
+
+/// Whether the last call on an open communicator is still under way.
+fn is_in_progress(handle: &Handle<sys::ncclComm>) -> Result<bool, Error> {
+    let mut status = 0;
+    // SAFETY: the handle is open, and it writes one number.
+    unsafe { call!(ncclCommGetAsyncError(handle.0, &mut status)) }?;
+    api()?.check("NCCL", status).map(|()| status == IN_PROGRESS)
 }
 
 impl Drop for Communicator {
