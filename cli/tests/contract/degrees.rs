@@ -169,6 +169,7 @@ fn the_default_budget_leaves_room_for_the_driver_and_a_given_one_is_taken_as_it_
 fn a_report_warns_of_what_would_mislead() {
     let folder = Folder::new();
     for (flags, words) in [
+        ("--cluster h100:8 --train --batch 8 --seq 8192", "our own attention kernels make the step"),
         ("--cluster h100:64", "most of the cluster is idle"),
         ("--cluster h100:4 --train --batch 2 --dp 4", "half of the cluster is idle"),
         ("--cluster h100:4 --mesh pp=2,tp=2 --mark lm_head=(None,pp)", "`pp` is no pipeline"),

@@ -155,8 +155,12 @@ impl Card {
         if !matches!(self.replay, Replay::Due) {
             return;
         }
-        let recorded = self.streams[0].clone().capture(|| self.issue(frame, peers, courier));
-        let recorded = recorded.map_err(|_| Error::new("no graph was made"));
+        let recorded = if Replay::is_turned_off() {
+            Err(Error::new("graphs are turned off"))
+        } else {
+            let recorded = self.streams[0].clone().capture(|| self.issue(frame, peers, courier));
+            recorded.map_err(|halt| Replay::warn(self.gpu, halt))
+        };
         let agreed = match self.status.job {
             Some(job) => job.settle("graph", recorded).ok(),
             None => recorded.ok(),
@@ -171,7 +175,10 @@ impl Card {
                 Ok(()) => return Ok(*received),
                 // Its peers have launched theirs.
                 Err(error) if self.status.job.is_some() => return Err(error.into()),
-                Err(_) => self.replay = Replay::Never,
+                Err(error) => {
+                    Replay::warn(self.gpu, error.into());
+                    self.replay = Replay::Never;
+                }
             },
             Replay::AfterNextRun => self.replay = Replay::Due,
             Replay::Never | Replay::Due => {}
@@ -319,9 +326,10 @@ impl Device for Joined {
 
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {
         let Parts { peers, courier, card } = self.parts();
-        card.record(frame, &mut **peers, &mut **courier);
         let (status, rank) = (card.status.clone(), card.rank);
         let _watching = status.job.map(|job| job.watching());
+        // A rank that is running marks its progress with events, which a graph cannot hold.
+        card.record(frame, &mut **peers, &mut **courier);
         status.set_running(true);
         peers.set_running(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| {

@@ -91,9 +91,10 @@ fn has_sends(groups: &Groups<'_>, instruction: usize) -> bool {
     let input = &program.buffers()[instruction.inputs[0]];
     let largest_shard: usize = input.layout.local_shape(&input.ty, &[]).iter().product();
     let parts: usize = input.layout.splits().iter().map(|split| split.axis.size()).product();
+    let may_shrink = input.layout.splits().iter().any(|split| input.ty.sizes()[split.dim].symbol().is_some());
     match instruction.collective() {
         Some(Collective::AllReduce | Collective::ReduceScatter) => false,
-        Some(Collective::AllGather) => largest_shard * parts != input.ty.elements(),
+        Some(Collective::AllGather) => may_shrink || largest_shard * parts != input.ty.elements(),
         _ => true,
     }
 }

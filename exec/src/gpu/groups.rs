@@ -64,6 +64,10 @@ impl<'a> Groups<'a> {
     pub(super) fn ids(&self, only: Option<usize>) -> Result<Vec<Vec<Id>>, Error> {
         if !self.kinds.is_empty() {
             nccl::load()?;
+            // Neighbouring stages both send before they receive, so their calls have no common order.
+            if self.program.stages().is_none() {
+                nccl::order_launches()?;
+            }
         }
         let id = |rank, kind| if self.members(kind, rank).first() == Some(&rank) { nccl::new_id() } else { Ok([0; _]) };
         let ranks = only.map_or(0..self.program.ranks(), |rank| rank..rank + 1);

@@ -3,8 +3,16 @@
 //! A decode step is hundreds of short kernels, which the host cannot launch as fast as the GPU runs them. The first run at some
 //! sizes is launched plainly, which also has cuBLAS and NCCL load what they need. A second one at those sizes is recorded.
 
-use shardwright_cuda::Graph;
+use std::io::Write;
+
+use shardwright_cuda::{Gpu, Graph};
+use shardwright_ir::Error;
 use shardwright_passes::{Lane, Program};
+
+use crate::error::Halt;
+
+/// The environment variable that turns graphs off, if it is 0.
+const GRAPHS: &str = "SHARDWRIGHT_GPU_GRAPHS";
 
 pub(super) enum Replay {
     /// Every run is launched plainly.
@@ -21,6 +29,22 @@ impl Replay {
         let has_one_stream = program.instructions().iter().all(|instruction| instruction.lane() == Lane::Main);
         let repeats = program.training().is_none() && program.stages().is_none();
         if repeats && has_one_stream && (is_job || program.ranks() == 1) { Self::AfterNextRun } else { Self::Never }
+    }
+
+    pub(super) fn is_turned_off() -> bool {
+        std::env::var_os(GRAPHS).is_some_and(|value| value == "0")
+    }
+
+    /// Says why a graph is given up, and returns that cause.
+    pub(super) fn warn(gpu: &Gpu, halt: Halt) -> Error {
+        let cause = match halt {
+            Halt::Failed(cause) | Halt::Lost(_, cause) => cause,
+            Halt::Aborted => Error::new("another rank has failed"),
+        };
+        let warning = format!("warning: {gpu} goes on without a CUDA graph, as under {GRAPHS}=0: {cause}\n");
+        // If this fails, there is nowhere left to say so.
+        let _ = std::io::stderr().write_all(warning.as_bytes());
+        cause
     }
 
     /// The launches have changed.

@@ -14,7 +14,7 @@ const LARGEST_MEASURED_GROUP: usize = 80;
 const HALF: f64 = 0.5;
 
 /// Our attention is worth a warning once it adds this share to a step.
-const SLOW_ATTENTION: f64 = 0.1;
+const SLOW_ATTENTION: f64 = 0.25;
 
 /// From this share of a training step on, the bubble is worth a warning.
 pub(crate) const LARGE_BUBBLE: f64 = 0.25;

@@ -93,11 +93,11 @@ fn conversions(mesh: &Mesh) -> Result<String> {
 }
 
 /// A rank that is alone never calls NCCL. This has one GPU show that our calls suit the library.
-fn alone() -> Result<String> {
+fn alone(as_graph: bool) -> Result<String> {
     const BYTES: usize = 4096;
     nccl::load()?;
     let gpu = &Gpu::all()?[0];
-    let (stream, memory) = (Stream::new(gpu)?, gpu.allocate(5 * BYTES)?);
+    let (stream, memory) = (Stream::new(gpu)?, gpu.allocate(6 * BYTES)?);
     let at = |place: usize| memory.address() + (place * BYTES) as u64;
     let sent = Tensor::from_f32(&[BYTES / 4], &Vec::from_iter((0..BYTES / 4).map(|index| index as f32)))?;
     stream.upload(sent.bytes(), at(0))?;
@@ -106,16 +106,24 @@ fn alone() -> Result<String> {
     communicator.group(&stream, |calls| calls.all_reduce(sum, at(0), at(1), BYTES))?;
     communicator.group(&stream, |calls| calls.all_gather(at(1), at(2), BYTES))?;
     communicator.group(&stream, |calls| calls.reduce_scatter(sum, at(2), at(3), BYTES))?;
-    communicator.group(&stream, |calls| calls.send(at(3), 0, BYTES).and_then(|()| calls.receive(0, at(4), BYTES)))?;
+    let send = |from: usize, to: usize| {
+        communicator
+            .group(&stream, |calls| calls.send(at(from), 0, BYTES).and_then(|()| calls.receive(0, at(to), BYTES)))
+    };
+    send(3, 4)?;
+    let graph = as_graph.then(|| stream.capture(|| send(4, 5))).transpose()?;
+    graph.as_ref().map_or_else(|| send(4, 5), |(graph, ())| stream.replay(graph))?;
     let mut received = vec![0; BYTES];
-    stream.download(at(4), &mut received)?;
+    stream.download(at(5), &mut received)?;
+    drop(graph);
     communicator.close();
     ensure!(received == sent.bytes(), "the bytes have changed on their way");
     Ok("an all-reduce, an all-gather, a reduce-scatter and a send".to_owned())
 }
 
 pub(crate) fn check(gpus: usize, checks: &mut Checks) {
-    checks.run("NCCL with one rank", alone);
+    checks.run("NCCL with one rank", || alone(false));
+    checks.run("NCCL with one rank, in a graph", || alone(true));
 
     // The last two have a GPU for each rank, and more ranks than that. Terms of bf16 add exactly for up to 40 ranks.
     let mut meshes = vec!["a=2".to_owned(), "a=3".to_owned(), "a=2,b=2".to_owned()];

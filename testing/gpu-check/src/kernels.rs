@@ -116,8 +116,10 @@ fn results(
         let outputs = session.run(&inputs)?.to_vec();
         if device == Device::Cuda {
             // A second run is recorded as a graph, and launched as one.
+            let replays = Gpu::all()?[0].replays();
             let is_same =
                 session.run(&inputs)?.iter().zip(&outputs).all(|(again, first)| again.bytes() == first.bytes());
+            ensure!(Gpu::all()?[0].replays() > replays, "in {dtype}, the second run was no graph");
             ensure!(is_same, "in {dtype}, a graph's replay differs from the plain launches");
         }
         return Ok(names.zip(outputs).collect());

@@ -4,6 +4,7 @@ use anyhow::Result;
 use shardwright::Device;
 use shardwright::ir::{Binary, Mask, Optimizer, Reduction, Unary};
 
+use crate::Scale;
 use crate::catalogue::Built;
 use crate::checks::Checks;
 use crate::kernels::{Draft, difference};
@@ -45,9 +46,13 @@ fn huge(d: &mut Draft, rows: usize) -> Built {
     [x, largest].into_iter().map(|value| d.b.slice(value, 0, rows - TAIL..rows)).collect()
 }
 
-pub(crate) fn check(is_small: bool, checks: &mut Checks) -> Result<()> {
+pub(crate) fn check(scale: Scale, checks: &mut Checks) -> Result<()> {
     let dtype = narrow_type()?;
-    let [trained, long, cached, rows] = if is_small { [70, 200, 1000, 6] } else { [4096, 16_384, 131_072, 65_600] };
+    let [trained, long, cached, rows] = match scale {
+        Scale::Full => [4096, 16_384, 131_072, 65_600],
+        Scale::Small => [4096, 16_384, 131_072, 16_400],
+        Scale::Tiny => [70, 200, 1000, 6],
+    };
     let mut run = |name: String, optimizer: Option<Optimizer>, build: &dyn Fn(&mut Draft) -> Built| {
         checks.run(&name, || Ok(format!("{dtype} {:.0e}", difference(build, dtype, optimizer)?)));
     };

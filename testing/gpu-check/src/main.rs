@@ -32,12 +32,26 @@ enum Part {
     Timing,
 }
 
+/// The sizes of the parts `large` and `timing`.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Scale {
+    /// For a GPU of 32 GiB or more
+    Full,
+    /// For one of 16 GiB
+    Small,
+    /// For the emulator
+    Tiny,
+}
+
 /// Compares every kernel, every collective and a seeded Llama with the CPU, and then times them beside PyTorch.
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run [default: all]
     parts: Vec<Part>,
-    /// Shrink the parts `large` and `timing`, for a GPU of under 32 GiB
+    /// The sizes of the parts `large` and `timing`
+    #[arg(long, default_value = "full", default_value_if("small", "true", "small"))]
+    scale: Scale,
+    /// The same as --scale small
     #[arg(long)]
     small: bool,
     /// The Python that has PyTorch
@@ -80,8 +94,8 @@ fn check(part: Part, arguments: &Arguments, checks: &mut Checks) -> Result<()> {
         Part::Kernels => kernels::check(checks),
         Part::Collectives => collectives::check(gpus, checks),
         Part::Llama => llama::check(gpus, checks)?,
-        Part::Large => large::check(arguments.small, checks)?,
-        Part::Timing => timing::run(gpus, arguments.small, &arguments.python, checks)?,
+        Part::Large => large::check(arguments.scale, checks)?,
+        Part::Timing => timing::run(gpus, arguments.scale, &arguments.python, checks)?,
     }
     Ok(())
 }

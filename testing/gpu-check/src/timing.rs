@@ -11,6 +11,7 @@ use shardwright::{Device, Generator, Hyperparameters, Model, Options, SeededWeig
 use crate::llama;
 use crate::machine::narrow_type;
 
+use crate::Scale;
 use crate::checks::Checks;
 
 const COLUMNS: [&str; 5] = ["attention", "with_gradients", "prefill", "decode", "train"];
@@ -111,9 +112,12 @@ fn beside_predictions(names: &[&str], times: &[[f64; 2]]) -> String {
     Vec::from_iter(names.iter().zip(times).map(cell)).join(", ")
 }
 
-pub(crate) fn run(gpus: usize, is_small: bool, python: &str, checks: &mut Checks) -> Result<()> {
-    let (config, dtype) = (llama::config(is_small), narrow_type()?);
-    let sizes = if is_small {
+pub(crate) fn run(gpus: usize, scale: Scale, python: &str, checks: &mut Checks) -> Result<()> {
+    let (mut config, dtype) = (llama::config(scale == Scale::Tiny), narrow_type()?);
+    if scale == Scale::Small {
+        config["num_hidden_layers"] = json!(2);
+    }
+    let sizes = if scale == Scale::Tiny {
         Sizes { tokens: 16, steps: 4, attention: [16, 2, 1], dtype }
     } else {
         Sizes { tokens: 2048, steps: 64, attention: [8192, 32, 8], dtype }
@@ -132,7 +136,7 @@ pub(crate) fn run(gpus: usize, is_small: bool, python: &str, checks: &mut Checks
     });
     for ranks in if gpus > 1 { vec![1, gpus] } else { vec![1] } {
         checks.run(&format!("the Llama is timed on {ranks} x GPU"), || {
-            let times = ours(&model, ranks, sizes).context("a GPU of under 32 GiB needs --small")?;
+            let times = ours(&model, ranks, sizes)?;
             Ok(beside_predictions(&COLUMNS[2..], &times))
         });
     }

@@ -53,13 +53,17 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
+fn name_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
 /// Returns the check to go on from, if one has ended the process.
 fn run_part(part: Part, first: usize, arguments: &Arguments, report: &mut Report) -> Result<Option<usize>> {
-    let name = part.to_possible_value().context("a part has no name")?.get_name().to_owned();
+    let name = name_of(part);
     let (reader, writer) = std::io::pipe()?;
     let mut child = Command::new(std::env::current_exe()?)
         .args([&name, "--from", &first.to_string(), "--python", &arguments.python])
-        .args(arguments.small.then_some("--small"))
+        .args(["--scale", &name_of(arguments.scale)])
         .stdout(writer.try_clone()?)
         .stderr(writer)
         .spawn()?;

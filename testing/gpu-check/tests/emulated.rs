@@ -43,25 +43,25 @@ fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
 
 #[test]
 fn the_large_cases_match_when_they_are_shrunk() {
-    passes(12, "gpus=1", "large --small", "ok      a tensor of");
+    passes(12, "gpus=1", "large --scale tiny", "ok      a tensor of");
 }
 
 #[test]
 fn tensor_cores_that_depart_from_the_manual_cost_speed_and_no_result() {
-    let (has_passed, text) = check(12, "mma=misread", "large --small");
+    let (has_passed, text) = check(12, "mma=misread", "large --scale tiny");
     assert!(has_passed && text.contains("runs attention without tensor cores, which is much slower"), "{text}");
 }
 
 #[test]
 fn it_goes_on_after_a_check_that_fails_or_hangs() {
-    let (has_passed, text) = check(12, "gpus=1 stall=ncclAllGather:1", "collectives --patience 20");
-    assert!(!has_passed && text.contains("FAILED  NCCL with one rank"), "{text}");
+    let (has_passed, text) = check(12, "gpus=1 stall=cuGraphLaunch:1", "collectives --patience 20");
+    assert!(!has_passed && text.contains("FAILED  NCCL with one rank, in a graph"), "{text}");
     assert!(text.contains("ok      collectives on a=2,b=2") && text.contains("error: 1 of "), "{text}");
 }
 
 #[test]
 fn it_times_without_pytorch_too() {
-    passes(12, "gpus=2", "timing --small --python ./absent", "PyTorch was not timed: `./absent` did not start");
+    passes(12, "gpus=2", "timing --scale tiny --python ./absent", "PyTorch was not timed: `./absent` did not start");
 }
 
 /// On a GPU for each rank, the only waits are those between a rank's own two streams.

@@ -84,7 +84,15 @@ pub fn load() -> Result<(), Error> {
         let cause = format!("NCCL has the version {version}, and 2.14 or newer is needed");
         return Err(Error::new(cause).with_help("run `pip install --upgrade nvidia-nccl-cu12`"));
     }
-    SETTINGS.call_once(|| settings::apply(version, driver_version().unwrap_or(0)));
+    SETTINGS.call_once(|| settings::apply(version));
+    Ok(())
+}
+
+/// Has NCCL start a GPU's kernels in the order of the calls, across communicators. It must come before the first of those.
+pub fn order_launches() -> Result<(), Error> {
+    static SETTING: Once = Once::new();
+    let (nccl, driver) = (version()?, driver_version()?);
+    SETTING.call_once(|| settings::order_launches(nccl, driver));
     Ok(())
 }
 

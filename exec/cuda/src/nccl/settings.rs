@@ -1,16 +1,24 @@
 //! What NCCL must be told through the environment, before its first communicator. A user's own value is always kept.
 
 use std::env;
+use std::ops::Range;
 
-/// NCCL has the variable for the order from this version on. Before this driver it would run a GPU's communicators one at a time.
-const ORDERING_NCCL: i32 = 22_600;
+/// This version hangs at random with communicators that do not block (pytorch/pytorch#154055). Its wheels for CUDA 12.2 would also
+/// keep an order of launches only by running a GPU's communicators one at a time, as any version does on an older driver.
+const NCCL_2_26: Range<i32> = 22_600..22_700;
 const OVERLAPPING_DRIVER: i32 = 12_030;
 
-/// The versions are as the libraries give them.
-pub(super) fn apply(nccl: i32, driver: i32) {
-    if nccl >= ORDERING_NCCL && driver >= OVERLAPPING_DRIVER {
-        // Two communicators of a GPU may deadlock, unless their kernels start in one order on all ranks.
+/// Two communicators of a GPU may deadlock, unless their kernels start in one order on all ranks.
+pub(super) fn order_launches(nccl: i32, driver: i32) {
+    if nccl >= NCCL_2_26.end && driver >= OVERLAPPING_DRIVER {
         set_default("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+    }
+}
+
+/// The version is as the library gives it.
+pub(super) fn apply(nccl: i32) {
+    if NCCL_2_26.contains(&nccl) {
+        set_default("NCCL_COMM_BLOCKING", "1");
     }
     // A ring or a tree would otherwise take its buffers when a message of its size first comes, after the arena has the memory.
     set_default("NCCL_RUNTIME_CONNECT", "0");

@@ -113,7 +113,6 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
         const int column = (int)(block % slabs) * WIDTH;
         const Keys keys = keys_from(a, pair, first, least(first + TILE, a.keys));
         const Lines key_lines = load_lines(own_keys(a, keys, a.k, a.width));
-        
         Slab slab = {};
         for (i64 first_row = 0; first_row < a.rows; first_row += TILE) {
             const Span seen = take_queries(room, a, pair, first_row);
@@ -124,15 +123,13 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
             fetch(room.second, g.incoming, a.value_width, OF_VALUES ? column : 0, count, line_at);
             take_totals(room, g, pair, first_row);
             AWAIT_TILES();
-            
             Scores value_dots = {};
-                        if (!OF_VALUES) {
+            if (!OF_VALUES) {
                 // The values are read anew each time, since registers that kept them too would spill.
                 const Own values = own_keys(a, keys, a.v, a.value_width);
                 value_dots = dots(values, load_lines(values), room.second, g.incoming, count, line_at);
-            }            Scores slopes = dots(own_keys(a, keys, a.k, a.width), key_lines, room.first, a.q, count, line_at);
-
-
+            }
+            Scores slopes = dots(own_keys(a, keys, a.k, a.width), key_lines, room.first, a.q, count, line_at);
             EACH_OF(quad, TILE / 8) EACH(i) {
                 float& slope = slopes.quads[quad][i];
                 slope = slope_of(a, room, column_of(quad, i), first + own_line(i / 2), slope, value_dots.quads[quad][i], OF_VALUES);
