@@ -30,7 +30,9 @@ NAMES = [
 def a_family_trains_like_one_device(name):
     config = transformers.AutoConfig.from_pretrained(FIXTURES / name).get_text_config()
     batch = models.padded(4, 12, seed=0, vocabulary=config.vocab_size)
-    build = partial(transformers.AutoModelForCausalLM.from_config, config, dtype=torch.float32, experts_implementation="eager")
+    build = partial(
+        transformers.AutoModelForCausalLM.from_config, config, dtype=torch.float32, experts_implementation="eager"
+    )
     for options in ({"recipe": "fsdp"}, {"mesh": "tp=2", "recipe": "tp"}):
         assert_same_step(*pair(build, **options), batch, tolerance=2e-4)
 
