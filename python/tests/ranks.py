@@ -107,11 +107,11 @@ def check(case):
     assert all(text in code for text in case.code) and not any(text in code for text in case.absent), code
     assert shardwright.parallelize(model, plan) is model
     assert [name for name, _ in model.named_parameters()] == names, "a weight was untied or renamed"
-    stored = torch.tensor(sum(getattr(weight, "_local_tensor", weight).numel() for weight in model.parameters()))
+    stored = torch.tensor(sum(getattr(weight, "_local_tensor", weight).nbytes for weight in model.parameters()))
     dist.all_reduce(stored, dist.ReduceOp.MAX)
     # At stages 1 and 2 the plan counts the gathered weights, and `parameters` gives the shards.
     if "stage 1" not in code and "stage 2" not in code:
-        assert stored * (2 if "bfloat16" in code else 4) == plan.report["parameter_bytes"], f"{stored}\n{plan}\n{code}"
+        assert stored == plan.report["parameter_bytes"], f"{stored}\n{plan}\n{code}"
 
     def compare(expected):
         for x, wanted in shardwright.micro_batches(model, batches[0], expected):
