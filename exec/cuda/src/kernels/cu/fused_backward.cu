@@ -72,7 +72,6 @@ DEVICE void fused_queries(const AttentionGradients& g) {
         const Span seen = take_queries(room, a, pair, first_row);
         take_totals(room, g, pair, first_row);
         const Lines query_lines = load_lines(own_queries(room, a.q, a.width));
-        const Lines incoming_lines = load_lines(own_queries(room, g.incoming, a.value_width));
         Slab slab = {};
         for (int first = seen.start; first < seen.end; first += TILE) {
             const Keys keys = keys_from(a, pair, first, least(first + TILE, seen.end));
@@ -82,8 +81,10 @@ DEVICE void fused_queries(const AttentionGradients& g) {
             fetch(room.first, a.k, a.width, 0, count, line_at);
             fetch(room.second, a.v, a.value_width, 0, count, line_at);
             AWAIT_TILES();
+            // The result's gradients are read anew each time, since registers that kept them too would spill.
+            const Own incoming = own_queries(room, g.incoming, a.value_width);
+            const Scores value_dots = dots(incoming, load_lines(incoming), room.second, a.v, count, line_at);
             Scores slopes = dots(own_queries(room, a.q, a.width), query_lines, room.first, a.k, count, line_at);
-            const Scores value_dots = dots(own_queries(room, g.incoming, a.value_width), incoming_lines, room.second, a.v, count, line_at);
             EACH_OF(quad, TILE / 8) EACH(i) {
                 float& slope = slopes.quads[quad][i];
                 slope = slope_of(a, room, own_line(i / 2), first + column_of(quad, i), slope, value_dots.quads[quad][i], false);
@@ -112,7 +113,7 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
         const int first = (int)(block / slabs / a.pairs) * TILE;
         const int column = (int)(block % slabs) * WIDTH;
         const Keys keys = keys_from(a, pair, first, least(first + TILE, a.keys));
-        const Lines key_lines = load_lines(own_keys(a, keys, a.k, a.width));
+        const Lines kept = OF_VALUES ? load_lines(own_keys(a, keys, a.k, a.width)) : Lines{};
         Slab slab = {};
         for (i64 first_row = 0; first_row < a.rows; first_row += TILE) {
             const Span seen = take_queries(room, a, pair, first_row);
@@ -125,11 +126,12 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
             AWAIT_TILES();
             Scores value_dots = {};
             if (!OF_VALUES) {
-                // The values are read anew each time, since registers that kept them too would spill.
+                // The values, and here the keys too, are read anew each time, since registers that kept them would spill.
                 const Own values = own_keys(a, keys, a.v, a.value_width);
                 value_dots = dots(values, load_lines(values), room.second, g.incoming, count, line_at);
             }
-            Scores slopes = dots(own_keys(a, keys, a.k, a.width), key_lines, room.first, a.q, count, line_at);
+            const Own own = own_keys(a, keys, a.k, a.width);
+            Scores slopes = dots(own, OF_VALUES ? kept : load_lines(own), room.first, a.q, count, line_at);
             EACH_OF(quad, TILE / 8) EACH(i) {
                 float& slope = slopes.quads[quad][i];
                 slope = slope_of(a, room, column_of(quad, i), first + own_line(i / 2), slope, value_dots.quads[quad][i], OF_VALUES);
