@@ -35,7 +35,7 @@ pub(crate) fn cubin(module: Module, architecture: u32) -> Result<&'static [u8], 
         let source = module.source();
         let key = xxh3_128(format!("{:?} {architecture} {OPTIONS:?} {source}", nvrtc::version()?).as_bytes());
         let name = format!("{}-sm_{architecture}-{key:032x}.cubin", module.name());
-        kept(folder().as_deref(), &name, || nvrtc::compile(&module.name(), &source, architecture))
+        kept(folder().as_deref(), &name, || nvrtc::compile(module, architecture))
     };
     entry(module, architecture).get_or_init(make).as_deref().map_err(Clone::clone)
 }

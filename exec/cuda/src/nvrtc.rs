@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 use cudarc::nvrtc::sys::{self, nvrtcProgram};
 use shardwright_ir::Error;
 
-use crate::kernels::OPTIONS;
+use crate::kernels::{Module, OPTIONS};
 use crate::load::{LIBRARIES, Status, Wanted, call, functions, text};
 
 functions! {
@@ -48,25 +48,27 @@ pub fn version() -> Result<[i32; 2], Error> {
     Ok([major, minor])
 }
 
-/// Compiles a source to machine code for an architecture, as 90 for `sm_90`, with no cache.
+/// Compiles a module to machine code for an architecture, as 90 for `sm_90`, with no cache.
 ///
 /// A cubin, unlike PTX, also loads on a driver that is older than NVRTC, within one major version.
-pub fn compile(name: &str, source: &str, architecture: u32) -> Result<Vec<u8>, Error> {
-    compile_with(name, source, architecture, &[]).map(|(cubin, _)| cubin)
+pub fn compile(module: Module, architecture: u32) -> Result<Vec<u8>, Error> {
+    compile_with(module, architecture, &[]).map(|(cubin, _)| cubin)
 }
 
 /// The same, with what the assembler reports of each kernel: its registers, its spills and its shared memory.
-pub fn compile_with_report(name: &str, source: &str, architecture: u32) -> Result<(Vec<u8>, String), Error> {
-    compile_with(name, source, architecture, &["--ptxas-options=--verbose"])
+pub fn compile_with_report(module: Module, architecture: u32) -> Result<(Vec<u8>, String), Error> {
+    compile_with(module, architecture, &["--ptxas-options=--verbose"])
 }
 
-fn compile_with(name: &str, source: &str, architecture: u32, more: &[&str]) -> Result<(Vec<u8>, String), Error> {
+fn compile_with(module: Module, architecture: u32, more: &[&str]) -> Result<(Vec<u8>, String), Error> {
     let terminated = |text: &str| CString::new(text).map_err(|_| Error::new("a kernel's source holds a zero byte"));
-    let target = format!("--gpu-architecture=sm_{architecture}");
+    let name = module.name();
+    let target = format!("--gpu-architecture={}", module.target(architecture));
     let options =
         OPTIONS.iter().chain(more).copied().chain([&*target]).map(terminated).collect::<Result<Vec<_>, _>>()?;
     let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
-    let (source, file, mut program) = (terminated(source)?, terminated(&format!("{name}.cu"))?, Program(null_mut()));
+    let (source, file, mut program) =
+        (terminated(&module.source())?, terminated(&format!("{name}.cu"))?, Program(null_mut()));
     // SAFETY: all text ends with a zero and outlives the calls, and each buffer has the length that NVRTC asked for.
     unsafe {
         call!(nvrtcCreateProgram(&mut program.0, source.as_ptr(), file.as_ptr(), 0, null(), null()))?;

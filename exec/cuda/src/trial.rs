@@ -3,7 +3,6 @@
 //! So a layout that was misread from NVIDIA's manual costs speed, and never a result.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use shardwright_ir::Error;
@@ -11,8 +10,6 @@ use shardwright_ir::Error;
 use crate::Stream;
 use crate::kernels::{Address, Launch, Tiling};
 
-/// The first architecture that has the kernels' instructions.
-const AMPERE: u32 = 80;
 /// The share of a result's largest element by which the two may differ: a few roundings of bf16.
 const TOLERANCE: f32 = 0.03;
 
@@ -23,7 +20,7 @@ pub fn trusts(stream: &Stream, [workspace, fault]: [Address; 2], tiling: Tiling,
     type Verdicts = BTreeMap<(usize, Tiling, bool), Arc<OnceLock<bool>>>;
     static VERDICTS: Mutex<Verdicts> = Mutex::new(BTreeMap::new());
     let gpu = stream.gpu();
-    if gpu.architecture() < AMPERE {
+    if !tiling.runs_on(gpu.architecture()) {
         return Ok(false);
     }
     let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -31,9 +28,7 @@ pub fn trusts(stream: &Stream, [workspace, fault]: [Address; 2], tiling: Tiling,
     drop(verdicts);
     let has_passed = *verdict.get_or_init(|| {
         let Err(why) = run(stream, workspace, fault, tiling, trains) else { return true };
-        let warning = format!("warning: {gpu} runs attention without tensor cores, which is much slower: {why}\n");
-        // If this fails, there is nowhere left to say so.
-        let _ = std::io::stderr().write_all(warning.as_bytes());
+        gpu.warn(format_args!("runs attention {}: {why}", tiling.fallback()));
         false
     });
     // A kernel that has faulted leaves the GPU unable to go on.

@@ -88,10 +88,13 @@ impl Card {
             streams,
             tasks,
         };
-        for tiling in tilings_of(program, stage) {
+        for candidates in tilings_of(program, stage) {
             let trains = program.training().is_some();
-            if shardwright_cuda::trusts(&card.streams[0], [card.at(0), card.at(Self::RECORD)], tiling, trains)? {
-                card.tilings.push(tiling);
+            for tiling in candidates {
+                if shardwright_cuda::trusts(&card.streams[0], [card.at(0), card.at(Self::RECORD)], tiling, trains)? {
+                    card.tilings.push(tiling);
+                    break;
+                }
             }
         }
         // A kernel that does not compile is found out before the weights are read.
@@ -260,12 +263,13 @@ impl Card {
     }
 }
 
-/// Those that a stage's attention could use.
-fn tilings_of(program: &Program, stage: usize) -> BTreeSet<Tiling> {
+/// For each kind of attention that a stage has, the tilings that could take it, the fastest first.
+fn tilings_of(program: &Program, stage: usize) -> BTreeSet<Vec<Tiling>> {
     let of_instruction = |instruction: &Instruction| match &instruction.action {
-        Action::Compute(Op::Attention { .. } | Op::WindowAttention { .. }) | Action::AttendBlock { .. } => {
+        Action::Compute(op @ (Op::Attention { .. } | Op::WindowAttention { .. })) | Action::AttendBlock { op, .. } => {
             let [queries, values] = [0, 2].map(|input| &program.buffers()[instruction.inputs[input]].ty);
-            Tiling::of(queries.dtype(), [queries, values].map(|ty| ty.sizes()[ty.dims() - 1].bound()))
+            let widths = [queries, values].map(|ty| ty.sizes()[ty.dims() - 1].bound());
+            Some(Tiling::candidates(queries.dtype(), widths, op.attention_variant().cap.is_some()).collect())
         }
         _ => None,
     };

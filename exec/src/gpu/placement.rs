@@ -64,7 +64,9 @@ pub(super) fn as_threads(program: &Program) -> Result<(Vec<&'static Gpu>, bool),
 pub(super) fn in_job(job: &Job) -> Result<&'static Gpu, Error> {
     let all = job.settle("GPU", Gpu::all()).map_err(Error::of_device)?;
     let gpu = &all[job.local_ranks().partition_point(|&rank| rank < job.rank()) % all.len()];
-    let ids = job.all_gather("GPU", &gpu.uuid())?;
+    // NCCL takes processes with different host ids to be on different hosts, and lets those share a GPU.
+    let host = std::env::var("NCCL_HOSTID").unwrap_or_default();
+    let ids = job.all_gather("GPU", &[&gpu.uuid(), host.as_bytes()].concat())?;
     let twin = |rank: usize| Some((ids[..rank].iter().position(|id| *id == ids[rank])?, rank));
     let Some((first, second)) = (0..job.ranks()).find_map(twin) else { return Ok(gpu) };
     let cause = format!("ranks {first} and {second} have the same GPU, and NCCL needs one for each process");

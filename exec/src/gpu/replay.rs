@@ -3,8 +3,6 @@
 //! A decode step is hundreds of short kernels, which the host cannot launch as fast as the GPU runs them. The first run at some
 //! sizes is launched plainly, which also has cuBLAS and NCCL load what they need. A second one at those sizes is recorded.
 
-use std::io::Write;
-
 use shardwright_cuda::{Gpu, Graph};
 use shardwright_ir::Error;
 use shardwright_passes::{Lane, Program};
@@ -41,9 +39,7 @@ impl Replay {
             Halt::Failed(cause) | Halt::Lost(_, cause) => cause,
             Halt::Aborted => Error::new("another rank has failed"),
         };
-        let warning = format!("warning: {gpu} goes on without a CUDA graph, as under {GRAPHS}=0: {cause}\n");
-        // If this fails, there is nowhere left to say so.
-        let _ = std::io::stderr().write_all(warning.as_bytes());
+        gpu.warn(format_args!("goes on without a CUDA graph, as under {GRAPHS}=0: {cause}"));
         cause
     }
 

@@ -7,6 +7,7 @@ use std::process::Command;
 
 const PRELUDE: &str = concat!(include_str!("native/abi.h"), include_str!("native/prelude.h"));
 const TENSOR_CORES: &str = include_str!("native/tensor_cores.h");
+const WARPGROUPS: &str = include_str!("native/warpgroups.h");
 /// The checks call handlers in the prelude, so the sanitizer's own library is left out.
 const FLAGS: &str = "-std=c++17 -O1 -fexpensive-optimizations -w -shared -fPIC -fvisibility=hidden -fno-exceptions \
     -fno-strict-aliasing -fno-math-errno -fno-threadsafe-statics -fsanitize=alignment,bounds -fno-sanitize-recover \
@@ -15,8 +16,13 @@ const FLAGS: &str = "-std=c++17 -O1 -fexpensive-optimizations -w -shared -fPIC -
 /// The library's bytes, or the compiler's complaints. Each source is built once, however many processes ask.
 pub(crate) fn build(source: &str, cache: &Path, is_misread: bool) -> Result<Vec<u8>, String> {
     let misreading = if is_misread { "#define EMULATED_MISREADING\n" } else { "" };
-    let prelude =
-        if source.contains("emulated_mma") { [PRELUDE, misreading, TENSOR_CORES].concat() } else { PRELUDE.to_owned() };
+    let mut prelude = PRELUDE.to_owned();
+    if source.contains("emulated_mma") {
+        prelude.extend([misreading, TENSOR_CORES]);
+    }
+    if source.contains("emulated_wgmma") {
+        prelude.push_str(WARPGROUPS);
+    }
     let mut flags: Vec<&str> = FLAGS.split_whitespace().collect();
     // As NVRTC does, fuse a product with a sum.
     #[cfg(target_arch = "x86_64")]

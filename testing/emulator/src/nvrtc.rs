@@ -74,7 +74,10 @@ unsafe extern "C" fn nvrtcCompileProgram(
     let compile = |program: &mut Program| {
         let mut architecture = None;
         for option in options.iter().filter(|&option| option != "--std=c++17") {
-            architecture = option.strip_prefix("--gpu-architecture=sm_").and_then(|number| number.parse().ok());
+            let target = option.strip_prefix("--gpu-architecture=sm_");
+            let has_instructions = target == Some("90a") || !program.source.contains("wgmma.mma_async");
+            require!(has_instructions, COMPILATION, "wgmma needs sm_90a, and not {option}");
+            architecture = target.and_then(|target| target.trim_end_matches('a').parse().ok());
             require!(architecture.is_some(), INVALID_OPTION, "the option {option} is not emulated");
         }
         let architectures = if settings.nvrtc >= 13_000 { 75..=121 } else { 50..=120 };

@@ -6,8 +6,12 @@ use shardwright_cuda::{Blas, nccl, nvrtc};
 
 use crate::checks::line;
 
-/// A multiprocessor's registers, and the least shared memory that any has from Ampere on.
+/// What ptxas says if it cannot let `wgmma` run beside other work.
+const SERIALIZED: &str = "instructions are serialized";
+/// A multiprocessor's registers.
 const REGISTERS: usize = 65_536;
+/// Its shared memory on Hopper, and the least that any other has from Ampere on.
+const HOPPER_SHARED_BYTES: usize = 228 << 10;
 const SHARED_BYTES: usize = 100 << 10;
 /// What the driver keeps of that for each block.
 const RESERVED_BYTES: usize = 1 << 10;
@@ -24,37 +28,39 @@ struct Usage {
 }
 
 impl Usage {
-    fn of(kernel: &str, report: &str) -> Result<Self> {
+    fn of(module: Module, kernel: &str, report: &str) -> Result<Self> {
         let mut entries = report.split("Compiling entry function '");
         let entry = entries.find(|entry| entry.starts_with(&format!("{kernel}'")));
         let entry = entry.context("ptxas reports no code for it")?;
         let before = |words: &str| -> Option<usize> { entry.split_once(words)?.0.rsplit(' ').next()?.parse().ok() };
         Ok(Self {
             registers: before(" registers").context("ptxas reports no registers")?,
-            shared_bytes: before(" bytes smem").unwrap_or(0),
+            shared_bytes: before(" bytes smem").unwrap_or(0) + module.shared_bytes(),
             spilled_bytes: before(" bytes spill stores").context("ptxas does not say whether it spills")?,
         })
     }
 
     /// How many blocks a multiprocessor has room for.
-    fn blocks(&self, threads: usize) -> usize {
+    fn blocks(&self, threads: usize, architecture: u32) -> usize {
+        let shared_bytes = if architecture == 90 { HOPPER_SHARED_BYTES } else { SHARED_BYTES };
         let by_registers = REGISTERS / (threads * self.registers.next_multiple_of(REGISTER_UNIT));
-        by_registers.min(SHARED_BYTES / (self.shared_bytes + RESERVED_BYTES))
+        by_registers.min(shared_bytes / (self.shared_bytes + RESERVED_BYTES))
     }
 }
 
 /// Compiles every kernel. Those for tensor cores must not spill, and must leave room for a second block.
 fn compile_for(architecture: u32) -> Result<String> {
     let (mut kernels, mut registers, mut shared_bytes) = (0, 0, 0);
-    for module in Module::all().filter(|module| architecture >= 80 || !module.uses_tensor_cores()) {
-        let (_, report) = nvrtc::compile_with_report(&module.name(), &module.source(), architecture)?;
+    for module in Module::all().filter(|module| module.runs_on(architecture)) {
+        let (_, report) = nvrtc::compile_with_report(module, architecture)?;
+        ensure!(!report.contains(SERIALIZED), "{} waits for each of its products: {report}", module.name());
         for kernel in module.kernels() {
             let name = format!("`{kernel}` of {}", module.name());
-            let usage = Usage::of(kernel, &report).context(name.clone())?;
+            let usage = Usage::of(module, kernel, &report).context(name.clone())?;
             kernels += 1;
             if module.uses_tensor_cores() {
                 ensure!(usage.spilled_bytes == 0, "{name} spills {} bytes", usage.spilled_bytes);
-                ensure!(usage.blocks(module.threads()) >= 2, "{name} leaves no room for a second block");
+                ensure!(usage.blocks(module.threads(), architecture) >= 2, "{name} leaves no room for a second block");
                 registers = usage.registers.max(registers);
                 shared_bytes = usage.shared_bytes.max(shared_bytes);
             }

@@ -170,16 +170,17 @@ fn trials() -> Result<String> {
     let gpu = &Gpu::all()?[0];
     let (stream, memory) = (Stream::new(gpu)?, gpu.allocate(WORKSPACE_BYTES + FAULT_BYTES)?);
     let addresses = [memory.address(), memory.address() + WORKSPACE_BYTES as u64];
-    for tiling in Tiling::ALL {
+    let tilings = Vec::from_iter(Tiling::all().filter(|tiling| tiling.runs_on(gpu.architecture())));
+    for &tiling in &tilings {
         ensure!(shardwright_cuda::trusts(&stream, addresses, tiling, true)?, "the kernels for {tiling} are not used");
     }
-    Ok(Tiling::ALL.map(|tiling| tiling.to_string()).join(", "))
+    Ok(Vec::from_iter(tilings.iter().map(Tiling::to_string)).join(", "))
 }
 
 fn coverage() -> Result<String> {
-    let used = Gpu::all()?[0].functions();
-    let has_tensor_cores = has_tensor_cores()?;
-    let modules = Module::all().filter(|module| has_tensor_cores || !module.uses_tensor_cores());
+    let gpu = &Gpu::all()?[0];
+    let used = gpu.functions();
+    let modules = Module::all().filter(|module| module.runs_on(gpu.architecture()));
     let all = modules.flat_map(|module| module.kernels().map(move |name| (module, name)));
     // Only ranks that share a GPU combine terms themselves.
     let missing = Vec::from_iter(

@@ -53,8 +53,7 @@ pub(crate) fn check(checks: &mut Checks) -> Result<()> {
     });
     checks.run("the kernels compile", || {
         let begun = Instant::now();
-        let has_tensor_cores = has_tensor_cores()?;
-        let modules = Vec::from_iter(Module::all().filter(|module| has_tensor_cores || !module.uses_tensor_cores()));
+        let modules = Vec::from_iter(Module::all().filter(|module| module.runs_on(gpus[0].architecture())));
         gpus[0].prepare(&modules);
         for module in modules {
             module.kernels().try_for_each(|name| gpus[0].function(module, name).map(drop))?;

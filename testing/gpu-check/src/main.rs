@@ -29,10 +29,11 @@ enum Part {
     Collectives,
     Llama,
     Large,
+    Attention,
     Timing,
 }
 
-/// The sizes of the parts `large` and `timing`.
+/// The sizes of the parts `large`, `attention` and `timing`.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Scale {
     /// For a GPU of 32 GiB or more
@@ -48,7 +49,7 @@ enum Scale {
 struct Arguments {
     /// The parts to run [default: all]
     parts: Vec<Part>,
-    /// The sizes of the parts `large` and `timing`
+    /// The sizes of the parts `large`, `attention` and `timing`
     #[arg(long, default_value = "full", default_value_if("small", "true", "small"))]
     scale: Scale,
     /// The same as --scale small
@@ -95,7 +96,8 @@ fn check(part: Part, arguments: &Arguments, checks: &mut Checks) -> Result<()> {
         Part::Collectives => collectives::check(gpus, checks),
         Part::Llama => llama::check(gpus, checks)?,
         Part::Large => large::check(arguments.scale, checks)?,
-        Part::Timing => timing::run(gpus, arguments.scale, &arguments.python, checks)?,
+        Part::Attention => timing::attention::run(arguments.scale, &arguments.python, checks)?,
+        Part::Timing => timing::llama::run(gpus, arguments.scale, &arguments.python, checks)?,
     }
     Ok(())
 }

@@ -61,7 +61,12 @@ fn it_goes_on_after_a_check_that_fails_or_hangs() {
 
 #[test]
 fn it_times_without_pytorch_too() {
-    passes(12, "gpus=2", "timing --scale tiny --python ./absent", "PyTorch was not timed: `./absent` did not start");
+    passes(
+        12,
+        "gpus=2",
+        "attention timing --scale tiny --python ./absent",
+        "PyTorch was not timed: `./absent` did not start",
+    );
 }
 
 /// On a GPU for each rank, the only waits are those between a rank's own two streams.

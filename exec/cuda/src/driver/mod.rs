@@ -9,6 +9,7 @@ mod stream;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_uchar, c_uint, c_void};
+use std::io::Write;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -58,6 +59,7 @@ functions! {
     fn cuGraphExecDestroy(sys::CUgraphExec) -> Status;
     fn cuModuleLoadData(*mut CUmodule, *const c_void) -> Status;
     fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> Status;
+    fn cuFuncSetAttribute(CUfunction, sys::CUfunction_attribute, c_int) -> Status;
     fn cuLaunchKernel(
         CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void
     ) -> Status;
@@ -271,6 +273,12 @@ impl Gpu {
         // SAFETY: the module is loaded, and the name ends with a zero.
         unsafe { call!(cuModuleGetFunction(&mut function, loaded, terminated.as_ptr())) }
             .map_err(|e| e.within(name))?;
+        if module.shared_bytes() > 0 {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is loaded.
+            unsafe { call!(cuFuncSetAttribute(function, limit, module.shared_bytes() as c_int)) }
+                .map_err(|e| e.within(name))?;
+        }
         Ok(functions.entry((module, name)).or_insert(Box::leak(Box::new(Function(Handle(function))))))
     }
 
@@ -282,6 +290,12 @@ impl Gpu {
     /// Compiles these modules side by side, so that [`function`](Self::function) need not do so one by one.
     pub fn prepare(&self, modules: &[Module]) {
         crate::cache::prepare(modules, self.architecture);
+    }
+
+    /// Tells the user on stderr what the GPU does in place of something that has failed.
+    pub fn warn(&self, what: std::fmt::Arguments<'_>) {
+        // One write keeps the ranks' lines apart. If it fails, there is nowhere left to say so.
+        let _ = std::io::stderr().write_all(format!("warning: {self} {what}\n").as_bytes());
     }
 
     fn context(&self) -> Result<CUcontext, Error> {

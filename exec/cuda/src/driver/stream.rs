@@ -50,8 +50,9 @@ impl Stream {
         let (stream, [gx, gy, gz], [bx, by, bz]) = (self.enter()?, kernel.grid, kernel.block);
         let mut arguments = [kernel.arguments().as_ptr().cast_mut().cast()];
         let (function, arguments) = (function.0.0, arguments.as_mut_ptr());
+        let shared = kernel.module.shared_bytes() as u32;
         // SAFETY: each of our kernels takes one struct, which the driver copies before it returns.
-        unsafe { call!(cuLaunchKernel(function, gx, gy, gz, bx, by, bz, 0, stream, arguments, null_mut())) }
+        unsafe { call!(cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, null_mut())) }
             .map_err(|error| error.within(kernel.name))
     }
 

@@ -204,7 +204,8 @@ impl Script {
             let attention = Attention { pairs, ..whole };
             let gradients =
                 AttentionGradients { attention, first_pair, totals, incoming, outs, sinks: Data::optional(sinks) };
-            match self.tiling(&attention, patch, &[incoming], &outs) {
+            // On tensor cores, the tokens that see a key are found from their indices.
+            match self.tiling(&attention, patch, &[incoming, whole.out], &outs).filter(|_| whole.positions == 0) {
                 Some(tiling) => self.fused_gradients(tiling, gradients),
                 None => self.plain_gradients(gradients, patch),
             }

@@ -23,7 +23,7 @@ impl Launch {
     }
 }
 
-/// A kernel with its one argument. It uses no dynamic shared memory, and neither its grid nor its block is empty.
+/// A kernel with its one argument. Neither its grid nor its block is empty.
 #[derive(Clone, Debug)]
 pub struct Kernel {
     /// Where it is defined.

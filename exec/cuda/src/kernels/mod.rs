@@ -23,7 +23,9 @@ mod reduce;
 mod rowwise;
 mod spatial;
 mod step;
+mod tiling;
 mod training;
+mod trial;
 
 use shardwright_ir::{DType, Error, HeldIndices, Shape, Size};
 
@@ -31,12 +33,13 @@ use self::abi::Field;
 use self::common::Data;
 use self::fault::Alarm;
 pub use self::fault::{FAULT_BYTES, fault};
-pub use self::fused::{Tiling, Trial};
 pub use self::launch::{Address, Gemm, Kernel, Launch, Matrix};
 use self::modules::Entry;
 pub use self::modules::{Module, OPTIONS};
 use self::step::Patch;
 pub use self::step::{Rule, Step};
+pub use self::tiling::Tiling;
+pub use self::trial::Trial;
 
 /// The bytes of a rank's workspace. Copies, casts and sums do not use it, so they may run on another stream.
 pub const WORKSPACE_BYTES: usize = 32 << 20;

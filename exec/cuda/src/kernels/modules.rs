@@ -3,6 +3,7 @@
 use super::abi::Field;
 use super::common::{Data, Fold, Teams, Walk};
 use super::fault::{Alarm, Fault};
+use super::tiling::Cores;
 use super::{
     THREADS, Tiling, attention, experts, fused, likeliest, lookup, matmul, movement, pointwise, reduce, rowwise,
     spatial, training,
@@ -34,6 +35,8 @@ impl<A> Entry<A> {
 
 struct Listing {
     name: &'static str,
+    /// The tensor cores that it is for, if any.
+    cores: &'static [Cores],
     files: &'static [&'static str],
     kernels: &'static [Listed],
 }
@@ -45,9 +48,10 @@ struct Listed {
 }
 
 macro_rules! modules {
-    ($($module:literal [$($header:literal),*] { $($kernel:ident: $argument:ty),* })*) => {
+    ($($module:literal $(for $cores:ident)? [$($header:literal),*] { $($kernel:ident: $argument:ty),* })*) => {
         const LISTINGS: &[Listing] = &[$(Listing {
             name: $module,
+            cores: &[$(Cores::$cores)?],
             files: &[$(include_str!(concat!("cu/", $header, ".cuh")),)* include_str!(concat!("cu/", $module, ".cu"))],
             kernels: &[$(Listed { name: stringify!($kernel), declare: <$argument>::declare, define: <$argument>::define }),*],
         }),*];
@@ -78,10 +82,16 @@ modules! {
         assign_slots: experts::Slots, list_slots: experts::Slots, grouped_product: experts::GroupedProduct,
         grouped_gradient: experts::GroupedGradient, activate: experts::Activate, add_slots: experts::AddSlots
     }
-    "fused" ["mask", "query", "totals", "mma", "lines"] { fused_attention: attention::Attention }
-    "fused_backward" ["mask", "query", "totals", "mma", "lines"] {
-        fused_totals: attention::AttentionGradients, fused_queries: attention::AttentionGradients,
-        fused_keys: attention::AttentionGradients, fused_values: attention::AttentionGradients
+    "fused" for Ampere ["mask", "query", "totals", "mma", "lines", "weights", "slopes", "panels"] {
+        fused_attention: attention::Attention
+    }
+    "fused_backward" for Ampere ["mask", "query", "totals", "mma", "lines", "weights", "slopes", "panels"] {
+        fused_queries: attention::AttentionGradients, fused_keys: attention::AttentionGradients,
+        fused_values: attention::AttentionGradients
+    }
+    "hopper" for Hopper ["mask", "query", "mma", "lines", "weights", "wgmma"] { hopper_attention: attention::Attention }
+    "hopper_backward" for Hopper ["mask", "query", "totals", "mma", "lines", "weights", "slopes", "wgmma"] {
+        hopper_queries: attention::AttentionGradients, hopper_keys: attention::AttentionGradients
     }
     "likeliest" [] { likeliest: likeliest::Likeliest }
     "lookup" ["bits", "index"] {
@@ -123,8 +133,9 @@ impl Module {
     /// Every module.
     pub fn all() -> impl Iterator<Item = Self> {
         LISTINGS.iter().flat_map(|listing| {
-            let tilings = if listing.name.starts_with("fused") { Tiling::ALL.map(Some).to_vec() } else { vec![None] };
-            tilings.into_iter().map(|tiling| Self { listing: listing.name, tiling })
+            let tilings = Tiling::all().filter(|tiling| listing.cores.contains(&tiling.cores)).map(Some);
+            let plain = listing.cores.is_empty().then_some(None);
+            tilings.chain(plain).map(|tiling| Self { listing: listing.name, tiling })
         })
     }
 
@@ -136,6 +147,22 @@ impl Module {
     /// Whether it needs the tensor cores of Ampere or later.
     pub fn uses_tensor_cores(self) -> bool {
         self.tiling.is_some()
+    }
+
+    /// Whether a GPU of this architecture, as 90 for `sm_90`, has its instructions.
+    pub fn runs_on(self, architecture: u32) -> bool {
+        self.tiling.is_none_or(|tiling| tiling.runs_on(architecture))
+    }
+
+    /// What it is compiled for on such a GPU. Instructions that later GPUs lack need the suffix `a`.
+    pub fn target(self, architecture: u32) -> String {
+        let suffix = if self.listing().cores.contains(&Cores::Hopper) { "a" } else { "" };
+        format!("sm_{architecture}{suffix}")
+    }
+
+    /// The dynamic shared memory of each block of its kernels.
+    pub fn shared_bytes(self) -> usize {
+        self.tiling.map_or(0, Tiling::shared_bytes)
     }
 
     /// The threads of each block of its kernels.
@@ -152,7 +179,7 @@ impl Module {
         self.listing().kernels.iter().map(|kernel| kernel.name)
     }
 
-    /// Its CUDA C++, which includes no header. It needs [`OPTIONS`] and an architecture.
+    /// Its CUDA C++, which includes no header. It needs [`OPTIONS`] and its [`target`](Self::target).
     pub fn source(self) -> String {
         let Listing { files, kernels, .. } = self.listing();
         let constants = [

@@ -1,6 +1,6 @@
 //! Modules, and launches of their kernels.
 
-use std::ffi::{CStr, c_char, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::Arc;
 
 use crate::failure::{
@@ -13,6 +13,11 @@ use crate::streams::Work;
 const MOST_BLOCKS: [c_uint; 3] = [i32::MAX as c_uint, 65_535, 65_535];
 const MOST_THREADS: [c_uint; 3] = [1024, 1024, 64];
 const ARGUMENT_BYTES: usize = 4096;
+/// The dynamic shared memory that a kernel may have unless it asks for more, and the most that Hopper gives.
+const USUAL_SHARED_BYTES: c_uint = 48 << 10;
+const MOST_SHARED_BYTES: c_uint = 227 << 10;
+/// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
+const SHARED_LIMIT: c_int = 8;
 
 pub(crate) struct Module {
     gpu: usize,
@@ -23,6 +28,7 @@ pub(crate) struct Module {
 pub(crate) struct Function {
     gpu: usize,
     kernel: Kernel,
+    shared_limit: c_uint,
 }
 
 #[unsafe(no_mangle)]
@@ -56,8 +62,19 @@ pub(crate) unsafe extern "C" fn cuModuleGetFunction(out: Out<Handle>, module: Ha
         let kernel = module.kernels.iter().find(|kernel| kernel.name == name);
         let kernel = *kernel.ok_or_else(|| Failure::misuse(NOT_FOUND, format!("there is no kernel {name:?}")))?;
         let handle = machine.new_handle();
-        machine.functions.insert(handle, Function { gpu, kernel });
+        machine.functions.insert(handle, Function { gpu, kernel, shared_limit: USUAL_SHARED_BYTES });
         give(out, handle, INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncSetAttribute(function: Handle, attribute: c_int, bytes: c_uint) -> Code {
+    call("cuFuncSetAttribute", |machine| {
+        require!(attribute == SHARED_LIMIT, INVALID_VALUE, "the attribute {attribute} is not emulated");
+        require!(bytes <= MOST_SHARED_BYTES, INVALID_VALUE, "no block has {bytes} bytes of shared memory");
+        let function = machine.functions.get_mut(&function);
+        function.ok_or_else(|| Failure::misuse(INVALID_HANDLE, "there is no such function"))?.shared_limit = bytes;
+        Ok(())
     })
 }
 
@@ -70,13 +87,14 @@ pub(crate) unsafe extern "C" fn cuLaunchKernel(
     call("cuLaunchKernel", |machine| {
         let ((gpu, stream), blocks, threads) = (machine.own_stream(stream)?, [gx, gy, gz], [bx, by, bz]);
         let function = machine.functions.get(&function).filter(|function| function.gpu == gpu);
-        let kernel = function.ok_or_else(|| Failure::misuse(INVALID_HANDLE, "the function is not of this context"))?.kernel;
+        let Function { kernel, shared_limit, .. } = *function.ok_or_else(|| Failure::misuse(INVALID_HANDLE, "the function is not of this context"))?;
         let fits = |sizes: [c_uint; 3], most: [c_uint; 3]| sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
         require!(fits(blocks, MOST_BLOCKS), INVALID_VALUE, "there can be no grid of {blocks:?}");
         let is_allowed = fits(threads, MOST_THREADS) && bx * by * bz <= kernel.most_threads;
         require!(is_allowed, INVALID_VALUE, "{:?} takes no block of {threads:?}", kernel.name);
         require!(kernel.argument_bytes <= ARGUMENT_BYTES, INVALID_VALUE, "the argument has over {ARGUMENT_BYTES} bytes");
-        require!(shared == 0 && extra == 0, INVALID_VALUE, "dynamic shared memory and `extra` are not emulated");
+        require!(shared <= shared_limit, INVALID_VALUE, "{:?} may have {shared_limit} bytes of shared memory", kernel.name);
+        require!(extra == 0, INVALID_VALUE, "`extra` is not emulated");
         let first = *arguments.ok_or_else(|| Failure::misuse(INVALID_VALUE, "there are no arguments"))?;
         let mut argument = vec![0u128; kernel.argument_bytes.div_ceil(16)];
         // SAFETY: the caller's argument has the size of the kernel's.

@@ -32,6 +32,17 @@ template <class T> static inline T emulated_shuffle(unsigned mask, T value, int 
     return value;
 }
 
+#define EMULATED_REDUCE(name, is_better)                                                  \
+    static inline int name(unsigned mask, int value) {                                    \
+        for (int lanes = 1; lanes < warpSize; lanes *= 2) {                               \
+            const int other = __shfl_xor_sync(mask, value, lanes);                        \
+            if (other is_better value) value = other;                                     \
+        }                                                                                 \
+        return value;                                                                     \
+    }
+EMULATED_REDUCE(__reduce_min_sync, <)
+EMULATED_REDUCE(__reduce_max_sync, >)
+
 // Threads take turns only at barriers and shuffles, so plain code is atomic.
 #define EMULATED_INTEGER(T)                                                                                    \
     static inline T min(T a, T b) { return a < b ? a : b; }                                                    \

@@ -10,10 +10,10 @@ struct emulated_operands {
 struct emulated_copy {
     void *to;
     const void *from;
-    int bytes;
+    int size, bytes;
 };
 
-enum { EMULATED_MOST_THREADS = 256, EMULATED_MOST_COPIES = 32 };
+enum { EMULATED_MOST_THREADS = 256, EMULATED_MOST_COPIES = 64 };
 
 // It is not all zero, so that it does not lie among the shared memory.
 static struct {
@@ -70,16 +70,16 @@ static __attribute__((noinline)) void emulated_ldmatrix_x4(unsigned out[4], cons
 }
 
 // The target holds NaNs until the thread waits, so code that reads it sooner fails.
-static inline void emulated_cp_async_16(void *to, const void *from, int bytes) {
-    if ((size_t)to % 16 || (size_t)from % 16) emulated.trap(EMULATED_MISALIGNED_ADDRESS, "cp.async is misaligned", 0);
-    __builtin_memset(to, 0xff, 16);
-    emulated_cores.copies[threadIdx.x][emulated_cores.copying[threadIdx.x]++] = {to, from, bytes};
+static inline void emulated_cp_async(void *to, const void *from, int size, int bytes) {
+    if ((size_t)to % size || (size_t)from % size) emulated.trap(EMULATED_MISALIGNED_ADDRESS, "cp.async is misaligned", 0);
+    __builtin_memset(to, 0xff, size);
+    emulated_cores.copies[threadIdx.x][emulated_cores.copying[threadIdx.x]++] = {to, from, size, bytes};
 }
 
 static inline void emulated_cp_async_wait_all() {
     for (unsigned char &count = emulated_cores.copying[threadIdx.x]; count > 0; count--) {
         const emulated_copy copy = emulated_cores.copies[threadIdx.x][count - 1];
-        __builtin_memset(copy.to, 0, 16);
+        __builtin_memset(copy.to, 0, copy.size);
         __builtin_memcpy(copy.to, copy.from, copy.bytes);
     }
 }

@@ -17,6 +17,13 @@ DEVICE u32 pack(float low, float high) {
     return both;
 }
 
+// One instruction, where exp2f takes four to get results below 2^-126 right.
+DEVICE float power_of_two(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 DEVICE void multiply_add(Quad& sums, const Fragment& left, u32 upper, u32 lower) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])
@@ -47,12 +54,19 @@ DEVICE void begin_copy(u16* to, const u16* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same for 4 bytes.
+DEVICE void begin_copy(float* to, const float* from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
 // Waits for this thread's copies.
 DEVICE void end_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
 DEVICE u32 pack(float low, float high) {
     return IS_BF16 ? to_bf16(low) | (u32)to_bf16(high) << 16 : to_f16(low) | (u32)to_f16(high) << 16;
 }
+
+DEVICE float power_of_two(float x) { return exp2f(x); }
 
 DEVICE void multiply_add(Quad& sums, const Fragment& left, u32 upper, u32 lower) {
     emulated_mma_m16n8k16(sums.at, left.at, upper, lower, IS_BF16 ? from_bf16 : from_f16);
@@ -70,6 +84,7 @@ DEVICE Fragment load_transposed(const u16* row) {
     return four;
 }
 
-DEVICE void begin_copy(u16* to, const u16* from, int bytes) { emulated_cp_async_16(to, from, bytes); }
+DEVICE void begin_copy(u16* to, const u16* from, int bytes) { emulated_cp_async(to, from, 16, bytes); }
+DEVICE void begin_copy(float* to, const float* from, int bytes) { emulated_cp_async(to, from, 4, bytes); }
 DEVICE void end_copies() { emulated_cp_async_wait_all(); }
 #endif

@@ -3,7 +3,7 @@
 // A pair is one KV head of one sequence. Its rows are the queries that read that head: for each token, the heads of its
 // group. So a block reads keys and values once for a whole group, and sums their gradients over it.
 
-// Some keys, by their local index. It is empty if it does not start before it ends.
+// Some keys or tokens, by their local index. It is empty if it does not start before it ends.
 struct Span {
     int start, end;
 };
@@ -28,12 +28,13 @@ DEVICE i64 run_start(const Attention& a, i64 sequence) {
     return most<i64>(((const int*)a.positions)[sequence * a.tokens] - a.query_indices.start, 0);
 }
 
-// How many of the rank's keys lie before a position.
-DEVICE int keys_below(const Attention& a, i64 position) {
-    const Held& held = a.key_indices;
+// How many of the rank's `count` indices lie before a position.
+DEVICE int held_below(const Held& held, i64 count, i64 position) {
     const i64 past_start = most<i64>(position - held.start, 0);
-    return (int)least<i64>(most(least(past_start, held.first_length), past_start - held.gap), a.keys);
+    return (int)least(most(least(past_start, held.first_length), past_start - held.gap), count);
 }
+
+DEVICE int keys_below(const Attention& a, i64 position) { return held_below(a.key_indices, a.keys, position); }
 
 // What dropout multiplies a query's weight for one of the rank's keys by.
 DEVICE float kept_weight(const Attention& a, Query query, int key) {

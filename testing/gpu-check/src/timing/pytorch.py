@@ -75,10 +75,10 @@ def median(work: Callable[[int], Tensor], count: int) -> float:
     return statistics.median(seconds[1:])
 
 
-def time_attention(sizes: list[int], dtype: torch.dtype, count: int) -> dict[str, float]:
+def time_attention(sizes: list[int], width: int, dtype: torch.dtype, count: int) -> dict[str, float]:
     """With gradients, it is a step of SGD on master weights in f32, as ours is."""
     tokens, heads, kv_heads = sizes
-    masters = [torch.randn(1, tokens, n, 128, requires_grad=True) for n in (heads, kv_heads, kv_heads)]
+    masters = [torch.randn(1, tokens, n, width, requires_grad=True) for n in (heads, kv_heads, kv_heads)]
     narrow = [master.detach().to(dtype) for master in masters]
     optimizer = torch.optim.SGD(masters, fused=True)
 
@@ -93,14 +93,10 @@ def time_attention(sizes: list[int], dtype: torch.dtype, count: int) -> dict[str
         optimizer.step()
         return loss.detach()
 
-    return {"attention": median(lambda _: attend(narrow), count), "with_gradients": median(step, count)}
+    return {"forward": median(lambda _: attend(narrow), count), "with gradients": median(step, count)}
 
 
-def main() -> None:
-    task = json.loads(sys.argv[1])
-    config, tokens, steps, count = task["config"], task["tokens"], task["steps"], 1 + task["repeats"]
-    dtype = {"bf16": torch.bfloat16, "f16": torch.float16}[task["dtype"]]
-    torch.set_default_device(DEVICE)
+def time_llama(config: dict[str, Any], tokens: int, steps: int, dtype: torch.dtype, count: int) -> dict[str, float]:
     model, ids = Llama(config), torch.arange(tokens)[None] % 199
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
@@ -113,14 +109,27 @@ def main() -> None:
         optimizer.step()
         return loss.detach()
 
-    times = {**time_attention(task["attention"], dtype, count), "train": median(step, count)}
+    times = {"training step": median(step, count)}
     model.to(dtype)
     shape = (config["num_hidden_layers"], 2, 1, config["num_key_value_heads"], tokens + steps, model.width)
     caches = torch.zeros(shape, dtype=dtype)
     with torch.no_grad():
         times["prefill"] = median(lambda _: model(ids, caches), count)
         times["decode"] = median(lambda index: model(ids[:, :1], caches, tokens + index).argmax(-1), steps)
-    print(json.dumps({**times, "version": torch.__version__.split("+")[0], "device": DEVICE}))
+    return times
+
+
+def main() -> None:
+    task = json.loads(sys.argv[1])
+    work, count = task["work"], 1 + task["repeats"]
+    dtype = {"bf16": torch.bfloat16, "f16": torch.float16}[task["dtype"]]
+    torch.set_default_device(DEVICE)
+    times: dict[str, Any]
+    if "llama" in work:
+        times = time_llama(work["llama"], work["tokens"], work["steps"], dtype, count)
+    else:
+        times = {str(width): time_attention(work["attention"], width, dtype, count) for width in work["widths"]}
+    print(json.dumps({**times, "peer": f"eager PyTorch {torch.__version__} on {DEVICE}"}))
 
 
 if __name__ == "__main__":
