@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use shardwright_ir::Error;
 
 use crate::Stream;
-use crate::kernels::{Address, Launch, Tiling};
+use crate::kernels::{Address, Compared, Launch, Tiling};
 
 /// The share of a result's largest element by which the two may differ: a few roundings of bf16.
 const TOLERANCE: f32 = 0.03;
@@ -46,8 +46,7 @@ fn run(stream: &Stream, workspace: Address, fault: Address, tiling: Tiling, trai
     for kernel in kernels() {
         stream.launch(gpu.function(kernel.module, kernel.name)?, kernel)?;
     }
-    let mut result = trial.inputs[0].1.clone();
-    for addresses in trial.results {
+    for Compared { like: mut result, addresses } in trial.results {
         let [plain, fused] =
             addresses.map(|address| stream.download(address, result.bytes_mut()).map(|()| result.to_f32()));
         let plain = plain?;

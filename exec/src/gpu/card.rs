@@ -319,13 +319,15 @@ impl Device for Joined {
         let mut script = card.script();
         let shape = [rows, slot.length / slot.dtype.bytes() / rows];
         let found = script.likeliest(card.at(Card::BUFFERS + slot.offset), slot.dtype, shape);
-        let found = found.ok_or_else(|| Error::new(format!("a batch of {rows} is too large to decode on a GPU")))?;
+        let (found, parts) =
+            found.ok_or_else(|| Error::new(format!("a batch of {rows} is too large to decode on a GPU")))?;
         for kernel in script.take().iter().filter_map(Launch::kernel) {
             card.streams[0].launch(card.gpu.function(kernel.module, kernel.name)?, kernel)?;
         }
-        let mut bytes = vec![[0; 8]; rows];
+        let mut bytes = vec![[0; 8]; rows * parts];
         card.streams[0].download(found, bytes.as_flattened_mut())?;
-        Ok(bytes.iter().map(Likeliest::from_bytes).collect())
+        let of_row = |parts: &[[u8; 8]]| parts.iter().map(Likeliest::from_bytes).fold(Likeliest::NONE, Likeliest::or);
+        Ok(bytes.chunks(parts).map(of_row).collect())
     }
 
     fn run(&mut self, frame: &Frame) -> Result<u64, Halt> {

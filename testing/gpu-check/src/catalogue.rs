@@ -56,6 +56,12 @@ fn pointwise(d: &mut Draft) -> Built {
             all.push(d.b.binary(function, x, y)?);
         }
     }
+    // Whole quads have a kernel of their own.
+    let [x, y] = [0; 2].map(|_| d.floats(&[3, 1500]));
+    let [silu, gelu] = [d.b.unary(Silu, x)?, d.b.unary(GeluTanh, y)?];
+    let product = d.b.binary(Binary::Mul, silu, y)?;
+    let sum = d.b.binary(Binary::Add, product, gelu)?;
+    all.push(d.b.cast(sum, DType::F32)?);
     let x = d.floats(&[9]);
     all.push(d.b.cast(x, DType::F32)?);
     Ok(all)
@@ -137,6 +143,9 @@ fn reductions(d: &mut Draft) -> Built {
         ]);
     }
     all.push(d.b.reduce(Reduction::Sum, long, &[1], false)?);
+    // Long lines of whole quads have a kernel of their own.
+    let [positive, negative] = [0.5..2.0, -2.0..-0.5].map(|range| d.of(d.dtype, &[2, 17_000], range));
+    all.extend([d.b.mean(positive, &[1], false)?, d.b.reduce(Reduction::Max, negative, &[1], false)?]);
     Ok(all)
 }
 
@@ -191,7 +200,9 @@ fn tokens(d: &mut Draft) -> Built {
     let (broad, few) = (d.floats(&[4, 1030]), d.indices(&[3], 0..4));
     let (x, logits, labels) = (d.floats(&[2, 3, 37]), d.floats(&[2, 5, 1001]), d.indices(&[2, 5], -200..1001));
     let rows = [d.b.embedding(table, ids, d.dtype)?, d.b.embedding(broad, few, DType::F32)?];
-    Ok([rows, [d.b.dropout(x, 0.25)?, d.b.cross_entropy(logits, labels)?]].concat())
+    let (many_logits, few_labels) = (d.floats(&[1, 3, 4500]), d.indices(&[1, 3], 0..4500));
+    let losses = [d.b.cross_entropy(logits, labels)?, d.b.cross_entropy(many_logits, few_labels)?];
+    Ok([&rows[..], &losses, &[d.b.dropout(x, 0.25)?]].concat())
 }
 
 fn attention(d: &mut Draft) -> Built {
@@ -214,6 +225,8 @@ fn decoding(d: &mut Draft) -> Built {
         ([2, 1, 10, 20], 700, Mask::Causal),
         ([1, 2, 2, 128], 90, Mask::Window(30)),
         ([1, 40, 2, 6], 150, Mask::Causal),
+        ([2, 1, 8, 64], 330, Mask::Causal),
+        ([1, 3, 6, 128], 400, Mask::Window(130)),
     ] {
         let (q, [k, v]) = (d.floats(&shape), [0; 2].map(|_| d.floats(&[batch, keys, 2, width])));
         let positions = d.indices(&[batch, tokens], keys as i32 / 2..keys as i32);
@@ -273,18 +286,20 @@ fn attention_variants(d: &mut Draft) -> Built {
 }
 
 fn decoding_variants(d: &mut Draft) -> Built {
-    let (q, latent, positions) = (d.floats(&[2, 1, 3, 576]), d.floats(&[2, 90, 1, 576]), d.indices(&[2, 1], 45..90));
+    let (q, latent, positions) = (d.floats(&[2, 1, 3, 576]), d.floats(&[2, 140, 1, 576]), d.indices(&[2, 1], 45..140));
     let absorbed = AttentionVariant { values_are_keys: true, ..AttentionVariant::default() };
     let mut all = vec![d.b.attention_as(&[q, latent, latent, positions], Mask::Causal, [0.1, 0.0], absorbed)?];
 
-    let variant = AttentionVariant { cap: Some(1.5.into()), has_sinks: true, values_are_keys: false };
-    for (tokens, keys) in [(1, 700), (40, 150)] {
-        let [q, k, v] = [tokens, keys, keys].map(|length| d.floats(&[2, length, 2, 6]));
+    for (tokens, keys, width, window, cap) in
+        [(1, 700, 6, 30, Some(1.5)), (40, 150, 6, 30, Some(1.5)), (1, 200, 16, 130, Some(1.5)), (2, 200, 16, 130, None)]
+    {
+        let variant = AttentionVariant { cap: cap.map(Into::into), has_sinks: true, values_are_keys: false };
+        let [q, k, v] = [tokens, keys, keys].map(|length| d.floats(&[2, length, 2, width]));
         let (positions, sinks) = (d.indices(&[2, tokens], keys as i32 / 2..keys as i32), d.floats(&[2]));
         all.push(d.b.attention_as(&[q, k, v, positions, sinks], Mask::Causal, [0.5, 0.0], variant)?);
 
-        let [k, v, old_k, old_v] = [tokens, tokens, 30, 30].map(|length| d.floats(&[2, length, 2, 6]));
-        let positions: Vec<i32> = [0, 77].into_iter().flat_map(|start| (start..).take(tokens)).collect();
+        let [k, v, old_k, old_v] = [tokens, tokens, window, window].map(|length| d.floats(&[2, length, 2, width]));
+        let positions: Vec<i32> = [0, 177].into_iter().flat_map(|start| (start..).take(tokens)).collect();
         let positions = d.b.constant(Tensor::from_i32(&[2, tokens], &positions)?)?;
         all.push(d.b.window_attention(&[q, k, v, positions, old_k, old_v, sinks], 800.into(), 0.5, variant)?);
     }

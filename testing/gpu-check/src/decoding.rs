@@ -22,7 +22,10 @@ fn prefilled(model: &Model, device: Device) -> Result<Generator> {
 }
 
 pub(crate) fn check() -> Result<String> {
-    let (model, _folder) = llama::open(&llama::config(true))?;
+    let mut config = llama::config(true);
+    // The GPU cuts a row of so many logits into parts.
+    config["vocab_size"] = 3100.into();
+    let (model, _folder) = llama::open(&config)?;
     let [mut gpu, mut greedy, mut cpu] =
         [prefilled(&model, Device::Cuda)?, prefilled(&model, Device::Cuda)?, prefilled(&model, Device::Cpu)?];
     let replays_before = Gpu::all()?[0].replays();

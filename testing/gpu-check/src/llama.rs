@@ -59,7 +59,7 @@ pub(crate) fn train(planned: &Planned, steps: usize, mut each: impl FnMut(f32)) 
     Ok(trainer)
 }
 
-fn options(device: Device, mesh: &str, dtype: DType, zero: Option<u8>) -> Result<Options> {
+pub(crate) fn options(device: Device, mesh: &str, dtype: DType, zero: Option<u8>) -> Result<Options> {
     let mut options = Options::default();
     (options.device, options.mesh, options.dtype) = (Some(device), Some(mesh.parse()?), Some(dtype));
     (options.batch, options.seq) = (Some(BATCH), Some(SEQ));
@@ -78,7 +78,7 @@ fn options(device: Device, mesh: &str, dtype: DType, zero: Option<u8>) -> Result
     Ok(options)
 }
 
-fn with_context_split(cp: usize, comm: ContextComm, dtype: DType) -> Options {
+pub(crate) fn with_context_split(cp: usize, comm: ContextComm, dtype: DType) -> Options {
     let mut options = Options::default();
     (options.device, options.ranks, options.dtype) = (Some(Device::Cuda), Some(cp), Some(dtype));
     (options.cp, options.cp_comm) = (Some(cp), Some(comm));
@@ -86,7 +86,7 @@ fn with_context_split(cp: usize, comm: ContextComm, dtype: DType) -> Options {
     options
 }
 
-fn with_stages(schedule: Schedule, dtype: DType) -> Options {
+pub(crate) fn with_stages(schedule: Schedule, dtype: DType) -> Options {
     let mut options = Options::default();
     (options.device, options.ranks, options.dtype) = (Some(Device::Cuda), Some(2), Some(dtype));
     (options.pp, options.schedule) = (Some(PipelineDegree::Exactly(2)), Some(schedule));
@@ -104,15 +104,18 @@ pub(crate) fn verify(model: &Model, options: Result<Options>) -> Result<String> 
 }
 
 /// The losses of three steps, and the weights afterwards.
+pub(crate) fn losses_and_weights(model: &Model, options: &Options) -> Result<[Vec<f32>; 2]> {
+    let planned = shardwright::plan(model, options)?;
+    let mut losses = Vec::new();
+    let trainer = train(&planned, 3, |loss| losses.push(loss))?;
+    let graph = planned.graph();
+    let weights =
+        graph.parameters().map(|weight| Ok(trainer.gather(graph.node(weight).path(), Held::Weight)?.to_f32()));
+    Ok([losses, weights.collect::<Result<Vec<_>>>()?.concat()])
+}
+
 fn steps(model: &Model, mesh: &str, stage: u8) -> Result<String> {
-    let run = |device, mesh| -> Result<[Vec<f32>; 2]> {
-        let (planned, mut losses) =
-            (shardwright::plan(model, &options(device, mesh, DType::F32, Some(stage))?)?, Vec::new());
-        let (trainer, graph) = (train(&planned, 3, |loss| losses.push(loss))?, planned.graph());
-        let weights =
-            graph.parameters().map(|weight| Ok(trainer.gather(graph.node(weight).path(), Held::Weight)?.to_f32()));
-        Ok([losses, weights.collect::<Result<Vec<_>>>()?.concat()])
-    };
+    let run = |device, mesh| losses_and_weights(model, &options(device, mesh, DType::F32, Some(stage))?);
     let (gpu, cpu) = (run(Device::Cuda, mesh)?, run(Device::Cpu, "tp=1")?);
     let (losses, weights) = (compare(&gpu[0], &cpu[0], 1e-4)?, compare(&gpu[1], &cpu[1], 1e-4)?);
     Ok(format!("losses {losses:.0e}, weights {weights:.0e}"))

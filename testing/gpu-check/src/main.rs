@@ -10,9 +10,11 @@ mod kernels;
 mod large;
 mod llama;
 mod machine;
+mod processes;
 mod timing;
 mod visit;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -28,6 +30,7 @@ enum Part {
     Kernels,
     Collectives,
     Llama,
+    Processes,
     Large,
     Attention,
     Timing,
@@ -70,22 +73,35 @@ struct Arguments {
     /// Run the parts in this process, from the check of this number on
     #[arg(long, hide = true)]
     from: Option<usize>,
+    /// Be one rank of this case of the part `processes`
+    #[arg(long, hide = true)]
+    rank_of: Option<String>,
+    /// Start such a rank, and pass its output on
+    #[arg(long, hide = true, num_args = 1.., allow_hyphen_values = true)]
+    relay: Vec<OsString>,
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    let outcome = match arguments.from {
-        Some(first) => arguments.parts.iter().try_for_each(|&part| check(part, &arguments, &mut Checks::from(first))),
-        None if arguments.compile.is_empty() => visit::run(&arguments),
-        None => compile::run(&arguments.compile),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    run(&Arguments::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(arguments: &Arguments) -> Result<ExitCode> {
+    if !arguments.relay.is_empty() {
+        return Ok(shardwright::relay(&arguments.relay)?.into());
     }
+    if let Some(case) = &arguments.rank_of {
+        processes::run_rank(case, &arguments.output)?;
+    } else if let Some(first) = arguments.from {
+        arguments.parts.iter().try_for_each(|&part| check(part, arguments, &mut Checks::from(first)))?;
+    } else if arguments.compile.is_empty() {
+        visit::run(arguments)?;
+    } else {
+        compile::run(&arguments.compile)?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn check(part: Part, arguments: &Arguments, checks: &mut Checks) -> Result<()> {
@@ -95,6 +111,7 @@ fn check(part: Part, arguments: &Arguments, checks: &mut Checks) -> Result<()> {
         Part::Kernels => kernels::check(checks),
         Part::Collectives => collectives::check(gpus, checks),
         Part::Llama => llama::check(gpus, checks)?,
+        Part::Processes => processes::check(gpus, checks)?,
         Part::Large => large::check(arguments.scale, checks)?,
         Part::Attention => timing::attention::run(arguments.scale, &arguments.python, checks)?,
         Part::Timing => timing::llama::run(gpus, arguments.scale, &arguments.python, checks)?,

@@ -42,6 +42,11 @@ fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
 }
 
 #[test]
+fn processes_infer_and_train_on_their_own_gpus_and_on_shared_ones() {
+    passes(12, "gpus=3", "processes", "with shared GPUs and sockets");
+}
+
+#[test]
 fn the_large_cases_match_when_they_are_shrunk() {
     passes(12, "gpus=1", "large --scale tiny", "ok      a tensor of");
 }

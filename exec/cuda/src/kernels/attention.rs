@@ -16,11 +16,11 @@ use super::{Address, ENOUGH_BLOCKS, Operand, Script, THREADS, no_kernel};
 
 /// The columns of a head that one block gathers.
 pub(super) const SLAB: usize = 128;
-/// The widest head, and the most rows of a pair, that the kernel for decoding takes.
+/// The widest head, and the most rows of a pair, that the plain kernel for decoding takes.
 pub(super) const DECODED_WIDTH: usize = THREADS;
 const DECODED_ROWS: usize = 16;
-/// In decoding, the keys are cut into parts of at least so many.
-const LEAST_KEYS: usize = 128;
+/// The most parts that the keys are cut into. The kernel that merges them has a thread for each.
+const MOST_PARTS: usize = THREADS / 2;
 /// What the backward keeps of each query: three floats.
 const TOTALS_BYTES: usize = 12;
 /// Kernels count keys and columns in an `int`, with room for a tile past the end.
@@ -33,15 +33,18 @@ structs! {
     /// whole context. Without, the two are equal.
     ///
     /// Only a hop of ring attention has a log-sum-exp, and only a later one has what came before. A `cap` of zero is none.
+    ///
+    /// If the keys are cut into several `parts`, those leave their results at `partials`.
     Attention {
         draw: Draw, pairs: usize, rows: usize, tokens: usize, kv_heads: Divisor, group: Divisor, keys: i32, width: i32,
         window: usize, causal: bool, scale: f32, query_indices: Held, key_indices: Held, first_head: usize, positions: Address, alarm: Alarm,
         q: Data, k: Data, v: Data, out: Data, length: usize, key_ring: Data, value_ring: Data,
         log_sum_exp: Address, log_sum_exp_before: Address, out_before: Data,
-        value_width: i32, cap: f32, sinks: Data,
+        value_width: i32, cap: f32, sinks: Data, parts: usize, partials: Address,
     }
 
-    Decode { attention: Attention, parts: usize, lanes: i32, partials: Address }
+    /// So many `lanes` share a key as its values are gathered.
+    Decode { attention: Attention, lanes: i32 }
 
     /// For the attention's number of pairs, from the first on.
     AttentionGradients { attention: Attention, first_pair: usize, totals: Address, incoming: Data, outs: [Data; 3], sinks: Data }
@@ -124,6 +127,8 @@ impl Script {
             value_width: v.width() as i32,
             cap,
             sinks: Data::NONE,
+            parts: 1,
+            partials: self.room().0,
         })
     }
 
@@ -133,18 +138,33 @@ impl Script {
         let (mut attention, patch) =
             self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3), rings)?;
         attention.sinks = Data::optional(sinks);
-        let (Attention { pairs, rows, keys, window, .. }, width) = (attention, out.width());
-        if rows > DECODED_ROWS || width > DECODED_WIDTH || width != inputs[0].width() || !matches!(patch, Patch::None) {
+        let Attention { pairs, rows, width, value_width, .. } = attention;
+        let is_decoding = rows <= DECODED_ROWS && width as usize <= DECODED_WIDTH && width == value_width;
+        if !is_decoding || !matches!(patch, Patch::None) || self.tiling(&attention, patch, &[], &[]).is_some() {
             self.attend_by_tiles(attention, patch);
             return Ok(());
         }
-        let (blocks, (partials, bytes)) = (pairs * rows.div_ceil(4), self.room());
-        let most = (window.min(keys as usize) / LEAST_KEYS).min(bytes / (4 * pairs * rows * (width + 2)));
-        let (parts, lanes) = ((ENOUGH_BLOCKS / blocks).min(most).max(1), width.div_ceil(4).next_power_of_two() as i32);
-        let decode = Decode { attention, parts, lanes, partials };
-        self.launch(entry::decode, blocks * parts, decode);
-        self.launch(entry::decode_merge, if parts > 1 { pairs * rows } else { 0 }, decode);
+        let blocks = pairs * rows.div_ceil(4);
+        let attention = self.in_parts(attention, blocks);
+        let lanes = (width as usize).div_ceil(4).next_power_of_two() as i32;
+        self.launch(entry::decode, blocks * attention.parts, Decode { attention, lanes });
+        self.merge_parts(attention);
         Ok(())
+    }
+
+    /// Cuts the keys into as many parts as fill a GPU, if each part has so many blocks.
+    pub(super) fn in_parts(&self, attention: Attention, blocks: usize) -> Attention {
+        let Attention { pairs, rows, keys, window, value_width, .. } = attention;
+        let tiles = window.min(keys as usize) / TILE;
+        let bytes_of_part = size_of::<f32>() * pairs * rows * (value_width as usize + 2);
+        let most = tiles.min(self.room().1 / bytes_of_part).min(MOST_PARTS);
+        Attention { parts: (ENOUGH_BLOCKS / blocks).min(most).max(1), ..attention }
+    }
+
+    pub(super) fn merge_parts(&mut self, attention: Attention) {
+        if attention.parts > 1 {
+            self.launch(entry::merge_parts, attention.pairs * attention.rows, attention);
+        }
     }
 
     /// One hop of ring attention.

@@ -8,6 +8,9 @@ use super::{Address, Operand, THREADS};
 /// The dims of a walk: those of a tensor, and a few for the factors of split ones.
 pub(super) const WALK_DIMS: usize = MAX_DIMS + 2;
 
+/// The quads that a block of a dense kernel takes at a time.
+pub(super) const BATCH_QUADS: usize = 4 * THREADS;
+
 enums! {
     Type { F32, Bf16, F16, I32, I64, U8, Bool }
     Fold { Sum, Max, Min }
@@ -45,6 +48,11 @@ impl Data {
             _ => Type::F32,
         };
         Self { bytes, r#type }
+    }
+
+    /// Whether its quads can move in one access each.
+    pub(super) fn is_aligned(self) -> bool {
+        self.bytes.is_multiple_of(16)
     }
 
     pub(super) fn optional(operand: Option<&Operand>) -> Self {
@@ -115,6 +123,11 @@ impl Walk {
             lengths: std::array::from_fn(|dim| length(dim).into()),
             strides: std::array::from_fn(|dim| dims.get(dim).map_or([0; 4], |own| own.1)),
         }
+    }
+
+    /// Whether it is one row of whole quads, and this tensor has its elements side by side.
+    pub(super) fn is_dense_in(&self, tensor: usize) -> bool {
+        self.dims == 1 && self.row.is_multiple_of(4) && self.strides[0][tensor] == 1
     }
 }
 

@@ -5,21 +5,28 @@ use shardwright_ir::DType;
 use super::abi::structs;
 use super::common::Data;
 use super::modules::entry;
-use super::{Address, Script};
+use super::step::Patch;
+use super::{Address, ENOUGH_BLOCKS, Script, THREADS};
+
+/// A row is cut into parts only if each thread is left with so many logits.
+const LEAST_LOGITS: usize = 4;
 
 structs! {
     Likeliest { rows: usize, length: usize, logits: Data, out: Address }
 }
 
 impl Script {
-    /// Finds the largest of each row of some logits. Returns where it leaves them: for each row an f32, and its index as a u32.
+    /// Finds the largest of each part of each row of some logits. Returns where it leaves them, and the parts of a row. Each
+    /// is an f32, and its index in the row as a u32.
     ///
-    /// It does nothing unless the workspace has room for all rows.
-    pub fn likeliest(&mut self, logits: Address, dtype: DType, [rows, length]: [usize; 2]) -> Option<Address> {
+    /// It does nothing unless the workspace has room for all.
+    pub fn likeliest(&mut self, logits: Address, dtype: DType, [rows, length]: [usize; 2]) -> Option<(Address, usize)> {
         let (out, bytes) = self.room();
-        (8 * rows <= bytes).then(|| {
-            self.launch(entry::likeliest, rows, Likeliest { rows, length, logits: Data::new(logits, dtype), out });
-            out
+        let parts = (ENOUGH_BLOCKS / rows).min(length / (LEAST_LOGITS * THREADS)).max(1);
+        let likeliest = Likeliest { rows, length, logits: Data::new(logits, dtype), out };
+        (8 * rows * parts <= bytes).then(|| {
+            self.launch_patched(entry::likeliest, [rows, parts], likeliest, Patch::None);
+            (out, parts)
         })
     }
 }

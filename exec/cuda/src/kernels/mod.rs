@@ -39,7 +39,7 @@ pub use self::modules::{Module, OPTIONS};
 use self::step::Patch;
 pub use self::step::{Rule, Step};
 pub use self::tiling::Tiling;
-pub use self::trial::Trial;
+pub use self::trial::{Compared, Trial};
 
 /// The bytes of a rank's workspace. Copies, casts and sums do not use it, so they may run on another stream.
 pub const WORKSPACE_BYTES: usize = 32 << 20;

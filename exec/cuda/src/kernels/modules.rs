@@ -1,7 +1,7 @@
 //! The source of each module, and the kernels that it has.
 
 use super::abi::Field;
-use super::common::{Data, Fold, Teams, Walk};
+use super::common::{BATCH_QUADS, Data, Fold, Teams, Walk};
 use super::fault::{Alarm, Fault};
 use super::tiling::Cores;
 use super::{
@@ -75,22 +75,24 @@ modules! {
         attention_sinks: attention::AttentionGradients
     }
     "combine" [] { combine: pointwise::Combine }
-    "decode" ["mask", "team", "query"] { decode: attention::Decode, decode_merge: attention::Decode }
+    "decode" ["mask", "team", "query", "parts"] { decode: attention::Decode, merge_parts: attention::Attention }
     "dropout" ["mask"] { dropout: training::Dropout }
     "exact" [] { map_exact: pointwise::Exact }
     "experts" ["team", "tile"] {
         assign_slots: experts::Slots, list_slots: experts::Slots, grouped_product: experts::GroupedProduct,
         grouped_gradient: experts::GroupedGradient, activate: experts::Activate, add_slots: experts::AddSlots
     }
-    "fused" for Ampere ["mask", "query", "totals", "mma", "lines", "weights", "slopes", "panels"] {
+    "fused" for Ampere ["mask", "query", "totals", "mma", "lines", "parts", "weights", "slopes", "panels"] {
         fused_attention: attention::Attention
     }
-    "fused_backward" for Ampere ["mask", "query", "totals", "mma", "lines", "weights", "slopes", "panels"] {
+    "fused_backward" for Ampere ["mask", "query", "totals", "mma", "lines", "parts", "weights", "slopes", "panels"] {
         fused_queries: attention::AttentionGradients, fused_keys: attention::AttentionGradients,
         fused_values: attention::AttentionGradients
     }
-    "hopper" for Hopper ["mask", "query", "mma", "lines", "weights", "wgmma"] { hopper_attention: attention::Attention }
-    "hopper_backward" for Hopper ["mask", "query", "totals", "mma", "lines", "weights", "slopes", "wgmma"] {
+    "hopper" for Hopper ["mask", "query", "mma", "lines", "parts", "weights", "wgmma"] {
+        hopper_attention: attention::Attention, hopper_decode: attention::Attention
+    }
+    "hopper_backward" for Hopper ["mask", "query", "totals", "mma", "lines", "parts", "weights", "slopes", "wgmma"] {
         hopper_queries: attention::AttentionGradients, hopper_keys: attention::AttentionGradients
     }
     "likeliest" [] { likeliest: likeliest::Likeliest }
@@ -102,9 +104,11 @@ modules! {
     "movement" ["bits"] {
         copy: movement::Strided, zero: movement::Zero, transpose: movement::Transpose, choose: movement::Choose
     }
-    "pointwise" ["term"] { map: pointwise::Map, map_rare: pointwise::Map }
+    "pointwise" ["term", "batch"] { map: pointwise::Map, map_dense: pointwise::Map, map_rare: pointwise::Map }
     "product" ["tile"] { product: matmul::Product }
-    "reduce" ["team", "term"] { reduce: reduce::Reduce, reduce_exact: reduce::Reduce, extreme_backward: reduce::Reduce }
+    "reduce" ["team", "term", "batch"] {
+        reduce: reduce::Reduce, reduce_dense: reduce::Reduce, reduce_exact: reduce::Reduce, extreme_backward: reduce::Reduce
+    }
     "routing" [] { route: experts::Route }
     "rowwise" ["team"] {
         softmax: rowwise::Softmax, softmax_backward: rowwise::Softmax, normalise: rowwise::Norm,
@@ -187,6 +191,7 @@ impl Module {
             ("TILE", matmul::TILE),
             ("SLAB", attention::SLAB),
             ("DECODED_WIDTH", attention::DECODED_WIDTH),
+            ("BATCH_QUADS", BATCH_QUADS),
             ("SQUARE", movement::SQUARE),
         ];
         let mut parts = vec![START.to_owned()];

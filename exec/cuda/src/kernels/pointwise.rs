@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use shardwright_ir::{Binary, DType, Error, Reduction, Unary};
 
 use super::abi::{enums, structs};
-use super::common::{Data, Fold, Walk, broadcast};
+use super::common::{BATCH_QUADS, Data, Fold, Walk, broadcast};
 use super::dispatch::Backward;
 use super::fault::Alarm;
 use super::modules::entry;
@@ -103,9 +103,23 @@ impl Map {
         let (inputs, [x, y, z]) = three(inputs);
         Self { walk: Walk::new(&broadcast(&out.shape, &[x, y, z, &out.shape]), grain), term, inputs, out: out.data() }
     }
+
+    /// Whether `map_dense` takes it.
+    fn is_dense(&self) -> bool {
+        use Function::{Add, GeluTanh, GeluTanhSlope, Mul, Scale, Silu, SiluSlope};
+        let is_dense = |input: usize| self.walk.is_dense_in(input) && self.inputs[input].is_aligned();
+        matches!(self.term.function, Scale | Add | Mul | Silu | SiluSlope | GeluTanh | GeluTanhSlope)
+            && self.out.is_aligned()
+            && (0..self.term.inputs as usize).all(is_dense)
+    }
 }
 
 impl Script {
+    fn map_quads(&mut self, map: Map, patch: Patch) {
+        let (kernel, quads) = if map.is_dense() { (entry::map_dense, BATCH_QUADS) } else { (entry::map, THREADS) };
+        self.launch_patched(kernel, [map.walk.items.div_ceil(quads), 1], map, patch);
+    }
+
     pub(super) fn map(&mut self, term: Term, inputs: &[&Operand], out: &Operand) {
         if !(out.dtype.is_float() && inputs[0].dtype.is_float()) {
             let exact = Exact { map: Map::new(term, inputs, out, 1), alarm: self.alarm };
@@ -113,15 +127,14 @@ impl Script {
         } else if term.function as i32 >= Function::Gelu as i32 {
             self.each(entry::map_rare, out.elements(), Map::new(term, inputs, out, 1));
         } else {
-            let map = Map::new(term, inputs, out, 4);
-            self.each(entry::map, map.walk.items, map);
+            self.map_quads(Map::new(term, inputs, out, 4), Patch::None);
         }
     }
 
     pub(super) fn accumulate(&mut self, x: &Operand, restart: bool, out: &Operand) {
         let map = Map::new(Term::of(Function::Add, 2), &[x, out], out, 4);
         let patch = if restart { Patch::Restart(offset_of!(Map, term)) } else { Patch::None };
-        self.launch_patched(entry::map, [map.walk.items.div_ceil(THREADS), 1], map, patch);
+        self.map_quads(map, patch);
     }
 
     pub(super) fn binary_backward(&mut self, call: &Backward<'_>, function: Binary) -> Result<(), Error> {

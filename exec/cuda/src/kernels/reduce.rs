@@ -43,6 +43,18 @@ impl Reduce {
         let teams = Teams::new(kept.items, reduced.items, if steps[0] == 1 { minor } else { 1 });
         Self { teams, kept, reduced, how: Fold::Sum, term: Term::scale(1.0), inputs, ending: Ending::PLAIN, out }
     }
+
+    /// Whether `reduce_dense` takes it.
+    fn is_dense(&self) -> bool {
+        let has_kernel = match (self.how, self.term.function) {
+            (Fold::Sum | Fold::Max, Function::Scale) | (Fold::Sum, Function::Square) => true,
+            (Fold::Sum, Function::ExpOfDifference) => self.reduced.strides[0][1] == 0,
+            _ => false,
+        };
+        let starts_at_quads =
+            self.inputs[0].is_aligned() && self.kept.strides.iter().all(|steps| steps[0].is_multiple_of(4));
+        has_kernel && starts_at_quads && self.reduced.is_dense_in(0) && self.teams.in_block() == 1
+    }
 }
 
 /// A shape with length 1 in these dims.
@@ -58,21 +70,26 @@ fn divisor(x: &Operand, mean: bool, dims: &[usize]) -> f32 {
 impl Script {
     /// Launches a reduction, in two steps if its lines are too few to fill a GPU.
     pub(super) fn fold(&mut self, reduce: Reduce, is_float: bool) {
-        let kernel = || if is_float { entry::reduce } else { entry::reduce_exact };
+        let kernel = |reduce: &Reduce| match (is_float, reduce.is_dense()) {
+            (true, true) => entry::reduce_dense,
+            (true, false) => entry::reduce,
+            (false, _) => entry::reduce_exact,
+        };
         let (blocks, lines) = (reduce.teams.blocks(), reduce.teams.lines);
         let most =
             (reduce.reduced.items / (reduce.teams.size as usize * LEAST_ITEMS)).min(PARTS_BYTES / 8 / lines.max(1));
         let parts = (ENOUGH_BLOCKS / blocks.max(1)).min(most);
         if parts < 2 {
-            return self.launch(kernel(), blocks, reduce);
+            return self.launch(kernel(&reduce), blocks, reduce);
         }
         let between =
             if is_float { Data::floats(self.workspace) } else { Data { bytes: self.workspace, ..reduce.out } };
         let first = Reduce { ending: Ending::PLAIN, out: between, ..reduce };
-        self.launch_patched(kernel(), [blocks, parts], first, Patch::None);
+        self.launch_patched(kernel(&first), [blocks, parts], first, Patch::None);
         let dims = [(lines, [parts, 0, 0, 1]), (parts, [1, 0, 0, 0])];
         let second = Reduce::sum(&dims, |dim| dim == 1, [between, Data::NONE, Data::NONE], reduce.out);
-        self.launch(kernel(), second.teams.blocks(), Reduce { how: reduce.how, ending: reduce.ending, ..second });
+        let second = Reduce { how: reduce.how, ending: reduce.ending, ..second };
+        self.launch(kernel(&second), second.teams.blocks(), second);
     }
 
     pub(super) fn reduce(&mut self, x: &Operand, (reduction, mean): (Reduction, bool), dims: &[usize], out: &Operand) {

@@ -2,10 +2,13 @@
 
 use shardwright_ir::{Error, HeldIndices, Shape, Tensor};
 
-use super::attention::Masking;
+use super::attention::{Attention, Masking};
 use super::matmul::TILE;
 use super::step::Patch;
 use super::{Address, Launch, Operand, Script, Tiling};
+
+/// The queries of the problem that stands for decoding.
+const FEW: usize = 8;
 
 /// The same small problem for the plain kernels and for those of a tiling, in the workspace.
 pub struct Trial {
@@ -13,17 +16,27 @@ pub struct Trial {
     pub inputs: Vec<(Address, Tensor)>,
     /// The launches of both.
     pub launches: Vec<Launch>,
-    /// Where each result lies: the plain kernel's, and then the other's. Each is like the first input.
-    pub results: Vec<[Address; 2]>,
+    /// What is to be compared afterwards.
+    pub results: Vec<Compared>,
+}
+
+/// One result of both kernels.
+pub struct Compared {
+    /// A tensor of its type and shape.
+    pub like: Tensor,
+    /// Where the plain kernel's lies, and then the other's.
+    pub addresses: [Address; 2],
 }
 
 impl Tiling {
-    /// A causal problem of more tiles than a block owns, with its gradients if it `trains`. The addresses are those of a [`Script`].
+    /// A causal problem of more tiles than a block owns, with its gradients if it `trains`, and one of few queries.
+    ///
+    /// The addresses are those of a [`Script`].
     pub fn trial(self, workspace: Address, fault: Address, trains: bool) -> Result<Trial, Error> {
         let shape = [1, 2 * TILE + 8, 1, self.width];
         let elements = shape.iter().product::<usize>();
         let mut script = Script::new(workspace, fault);
-        // The start of the room is for the backward's totals.
+        // The start of the room is for the backward's totals, and for the parts of decoding.
         let start = script.room().0 + (1 << 20);
         let mut places = (start..).step_by(elements * self.dtype().bytes());
         let mut tensor = || Operand {
@@ -46,22 +59,24 @@ impl Tiling {
         let masking = Masking { scale: 0.25, causal: true, window: None, keys: shape[1], cap: 0.0 };
         let [plain, fused] = [Vec::new(), vec![self]].map(|tilings| {
             script.tilings = tilings;
-            let [out, gradients @ ..]: [Operand; 4] = std::array::from_fn(|_| tensor());
+            let [mut decoded, out, gradients @ ..]: [Operand; 5] = std::array::from_fn(|_| tensor());
             let attention = script.problem_under(masking, [&q, &k, &v, &out], None, &[])?;
             script.attend_by_tiles(attention, Patch::None);
+            decoded.shape[1] = FEW;
+            let decoding = Attention { rows: FEW, tokens: FEW, causal: false, out: decoded.data(), ..attention };
+            script.attend_by_tiles(decoding, Patch::None);
+            let mut results = vec![out, decoded];
             if trains {
-                script.gradients(
-                    attention,
-                    Patch::None,
-                    incoming.data(),
-                    gradients.each_ref().map(Operand::data),
-                    None,
-                )?;
+                let outs = gradients.each_ref().map(Operand::data);
+                script.gradients(attention, Patch::None, incoming.data(), outs, None)?;
+                results.extend(gradients);
             }
-            let results = [&out].into_iter().chain(gradients.iter().filter(|_| trains));
-            Ok::<_, Error>(Vec::from_iter(results.map(|result| result.address)))
+            Ok::<_, Error>(results)
         });
-        let results = plain?.into_iter().zip(fused?).map(Into::into).collect();
+        let compared = |(plain, fused): (Operand, Operand)| {
+            Ok(Compared { like: Tensor::zeros(plain.dtype, &plain.shape)?, addresses: [plain.address, fused.address] })
+        };
+        let results = plain?.into_iter().zip(fused?).map(compared).collect::<Result<_, Error>>()?;
         Ok(Trial { inputs, launches: script.take(), results })
     }
 }

@@ -6,6 +6,7 @@ mod wire;
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::hash::{BuildHasher, RandomState};
 use std::mem::MaybeUninit;
 
@@ -154,8 +155,10 @@ pub(crate) extern "C" fn ncclCommInitRank(out: Out<Handle>, ranks: c_int, id: Id
         let wire = Wire::join(&machine.settings.meetings, &format!("{:x}", numbers[0]), rank as usize, ranks as usize);
         let mut wire =
             wire.map_err(|error| Failure::misuse(INVALID_USAGE, format!("rank {rank} cannot join: {error}")))?;
-        let own =
-            Terms { kind: Kind::Hello, count: ranks as usize, dtype: 0, reduction: 0, peer: machine.gpus[gpu].number };
+        // NCCL tells GPUs apart by their host and their place on it.
+        let place = (std::env::var_os("NCCL_HOSTID"), machine.gpus[gpu].number);
+        let peer = BuildHasherDefault::<DefaultHasher>::new().hash_one(place) as usize;
+        let own = Terms { kind: Kind::Hello, count: ranks as usize, dtype: 0, reduction: 0, peer };
         wire.post(own, &[]);
         machine.wait_until(|_| {
             wire.poll();

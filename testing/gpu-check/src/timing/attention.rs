@@ -1,4 +1,4 @@
-//! Times causal attention alone on one GPU.
+//! Times attention alone on one GPU.
 
 use anyhow::Result;
 use serde_json::json;
@@ -10,10 +10,14 @@ use crate::Scale;
 use crate::checks::Checks;
 use crate::machine::narrow_type;
 
+/// The sequences that decode a token each.
+const DECODING: usize = 16;
 const WIDTHS: [usize; 2] = [128, 64];
 
 #[derive(Clone, Copy)]
 struct Sizes {
+    batch: usize,
+    queries: usize,
     tokens: usize,
     heads: usize,
     kv_heads: usize,
@@ -21,11 +25,13 @@ struct Sizes {
 }
 
 /// The operands are weights, so that none is uploaded. With gradients the time is that of a whole step of SGD on them.
-fn ours(Sizes { tokens, heads, kv_heads, width }: Sizes, dtype: DType, trains: bool) -> Result<Timed> {
+fn ours(name: &'static str, sizes: Sizes, dtype: DType, trains: bool) -> Result<Timed> {
+    let Sizes { batch, queries, tokens, heads, kv_heads, width } = sizes;
     let mut b = Builder::new();
-    let [q, k, v] = [("q", heads), ("k", kv_heads), ("v", kv_heads)]
-        .map(|(name, heads)| b.parameter(name, dtype, [1, tokens, heads, width]));
-    let mixed = b.attention([q?, k?, v?], None, Mask::Causal, (width as f32).sqrt().recip())?;
+    let q = b.parameter("q", dtype, [batch, queries, heads, width])?;
+    let [k, v] = ["k", "v"].map(|name| b.parameter(name, dtype, [batch, tokens, kv_heads, width]));
+    let mask = if queries == tokens { Mask::Causal } else { Mask::None };
+    let mixed = b.attention([q, k?, v?], None, mask, (width as f32).sqrt().recip())?;
     let mean = b.mean(mixed, &[0, 1, 2, 3], false)?;
     let loss = b.cast(mean, DType::F32)?;
     b.output("loss", loss)?;
@@ -44,10 +50,10 @@ fn ours(Sizes { tokens, heads, kv_heads, width }: Sizes, dtype: DType, trains: b
         let mut trainer = planned.trainer(&weights)?;
         let settings = Hyperparameters::new(Optimizer::Sgd);
         let seconds = median(REPEATS, || trainer.step(&[&[]], 1.0, &settings))?;
-        Ok(Timed { name: "with gradients", seconds, predicted })
+        Ok(Timed { name, seconds, predicted })
     } else {
         let mut session = planned.session(&weights)?;
-        Ok(Timed { name: "forward", seconds: median(REPEATS, || session.run(&[]).map(drop))?, predicted })
+        Ok(Timed { name, seconds: median(REPEATS, || session.run(&[]).map(drop))?, predicted })
     }
 }
 
@@ -55,12 +61,18 @@ pub(crate) fn run(scale: Scale, python: &str, checks: &mut Checks) -> Result<()>
     let dtype = narrow_type()?;
     let [tokens, heads, kv_heads] = if scale == Scale::Tiny { [16, 2, 1] } else { [8192, 32, 8] };
     println!("Medians in {dtype}. Attention has {tokens} tokens, {heads} heads and {kv_heads} KV heads.");
-    let work = json!({ "attention": [tokens, heads, kv_heads], "widths": WIDTHS });
+    println!("It is causal on one sequence, or decodes a token of each of {DECODING}.");
+    let work = json!({ "attention": [tokens, heads, kv_heads], "widths": WIDTHS, "decoding": DECODING });
     let theirs = pytorch(python, dtype, &work);
     for width in WIDTHS {
-        let sizes = Sizes { tokens, heads, kv_heads, width };
+        let sizes = Sizes { batch: 1, queries: tokens, tokens, heads, kv_heads, width };
         checks.run(&format!("attention is timed, {width} wide"), || {
-            Ok(table(&[ours(sizes, dtype, false)?, ours(sizes, dtype, true)?], &theirs[width.to_string()]))
+            let times = [
+                ours("forward", sizes, dtype, false)?,
+                ours("with gradients", sizes, dtype, true)?,
+                ours("decoding", Sizes { batch: DECODING, queries: 1, ..sizes }, dtype, false)?,
+            ];
+            Ok(table(&times, &theirs[width.to_string()]))
         });
     }
     Ok(())

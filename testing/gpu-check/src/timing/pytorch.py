@@ -75,16 +75,18 @@ def median(work: Callable[[int], Tensor], count: int) -> float:
     return statistics.median(seconds[1:])
 
 
-def time_attention(sizes: list[int], width: int, dtype: torch.dtype, count: int) -> dict[str, float]:
+def time_attention(sizes: list[int], width: int, decoding: int, dtype: torch.dtype, count: int) -> dict[str, float]:
     """With gradients, it is a step of SGD on master weights in f32, as ours is."""
     tokens, heads, kv_heads = sizes
     masters = [torch.randn(1, tokens, n, width, requires_grad=True) for n in (heads, kv_heads, kv_heads)]
     narrow = [master.detach().to(dtype) for master in masters]
+    cached = [torch.randn(decoding, tokens, kv_heads, width, dtype=dtype) for _ in range(2)]
+    query = torch.randn(decoding, 1, heads, width, dtype=dtype)
     optimizer = torch.optim.SGD(masters, fused=True)
 
     def attend(operands: list[Tensor]) -> Tensor:
         q, k, v = (operand.transpose(1, 2) for operand in operands)
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).mean()
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).mean()
 
     def step(_: int) -> Tensor:
         optimizer.zero_grad()
@@ -93,7 +95,11 @@ def time_attention(sizes: list[int], width: int, dtype: torch.dtype, count: int)
         optimizer.step()
         return loss.detach()
 
-    return {"forward": median(lambda _: attend(narrow), count), "with gradients": median(step, count)}
+    return {
+        "forward": median(lambda _: attend(narrow), count),
+        "with gradients": median(step, count),
+        "decoding": median(lambda _: attend([query, *cached]), count),
+    }
 
 
 def time_llama(config: dict[str, Any], tokens: int, steps: int, dtype: torch.dtype, count: int) -> dict[str, float]:
@@ -128,7 +134,8 @@ def main() -> None:
     if "llama" in work:
         times = time_llama(work["llama"], work["tokens"], work["steps"], dtype, count)
     else:
-        times = {str(width): time_attention(work["attention"], width, dtype, count) for width in work["widths"]}
+        sizes, decoding = work["attention"], work["decoding"]
+        times = {str(width): time_attention(sizes, width, decoding, dtype, count) for width in work["widths"]}
     print(json.dumps({**times, "peer": f"eager PyTorch {torch.__version__} on {DEVICE}"}))
 
 

@@ -33,8 +33,14 @@ DEVICE float identity(Fold how) { return how == Fold::Sum ? 0.0f : how == Fold::
 DEVICE float from_bf16(u16 bits) { return __uint_as_float((u32)bits << 16); }
 
 DEVICE u16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+#else
     const u32 bits = __float_as_uint(x);
-    return (u16)(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    return (u16)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
 }
 
 DEVICE float from_f16(u16 bits) {

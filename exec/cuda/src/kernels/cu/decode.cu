@@ -1,13 +1,7 @@
-// Attention for a few queries, where reading the cache sets the pace.
-//
-// A block takes four rows of a pair, and one part of the keys that they see. Unless that is the only part, it leaves
-// what it gathered in the workspace, then its largest score and its sum, and a second kernel merges the parts.
+// Plain attention for a few queries, where reading the cache sets the pace. A block takes four rows of a pair, and one part of
+// the keys that they see.
 
 static_assert(DECODED_WIDTH == THREADS, "each thread fetches one quad of the four queries");
-
-DEVICE float* part_at(const Decode& d, i64 row, i64 part) {
-    return (float*)d.partials + (row * d.parts + part) * (d.attention.width + 2);
-}
 
 // Writes the four queries' dot products with each of some keys. Four threads share a key.
 DEVICE void score(Quad* scores, const Quad* queries, const Attention& a, Keys keys) {
@@ -38,15 +32,15 @@ DEVICE void decode(const Decode& d) {
     const i64 bands = parts_of(a.rows, 4);
     // In gathering values, `lanes` threads share a key, and so several strands of keys run side by side.
     const int own = threadIdx.x, column = own % d.lanes * 4, strands = THREADS / d.lanes;
-    BLOCK_LOOP(block, a.pairs * bands * d.parts) {
-        const i64 first_row = block % bands * 4, part = block / bands % d.parts, pair = block / bands / d.parts;
+    BLOCK_LOOP(block, a.pairs * bands * a.parts) {
+        const i64 first_row = block % bands * 4, part = block / bands % a.parts, pair = block / bands / a.parts;
         if (own < 4) rows[own] = query_of(a, pair, first_row + own);
         __syncthreads();
         const i64 query = rows[4 * own / DECODED_WIDTH].at * a.width, within = 4 * own % DECODED_WIDTH;
         queries[own] = load4(a.q, query + within, 1, query >= 0 ? a.width - within : 0);
         Span seen = {0, 0};
         EACH(i) seen = covering(seen, rows[i].seen);
-        const int length = (int)parts_of(most(seen.end - seen.start, 0), d.parts);
+        const int length = (int)parts_of(most(seen.end - seen.start, 0), a.parts);
         const int start = seen.start + (int)part * length, end = least(start + length, seen.end);
         Quad top, sum = {}, gathered[4] = {};
         EACH(i) top[i] = -infinity();
@@ -86,32 +80,33 @@ DEVICE void decode(const Decode& d) {
             if (own >= d.lanes) continue;
             Quad all = {};
             for (int strand = 0; strand < strands; strand++) EACH(j) all[j] += shared[strand * d.lanes + own][j];
-            if (d.parts == 1) {
+            if (a.parts == 1) {
                 EACH(j) all[j] *= share_of(total);
                 store4(a.out, rows[i].at * a.width + column, 1, a.width - column, all);
                 continue;
             }
-            float* out = part_at(d, pair * a.rows + first_row + i, part);
-            EACH(j) if (column + j < a.width) out[column + j] = all[j];
-            if (own == 0) out[a.width] = top[i], out[a.width + 1] = total;
+            const i64 place = rows[i].at * a.parts + part;
+            EACH(j) if (column + j < a.width) gathered_parts(a)[place * a.width + column + j] = all[j];
+            if (own == 0) part_totals(a)[place] = {top[i], total};
         }
         __syncthreads();
     }
 }
 
-// A block to a query, and a thread to a column.
-DEVICE void decode_merge(const Decode& d) {
-    const Attention& a = d.attention;
-    if ((int)threadIdx.x >= a.width) return;
-    BLOCK_LOOP(row, a.pairs * a.rows) {
-        float top = -infinity(), sum = 0.0f, all = 0.0f;
-        for (int part = 0; part < d.parts; part++) top = larger(top, part_at(d, row, part)[a.width]);
-        for (int part = 0; part < d.parts; part++) {
-            const float* own = part_at(d, row, part);
-            const float shrink = expf(own[a.width] - level(top));
-            sum += shrink * own[a.width + 1];
-            all += shrink * own[threadIdx.x];
+// A block to a query. It takes a thread to each part, and then to each column.
+DEVICE void merge_parts(const Attention& a) {
+    __shared__ float shares[THREADS];
+    const Teams everyone = {1, THREADS, 1};
+    BLOCK_LOOP(query, a.pairs * a.rows) {
+        const Part part = threadIdx.x < a.parts ? part_totals(a)[query * a.parts + threadIdx.x] : Part{-infinity(), 0.0f};
+        const float shrink = expf(part.top - level(fold_team(everyone, Fold::Max, part.top)));
+        shares[threadIdx.x] = shrink * share_of(fold_team(everyone, Fold::Sum, shrink * part.sum));
+        __syncthreads();
+        for (int column = threadIdx.x; column < a.value_width; column += THREADS) {
+            const float* gathered = gathered_parts(a) + query * a.parts * a.value_width + column;
+            float all = 0.0f;
+            _Pragma("unroll 16") for (int other = 0; other < a.parts; other++) all += shares[other] * gathered[other * a.value_width];
+            store(a.out, query * a.value_width + column, all);
         }
-        store(a.out, query_of(a, row / a.rows, row % a.rows).at * a.width + threadIdx.x, all * share_of(sum));
     }
 }

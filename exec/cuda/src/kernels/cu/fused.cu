@@ -10,12 +10,13 @@ DEVICE void fused_attention(const Attention& a) {
         const i64 pair = block / slabs % a.pairs;
         const i64 first_row = (tiles - 1 - block / slabs / a.pairs) * TILE;
         const int column = (int)(block % slabs) * WIDTH;
-        const Sight sight = take_queries(room.queries, a, pair, first_row);
+        const int part = blockIdx.y;
+        const Sight sight = part_of(take_queries(room.queries, a, pair, first_row), a, part);
         const auto keys_at = [&](int first) { return keys_from(a, pair, first, least(first + TILE, sight.any.end)); };
         const auto key_rows = [&](Keys keys) { return rows_of(a, keys, key_tensor(a, keys), a.width); };
         const Own queries = own_queries(room.queries, a.q, a.width);
         const Lines lines = load_lines(queries);
-        Running running = start_running(a, room.queries, a.log_sum_exp_before);
+        Running running = start_running(a, room.queries, a.log_sum_exp_before, part);
         Slab slab = resume(a, room.queries, column);
         Keys keys = keys_at(sight.any.start);
         if (keys.start < sight.any.end) fetch(room.first, key_rows(keys));
@@ -32,6 +33,7 @@ DEVICE void fused_attention(const Attention& a) {
             gather(slab, rounded(scores), room.second);
             keys = next;
         }
-        store_result(a, room.queries, running, slab, column);
+        if (a.parts > 1) store_part(a, room.queries, running, slab, column, part);
+        else store_result(a, room.queries, running, slab, column);
     }
 }

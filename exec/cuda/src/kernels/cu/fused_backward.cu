@@ -28,8 +28,10 @@ DEVICE void fused_queries(const AttentionGradients& g) {
         const i64 first_row = (tiles - 1 - block / slabs / a.pairs) * TILE;
         const int column = (int)(block % slabs) * WIDTH;
         const Sight sight = take_queries(room.queries, a, pair, first_row);
-        const Means means = means_of(g, room.queries);
-        const Lines query_lines = load_lines(own_queries(room.queries, a.q, a.width));
+        // The means wait in shared memory, for want of registers.
+        const Means found = means_of(g, room.queries);
+        EACH_OF(side, 2) if (lane() % 4 == 0) room.totals.mean[own_line(side)] = found.of[side];
+        const Lines kept = WIDTH == 64 ? load_lines(own_queries(room.queries, a.q, a.width)) : Lines{};
         Running running = start_running(a, room.queries, a.log_sum_exp);
         Slab slab = {};
         for (int first = sight.any.start; first < sight.any.end; first += TILE) {
@@ -39,13 +41,13 @@ DEVICE void fused_queries(const AttentionGradients& g) {
             __syncthreads();
             fetch(room.first, key_rows);
             fetch(room.second, value_rows);
-            // The result's gradients are read anew each time, since registers that kept them too would spill.
+            // The result's gradients, and wide queries, are read anew each time, since registers that kept them would spill.
             const Own incoming = own_queries(room.queries, g.incoming, a.value_width);
-            const Lines incoming_lines = load_lines(incoming);
             AWAIT_TILES();
-            Scores slopes = dots(incoming, incoming_lines, room.second, value_rows);
-            Scores scores = dots(own_queries(room.queries, a.q, a.width), query_lines, room.first, key_rows);
-            EACH_OF(quad, TILE / 8) EACH(i) slopes.quads[quad][i] -= means.of[i / 2];
+            Scores slopes = dots(incoming, load_lines(incoming), room.second, value_rows);
+            const Own queries = own_queries(room.queries, a.q, a.width);
+            Scores scores = dots(queries, WIDTH == 64 ? kept : load_lines(queries), room.first, key_rows);
+            EACH_OF(quad, TILE / 8) EACH(i) slopes.quads[quad][i] -= room.totals.mean[own_line(i / 2)];
             cap(a, scores);
             uncap(a, slopes, scores);
             mask_keys(scores, room.queries, sight, keys.start, keys.end);
@@ -54,6 +56,8 @@ DEVICE void fused_queries(const AttentionGradients& g) {
             fetch_slab(room.first, key_rows, column);
             gather(slab, rounded(slopes), room.first);
         }
+        __syncthreads();
+        const Means means = {{room.totals.mean[own_line(0)], room.totals.mean[own_line(1)]}};
         store_queries(g, room.queries, totals_at(g, pair, first_row), running, means, slab, column);
     }
 }
@@ -71,7 +75,7 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
         const Keys keys = keys_from(a, pair, first, least(first + TILE, a.keys));
         const Sight sight = sight_of(a, keys);
         const i64 queries = first_query(a, pair);
-        const Lines key_lines = load_lines(own_keys(a, keys, a.k, a.width));
+        const Lines kept = OF_VALUES ? load_lines(own_keys(a, keys, a.k, a.width)) : Lines{};
         Slab slab = {};
         for (Turn turn = first_turn(sight); turn.token >= sight.any.start; turn = turn_after(a, turn)) {
             const Rows query_rows = rows_of(a, queries, turn, a.q, a.width);
@@ -80,12 +84,12 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
             fetch(room.first, query_rows);
             fetch(room.second, incoming_rows, OF_VALUES ? column : 0);
             fetch_totals(room.totals, g, pair, turn);
-            // The values are read anew each time, since registers that kept them too would spill.
-            const Own values = own_keys(a, keys, a.v, a.value_width);
-            const Lines value_lines = OF_VALUES ? Lines{} : load_lines(values);
             AWAIT_TILES();
-            Scores slopes = OF_VALUES ? Scores{} : dots(values, value_lines, room.second, incoming_rows);
-            Scores scores = dots(own_keys(a, keys, a.k, a.width), key_lines, room.first, query_rows);
+            // The values, and beside them the keys, are read anew each time, since registers that kept them would spill.
+            const Own values = own_keys(a, keys, a.v, a.value_width);
+            Scores slopes = OF_VALUES ? Scores{} : dots(values, load_lines(values), room.second, incoming_rows);
+            const Own own = own_keys(a, keys, a.k, a.width);
+            Scores scores = dots(own, OF_VALUES ? kept : load_lines(own), room.first, query_rows);
             EACH_OF(quad, TILE / 8) EACH(i) slopes.quads[quad][i] -= room.totals.mean[column_of(quad, i)];
             cap(a, scores);
             uncap(a, slopes, scores);

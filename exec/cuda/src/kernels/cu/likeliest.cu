@@ -1,4 +1,4 @@
-// The largest element of each row, and its place. A NaN beats any number, and of equals the first wins.
+// The largest element of each part of each row, and its place in the row. A NaN beats any number, and of equals the first wins.
 
 struct Candidate {
     float logit;
@@ -14,7 +14,7 @@ DEVICE void likeliest(const Likeliest& a) {
     __shared__ Candidate best[THREADS];
     BLOCK_LOOP(row, a.rows) {
         Candidate own = {-infinity(), 0};
-        for (i64 index = threadIdx.x; index < a.length; index += THREADS) {
+        for (i64 index = blockIdx.y * THREADS + threadIdx.x; index < a.length; index += gridDim.y * THREADS) {
             const Candidate next = {load(a.logits, row * a.length + index), (u32)index};
             if (beats(next, own)) own = next;
         }
@@ -24,6 +24,6 @@ DEVICE void likeliest(const Likeliest& a) {
             __syncthreads();
             if (threadIdx.x < half && beats(best[threadIdx.x + half], best[threadIdx.x])) best[threadIdx.x] = best[threadIdx.x + half];
         }
-        if (threadIdx.x == 0) ((Candidate*)a.out)[row] = best[0];
+        if (threadIdx.x == 0) ((Candidate*)a.out)[row * gridDim.y + blockIdx.y] = best[0];
     }
 }

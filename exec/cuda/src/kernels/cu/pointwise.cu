@@ -65,6 +65,32 @@ DEVICE void map(const Map& a) {
     }
 }
 
+template <Function FUNCTION> DEVICE void map_batches(const Map& a) {
+    const Term term = {FUNCTION, a.term.scalar, a.term.inputs};
+    BLOCK_LOOP(block, parts_of(a.walk.items, BATCH_QUADS)) {
+        const i64 first = block * BATCH_QUADS + threadIdx.x;
+        const Fetched left = fetch_batch(a.inputs[0], first, a.walk.items);
+        const Fetched right = term.inputs > 1 ? fetch_batch(a.inputs[1], first, a.walk.items) : Fetched{};
+        Batch x = widened(left, a.inputs[0].type);
+        const Batch y = widened(right, a.inputs[1].type);
+        EACH(k) EACH(i) x.quads[k][i] = usual(term, x.quads[k][i], y.quads[k][i], 0.0f);
+        store_batch(a.out, first, a.walk.items, x);
+    }
+}
+
+// The functions that transformers spend their time in, where nothing is broadcast.
+DEVICE void map_dense(const Map& a) {
+    switch (a.term.function) {
+    case Function::Add: return map_batches<Function::Add>(a);
+    case Function::Mul: return map_batches<Function::Mul>(a);
+    case Function::Silu: return map_batches<Function::Silu>(a);
+    case Function::SiluSlope: return map_batches<Function::SiluSlope>(a);
+    case Function::GeluTanh: return map_batches<Function::GeluTanh>(a);
+    case Function::GeluTanhSlope: return map_batches<Function::GeluTanhSlope>(a);
+    default: return map_batches<Function::Scale>(a);
+    }
+}
+
 // These have a kernel of their own, since some are long and would take registers from the usual ones.
 DEVICE float rare(Function function, float x, float y) {
     switch (function) {

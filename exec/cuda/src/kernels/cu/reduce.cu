@@ -6,6 +6,14 @@
 DEVICE i64 first_item(const Reduce& a) { return (i64)blockIdx.y * a.teams.size + member(a.teams); }
 DEVICE i64 item_step(const Reduce& a) { return (i64)gridDim.y * a.teams.size; }
 
+// Folds the members' totals, and writes the result.
+DEVICE void end_line(const Reduce& a, i64 line, const Place<4>& base, float total) {
+    total = fold_team(a.teams, a.how, total) / a.ending.divisor;
+    if (line >= a.teams.lines || member(a.teams) != 0) return;
+    if (a.ending.beta != 0.0f) total += a.ending.beta * load(a.ending.addend, base.at[3]);
+    store(a.out, line * gridDim.y + blockIdx.y, total);
+}
+
 DEVICE void reduce(const Reduce& a) {
     LINE_LOOP(line, a.teams) {
         const i64 items = line < a.teams.lines ? a.reduced.items : 0;
@@ -19,10 +27,34 @@ DEVICE void reduce(const Reduce& a) {
             }
             EACH(i) if (i < p.left) total = fold(a.how, total, term_of(a.term, x[0][i], x[1][i], x[2][i]));
         }
-        total = fold_team(a.teams, a.how, total) / a.ending.divisor;
-        if (line >= a.teams.lines || member(a.teams) != 0) continue;
-        if (a.ending.beta != 0.0f) total += a.ending.beta * load(a.ending.addend, base.at[3]);
-        store(a.out, line * gridDim.y + blockIdx.y, total);
+        end_line(a, line, base, total);
+    }
+}
+
+template <Fold HOW, Function FUNCTION> DEVICE void reduce_batches(const Reduce& a) {
+    const Term term = {FUNCTION, a.term.scalar, a.term.inputs};
+    BLOCK_LOOP(line, a.teams.lines) {
+        const Place<4> base = place<4>(a.kept, line);
+        const i64 start = base.at[0] / 4, end = start + a.reduced.items;
+        const float y = term.inputs > 1 ? load(a.inputs[1], base.at[1]) : 0.0f;
+        float total = identity(HOW);
+        for (i64 first = start + blockIdx.y * BATCH_QUADS + threadIdx.x; first < end; first += gridDim.y * BATCH_QUADS) {
+            const Batch x = widened(fetch_batch(a.inputs[0], first, end), a.inputs[0].type);
+            EACH(k) if (first + k * THREADS < end) {
+                EACH(i) total = fold(HOW, total, term_of(term, x.quads[k][i], y, 0.0f));
+            }
+        }
+        end_line(a, line, base, total);
+    }
+}
+
+// The reductions of a loss and of the gradients' norm: a block to each long line, with at most one more number for a line.
+DEVICE void reduce_dense(const Reduce& a) {
+    if (a.how == Fold::Max) return reduce_batches<Fold::Max, Function::Scale>(a);
+    switch (a.term.function) {
+    case Function::Square: return reduce_batches<Fold::Sum, Function::Square>(a);
+    case Function::ExpOfDifference: return reduce_batches<Fold::Sum, Function::ExpOfDifference>(a);
+    default: return reduce_batches<Fold::Sum, Function::Scale>(a);
     }
 }
 

@@ -30,6 +30,14 @@ template <int COUNT> DEVICE Sight take_queries(Query (&queries)[COUNT], const At
     return {{least(any.start, any.end), any.end}, all};
 }
 
+// What is left to one of the attention's parts. Each has whole tiles.
+DEVICE Sight part_of(const Sight& sight, const Attention& a, int part) {
+    const int tiles = (sight.any.end - sight.any.start + TILE - 1) / TILE;
+    const int length = (tiles + (int)a.parts - 1) / (int)a.parts * TILE;
+    const int start = least(sight.any.start + part * length, sight.any.end);
+    return {{start, start + least(length, sight.any.end - start)}, sight.all};
+}
+
 // Hides from one of this thread's lines all of a tile that it does not meet. The tile's lines count from `first`.
 DEVICE void mask(Scores& dots, int side, Span met, int first) {
     const int own_first = first + column_of(0, 0);
@@ -63,13 +71,13 @@ struct Running {
     float top[2], sum[2];
 };
 
-// Starts from a log-sum-exp if there is one, or else with any sink.
-DEVICE Running start_running(const Attention& a, const Query* queries, const char* log_sum_exp) {
+// Starts from a log-sum-exp if there is one. Otherwise the first part starts with any sink.
+DEVICE Running start_running(const Attention& a, const Query* queries, const char* log_sum_exp, int part = 0) {
     Running running;
     EACH_OF(side, 2) {
         const i64 at = queries[own_line(side)].at;
         float top = -infinity(), sum = 0.0f;
-        take_sink(a, at, lane() % 4 == 0, top, sum);
+        if (part == 0) take_sink(a, at, lane() % 4 == 0, top, sum);
         if (log_sum_exp && at >= 0) {
             top = ((const float*)log_sum_exp)[at];
             sum = lane() % 4 == 0 && top != -infinity() ? 1.0f : 0.0f;
@@ -123,5 +131,17 @@ DEVICE void store_result(const Attention& a, const Query* queries, const Running
         store_line(slab, side, out, column, share_of(total));
         const bool writes_sum = a.log_sum_exp && out.at[side] >= 0 && column + lane() % 4 == 0;
         if (writes_sum) ((float*)a.log_sum_exp)[out.at[side]] = running.top[side] / LOG2_E + logf(total);
+    }
+}
+
+// Leaves a slab of one part's result in the workspace.
+DEVICE void store_part(const Attention& a, const Query* queries, const Running& running, const Slab& slab, int column, int part) {
+    Own out = own_queries(queries, {a.partials, Type::F32}, a.value_width);
+    EACH_OF(side, 2) {
+        const float sum = sum_of_line(running.sum[side]);
+        if (out.at[side] < 0) continue;
+        out.at[side] = out.at[side] * a.parts + part;
+        store_line(slab, side, out, column, 1.0f);
+        if (column + lane() % 4 == 0) part_totals(a)[out.at[side]] = {running.top[side] / LOG2_E, sum};
     }
 }
