@@ -6,8 +6,7 @@ mod wire;
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
 use std::mem::MaybeUninit;
 
 pub(crate) use self::exchange::Exchange;
