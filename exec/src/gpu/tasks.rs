@@ -152,7 +152,11 @@ impl Tasks {
             let [pack, unpack] = order::staging(one);
             [pack.unwrap_or(one.inputs[0]), unpack.unwrap_or(one.outputs[0])].map(address)
         };
+        // The launches of the task before, with what says where and when they run.
+        let mut previous: Option<(&mut Vec<Launch>, _)> = None;
         for task in &mut self.all[tasks] {
+            let turn = (task.section, task.lane, task.when);
+            let neighbour = previous.take().filter(|previous| previous.1 == turn);
             match &mut task.work {
                 Work::Launches { of, launches, .. } => {
                     match of {
@@ -193,7 +197,13 @@ impl Tasks {
                             }
                         }
                     }
+                    if let Some((earlier, _)) = neighbour
+                        && script.absorb_previous()
+                    {
+                        earlier.clear();
+                    }
                     *launches = script.take();
+                    previous = Some((launches, turn));
                 }
                 Work::Exchange(trades) => {
                     for trade in trades {

@@ -19,7 +19,8 @@ fn check(major: u32, settings: &str, arguments: &str) -> (bool, String) {
 #[track_caller]
 fn passes(major: u32, settings: &str, arguments: &str, says: &str) {
     let (has_passed, text) = check(major, settings, arguments);
-    assert!(has_passed && text.contains(says) && !text.contains("emulator: refused"), "{settings}\n{text}");
+    assert!(has_passed && text.contains(says), "{settings}\n{text}");
+    assert!(!text.contains("emulator: refused") && !text.contains("warning: "), "{settings}\n{text}");
 }
 
 #[test]
@@ -36,7 +37,7 @@ fn every_collective_matches_through_nccl_and_through_copies() {
 
 #[test]
 fn a_llama_infers_and_trains_on_four_ranks_whichever_stream_runs_first() {
-    for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=1"] {
+    for settings in ["gpus=4 streams=oldest", "gpus=4 streams=newest", "gpus=1 sm=90"] {
         passes(12, settings, "llama", "ok      Llama's training on dp=2, ZeRO 0");
     }
 }
@@ -48,13 +49,16 @@ fn processes_infer_and_train_on_their_own_gpus_and_on_shared_ones() {
 
 #[test]
 fn the_large_cases_match_when_they_are_shrunk() {
-    passes(12, "gpus=1", "large --scale tiny", "ok      a tensor of");
+    for settings in ["sm=80", "sm=90"] {
+        passes(12, settings, "large --scale tiny", "ok      a tensor of");
+    }
 }
 
 #[test]
 fn tensor_cores_that_depart_from_the_manual_cost_speed_and_no_result() {
-    let (has_passed, text) = check(12, "mma=misread", "large --scale tiny");
-    assert!(has_passed && text.contains("runs attention without tensor cores, which is much slower"), "{text}");
+    let (has_passed, text) = check(12, "sm=90 mma=misread", "large --scale tiny");
+    assert!(has_passed && text.contains("runs attention without Hopper's own instructions"), "{text}");
+    assert!(text.contains("runs attention without tensor cores, which is much slower"), "{text}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use shardwright_ir::MAX_DIMS;
 use super::abi::structs;
 use super::common::{Data, Divisor, unit};
 use super::fault::{Alarm, Cause};
+use super::fusion::Fusable;
 use super::modules::entry;
 use super::{Address, Operand, Script, THREADS};
 
@@ -100,11 +101,9 @@ impl Script {
     pub(super) fn write_rows(&mut self, rows: &Operand, (indices, cause): (&Operand, Cause), out: &Operand) {
         let ((row, unit), sequences, tokens) = (units(out, 2, rows), indices.shape[0], indices.elements_from(1));
         let (indices, from, to) = (self.indices(indices, cause, out, 1), rows.address, out.address);
-        self.launch(
-            entry::write_rows,
-            sequences * tokens,
-            WriteRows { sequences, tokens, row, indices, from, to, unit },
-        );
+        let write = WriteRows { sequences, tokens, row, indices, from, to, unit };
+        self.latest = Some(Fusable::Write(write, to..to + (out.elements() * out.dtype.bytes()) as Address));
+        self.launch(entry::write_rows, sequences * tokens, write);
     }
 
     /// The gradient of an embedding's table.

@@ -12,6 +12,7 @@ mod dispatch;
 mod experts;
 mod fault;
 mod fused;
+mod fusion;
 mod launch;
 mod likeliest;
 mod lookup;
@@ -33,6 +34,7 @@ use self::abi::Field;
 use self::common::Data;
 use self::fault::Alarm;
 pub use self::fault::{FAULT_BYTES, fault};
+use self::fusion::Fusable;
 pub use self::launch::{Address, Gemm, Kernel, Launch, Matrix};
 use self::modules::Entry;
 pub use self::modules::{Module, OPTIONS};
@@ -99,6 +101,9 @@ pub struct Script {
     launches: Vec<Launch>,
     /// The kernels for tensor cores that it may use.
     tilings: Vec<Tiling>,
+    /// What could be fused of the launches that were taken last, and of those since.
+    previous: Option<Fusable>,
+    latest: Option<Fusable>,
 }
 
 impl Script {
@@ -111,6 +116,8 @@ impl Script {
             node: 0,
             launches: Vec::new(),
             tilings: Vec::new(),
+            previous: None,
+            latest: None,
         }
     }
 
@@ -122,6 +129,7 @@ impl Script {
 
     /// Takes out the launches so far.
     pub fn take(&mut self) -> Vec<Launch> {
+        self.previous = self.latest.take().filter(|_| self.launches.len() == 1);
         std::mem::take(&mut self.launches)
     }
 

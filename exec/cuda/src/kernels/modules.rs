@@ -5,8 +5,8 @@ use super::common::{BATCH_QUADS, Data, Fold, Teams, Walk};
 use super::fault::{Alarm, Fault};
 use super::tiling::Cores;
 use super::{
-    THREADS, Tiling, attention, experts, fused, likeliest, lookup, matmul, movement, pointwise, reduce, rowwise,
-    spatial, training,
+    THREADS, Tiling, attention, experts, fused, fusion, likeliest, lookup, matmul, movement, pointwise, reduce,
+    rowwise, spatial, training,
 };
 
 /// What NVRTC must be told, beside the architecture.
@@ -97,14 +97,16 @@ modules! {
     }
     "likeliest" [] { likeliest: likeliest::Likeliest }
     "lookup" ["bits", "index"] {
-        write_ring: lookup::WriteRing,
+        write_ring: lookup::WriteRing, write_rows_twice: fusion::RowWrites,
         gather: lookup::Gather, gather_nd: lookup::GatherNd, write_rows: lookup::WriteRows, add_rows: lookup::AddRows
     }
     "loss" ["index"] { cross_entropy: training::Loss, cross_entropy_backward: training::Loss }
     "movement" ["bits"] {
         copy: movement::Strided, zero: movement::Zero, transpose: movement::Transpose, choose: movement::Choose
     }
-    "pointwise" ["term", "batch"] { map: pointwise::Map, map_dense: pointwise::Map, map_rare: pointwise::Map }
+    "pointwise" ["term", "batch"] {
+        map: pointwise::Map, map_dense: pointwise::Map, map_twice: fusion::Maps, map_rare: pointwise::Map
+    }
     "product" ["tile"] { product: matmul::Product }
     "reduce" ["team", "term", "batch"] {
         reduce: reduce::Reduce, reduce_dense: reduce::Reduce, reduce_exact: reduce::Reduce, extreme_backward: reduce::Reduce
@@ -112,7 +114,7 @@ modules! {
     "routing" [] { route: experts::Route }
     "rowwise" ["team"] {
         softmax: rowwise::Softmax, softmax_backward: rowwise::Softmax, normalise: rowwise::Norm,
-        normalise_backward: rowwise::NormGradients, rotary: rowwise::Rotary
+        normalise_backward: rowwise::NormGradients, rotary: rowwise::Rotary, normalise_sum: fusion::NormOfSum
     }
     "scan" ["team"] { scan: reduce::Scan }
     "spatial" ["tile"] {

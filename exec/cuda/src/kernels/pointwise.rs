@@ -8,6 +8,7 @@ use super::abi::{enums, structs};
 use super::common::{BATCH_QUADS, Data, Fold, Walk, broadcast};
 use super::dispatch::Backward;
 use super::fault::Alarm;
+use super::fusion::Fusable;
 use super::modules::entry;
 use super::step::Patch;
 use super::{Address, Operand, Script, THREADS, no_kernel};
@@ -117,6 +118,7 @@ impl Map {
 impl Script {
     fn map_quads(&mut self, map: Map, patch: Patch) {
         let (kernel, quads) = if map.is_dense() { (entry::map_dense, BATCH_QUADS) } else { (entry::map, THREADS) };
+        self.latest = (map.is_dense() && matches!(patch, Patch::None)).then(|| Fusable::Map(Box::new(map)));
         self.launch_patched(kernel, [map.walk.items.div_ceil(quads), 1], map, patch);
     }
 

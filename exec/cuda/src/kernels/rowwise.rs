@@ -5,6 +5,7 @@ use shardwright_ir::{Error, Op, RotaryPart, Scalar};
 use super::abi::structs;
 use super::common::{Data, Divisor, Teams};
 use super::dispatch::Backward;
+use super::fusion::Fusable;
 use super::modules::entry;
 use super::reduce::Reduce;
 use super::{Address, ENOUGH_BLOCKS, Operand, Script, THREADS, no_kernel};
@@ -57,7 +58,9 @@ impl Script {
 
     pub(super) fn norm(&mut self, op: &Op, inputs: &[Operand], out: &Operand) -> Result<(), Error> {
         let norm = Norm::new([&inputs[0], &inputs[1]], op, out.data())?;
-        self.launch(entry::normalise, norm.teams.blocks(), Norm { bias: Data::optional(inputs.get(2)), ..norm });
+        let norm = Norm { bias: Data::optional(inputs.get(2)), ..norm };
+        self.latest = Some(Fusable::Norm(norm));
+        self.launch(entry::normalise, norm.teams.blocks(), norm);
         Ok(())
     }
 

@@ -73,6 +73,8 @@ DEVICE void write_rows(const WriteRows& a) {
     }
 }
 
+DEVICE void write_rows_twice(const RowWrites& both) { write_rows(both.each[blockIdx.y]); }
+
 // The first token with an id adds up the rows of all that have it, in their order. So no two blocks write one element,
 // and the sum needs no atomics. Rows that no token has are left as they are.
 DEVICE void add_rows(const AddRows& a) {

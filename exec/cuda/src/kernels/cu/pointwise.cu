@@ -91,6 +91,10 @@ DEVICE void map_dense(const Map& a) {
     }
 }
 
+DEVICE void map_twice(const Maps& both) {
+    _Pragma("unroll 1") for (int index = 0; index < 2; index++) map_dense(both.each[index]);
+}
+
 // These have a kernel of their own, since some are long and would take registers from the usual ones.
 DEVICE float rare(Function function, float x, float y) {
     switch (function) {

@@ -68,17 +68,33 @@ DEVICE Spread spread_of(const Norm& a, i64 start, i64 length) {
     return {mean, 1.0f / sqrtf(fold_team(a.teams, Fold::Sum, squares) / (float)a.width + a.epsilon)};
 }
 
+DEVICE void normalise_line(const Norm& a, i64 start, i64 length) {
+    const Spread spread = spread_of(a, start, length);
+    QUAD_LOOP(at, a.teams, length) {
+        Quad x = load4(a.x, start + at, 1, length - at);
+        const Quad weight = load4(a.weight, at, 1, length - at);
+        const Quad bias = load4(a.bias, at, 1, a.bias.bytes ? length - at : 0);
+        EACH(i) x[i] = (x[i] - spread.mean) * spread.scale * (weight[i] + a.added) + bias[i];
+        store4(a.out, start + at, 1, length - at, x);
+    }
+}
+
 DEVICE void normalise(const Norm& a) {
+    LINE_LOOP(line, a.teams) normalise_line(a, line * a.width, line < a.teams.lines ? a.width : 0);
+}
+
+// Each thread reads back only the quads that it has written.
+DEVICE void normalise_sum(const NormOfSum& both) {
+    const Norm& a = both.norm;
     LINE_LOOP(line, a.teams) {
         const i64 start = line * a.width, length = line < a.teams.lines ? a.width : 0;
-        const Spread spread = spread_of(a, start, length);
         QUAD_LOOP(at, a.teams, length) {
-            Quad x = load4(a.x, start + at, 1, length - at);
-            const Quad weight = load4(a.weight, at, 1, length - at);
-            const Quad bias = load4(a.bias, at, 1, a.bias.bytes ? length - at : 0);
-            EACH(i) x[i] = (x[i] - spread.mean) * spread.scale * (weight[i] + a.added) + bias[i];
-            store4(a.out, start + at, 1, length - at, x);
+            Quad sum = load4(both.terms[0], start + at, 1, length - at);
+            const Quad other = load4(both.terms[1], start + at, 1, length - at);
+            EACH(i) sum[i] += other[i];
+            store4(a.x, start + at, 1, length - at, sum);
         }
+        normalise_line(a, start, length);
     }
 }
 
