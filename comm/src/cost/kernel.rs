@@ -88,8 +88,8 @@ impl Cluster {
     }
 }
 
-/// Forward and backward, FlashAttention takes 7 products of a tile. Ours takes 11, so that it adds nothing with atomics.
-const NATIVE_ATTENTION_IN_TRAINING: f64 = 7.0 / 11.0;
+/// Forward and backward, FlashAttention takes 7 products of a tile. Ours takes up to 10, so that it adds nothing with atomics.
+const NATIVE_ATTENTION_IN_TRAINING: f64 = 7.0 / 10.0;
 
 fn on_gpu(gpu: &Gpu, kernel: &Kernel, kinds: &KernelKinds) -> f64 {
     // An f32 matmul stays off the tensor cores, as it does in PyTorch unless TF32 is switched on.

@@ -13,7 +13,7 @@
 //! | `streams=oldest`, `newest`, `mixed` | Which stream runs first, when several could |
 //! | `threads=forwards`, `backwards` | The order of a kernel's threads and blocks, which otherwise varies |
 //! | `blocks=2,NAME` | Cuts the grids of all kernels but those named, so that they must loop as at real sizes |
-//! | `mma=misread` | The tensor cores take a left side's registers in another order, as if the kernels had misread the manual |
+//! | `mma=misread` | The tensor cores take a left side's registers in another order, and Hopper's undo no swizzle, as if the kernels had misread the manual |
 //! | `fail=WHAT:N:CODE`, `skip=WHAT:N`, `stall=WHAT:N` | The Nth of something on each GPU, or `all`, fails, is left out or never ends |
 //!
 //! `WHAT` is an entry point, or a stream's `kernel`, `gemm`, `copy` or `exchange`. `WHAT@2` is only that of GPU 2.

@@ -226,42 +226,32 @@ pub(crate) fn even(length: usize, most: usize) -> usize {
     length.div_ceil(length.div_ceil(most))
 }
 
-/// The same as [`multiply`], with each sum made of runs that start from zero.
+/// The same as [`multiply`], with each sum made of runs that start from zero. The strip must not be empty.
 #[inline(always)]
 fn multiply_in_runs<L: Lanes, const R: usize, const V: usize>(
     lanes: L,
     a: [&[f32]; R],
     strip: &[[L::Vector; V]],
 ) -> [[L::Vector; V]; R] {
-    let mut totals = [[lanes.splat(0.0); V]; R];
+    // The first run is the short one, so that the length of the others is known.
+    let (first, rest) = strip.split_at((strip.len() - 1) % RUN + 1);
+    let mut totals = multiply(lanes, a, first);
     // The totals are to wait in memory, and leave the registers to the run.
     let totals = std::hint::black_box(&mut totals);
-    let (runs, rest) = strip.as_chunks::<RUN>();
+    let runs = rest.as_chunks::<RUN>().0;
     let mut rows: [&[[f32; RUN]]; R] = [&[]; R];
     for (row, a) in rows.iter_mut().zip(a) {
-        *row = &a.as_chunks().0[..runs.len()];
+        *row = &a[first.len()..].as_chunks().0[..runs.len()];
     }
     let mut part = a;
     for (index, run) in runs.iter().enumerate() {
         part.iter_mut().zip(rows).for_each(|(part, row)| *part = &row[index]);
-        add_all(lanes, totals, multiply(lanes, part, run));
-    }
-    if !rest.is_empty() {
-        part.iter_mut().zip(a).for_each(|(part, row)| *part = &row[runs.len() * RUN..]);
-        add_all(lanes, totals, multiply(lanes, part, rest));
+        let sums = multiply(lanes, part, run);
+        for (total, &sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *total = lanes.add(*total, sum);
+        }
     }
     *totals
-}
-
-#[inline(always)]
-fn add_all<L: Lanes, const R: usize, const V: usize>(
-    lanes: L,
-    totals: &mut [[L::Vector; V]; R],
-    sums: [[L::Vector; V]; R],
-) {
-    for (total, &sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-        *total = lanes.add(*total, sum);
-    }
 }
 
 /// The product of some rows and a strip that is as deep as they are long.
