@@ -165,20 +165,24 @@ impl<E: Element> Product<'_, E> {
                     lanes.prefetch::<true, _>(c, i * self.c_stride * size_of::<f32>() + line);
                 }
             }
-            let sums = multiply_in_runs(lanes, a, strip);
-            // The branch stays outside the loops, so that they unroll.
-            if self.n - column >= width && rows == R {
-                let alpha = lanes.splat(self.alpha);
-                for (i, sums) in sums.iter().enumerate() {
-                    let out = &mut c[i * self.c_stride..][..width];
-                    for (part, &sum) in sums.iter().enumerate() {
-                        let out = &mut out[part * L::WIDTH..];
-                        let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
-                        lanes.store(lanes.mul_add(alpha, sum, before), out);
+            for (run, terms) in strip.chunks(RUN).enumerate() {
+                let (mut part, adds) = (a, adds || run > 0);
+                part.iter_mut().for_each(|row| *row = &row[run * RUN..]);
+                let sums = multiply(lanes, part, terms);
+                // The branch stays outside the loops, so that they unroll and the sums never leave their registers.
+                if self.n - column >= width && rows == R {
+                    let alpha = lanes.splat(self.alpha);
+                    for (i, sums) in sums.iter().enumerate() {
+                        let out = &mut c[i * self.c_stride..][..width];
+                        for (part, &sum) in sums.iter().enumerate() {
+                            let out = &mut out[part * L::WIDTH..];
+                            let before = if adds { f32::load(lanes, out) } else { lanes.splat(0.0) };
+                            lanes.store(lanes.mul_add(alpha, sum, before), out);
+                        }
                     }
+                } else {
+                    self.store_edge(bytemuck::cast_slice({ sums }[..rows].as_flattened()), width, column, adds, c);
                 }
-            } else {
-                self.store_edge(bytemuck::cast_slice({ sums }[..rows].as_flattened()), width, column, adds, c);
             }
         }
         R
@@ -224,34 +228,6 @@ impl Ahead {
 /// The size of the fewest equal parts of `length` that are at most `most`.
 pub(crate) fn even(length: usize, most: usize) -> usize {
     length.div_ceil(length.div_ceil(most))
-}
-
-/// The same as [`multiply`], with each sum made of runs that start from zero. The strip must not be empty.
-#[inline(always)]
-fn multiply_in_runs<L: Lanes, const R: usize, const V: usize>(
-    lanes: L,
-    a: [&[f32]; R],
-    strip: &[[L::Vector; V]],
-) -> [[L::Vector; V]; R] {
-    // The first run is the short one, so that the length of the others is known.
-    let (first, rest) = strip.split_at((strip.len() - 1) % RUN + 1);
-    let mut totals = multiply(lanes, a, first);
-    // The totals are to wait in memory, and leave the registers to the run.
-    let totals = std::hint::black_box(&mut totals);
-    let runs = rest.as_chunks::<RUN>().0;
-    let mut rows: [&[[f32; RUN]]; R] = [&[]; R];
-    for (row, a) in rows.iter_mut().zip(a) {
-        *row = &a[first.len()..].as_chunks().0[..runs.len()];
-    }
-    let mut part = a;
-    for (index, run) in runs.iter().enumerate() {
-        part.iter_mut().zip(rows).for_each(|(part, row)| *part = &row[index]);
-        let sums = multiply(lanes, part, run);
-        for (total, &sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-            *total = lanes.add(*total, sum);
-        }
-    }
-    *totals
 }
 
 /// The product of some rows and a strip that is as deep as they are long.
