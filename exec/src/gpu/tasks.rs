@@ -48,6 +48,13 @@ pub(super) enum Origin {
     Staging(usize, Remote, bool),
 }
 
+/// The launches of a task, which the next may absorb.
+struct Neighbour<'a> {
+    launches: &'a mut Vec<Launch>,
+    /// Its section, lane and condition. Tasks that agree in those always run together.
+    turn: (usize, usize, When),
+}
+
 /// A rank's tasks, in the order in which it issues them.
 pub(super) struct Tasks {
     pub(super) all: Vec<Task>,
@@ -152,11 +159,10 @@ impl Tasks {
             let [pack, unpack] = order::staging(one);
             [pack.unwrap_or(one.inputs[0]), unpack.unwrap_or(one.outputs[0])].map(address)
         };
-        // The launches of the task before, with what says where and when they run.
-        let mut previous: Option<(&mut Vec<Launch>, _)> = None;
+        let mut previous: Option<Neighbour<'_>> = None;
         for task in &mut self.all[tasks] {
             let turn = (task.section, task.lane, task.when);
-            let neighbour = previous.take().filter(|previous| previous.1 == turn);
+            let neighbour = previous.take().filter(|previous| previous.turn == turn);
             match &mut task.work {
                 Work::Launches { of, launches, .. } => {
                     match of {
@@ -197,13 +203,13 @@ impl Tasks {
                             }
                         }
                     }
-                    if let Some((earlier, _)) = neighbour
+                    if let Some(earlier) = neighbour
                         && script.absorb_previous()
                     {
-                        earlier.clear();
+                        earlier.launches.clear();
                     }
                     *launches = script.take();
-                    previous = Some((launches, turn));
+                    previous = Some(Neighbour { launches, turn });
                 }
                 Work::Exchange(trades) => {
                     for trade in trades {

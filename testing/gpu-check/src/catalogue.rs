@@ -37,6 +37,7 @@ pub(crate) const CASES: &[Case] = &[
     Case { name: "attention with caps, sinks and narrow values", trains: true, build: attention_variants },
     Case { name: "decoding with caps, sinks and a latent cache", trains: false, build: decoding_variants },
     Case { name: "attention of seeded shapes, for tensor cores", trains: true, build: seeded_attention },
+    Case { name: "attention with gradients near the end of f16", trains: true, build: steep_attention },
     Case { name: "a prefill after a cache, for tensor cores", trains: false, build: later_prefills },
     Case { name: "routing", trains: false, build: routing },
     Case { name: "experts", trains: true, build: experts },
@@ -334,6 +335,18 @@ fn seeded_attention(d: &mut Draft) -> Built {
         let mut operands = shapes.map(|[heads, width]| d.floats(&[batch, tokens, heads, width])).to_vec();
         operands.extend(variant.has_sinks.then(|| d.floats(&[kv_heads * group])));
         all.push(d.b.attention_as(&operands, mask, [0.25, 0.0], variant)?);
+    }
+    Ok(all)
+}
+
+/// A weight's own gradient is beyond f16 here, and only its product with that weight is within it.
+fn steep_attention(d: &mut Draft) -> Built {
+    let mut all = Vec::new();
+    for width in [64, 136] {
+        let [q, k] = [0; 2].map(|_| d.floats(&[1, 70, 1, width]));
+        let v = d.of(d.dtype, &[1, 70, 1, width], -30.0..30.0);
+        let mixed = d.b.attention([q, k, v], None, Mask::None, 0.01)?;
+        all.push(d.b.unary(Unary::Scale(1000.0.into()), mixed)?);
     }
     Ok(all)
 }

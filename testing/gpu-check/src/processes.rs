@@ -14,7 +14,7 @@ use shardwright_cuda::Gpu;
 use crate::checks::{Checks, compare};
 use crate::llama;
 
-const AS_HOSTS: &str = r#"NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket exec "$@""#;
+const AS_HOSTS: &str = r#"NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_MNNVL_ENABLE=0 exec "$@""#;
 const DECODE_STEPS: u32 = 6;
 
 struct Case {
@@ -93,8 +93,15 @@ pub(crate) fn check(gpus: usize, checks: &mut Checks) -> Result<()> {
     let (model, _folder) = llama::open(&llama::config(true))?;
     for case in cases()? {
         checks.run(&format!("processes {}", case.name), || {
+            let (ours, expected) = (on_processes(&case, gpus)?, on_one_cpu_rank(&model, &case)?);
+            ensure!(
+                ours.len() == expected.len(),
+                "the job gives {} results, and the CPU {}",
+                ours.len(),
+                expected.len()
+            );
             let mut worst = 0.0f32;
-            for (gpu, cpu) in on_processes(&case, gpus)?.iter().zip(&on_one_cpu_rank(&model, &case)?) {
+            for (gpu, cpu) in ours.iter().zip(&expected) {
                 worst = worst.max(compare(gpu, cpu, 1e-4)?);
             }
             let links = if case.ranks > gpus { "shared GPUs and sockets" } else { "a GPU each" };

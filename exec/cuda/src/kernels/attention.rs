@@ -19,8 +19,9 @@ pub(super) const SLAB: usize = 128;
 /// The widest head, and the most rows of a pair, that the plain kernel for decoding takes.
 pub(super) const DECODED_WIDTH: usize = THREADS;
 const DECODED_ROWS: usize = 16;
-/// The most parts that the keys are cut into. The kernel that merges them has a thread for each.
-const MOST_PARTS: usize = THREADS / 2;
+/// The most parts that the keys are cut into. That is about one for each multiprocessor, and more would slow their merging.
+const MOST_PARTS: usize = 128;
+const _: () = assert!(MOST_PARTS <= THREADS, "the kernel that merges parts has a thread for each");
 /// What the backward keeps of each query: three floats.
 const TOTALS_BYTES: usize = 12;
 /// Kernels count keys and columns in an `int`, with room for a tile past the end.

@@ -45,14 +45,14 @@ impl Script {
     pub(super) fn attend_fused(&mut self, tiling: Tiling, attention: Attention) {
         let Attention { pairs, rows, value_width, .. } = attention;
         let slabs = (value_width as usize).div_ceil(tiling.width);
+        // Latent attention decodes with all its heads as the rows of one pair, and those are up to two tiles.
+        let is_decoding = rows <= 2 * TILE && attention.log_sum_exp == 0;
         let (kernel, owned_rows) = match tiling.cores {
-            Cores::Hopper if rows <= TILE => (entry::hopper_decode, TILE),
+            Cores::Hopper if is_decoding || rows <= TILE => (entry::hopper_decode, TILE),
             Cores::Hopper => (entry::hopper_attention, 2 * TILE),
             Cores::Ampere => (entry::fused_attention, TILE),
         };
         let blocks = pairs * rows.div_ceil(owned_rows) * slabs;
-        // Latent attention decodes with all its heads as the rows of one pair, and those are up to two tiles.
-        let is_decoding = owned_rows == TILE && rows <= 2 * TILE && attention.log_sum_exp == 0;
         let attention = if is_decoding { self.in_parts(attention, blocks) } else { attention };
         self.launch_patched(kernel.tiled(tiling), [blocks, attention.parts], attention, Patch::None);
         self.merge_parts(attention);

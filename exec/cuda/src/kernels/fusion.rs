@@ -105,11 +105,12 @@ impl Script {
         let elements = norm.teams.lines * norm.width;
         let [total, out] = [sum.out, norm.out].map(|data| bytes(data, elements));
         let takes_the_sum = sum.walk.row == elements && total == bytes(norm.x, elements);
-        let takes_it_only_so = [norm.weight, norm.bias].iter().all(|&data| !overlap(&total, &bytes(data, norm.width)));
+        let weights_are_not_the_sum =
+            [norm.weight, norm.bias].iter().all(|&data| !overlap(&total, &bytes(data, norm.width)));
         let spares_the_terms = tensors_of(sum).iter().all(|tensor| are_same_or_apart(tensor, &out));
         // A large sum is faster in its own kernel.
         let is_small = norm.teams.blocks() <= ENOUGH_BLOCKS;
-        if takes_the_sum && takes_it_only_so && spares_the_terms && is_small {
+        if takes_the_sum && weights_are_not_the_sum && spares_the_terms && is_small {
             let terms = [sum.inputs[0], sum.inputs[1]];
             self.launch(entry::normalise_sum, norm.teams.blocks(), NormOfSum { norm, terms });
         }

@@ -21,6 +21,7 @@ static const int warpSize = 32;
 typedef __SIZE_TYPE__ size_t;
 
 #define __syncthreads() emulated.barrier(__LINE__)
+#define __trap() emulated.trap(EMULATED_LAUNCH_FAILED, "the kernel has trapped", __LINE__)
 #define __shfl_xor_sync(mask, value, lanes) emulated_shuffle(mask, value, lanes, __LINE__)
 template <class T> static inline T emulated_shuffle(unsigned mask, T value, int lanes, int line) {
     static_assert(sizeof(T) == 4 || sizeof(T) == 8, "a shuffle moves 32 or 64 bits");

@@ -30,7 +30,7 @@ DEVICE void fused_queries(const AttentionGradients& g) {
         const Sight sight = take_queries(room.queries, a, pair, first_row);
         // The means wait in shared memory, for want of registers.
         const Means found = means_of(g, room.queries);
-        EACH_OF(side, 2) if (lane() % 4 == 0) room.totals.mean[own_line(side)] = found.of[side];
+        EACH_OF(side, 2) if (lane() % 4 == 0) room.means[own_line(side)] = found.of[side];
         const Lines kept = WIDTH == 64 ? load_lines(own_queries(room.queries, a.q, a.width)) : Lines{};
         Running running = start_running(a, room.queries, a.log_sum_exp);
         Slab slab = {};
@@ -47,7 +47,7 @@ DEVICE void fused_queries(const AttentionGradients& g) {
             Scores slopes = dots(incoming, load_lines(incoming), room.second, value_rows);
             const Own queries = own_queries(room.queries, a.q, a.width);
             Scores scores = dots(queries, WIDTH == 64 ? kept : load_lines(queries), room.first, key_rows);
-            EACH_OF(quad, TILE / 8) EACH(i) slopes.quads[quad][i] -= room.totals.mean[own_line(i / 2)];
+            EACH_OF(quad, TILE / 8) EACH(i) slopes.quads[quad][i] = excess(slopes.quads[quad][i], room.means[own_line(i / 2)]);
             cap(a, scores);
             uncap(a, slopes, scores);
             mask_keys(scores, room.queries, sight, keys.start, keys.end);
@@ -57,7 +57,7 @@ DEVICE void fused_queries(const AttentionGradients& g) {
             gather(slab, rounded(slopes), room.first);
         }
         __syncthreads();
-        const Means means = {{room.totals.mean[own_line(0)], room.totals.mean[own_line(1)]}};
+        const Means means = {{room.means[own_line(0)], room.means[own_line(1)]}};
         store_queries(g, room.queries, totals_at(g, pair, first_row), running, means, slab, column);
     }
 }

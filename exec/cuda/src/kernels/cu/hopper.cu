@@ -47,6 +47,7 @@ template <int TILES> DEVICE void attend(const Attention& a) {
                 EACH_OF(tile, TILES) begin_dots(scores[tile], room.own[tile], stage.first);
                 if (first + TILE < keys.end) fetch_keys(room.stages[turn], a, keys, first + TILE - start);
                 EACH_OF(tile, TILES) {
+                    // What stays under way is the second tile's dots, and then the first tile's gather.
                     await<TILES - 1>(scores[tile]);
                     mask_keys(scores[tile], room.queries + tile * TILE, sight, first, keys.end);
                     weigh(scores[tile], a.scale, running[tile], slabs[tile]);

@@ -31,7 +31,7 @@ DEVICE void hopper_queries(const AttentionGradients& g) {
             mask_keys(scores, room.queries, sight, first, keys.end);
             weigh(scores, a.scale, running, slab);
             await<0>(slopes);
-            EACH_OF(quad, TILE / 8) EACH(i) scores.quads[quad][i] *= slopes.quads[quad][i] - means.of[i / 2];
+            EACH_OF(quad, TILE / 8) EACH(i) scores.quads[quad][i] *= excess(slopes.quads[quad][i], means.of[i / 2]);
             begin_gather(slab, rounded(scores), stage.first);
             await<0>(slab);
         }

@@ -7,6 +7,7 @@
 struct Room {
     Tile first, second;
     Query queries[TILE];
+    Mean means[TILE];
     TurnTotals totals;
 };
 

@@ -87,7 +87,8 @@ DEVICE void map_dense(const Map& a) {
     case Function::SiluSlope: return map_batches<Function::SiluSlope>(a);
     case Function::GeluTanh: return map_batches<Function::GeluTanh>(a);
     case Function::GeluTanhSlope: return map_batches<Function::GeluTanhSlope>(a);
-    default: return map_batches<Function::Scale>(a);
+    case Function::Scale: return map_batches<Function::Scale>(a);
+    default: __trap();
     }
 }
 

@@ -54,7 +54,8 @@ DEVICE void reduce_dense(const Reduce& a) {
     switch (a.term.function) {
     case Function::Square: return reduce_batches<Fold::Sum, Function::Square>(a);
     case Function::ExpOfDifference: return reduce_batches<Fold::Sum, Function::ExpOfDifference>(a);
-    default: return reduce_batches<Fold::Sum, Function::Scale>(a);
+    case Function::Scale: return reduce_batches<Fold::Sum, Function::Scale>(a);
+    default: __trap();
     }
 }
 

@@ -3,10 +3,21 @@
 // The first pass owns queries. It runs the forward's softmax again as it gathers their gradients, and leaves each query's totals.
 // The second owns keys, and takes its weights from those totals.
 
-// For each of this thread's two queries, the mean of its weights' gradients. That is its result times the result's gradient.
-struct Means {
-    float of[2];
+// The mean of a query's weights' gradients, which is its result times the result's gradient.
+//
+// The first pass rounds slopes before it knows their weights' sum, and those could overflow f16. So in that type it multiplies
+// them by `shrink`, which is one over the sum of the gradient's magnitudes, and undoes that at the end.
+struct Mean {
+    float value, shrink;
 };
+
+// Those of this thread's two queries.
+struct Means {
+    Mean of[2];
+};
+
+// What a weight is multiplied by to give its score's slope, from its own gradient.
+DEVICE float excess(float gradient, Mean mean) { return IS_BF16 ? gradient - mean.value : (gradient - mean.value) * mean.shrink; }
 
 DEVICE float widened(u32 both, int element) {
     const u16 bits = (u16)(both >> 16 * element);
@@ -15,15 +26,18 @@ DEVICE float widened(u32 both, int element) {
 
 DEVICE Means means_of(const AttentionGradients& g, const Query* queries) {
     const Attention& a = g.attention;
-    Means means = {};
+    float products[2] = {}, magnitudes[2] = {};
     _Pragma("unroll 1") for (int column = 0; column < a.value_width; column += WIDTH) {
         const Lines y = load_lines(own_queries(queries, a.out, a.value_width), column);
         const Lines dy = load_lines(own_queries(queries, g.incoming, a.value_width), column);
         EACH_OF(step, WIDTH / 16) EACH(i) EACH_OF(element, 2) {
-            means.of[i % 2] += widened(y.steps[step].at[i], element) * widened(dy.steps[step].at[i], element);
+            const float gradient = widened(dy.steps[step].at[i], element);
+            products[i % 2] += widened(y.steps[step].at[i], element) * gradient;
+            magnitudes[i % 2] += fabsf(gradient);
         }
     }
-    EACH_OF(side, 2) means.of[side] = sum_of_line(means.of[side]);
+    Means means;
+    EACH_OF(side, 2) means.of[side] = {sum_of_line(products[side]), IS_BF16 ? 1.0f : share_of(sum_of_line(magnitudes[side]))};
     return means;
 }
 
@@ -38,8 +52,9 @@ DEVICE void store_queries(const AttentionGradients& g, const Query* queries, Tot
         const float top = level(running.top[side]);
         // A hop of a ring has met only some of the keys.
         if (a.log_sum_exp) total = exp2f(LOG2_E * ((const float*)a.log_sum_exp)[out.at[side]] - top);
-        store_line(slab, side, out, column, a.scale * share_of(total));
-        if (column + lane() % 4 == 0) totals[own_line(side)] = {level(top / LOG2_E + logf(total)), 1.0f, means.of[side]};
+        const Mean mean = means.of[side];
+        store_line(slab, side, out, column, a.scale * share_of(total) * (IS_BF16 ? 1.0f : share_of(mean.shrink)));
+        if (column == 0 && lane() % 4 == 0) totals[own_line(side)] = {level(top / LOG2_E + logf(total)), 1.0f, mean.value};
     }
 }
 
@@ -96,7 +111,7 @@ DEVICE void fetch_totals(TurnTotals& totals, const AttentionGradients& g, i64 pa
     const Totals* from = totals_at(g, pair, token * g.attention.group.value + turn.head);
     const bool is_mean = threadIdx.x >= TILE;
     float* to = is_mean ? totals.mean : totals.log_sum_exp;
-    begin_copy(to + line, (const float*)from + (is_mean ? 2 : 0), token < g.attention.tokens ? 4 : 0);
+    begin_copy(to + line, is_mean ? &from->mean : &from->top, token < g.attention.tokens ? 4 : 0);
 }
 
 // Turns the own keys' dot products with a turn's queries into their weights.

@@ -129,7 +129,7 @@ DEVICE void store_result(const Attention& a, const Query* queries, const Running
     EACH_OF(side, 2) {
         const float total = sum_of_line(running.sum[side]);
         store_line(slab, side, out, column, share_of(total));
-        const bool writes_sum = a.log_sum_exp && out.at[side] >= 0 && column + lane() % 4 == 0;
+        const bool writes_sum = a.log_sum_exp && out.at[side] >= 0 && column == 0 && lane() % 4 == 0;
         if (writes_sum) ((float*)a.log_sum_exp)[out.at[side]] = running.top[side] / LOG2_E + logf(total);
     }
 }
@@ -142,6 +142,6 @@ DEVICE void store_part(const Attention& a, const Query* queries, const Running& 
         if (out.at[side] < 0) continue;
         out.at[side] = out.at[side] * a.parts + part;
         store_line(slab, side, out, column, 1.0f);
-        if (column + lane() % 4 == 0) part_totals(a)[out.at[side]] = {running.top[side] / LOG2_E, sum};
+        if (column == 0 && lane() % 4 == 0) part_totals(a)[out.at[side]] = {running.top[side] / LOG2_E, sum};
     }
 }

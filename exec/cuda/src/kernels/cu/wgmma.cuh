@@ -33,11 +33,11 @@ template <int TRANSPOSED> DEVICE void begin_product(Quad* sums, const Fragment& 
                  : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right), "r"((int)adds), "n"(TRANSPOSED));
 }
 
-// A batch of products stands between these two.
-DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// A group of products stands between these two.
+DEVICE void open_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int LATER> DEVICE void end_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory"); }
+template <int LATER> DEVICE void wait_group() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory"); }
 
 // The compiler may not move the work on these registers past this point.
 DEVICE void pin(Quad& quad) { asm volatile("" : QUAD(quad)::"memory"); }
@@ -63,56 +63,60 @@ template <int TRANSPOSED> DEVICE void begin_product(Quad* sums, const Fragment& 
     emulated_wgmma_m64n64k16(sums->at, emulated_room, left.at, 0, right, adds, TRANSPOSED, IS_BF16 ? from_bf16 : from_f16);
 }
 
-DEVICE void open_batch() {}
-DEVICE void close_batch() { emulated_wgmma_commit_group(); }
-template <int LATER> DEVICE void end_batches() { emulated_wgmma_wait_group(LATER); }
+DEVICE void open_group() {}
+DEVICE void commit_group() { emulated_wgmma_commit_group(); }
+template <int LATER> DEVICE void wait_group() { emulated_wgmma_wait_group(LATER); }
 DEVICE void pin(Quad&) {}
 DEVICE void pin(Fragment&) {}
 DEVICE void publish() {}
 #endif
 
-// All that was fetched has come, and every warp is done with the products that it began before.
+// All that was fetched has come. A warp must first have awaited all its products, and the tiles that those read are then free.
 #define AWAIT_TILES() (end_copies(), publish(), __syncthreads())
 
-// Names to the tensor cores the part of a tile that starts at a row and a column. The fields count in 16 bytes.
+// Names to the tensor cores the part of a tile that starts at a row and a column. Its start and its stride count in 16 bytes.
+//
+// The stride is from 8 rows to the next 8. The field of the leading offset gets the same, and is unused: an instruction stays
+// within one strip.
 DEVICE u64 descriptor(Tile& tile, int row, int column) {
-    constexpr u32 EIGHT_ROWS = 8 * 128 / 16;
+    constexpr u32 STRIDE = 8 * 128 / 16;
+    constexpr u32 LEADING_OFFSET = STRIDE << 16;
     constexpr u32 SWIZZLED_BY_128 = 1 << 30;
     const u32 within = (column / 64 * TILE * 64 + row * 64 + column % 64) / 8;
     const u32 start = shared_address(&tile) / 16 % (1 << 14) + within;
-    return (u64)(SWIZZLED_BY_128 | EIGHT_ROWS) << 32 | (start + (EIGHT_ROWS << 16));
+    return (u64)(SWIZZLED_BY_128 | STRIDE) << 32 | (start + LEADING_OFFSET);
 }
 
 template <class Sums> DEVICE void pin_all(Sums& sums) { EACH_OF(quad, sizeof sums / sizeof(Quad)) pin(sums.quads[quad]); }
 
-// Waits for all batches but so many of the latest, and so for these sums.
+// Waits for all groups but so many of the latest, and so for these sums.
 template <int LATER, class Sums> DEVICE void await(Sums& sums) {
-    end_batches<LATER>();
+    wait_group<LATER>();
     pin_all(sums);
 }
 
-// Each of these three starts a batch. The first two multiply the own lines with a tile's.
+// Each of these three starts a group. The first two multiply the own lines with a tile's.
 DEVICE void begin_dots(Scores& dots, Tile& own, Tile& others) {
-    open_batch();
+    open_group();
     EACH_OF(step, WIDTH / 16) begin_product(dots.quads, descriptor(own, 0, 16 * step), descriptor(others, 0, 16 * step), step > 0);
-    close_batch();
+    commit_group();
 }
 
 DEVICE void begin_dots(Scores& dots, const Lines& own, Tile& others) {
-    open_batch();
+    open_group();
     EACH_OF(step, WIDTH / 16) begin_product<0>(dots.quads, own.steps[step], descriptor(others, 0, 16 * step), step > 0);
-    close_batch();
+    commit_group();
 }
 
 // Adds a tile's lines by these weights.
 DEVICE void begin_gather(Slab& slab, Weights weights, Tile& tile) {
     pin_all(slab);
     EACH_OF(step, TILE / 16) pin(weights.steps[step]);
-    open_batch();
+    open_group();
     EACH_OF(step, TILE / 16) EACH_OF(strip, WIDTH / 64) {
         begin_product<1>(slab.quads + 8 * strip, weights.steps[step], descriptor(tile, 16 * step, 64 * strip), true);
     }
-    close_batch();
+    commit_group();
 }
 
 // A tile of keys with their values, or of queries with their results' gradients. One stage fills while the other is read.
