@@ -189,7 +189,7 @@ fn target_cost(target: &TargetReport, report: &Report) -> String {
     let cost = match target.native_step_seconds.map(|native| (native, report.step_seconds / native)) {
         Some((_, ..1.005)) => ", whose limits cost nothing here".to_owned(),
         Some((native, ratio)) => {
-            format!(", whose limits cost {ratio:.2}x: a native plan takes {}", format_seconds(native))
+            format!(", whose limits cost {ratio:.2}x: without them, its kernels would take {}", format_seconds(native))
         }
         None => String::new(),
     };

@@ -93,7 +93,7 @@ fn slow_attention(planned: &Planned) -> Option<String> {
     let loss = result.step_seconds / program.step_seconds(&tuned, &task.phases).ok()? - 1.0;
     (loss >= SLOW_ATTENTION).then(|| {
         format!(
-            "our own attention kernels make the step {:.0}% longer than those of another --target would",
+            "our own attention kernels make the step {:.0}% longer than tuned ones would on this same plan",
             100.0 * loss
         )
     })

@@ -25,7 +25,8 @@ impl Report {
     fn say(&mut self, line: &str) -> Result<()> {
         self.passed += usize::from(line.starts_with(PASSED));
         self.failed += usize::from(line.starts_with(FAILED));
-        println!("{line}");
+        // The file gets all, even if the reader of a pipe has left.
+        let _ = writeln!(std::io::stdout(), "{line}");
         writeln!(self.file, "{line}").context("the output file cannot be written")
     }
 }
