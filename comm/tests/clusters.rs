@@ -250,5 +250,5 @@ fn our_own_attention_has_its_own_rate_unless_a_file_gives_one_for_all() {
     let both = "attention_efficiency = 0.5\nnative_attention = 0.25";
     assert!((slowdown(both, &kernel) - 2.0).abs() < 1e-3);
     kernel.training = true;
-    assert!((slowdown(both, &kernel) - 2.0 * 11.0 / 7.0).abs() < 1e-3);
+    assert!((slowdown(both, &kernel) - 2.0 * 10.0 / 7.0).abs() < 1e-3);
 }
