@@ -75,7 +75,8 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
         const Keys keys = keys_from(a, pair, first, least(first + TILE, a.keys));
         const Sight sight = sight_of(a, keys);
         const i64 queries = first_query(a, pair);
-        const Lines kept = OF_VALUES ? load_lines(own_keys(a, keys, a.k, a.width)) : Lines{};
+        constexpr bool KEEPS_KEYS = OF_VALUES || WIDTH == 64;
+        const Lines kept = KEEPS_KEYS ? load_lines(own_keys(a, keys, a.k, a.width)) : Lines{};
         Slab slab = {};
         for (Turn turn = first_turn(sight); turn.token >= sight.any.start; turn = turn_after(a, turn)) {
             const Rows query_rows = rows_of(a, queries, turn, a.q, a.width);
@@ -85,11 +86,11 @@ template <bool OF_VALUES> DEVICE void gather_queries(const AttentionGradients& g
             fetch(room.second, incoming_rows, OF_VALUES ? column : 0);
             fetch_totals(room.totals, g, pair, turn);
             AWAIT_TILES();
-            // The values, and beside them the keys, are read anew each time, since registers that kept them would spill.
+            // The values, and beside them wide keys, are read anew each time, since registers that kept them would spill.
             const Own values = own_keys(a, keys, a.v, a.value_width);
             Scores slopes = OF_VALUES ? Scores{} : dots(values, load_lines(values), room.second, incoming_rows);
             const Own own = own_keys(a, keys, a.k, a.width);
-            Scores scores = dots(own, OF_VALUES ? kept : load_lines(own), room.first, query_rows);
+            Scores scores = dots(own, KEEPS_KEYS ? kept : load_lines(own), room.first, query_rows);
             EACH_OF(quad, TILE / 8) EACH(i) slopes.quads[quad][i] -= room.totals.mean[column_of(quad, i)];
             cap(a, scores);
             uncap(a, slopes, scores);
