@@ -167,7 +167,10 @@ impl Options {
 
     /// The ranks that the degrees come to, if they fix that: those that are not given count as 1 unless a count is given.
     fn ranks_by_degrees(&self) -> Option<usize> {
-        let is_open = self.ranks.is_none() && self.cluster.is_none() && self.mesh.is_none();
+        // Asking this machine for its ranks joins any job, and waits for the other processes.
+        if self.ranks.is_some() || self.cluster.is_some() || self.mesh.is_some() {
+            return None;
+        }
         let of_a_stage = self.degrees().given().map(|(_, degree)| degree).fold(1, usize::saturating_mul);
         // The experts need a multiple of `ep` ranks on each stage, which a degree that is not given can supply.
         let holds_the_experts =
@@ -178,7 +181,7 @@ impl Options {
         let product = of_a_stage.saturating_mul(self.stages().fixed().unwrap_or(1));
         let usual = machine::ranks(None, self.device.unwrap_or_default()).ok()?.devices();
         let is_complete = self.degrees().given().count() == 3 && self.pp != Some(PipelineDegree::Auto);
-        (is_open && product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product)
+        (product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product)
     }
 
     /// Fails unless `tokens` and `price` suit a plan.
