@@ -166,22 +166,21 @@ impl Options {
     }
 
     /// The ranks that the degrees come to, if they fix that: those that are not given count as 1 unless a count is given.
-    fn ranks_by_degrees(&self) -> Option<usize> {
+    fn ranks_by_degrees(&self) -> Result<Option<usize>, Error> {
         // Asking this machine for its ranks joins any job, and waits for the other processes.
         if self.ranks.is_some() || self.cluster.is_some() || self.mesh.is_some() {
-            return None;
+            return Ok(None);
         }
         let of_a_stage = self.degrees().given().map(|(_, degree)| degree).fold(1, usize::saturating_mul);
         // The experts need a multiple of `ep` ranks on each stage, which a degree that is not given can supply.
         let holds_the_experts =
             |ranks: &usize| self.degrees().given().count() == 3 || ranks.is_multiple_of(self.ep.unwrap_or(1));
-        let of_a_stage = (1..=self.ep.unwrap_or(1).min(MAX_RANKS))
-            .map(|times| of_a_stage.saturating_mul(times))
-            .find(holds_the_experts)?;
+        let mut multiples = (1..=self.ep.unwrap_or(1).min(MAX_RANKS)).map(|times| of_a_stage.saturating_mul(times));
+        let Some(of_a_stage) = multiples.find(holds_the_experts) else { return Ok(None) };
         let product = of_a_stage.saturating_mul(self.stages().fixed().unwrap_or(1));
-        let usual = machine::ranks(None, self.device.unwrap_or_default()).ok()?.devices();
+        let usual = machine::ranks(None, self.device.unwrap_or_default())?.devices();
         let is_complete = self.degrees().given().count() == 3 && self.pp != Some(PipelineDegree::Auto);
-        (product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product)
+        Ok((product > 0 && (is_complete || !usual.is_multiple_of(product))).then_some(product))
     }
 
     /// Fails unless `tokens` and `price` suit a plan.
@@ -222,7 +221,7 @@ impl Options {
             let cause = format!("the mesh {mesh} has {} ranks, but {ranks} were asked for", mesh.ranks());
             return Err(Error::bad(cause).help("drop --ranks: the mesh fixes the count"));
         }
-        let count = by_mesh.or(self.ranks).or_else(|| self.ranks_by_degrees());
+        let count = by_mesh.or(self.ranks).or(self.ranks_by_degrees()?);
         let Some(cluster) = &self.cluster else { return machine::ranks(count, self.device.unwrap_or_default()) };
         self.device.map_or(Ok(()), |device| device.check_runs("--cluster", cluster))?;
         if self.ranks.is_some() && !cluster.is_cpu() {

@@ -5,6 +5,8 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
+use shardwright::{Cluster, Job, Model, Options, Progress};
+
 use crate::{Folder, eventually, port};
 
 const PLAN: &str = "SELF plan MODEL --ranks 2 --seq 8";
@@ -29,6 +31,27 @@ fn listens_on(child: &Child) -> Vec<String> {
     let is_listening = |row: &Vec<&str>| row[3] == "0A";
     let is_its_own = |row: &Vec<&str>| targets.contains(&format!("socket:[{}]", row[9]).into());
     rows.filter(is_listening).filter(is_its_own).map(|row| row[1][..8].to_owned()).collect()
+}
+
+#[test]
+fn a_program_that_plans_for_a_named_cluster_joins_no_job() {
+    if Job::launched_rank().is_none() {
+        // With such a timeout, joining fails at once.
+        let torchrun = "TORCHELASTIC_RUN_ID=job WORLD_SIZE=2 RANK=1 SHARDWRIGHT_TIMEOUT=soon";
+        let folder = Folder::new();
+        let mut rank = folder.command(torchrun);
+        rank.arg(std::env::current_exe().unwrap()).arg("plans_for_a_named_cluster_joins_no_job");
+        let ran = folder.finish(&mut rank);
+        assert!(ran.stdout.contains("1 passed"), "{ran:#?}");
+        return;
+    }
+    let model = Model::open("llama-3.1-8b", Progress::default()).unwrap();
+    let mut options = Options::default();
+    options.cluster = Some(Cluster::preset("h100:2").unwrap());
+    shardwright::plan(&model, &options).unwrap();
+
+    let for_the_job = shardwright::plan(&model, &Options::default());
+    assert!(for_the_job.is_err_and(|error| error.to_string().contains("SHARDWRIGHT_TIMEOUT")));
 }
 
 #[test]

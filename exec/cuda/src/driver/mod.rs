@@ -149,15 +149,17 @@ impl Gpu {
         // SAFETY: it takes no pointer.
         let status = unsafe { (api.cuInit)(0) };
         if status != CUresult::CUDA_ERROR_NO_DEVICE as Status {
-            let help = "see whether `nvidia-smi` works; or use `--device cpu`";
+            let help = "see whether `nvidia-smi` works; or run Shardwright with `--device cpu`";
             api.check("cuInit", status).map_err(|e| e.within("NVIDIA's driver did not start").with_help(help))?;
             // SAFETY: it writes one number.
             unsafe { call!(cuDeviceGetCount(&mut count)) }?;
         }
         if count <= 0 {
             let help = match std::env::var("CUDA_VISIBLE_DEVICES") {
-                Ok(visible) => format!("CUDA_VISIBLE_DEVICES is `{visible}`: change it, or use `--device cpu`"),
-                Err(_) => "see whether `nvidia-smi` lists one; or use `--device cpu`".to_owned(),
+                Ok(visible) => {
+                    format!("CUDA_VISIBLE_DEVICES is `{visible}`: change it, or run Shardwright with `--device cpu`")
+                }
+                Err(_) => "see whether `nvidia-smi` lists one; or run Shardwright with `--device cpu`".to_owned(),
             };
             return Err(Error::new("NVIDIA's driver finds no GPU").with_help(help));
         }

@@ -139,18 +139,22 @@ impl Script {
         let (mut attention, patch) =
             self.problem(op, [&inputs[0], &inputs[1], &inputs[2], out], inputs.get(3), rings)?;
         attention.sinks = Data::optional(sinks);
-        let Attention { pairs, rows, width, value_width, .. } = attention;
+        let Attention { rows, width, value_width, .. } = attention;
         let is_decoding = rows <= DECODED_ROWS && width as usize <= DECODED_WIDTH && width == value_width;
-        if !is_decoding || !matches!(patch, Patch::None) || self.tiling(&attention, patch, &[], &[]).is_some() {
-            self.attend_by_tiles(attention, patch);
-            return Ok(());
+        match self.tiling(&attention, patch, &[], &[]) {
+            Some(tiling) => self.attend_fused(tiling, attention),
+            None if is_decoding && matches!(patch, Patch::None) => self.decode_plainly(attention),
+            None => self.attend_plainly(attention, patch),
         }
-        let blocks = pairs * rows.div_ceil(4);
+        Ok(())
+    }
+
+    fn decode_plainly(&mut self, attention: Attention) {
+        let blocks = attention.pairs * attention.rows.div_ceil(4);
         let attention = self.in_parts(attention, blocks);
-        let lanes = (width as usize).div_ceil(4).next_power_of_two() as i32;
+        let lanes = (attention.width as usize).div_ceil(4).next_power_of_two() as i32;
         self.launch(entry::decode, blocks * attention.parts, Decode { attention, lanes });
         self.merge_parts(attention);
-        Ok(())
     }
 
     /// Cuts the keys into as many parts as fill a GPU, if each part has so many blocks.
@@ -182,9 +186,13 @@ impl Script {
     }
 
     pub(super) fn attend_by_tiles(&mut self, attention: Attention, patch: Patch) {
-        if let Some(tiling) = self.tiling(&attention, patch, &[], &[]) {
-            return self.attend_fused(tiling, attention);
+        match self.tiling(&attention, patch, &[], &[]) {
+            Some(tiling) => self.attend_fused(tiling, attention),
+            None => self.attend_plainly(attention, patch),
         }
+    }
+
+    fn attend_plainly(&mut self, attention: Attention, patch: Patch) {
         let blocks = attention.pairs * attention.rows.div_ceil(TILE) * (attention.value_width as usize).div_ceil(SLAB);
         self.launch_patched(entry::attention, [blocks, 1], attention, patch);
     }

@@ -119,7 +119,7 @@ impl Script {
 
 #[cfg(test)]
 mod tests {
-    use shardwright_ir::{Builder, DType, HeldIndices, Shape};
+    use shardwright_ir::{Builder, DType};
 
     use super::super::pointwise::{Function, Term};
     use super::super::{Address, Operand, Script};
@@ -128,16 +128,10 @@ mod tests {
     const WIDTH: usize = 2048;
     const TENSOR: Address = (2 * ROWS * WIDTH) as Address;
 
-    fn operand(address: Address, shape: &[usize]) -> Operand {
-        let shape = Shape::from_slice(shape);
-        let held = vec![HeldIndices::default(); shape.len()];
-        Operand { address, dtype: DType::Bf16, shape: shape.clone(), held, whole: shape, leading: None }
-    }
-
     /// Whether a sum of the tensors at 1 and 2 into that at 3 is fused with what takes it to this address.
     fn fuses(then: impl Fn(&mut Script, &Operand, &Operand), address: Address) -> bool {
-        let [a, b, sum, out] =
-            [TENSOR, 2 * TENSOR, 3 * TENSOR, address].map(|address| operand(address, &[ROWS, WIDTH]));
+        let [a, b, sum, out] = [TENSOR, 2 * TENSOR, 3 * TENSOR, address]
+            .map(|address| Operand::unsplit(address, DType::Bf16, &[ROWS, WIDTH]));
         let mut script = Script::new(1 << 30, 1 << 31);
         script.map(Term::of(Function::Add, 2), &[&a, &b], &sum);
         script.take();
@@ -155,7 +149,8 @@ mod tests {
         b.output("normed", normed).unwrap();
         let graph = b.finish().unwrap();
         let norm = |script: &mut Script, x: &Operand, out: &Operand| {
-            script.norm(graph.node(normed).op(), &[x.clone(), operand(9 * TENSOR, &[WIDTH])], out).unwrap();
+            let weight = Operand::unsplit(9 * TENSOR, DType::Bf16, &[WIDTH]);
+            script.norm(graph.node(normed).op(), &[x.clone(), weight], out).unwrap();
         };
         let scale = |script: &mut Script, x: &Operand, out: &Operand| script.map(Term::scale(2.0), &[x], out);
         for (address, is_safe) in [(4 * TENSOR, true), (TENSOR, true), (TENSOR + 64, false), (TENSOR / 2, false)] {

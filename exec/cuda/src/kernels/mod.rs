@@ -72,6 +72,13 @@ pub struct Operand {
 }
 
 impl Operand {
+    /// A tensor that is not split.
+    fn unsplit(address: Address, dtype: DType, shape: &[usize]) -> Self {
+        let held = vec![HeldIndices::default(); shape.len()];
+        let shape = Shape::from_slice(shape);
+        Self { address, dtype, shape: shape.clone(), held, whole: shape, leading: None }
+    }
+
     fn data(&self) -> Data {
         Data::new(self.address, self.dtype)
     }

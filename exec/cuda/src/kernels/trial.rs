@@ -1,6 +1,6 @@
 //! The problem on which a tiling's kernels are compared with the plain ones.
 
-use shardwright_ir::{Error, HeldIndices, Shape, Tensor};
+use shardwright_ir::{Error, Tensor};
 
 use super::attention::{Attention, Masking};
 use super::matmul::TILE;
@@ -39,14 +39,7 @@ impl Tiling {
         // The start of the room is for the backward's totals, and for the parts of decoding.
         let start = script.room().0 + (1 << 20);
         let mut places = (start..).step_by(elements * self.dtype().bytes());
-        let mut tensor = || Operand {
-            address: places.next().unwrap_or(start),
-            dtype: self.dtype(),
-            shape: Shape::from_slice(&shape),
-            held: vec![HeldIndices::default(); shape.len()],
-            whole: Shape::from_slice(&shape),
-            leading: None,
-        };
+        let mut tensor = || Operand::unsplit(places.next().unwrap_or(start), self.dtype(), &shape);
         let [q, k, v, incoming] = std::array::from_fn(|_| tensor());
         let mut inputs = Vec::new();
         for (seed, operand) in [&q, &k, &v, &incoming].into_iter().enumerate() {

@@ -64,7 +64,7 @@ impl Wanted {
     fn how_to_get(self, major: u32) -> String {
         let wheel = match (self, major) {
             (Self::Driver, _) => {
-                return "install NVIDIA's driver, 525 or newer; give a container `--gpus all`; or use `--device cpu`"
+                return "install NVIDIA's driver, 525 or newer; give a container `--gpus all`; or run Shardwright with `--device cpu`"
                     .into();
             }
             (Self::Nvrtc, 12) => "nvidia-cuda-nvrtc-cu12".to_owned(),
