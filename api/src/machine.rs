@@ -1,9 +1,10 @@
 //! The cores, GPUs and memory of this machine.
 
+pub(crate) use shardwright_base::host_memory as memory;
 pub(crate) use shardwright_base::parallel::cores;
 use shardwright_comm::Cluster;
+pub(crate) use shardwright_exec::local_gpus as gpus;
 use shardwright_exec::{Gpus, Job};
-pub(crate) use shardwright_exec::{host_memory as memory, local_gpus as gpus};
 
 use crate::{Device, Error};
 

@@ -59,7 +59,7 @@ pub use error::Error;
 pub use gpu::{Gpus, local_gpus};
 pub use job::Job;
 #[doc(hidden)]
-pub use job::{HAS_MPI, HOW_TO_GET_MPI, host_memory};
+pub use job::{HAS_MPI, HOW_TO_GET_MPI};
 #[doc(hidden)]
 pub use likeliest::Likeliest;
 #[doc(hidden)]

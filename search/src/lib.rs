@@ -27,7 +27,6 @@
 
 mod choice;
 mod degrees;
-mod fit;
 mod jobs;
 mod meshes;
 mod outer;
@@ -40,8 +39,10 @@ mod stages;
 mod training;
 
 pub use meshes::meshes;
-pub use request::{Candidate, Found, Limits, SearchError};
+pub use request::{Candidate, Limits, SearchError};
 pub use search::Search;
+#[doc(inline)]
+pub use shardwright_fit::Found;
 #[doc(inline)]
 pub use shardwright_solver::{Choice, Problem, ProblemError, Solution, SolveSettings, Unsolved};
 #[doc(inline)]

@@ -10,9 +10,9 @@ use shardwright_base::deadline;
 use shardwright_base::parallel::{self, lock};
 use shardwright_ir::{Error, Mesh};
 
-use crate::fit::{Budgets, Finalist, Fit, ROUNDING, Turn};
 use crate::jobs::Job;
 use crate::{Candidate, Found, Limits, Search};
+use shardwright_fit::{Budgets, Finalist, Fit, ROUNDING, Turn};
 
 /// So many jobs take a turn at once. The number is fixed, so that the result does not depend on the threads.
 const WAVE: usize = 4;
@@ -371,10 +371,12 @@ impl<'r, 'a> Outer<'r, 'a> {
     }
 
     /// A plan with the bound that holds over all that was searched.
-    pub(crate) fn with_bound(&self, found: Found) -> Found {
+    pub(crate) fn with_bound(&self, mut found: Found) -> Found {
         let bound = self.lower_bound();
         let is_optimal = bound * (1.0 + 2.0 * ROUNDING) >= found.step_seconds;
-        Found { lower_bound: if is_optimal { found.step_seconds } else { bound }, timed_out: self.timed_out, ..found }
+        found.lower_bound = if is_optimal { found.step_seconds } else { bound };
+        found.timed_out = self.timed_out;
+        found
     }
 
     /// The position of the fastest finalist. Of equals, the one found first wins.

@@ -4,9 +4,9 @@ use shardwright_base::{Error, deadline, parallel};
 use shardwright_space::Chain;
 
 use crate::Found;
-use crate::fit::{Chooser, Finalist};
 use crate::jobs::wide_axes;
 use crate::outer::{Outer, REGULAR_MARGIN};
+use shardwright_fit::{Chooser, Finalist};
 
 /// The preference for a regular plan never takes a gap past this share of the bound.
 const LARGEST_GAP: f64 = 0.01;

@@ -1,9 +1,8 @@
-//! What a search takes, and what it returns.
+//! What a search takes, and why it may fail.
 
 use std::time::Instant;
 
-use shardwright_ir::{Error, Mesh, Pin, Plan};
-use shardwright_passes::{Memory, Program};
+use shardwright_ir::{Error, Mesh, Pin};
 use shardwright_rules::{AxisRole, RoleSettings};
 use shardwright_space::ZeroPin;
 
@@ -46,27 +45,6 @@ pub struct Limits<'a> {
     pub threads: Option<usize>,
     /// Told how many of how many meshes are done.
     pub progress: Option<&'a (dyn Fn(usize, usize) + Sync)>,
-}
-
-/// A plan that fits.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Found {
-    /// The plan.
-    pub plan: Plan,
-    /// Its program.
-    pub program: Program,
-    /// What its fullest rank holds in the engine that it is for.
-    #[doc(hidden)]
-    pub memory: Memory,
-    /// What the search minimises, which is `step_seconds`.
-    pub objective: f64,
-    /// The predicted seconds of a step.
-    pub step_seconds: f64,
-    /// No plan on any of the candidates that fits the budgets has a lower objective.
-    pub lower_bound: f64,
-    /// Whether the deadline cut the search short.
-    pub timed_out: bool,
 }
 
 /// Why a search has no plan.

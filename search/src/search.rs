@@ -10,11 +10,11 @@ use shardwright_passes::{Flow, Memory, Program, node_cost};
 use shardwright_rules::{AxisRole, ContextSplit, Labels, RoleSettings, Roles};
 use shardwright_space::{Chain, Demands, Ends, Folded, Kind, Layers, Setting, Space, ZeroRule};
 
-use crate::fit::{self, Budgets, Finalist, Fit};
 use crate::jobs::{self, Job};
 use crate::outer::{OneRound, Outer};
 use crate::stages::{Arrangement, OneGraph, StageSettings, fastest_pipeline, smallest_pipeline};
 use crate::{Candidate, Found, Limits, Problem, Restriction, SearchError};
+use shardwright_fit::{Budgets, Finalist, Fit};
 
 /// So many of the latest spaces are kept for the next search, such as that of a recipe on the same mesh.
 const CACHED_SPACES: usize = 4;
@@ -195,7 +195,7 @@ impl<'a> Search<'a> {
     /// time, and the bytes of weights and state.
     pub fn problem(&self, candidate: &Candidate) -> Result<Problem, SearchError> {
         let fit = self.open_unfolded(candidate)?;
-        Ok(fit::problem(&fit.space, &fit.allowed)?)
+        Ok(shardwright_fit::problem(&fit.space, &fit.allowed)?)
     }
 
     /// Every plan that the search could return for a candidate, unless there are more than so many ways to choose. A test
@@ -299,8 +299,9 @@ impl<'a> Search<'a> {
         let plan = space.plan(self.graph, self.layers(), &job.candidate.mesh, chain)?;
         let program = Program::new(self.graph, &plan, self.cluster)?;
         let step_seconds = program.step_seconds(self.cluster, self.phases)?;
-        let memory = self.restriction.as_ref().and_then(|limit| limit.memory(&plan)).unwrap_or(program.memory());
-        Ok(Found { plan, program, memory, objective: step_seconds, step_seconds, lower_bound: 0.0, timed_out: false })
+        let mut found = Found::new(plan, program, step_seconds);
+        found.memory = self.restriction.as_ref().and_then(|limit| limit.memory(&found.plan)).unwrap_or(found.memory);
+        Ok(found)
     }
 
     /// A job's smallest plan, if that fits.

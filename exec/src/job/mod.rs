@@ -7,23 +7,18 @@
 //! So ranks that take different paths get an error that names them, and never each other's data or a deadlock.
 
 mod meeting;
-mod memory;
-mod roll;
-mod system;
-mod watchdog;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use shardwright_base::host_memory;
 use shardwright_ir as ir;
+pub(crate) use shardwright_watchdog::{Limits, die, seconds};
+use shardwright_watchdog::{Roll, Watchdog};
 pub use shardwright_wire::HOW_TO_GET_MPI;
 pub(crate) use shardwright_wire::{Fingerprint, TIMEOUT, named};
 use shardwright_wire::{Launcher, Parcels, Part, Wait, Wire};
 
-pub use self::memory::host_memory;
-use self::roll::Roll;
-use self::watchdog::Watchdog;
-pub(crate) use self::watchdog::{Limits, die, seconds};
 use crate::Error;
 use crate::panics::{lock, panicked};
 use crate::wait::Patience;
@@ -100,7 +95,7 @@ impl Job {
             earlier(panic);
             watchdog.fail(1, &panicked(panic.payload()).to_string());
         }));
-        system::at_exit(Self::leave);
+        shardwright_watchdog::at_exit(Self::leave);
         Ok(Some(job))
     }
 
@@ -152,7 +147,7 @@ impl Job {
     ///
     /// It runs on rank 0, unless that one is lost.
     pub fn report_failure_with(report: impl Fn(&str) + Send + Sync + 'static) {
-        let _ = watchdog::REPORTER.set(Box::new(report));
+        shardwright_watchdog::report_failure_with(report);
     }
 
     /// The rank that a launcher gave this process, if it started several. It does not join the job.

@@ -10,7 +10,7 @@ use shardwright_ir::Error;
 use shardwright_passes::stages::{Segment, Task, Timetable, Timing, Work};
 
 use super::costs::Costs;
-use crate::fit::Budgets;
+use shardwright_fit::Budgets;
 
 /// With more chunks than this, segments move only out of the worst stage, and only as far as the pipeline is deep.
 const FEW_CHUNKS: usize = 8;

@@ -246,8 +246,9 @@ impl StagedOutcome {
     }
 
     /// A plan, with the bound that holds over its own search and over the pipelines.
-    pub fn bounded(&self, found: Found, other_bound: f64) -> Found {
-        let lower_bound = self.lower_bound.min(other_bound).min(found.step_seconds);
-        Found { lower_bound, timed_out: found.timed_out || self.timed_out, ..found }
+    pub fn bounded(&self, mut found: Found, other_bound: f64) -> Found {
+        found.lower_bound = self.lower_bound.min(other_bound).min(found.step_seconds);
+        found.timed_out |= self.timed_out;
+        found
     }
 }

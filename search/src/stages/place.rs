@@ -11,9 +11,9 @@ use super::StageSettings;
 use super::balance::{Balance, Balancer, Bounds};
 use super::costs::Costs;
 use super::cuts::possible_cuts;
-use crate::fit::{Budgets, Fit};
 use crate::jobs::Job;
 use crate::{Found, Search};
+use shardwright_fit::{Budgets, Fit};
 
 /// The numbers of chunks on a stage that are tried. NVIDIA's published runs have up to 12.
 const VIRTUAL_STAGES: [usize; 6] = [2, 3, 4, 6, 8, 12];
@@ -289,15 +289,7 @@ impl<'a> Placer<'_, 'a> {
         plan.pipelining = Some(Pipelining::new(self.stages, cuts, timetable.shape.schedule.unwrap_or_default()));
         let program = Program::new(graph, &plan, cluster)?;
         let step_seconds = program.step_seconds(cluster, phases)?;
-        Ok(Found {
-            memory: program.memory(),
-            plan,
-            program,
-            objective: step_seconds,
-            step_seconds,
-            lower_bound: 0.0,
-            timed_out: false,
-        })
+        Ok(Found::new(plan, program, step_seconds))
     }
 }
 

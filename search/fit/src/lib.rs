@@ -9,6 +9,8 @@
 //! 2. Those plans make up each block's `frontier`, and the `chain` DP picks one of them for each layer.
 //! 3. The result is lowered, and counts only on the true peak and the simulated step of its program.
 //! 4. Where a gap is left, `branching` splits the space in two, and each half is solved again.
+//!
+//! This crate is internal, and may change in any release.
 
 mod branching;
 mod cells;
@@ -16,6 +18,7 @@ mod chain;
 mod constraints;
 mod contention;
 mod descent;
+mod found;
 mod frontier;
 mod in_flight;
 mod pricing;
@@ -33,14 +36,15 @@ use shardwright_base::deadline;
 use shardwright_ir::Error;
 use shardwright_space::{Allowed, Chain, Space};
 
-pub(crate) use self::chain::Chooser;
-pub(crate) use self::pricing::problem;
-use self::realise::Attempts;
+pub use self::chain::{Chooser, Proposal};
+pub use self::found::Found;
+pub use self::in_flight::Relaxed;
+pub use self::pricing::problem;
+pub use self::realise::Attempts;
 use self::relaxation::{Progress, Relaxation};
-use crate::Found;
 
 /// Plans this close, as a share of their time, differ only by rounding and by the breaking of ties.
-pub(crate) const ROUNDING: f64 = 1e-6;
+pub const ROUNDING: f64 = 1e-6;
 /// A space is not worth solving for less than this share of the step, unless its graph is small.
 const LEAST_GAIN: f64 = 1e-3;
 /// A gap of this share is not worth branching for. It is about what one layer's choice makes of a deep model's step.
@@ -64,43 +68,51 @@ const TOLERABLE_GAP_WITH_OVERLAP: f64 = 0.1;
 
 /// Bytes on one rank.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Budgets {
-    pub(crate) memory: u64,
-    pub(crate) parameters: u64,
+pub struct Budgets {
+    /// For everything.
+    pub memory: u64,
+    /// For the weights.
+    pub parameters: u64,
 }
 
 impl Budgets {
-    pub(crate) fn hold(self, found: &Found) -> bool {
+    /// Whether a plan keeps to both.
+    pub fn hold(self, found: &Found) -> bool {
         found.memory.peak <= self.memory && found.program.most_parameter_bytes() <= self.parameters
     }
 }
 
 /// Makes the program of a chain, and simulates it.
-pub(crate) type Lower<'l> = &'l dyn Fn(&Chain) -> Result<Found, Error>;
+pub type Lower<'l> = &'l dyn Fn(&Chain) -> Result<Found, Error>;
 
 /// A plan that fits, with the choices that it was made from.
 #[derive(Clone, Debug)]
-pub(crate) struct Finalist {
-    pub(crate) chain: Chain,
-    pub(crate) found: Found,
+pub struct Finalist {
+    /// The choices.
+    pub chain: Chain,
+    /// The plan.
+    pub found: Found,
 }
 
 /// How far one turn of a [`Fit`] may go.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn {
+pub struct Turn {
     /// The seconds of the best plan so far, or infinity.
-    pub(crate) incumbent: f64,
+    pub incumbent: f64,
     /// Once its bound is above this, another space is more promising.
-    pub(crate) yield_at: f64,
+    pub yield_at: f64,
     /// Whether it may lower a plan, which takes much longer than a relaxation does.
-    pub(crate) may_lower: bool,
-    pub(crate) deadline: Option<Instant>,
+    pub may_lower: bool,
+    /// From then on, it ends as soon as there is an incumbent.
+    pub deadline: Option<Instant>,
 }
 
 /// The branch and bound over one space, which goes on a turn at a time.
-pub(crate) struct Fit<'a> {
-    pub(crate) space: Arc<Space<'a>>,
-    pub(crate) allowed: Allowed,
+pub struct Fit<'a> {
+    /// Its space.
+    pub space: Arc<Space<'a>>,
+    /// What the pins leave of that.
+    pub allowed: Allowed,
     budgets: Budgets,
     /// The parts of the space that could still hold a better plan.
     open: Vec<Relaxation>,
@@ -115,12 +127,13 @@ pub(crate) struct Fit<'a> {
     has_left_room: bool,
     /// In training, the bound with activations left out. It holds for any larger number of micro-batches too.
     floor: Option<f64>,
-    pub(crate) attempts: Attempts,
+    /// What it has lowered so far.
+    pub attempts: Attempts,
 }
 
 impl<'a> Fit<'a> {
     /// If it `finds_floor`, it starts by bounding the plans with more micro-batches too.
-    pub(crate) fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, finds_floor: bool) -> Self {
+    pub fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, finds_floor: bool) -> Self {
         let mut root = Relaxation::new(&space, allowed.clone(), budgets);
         root.counts_activations = !finds_floor;
         Self {
@@ -140,7 +153,7 @@ impl<'a> Fit<'a> {
     }
 
     /// No plan of the space that fits takes less. It is infinite if none fits.
-    pub(crate) fn bound(&self) -> f64 {
+    pub fn bound(&self) -> f64 {
         self.open_bound().min(self.closed_bound)
     }
 
@@ -149,7 +162,7 @@ impl<'a> Fit<'a> {
     }
 
     /// The bound of the most promising part, if that could still beat the incumbent.
-    pub(crate) fn promise(&self, incumbent: f64) -> Option<f64> {
+    pub fn promise(&self, incumbent: f64) -> Option<f64> {
         Some(self.open_bound()).filter(|&bound| bound < self.cutoff(incumbent))
     }
 
@@ -164,17 +177,17 @@ impl<'a> Fit<'a> {
     }
 
     /// Whether its next turn can do nothing but lower a plan.
-    pub(crate) fn waits_to_lower(&self) -> bool {
+    pub fn waits_to_lower(&self) -> bool {
         self.open.iter().min_by(|a, b| a.bound.total_cmp(&b.bound)).is_some_and(Relaxation::is_solved)
     }
 
     /// The bound for more micro-batches. It is given once, as soon as it is known.
-    pub(crate) fn take_floor(&mut self) -> Option<f64> {
+    pub fn take_floor(&mut self) -> Option<f64> {
         self.floor.take()
     }
 
     /// Works on the most promising part, and returns any plan that beats the incumbent.
-    pub(crate) fn advance(&mut self, turn: Turn, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+    pub fn advance(&mut self, turn: Turn, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
         let lowest = (0..self.open.len()).min_by(|&a, &b| self.open[a].bound.total_cmp(&self.open[b].bound));
         let Some(mut node) = lowest.map(|position| self.open.remove(position)) else { return Ok(None) };
         let cutoff = self.cutoff(turn.incumbent);

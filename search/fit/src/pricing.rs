@@ -124,7 +124,7 @@ impl Oracle {
 }
 
 /// The problem of a space with no stacks, in which every second counts in full.
-pub(crate) fn problem(space: &Space<'_>, allowed: &Allowed) -> Result<Problem, Error> {
+pub fn problem(space: &Space<'_>, allowed: &Allowed) -> Result<Problem, Error> {
     let mut prices = Prices::zero(space);
     prices.blocks.raw.fill(Usage::every_second(1.0));
     Ok(Outer::new(space, allowed, &prices, &IndexVec::new(), true)?.problem)

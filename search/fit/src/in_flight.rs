@@ -10,24 +10,24 @@ use super::frontier::anchors;
 use super::relaxation::Relaxation;
 
 /// A solved relaxation, in which activations count once for each micro-batch in flight.
-pub(crate) struct Relaxed {
+pub struct Relaxed {
     /// The seconds that one stage would take for the work of all.
-    pub(crate) seconds: f64,
+    pub seconds: f64,
     /// The plans that it mixes, the heaviest first. Where the budget binds, some are above it and some below.
-    pub(crate) chains: Vec<Chain>,
+    pub chains: Vec<Chain>,
 }
 
 impl Fit<'_> {
     /// The stages of no pipeline that fits take less in all. There is no bound if none fits.
     ///
     /// Each stage holds at least one micro-batch, and hides no more than one stage with all the layers would.
-    pub(crate) fn bound_on_all_stages(&self) -> Result<Option<f64>, Error> {
+    pub fn bound_on_all_stages(&self) -> Result<Option<f64>, Error> {
         let mut node = Relaxation::new(&self.space, self.allowed.clone(), self.budgets);
         Ok(node.solve(&self.space, f64::INFINITY)?.then_some(node.bound))
     }
 
     /// With `zero`, every weight that can takes that stage.
-    pub(crate) fn relax_in_flight(&self, in_flight: f64, zero: Option<u8>) -> Result<Option<Relaxed>, Error> {
+    pub fn relax_in_flight(&self, in_flight: f64, zero: Option<u8>) -> Result<Option<Relaxed>, Error> {
         let space = &*self.space;
         let allowed = zero.map_or_else(|| self.allowed.clone(), |stage| space.at_one_stage(&self.allowed, stage));
         let mut node = Relaxation::new(space, allowed, self.budgets);

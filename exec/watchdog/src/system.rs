@@ -32,7 +32,7 @@ pub(super) fn waits_for_disk() -> bool {
 }
 
 /// Has `handler` called as the process exits, with the status. Only glibc tells it; elsewhere it is given as 0.
-pub(super) fn at_exit(handler: fn(i32)) {
+pub fn at_exit(handler: fn(i32)) {
     static HANDLER: OnceLock<fn(i32)> = OnceLock::new();
     let _ = HANDLER.set(handler);
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

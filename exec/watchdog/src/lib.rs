@@ -5,6 +5,11 @@
 //! waiting ranks only the last is blamed, and only if it is silent or does nothing: a slow rank is left alone.
 //!
 //! Failures go to rank 0, which reports one and ends the job. If it does not, the rank that saw the failure does.
+//!
+//! This crate is internal, and may change in any release.
+
+mod roll;
+mod system;
 
 use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,24 +18,30 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use shardwright_base::parallel::lock;
 use shardwright_ir::Error;
 use shardwright_wire::{TIMEOUT, Wire};
 
-use super::system;
-use crate::panics::lock;
+pub use self::roll::Roll;
+pub use self::system::at_exit;
 
 const BUSY_TIMEOUT: &str = "SHARDWRIGHT_BUSY_TIMEOUT";
 const TICK: Duration = Duration::from_millis(50);
 /// How long rank 0 listens for more failures, to learn whether all ranks have the same.
 const HEARING: Duration = Duration::from_secs(1);
 /// How long a rank leaves it to another to end the job.
-pub(super) const GRACE: Duration = Duration::from_secs(3);
+const GRACE: Duration = Duration::from_secs(3);
 const NOBODY: usize = usize::MAX;
 
 type Reporter = Box<dyn Fn(&str) + Send + Sync>;
-pub(super) static REPORTER: OnceLock<Reporter> = OnceLock::new();
+static REPORTER: OnceLock<Reporter> = OnceLock::new();
 
-pub(super) fn report(message: &str) {
+/// Has the failure that ends a job told to `report`, and not printed on stderr. Only the first call counts.
+pub fn report_failure_with(report: impl Fn(&str) + Send + Sync + 'static) {
+    let _ = REPORTER.set(Box::new(report));
+}
+
+fn report(message: &str) {
     match REPORTER.get() {
         Some(report) => report(message),
         // The process is about to end, so there is no caller to return an error to.
@@ -39,13 +50,13 @@ pub(super) fn report(message: &str) {
 }
 
 /// Reports a failure, and ends a process that is alone and cannot return it.
-pub(crate) fn die(message: &str) -> ! {
+pub fn die(message: &str) -> ! {
     report(message);
     system::exit_now(1)
 }
 
 /// The limit that an environment variable sets.
-pub(crate) fn seconds(name: &str, default: u64) -> Result<Duration, Error> {
+pub fn seconds(name: &str, default: u64) -> Result<Duration, Error> {
     let text = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
     match text.trim_end_matches('s').parse::<f64>() {
         _ if text.is_empty() => Ok(Duration::from_secs(default)),
@@ -57,18 +68,19 @@ pub(crate) fn seconds(name: &str, default: u64) -> Result<Duration, Error> {
 
 /// How long a rank waits for a peer that is silent or idle, and for one that is busy.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub struct Limits {
     stalled: Duration,
     busy: Duration,
 }
 
 impl Limits {
-    pub(crate) fn from_environment() -> Result<Self, Error> {
+    /// Fails if a variable is set to something that is no number of seconds.
+    pub fn from_environment() -> Result<Self, Error> {
         Ok(Self { stalled: seconds(TIMEOUT, 60)?, busy: seconds(BUSY_TIMEOUT, 6 * 3600)? })
     }
 
     /// A rank that has not joined cannot say that it is busy, and many hosts take a while to start.
-    pub(crate) fn start(self) -> Duration {
+    pub fn start(self) -> Duration {
         self.stalled.saturating_mul(5)
     }
 }
@@ -117,7 +129,8 @@ impl Note {
     }
 }
 
-pub(super) struct Watchdog {
+/// One rank's watch over the others.
+pub struct Watchdog {
     wire: Arc<dyn Wire>,
     limits: Limits,
     /// The peer that this rank is waiting for, and the number of waits so far.
@@ -129,7 +142,7 @@ pub(super) struct Watchdog {
 }
 
 /// A wait, which ends when this is dropped.
-pub(super) struct Waiting<'a>(&'a Watchdog);
+pub struct Waiting<'a>(&'a Watchdog);
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
@@ -152,7 +165,8 @@ struct Vigil {
 }
 
 impl Watchdog {
-    pub(super) fn start(wire: Arc<dyn Wire>, limits: Limits) -> Result<Arc<Self>, Error> {
+    /// Starts its thread.
+    pub fn start(wire: Arc<dyn Wire>, limits: Limits) -> Result<Arc<Self>, Error> {
         let (waits, alive, failures, closed) = Default::default();
         let watchdog = Arc::new(Self { wire, limits, awaited: NOBODY.into(), waits, alive, failures, closed });
         let own = watchdog.clone();
@@ -160,21 +174,25 @@ impl Watchdog {
         thread.map(|_| watchdog).map_err(|error| Error::new(format!("the watchdog's thread did not start: {error}")))
     }
 
-    pub(super) fn waiting_for(&self, peer: usize) -> Waiting<'_> {
+    /// Has it look after a peer for as long as this rank waits for that one.
+    pub fn waiting_for(&self, peer: usize) -> Waiting<'_> {
         self.waits.fetch_add(1, Relaxed);
         self.awaited.store(peer, Relaxed);
         Waiting(self)
     }
 
-    pub(super) fn keep_alive(&self) {
+    /// Says that this rank is not stalled, though it uses no processor time.
+    pub fn keep_alive(&self) {
         self.alive.store(true, Relaxed);
     }
 
-    pub(super) fn fail(&self, status: u8, cause: &str) -> ! {
+    /// Ends the job for a failure of this rank.
+    pub fn fail(&self, status: u8, cause: &str) -> ! {
         self.give_up(Failure { rank: self.wire.rank(), status, cause: cause.to_owned() })
     }
 
-    pub(super) fn blame(&self, rank: usize, cause: &str) -> ! {
+    /// Ends the job for a failure of another.
+    pub fn blame(&self, rank: usize, cause: &str) -> ! {
         self.give_up(Failure { rank, status: 1, cause: cause.to_owned() })
     }
 
@@ -187,7 +205,7 @@ impl Watchdog {
     }
 
     /// Leaves the job, once every rank has come to do so.
-    pub(super) fn close(&self) {
+    pub fn close(&self) {
         self.closed.store(true, Relaxed);
         self.wire.close();
     }

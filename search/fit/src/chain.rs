@@ -38,7 +38,7 @@ const OVERFLOW_PRICE: f64 = 1e6;
 const SWITCH_COST: f64 = 1e-4;
 
 /// The frontiers of all blocks, ready to be chained under any budget.
-pub(crate) struct Chooser<'s> {
+pub struct Chooser<'s> {
     pub(super) space: &'s Space<'s>,
     frontiers: IndexVec<BlockId, Vec<Summary>>,
     /// For two blocks that follow each other, an entry for each pair of their plans.
@@ -97,11 +97,15 @@ struct Label {
 
 /// A chain, with its seconds and its peak as its blocks' sums have them.
 #[derive(Clone, Debug)]
-pub(crate) struct Proposal {
-    pub(crate) chain: Chain,
-    pub(crate) seconds: f64,
-    pub(crate) peak: u64,
-    pub(crate) fits: bool,
+pub struct Proposal {
+    /// The choices.
+    pub chain: Chain,
+    /// Its step, by the sums.
+    pub seconds: f64,
+    /// Its peak of memory, by the sums.
+    pub peak: u64,
+    /// Whether those keep to the budgets.
+    pub fits: bool,
 }
 
 impl<'s> Chooser<'s> {
@@ -214,7 +218,7 @@ impl<'s> Chooser<'s> {
     }
 
     /// The fastest chain that is found within the budgets, or else the smallest. There is none if no plans go together.
-    pub(crate) fn choose(&self, budgets: Budgets) -> Option<Proposal> {
+    pub fn choose(&self, budgets: Budgets) -> Option<Proposal> {
         let chain = &self.space.folded.chain;
         let mut beams: Vec<Vec<Label>> = Vec::with_capacity(chain.len());
         for position in 0..chain.len() {

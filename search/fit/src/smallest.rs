@@ -10,7 +10,7 @@ use super::{Budgets, Chooser, Finalist, Fit, Lower, Turn};
 impl Fit<'_> {
     /// The smallest plan that is found, with at most so many bytes of weights if any has. It does not depend on the budget for
     /// memory, so a search with its peak as the budget can always fall back on it.
-    pub(crate) fn smallest(&self, parameters: u64, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+    pub fn smallest(&self, parameters: u64, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
         let space = &*self.space;
         // With no memory at all, the relaxation minimises the overflow.
         let nothing = Budgets { memory: 0, parameters };

@@ -7,7 +7,6 @@ use std::path::Path;
 const UNKNOWN_MEMORY: u64 = 64 << 30;
 
 /// The machine's memory, or the limit of its container or its Slurm job if that is less.
-#[doc(hidden)]
 pub fn host_memory() -> u64 {
     memory(|path| fs::read_to_string(path).ok())
 }

@@ -18,7 +18,7 @@ const PRICE_OF_CAUTION: f64 = 1e-3;
 
 /// What has been lowered in one space.
 #[derive(Debug, Default)]
-pub(crate) struct Attempts {
+pub struct Attempts {
     pub(super) lowered: Vec<Chain>,
     /// The bytes by which the latest program's peak was above its sums.
     pub(super) excess: Option<u64>,
@@ -28,14 +28,14 @@ pub(crate) struct Attempts {
 
 impl Attempts {
     /// For another search of the same space, which may lower any chain anew.
-    pub(crate) fn afresh(&self) -> Self {
+    pub fn afresh(&self) -> Self {
         Self { lowered: Vec::new(), ..*self }
     }
 }
 
 impl Chooser<'_> {
     /// The fastest plan that is found whose program fits, if it takes less than `to_beat`. No chain is lowered twice.
-    pub(crate) fn realise(
+    pub fn realise(
         &self,
         budgets: Budgets,
         to_beat: f64,

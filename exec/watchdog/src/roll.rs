@@ -9,19 +9,19 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
-use shardwright_wire::{Launcher, TIMEOUT};
+use shardwright_wire::{Launcher, TIMEOUT, named};
 
-use super::watchdog::{GRACE, report};
-use super::{named, system};
+use crate::{GRACE, report, system};
 
 /// Ends the process unless it is dropped in time.
-pub(super) struct Roll {
+pub struct Roll {
     _connected: Sender<()>,
     mark: Option<PathBuf>,
 }
 
 impl Roll {
-    pub(super) fn call(launcher: &Launcher, limit: Duration) -> Self {
+    /// Signs this rank in, and gives the others so long to do the same.
+    pub fn call(launcher: &Launcher, limit: Duration) -> Self {
         let (rank, ranks, (connected, waiting)) = (launcher.rank, launcher.ranks, mpsc::channel());
         let own = mark(rank).filter(|path| File::create_new(path).is_ok());
         let known = ranks.filter(|_| own.is_some());

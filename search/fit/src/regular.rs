@@ -20,7 +20,7 @@ type Family = IndexVec<BlockId, Option<Arc<BlockPlan>>>;
 
 impl Fit<'_> {
     /// The ways to choose a regular plan that could take at most so many seconds. With `stage`, those at that ZeRO stage.
-    pub(crate) fn regular_choosers(&self, stage: Option<u8>, most_seconds: f64) -> Result<Vec<Chooser<'_>>, Error> {
+    pub fn regular_choosers(&self, stage: Option<u8>, most_seconds: f64) -> Result<Vec<Chooser<'_>>, Error> {
         let space = &*self.space;
         let allowed = stage.map_or_else(|| self.allowed.clone(), |stage| space.at_one_stage(&self.allowed, stage));
         let mut node = Relaxation::new(space, Allowed { keeps_boundaries: true, ..allowed }, self.budgets);
