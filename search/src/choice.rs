@@ -9,7 +9,7 @@ use std::thread;
 
 use shardwright_base::Error;
 
-use crate::outer::{OneRound, Outer, RoundSource, Task};
+use crate::outer::{Goal, OneRound, Outer, RoundSource, Task};
 use crate::preference::preferred;
 use crate::{AxisRole, Candidate, Found, Limits, Search};
 
@@ -19,6 +19,9 @@ const FREEDOM_MARGIN: f64 = 9e-3;
 const COLLECTIVES_TO_IGNORE: f64 = 0.02;
 /// The same for a plan that has a use for all three roles.
 const COLLECTIVES_TO_IGNORE_WITH_EVERY_ROLE: f64 = 0.25;
+/// A training step takes about three forward passes of the heavy ops. A recipe that takes over so many is priced by the first of
+/// its plans that fits. Refining those was a fifth of the work on thousands of GPUs, and changed their prices by up to 2%.
+const FORWARD_PASSES_TO_MATTER: f64 = 15.0;
 
 /// The plans that one branch and bound is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,7 +167,8 @@ fn best_of_any_scope<'a>(
     let leader = searched.as_ref().ok().and_then(Outer::leader);
     if leader.is_none_or(|leader| rounds.may_free_the_axes() && could_gain_without_roles(leader, to_beat))
         && let Ok(without_roles) = Scoped::new(rounds, Scope::WithoutRoles, leader.map(|leader| leader.round))
-        && let Ok(outer) = Outer::run_below(&without_roles, &Limits { progress: None, ..*limits }, to_beat)
+        && let Ok(outer) =
+            Outer::run_towards(&without_roles, &Limits { progress: None, ..*limits }, Goal { to_beat, ..Goal::FASTEST })
         && let Some(mut free) = Winner::of(&outer, recipes)?
     {
         let bound_with_roles = searched.as_ref().map_or(f64::INFINITY, Outer::lower_bound);
@@ -227,12 +231,18 @@ impl<'r, 'a> Recipes<'r, 'a> {
 /// A recipe that the mesh has no axes for has no price.
 fn price(rounds: &dyn Rounds<'_>, recipe: usize, limits: &Limits<'_>) -> Option<PricedRecipe> {
     let scoped = Scoped::new(rounds, Scope::Recipe(recipe), None).ok()?;
-    if let Some(found) = preferred(&Outer::run(&scoped, limits).ok()?, None).ok()? {
+    let (round, candidates) =
+        (0..scoped.count()).map(|round| (round, scoped.candidates(round))).find(|pair| !pair.1.is_empty())?;
+    let search = scoped.search(round)?;
+    let mut goal = Goal::FASTEST;
+    if search.micro_batches().is_some() && !search.cluster.is_cpu() {
+        goal.too_slow_to_matter = FORWARD_PASSES_TO_MATTER * search.rough_bound(&candidates[0].mesh);
+    }
+    let outer = Outer::run_towards(&scoped, limits, goal).ok()?;
+    if let Some(found) = if outer.has_settled_for_any() { outer.fastest() } else { preferred(&outer, None).ok()? } {
         return Some(PricedRecipe { recipe, found, fits: true });
     }
     let unlimited = Limits { memory: Some(u64::MAX), param_memory: None, ..*limits };
-    let (round, candidates) =
-        (0..scoped.count()).map(|round| (round, scoped.candidates(round))).find(|pair| !pair.1.is_empty())?;
-    let first_round = OneRound { search: scoped.search(round)?, candidates: &candidates };
+    let first_round = OneRound { search, candidates: &candidates };
     Some(PricedRecipe { recipe, found: Outer::run(&first_round, &unlimited).ok()?.fastest()?, fits: false })
 }

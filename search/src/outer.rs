@@ -58,6 +58,19 @@ impl<'a> RoundSource<'a> for OneRound<'_, 'a> {
     }
 }
 
+/// What a search is for, in seconds.
+#[derive(Clone, Copy)]
+pub(crate) struct Goal {
+    /// Only a plan that takes less is of use.
+    pub(crate) to_beat: f64,
+    /// If every plan takes more, the first that fits will do.
+    pub(crate) too_slow_to_matter: f64,
+}
+
+impl Goal {
+    pub(crate) const FASTEST: Self = Self { to_beat: f64::INFINITY, too_slow_to_matter: f64::INFINITY };
+}
+
 /// A job of one round.
 pub(crate) struct Task<'r, 'a> {
     pub(crate) round: usize,
@@ -97,7 +110,7 @@ pub(crate) struct Outer<'r, 'a> {
     successors: Vec<Successor>,
     reached: HashSet<(usize, Mesh)>,
     is_untied: bool,
-    to_beat: f64,
+    goal: Goal,
     /// The best plans, each with the position of its task.
     pub(crate) finalists: Vec<(usize, Finalist)>,
     pub(crate) timed_out: bool,
@@ -143,23 +156,23 @@ impl<'a> Task<'_, 'a> {
 impl<'r, 'a> Outer<'r, 'a> {
     /// Searches until no task could beat the best plan. Fails if no candidate's pins can be met.
     pub(crate) fn run(source: &'r dyn RoundSource<'a>, limits: &Limits<'r>) -> Result<Self, Error> {
-        Self::run_below(source, limits, f64::INFINITY)
+        Self::run_towards(source, limits, Goal::FASTEST)
     }
 
-    /// As [`run`](Self::run), for a plan that takes less than so many seconds.
-    pub(crate) fn run_below(source: &'r dyn RoundSource<'a>, limits: &Limits<'r>, to_beat: f64) -> Result<Self, Error> {
-        let tied = Self::run_with(source, limits, to_beat, false)?;
+    /// As [`run`](Self::run), for no more than a goal asks.
+    pub(crate) fn run_towards(source: &'r dyn RoundSource<'a>, limits: &Limits<'r>, goal: Goal) -> Result<Self, Error> {
+        let tied = Self::run_with(source, limits, goal, false)?;
         let Some(conflict) = tied.conflict() else { return Ok(tied) };
         // No way to tie the axes meets the pins, so it is worth the larger tables.
         let untied =
-            tied.tasks.iter().any(|task| task.job.is_tied()).then(|| Self::run_with(source, limits, to_beat, true));
+            tied.tasks.iter().any(|task| task.job.is_tied()).then(|| Self::run_with(source, limits, goal, true));
         untied.transpose()?.filter(|untied| untied.conflict().is_none()).ok_or(conflict)
     }
 
     fn run_with(
         source: &'r dyn RoundSource<'a>,
         limits: &Limits<'r>,
-        to_beat: f64,
+        goal: Goal,
         is_untied: bool,
     ) -> Result<Self, Error> {
         let search = source.search(0).ok_or_else(|| Error::new("there is no graph to search"))?;
@@ -172,7 +185,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             successors: Vec::new(),
             reached: HashSet::new(),
             is_untied,
-            to_beat,
+            goal,
             finalists: Vec::new(),
             timed_out: false,
         };
@@ -188,6 +201,9 @@ impl<'r, 'a> Outer<'r, 'a> {
         }
         while let Some(wave) = outer.next_wave() {
             outer.take_turns(&wave)?;
+            if outer.has_settled_for_any() {
+                break;
+            }
         }
         if outer.incumbent().is_infinite() {
             outer.try_the_smallest_plans()?;
@@ -217,7 +233,14 @@ impl<'r, 'a> Outer<'r, 'a> {
 
     /// The seconds of the best plan so far.
     pub(crate) fn incumbent(&self) -> f64 {
-        self.finalists.iter().map(|(_, finalist)| finalist.found.step_seconds).fold(self.to_beat, f64::min)
+        self.finalists.iter().map(|(_, finalist)| finalist.found.step_seconds).fold(self.goal.to_beat, f64::min)
+    }
+
+    /// Whether it has a plan, and has shown that all are so slow that any will do.
+    pub(crate) fn has_settled_for_any(&self) -> bool {
+        self.incumbent() > self.goal.too_slow_to_matter
+            && !self.finalists.is_empty()
+            && self.lower_bound() > self.goal.too_slow_to_matter
     }
 
     /// The tasks that could beat the incumbent, each with its bound, the lowest first.

@@ -43,6 +43,35 @@ fn a_pipeline_is_reported_by_its_stages_and_its_schedule() {
 }
 
 #[test]
+fn a_pipeline_is_near_its_bound_and_no_narrower_request_beats_that() {
+    let folder = Folder::new();
+    for (stages, largest_gap) in [("--pp 2", 0.08), ("--pp 4 --memory 30GiB", 0.15)] {
+        let open = folder.json(&format!("{LLAMA} {stages}"));
+        let bound = number(&open["lower_bound"]);
+        let gap = number(&open["step_seconds"]) / bound - 1.0;
+        assert!(0.0 < gap && gap < largest_gap, "{stages}: {gap}");
+        let narrower = ["--schedule 1f1b", "--schedule zero-bubble", "--virtual-stages 2", "--virtual-stages 8"];
+        for flags in narrower.into_iter().chain(["--zero 1 --tp 2", "--zero 3 --micro-batch 2", "--cp 2 --zero 2"]) {
+            let plan = folder.json(&format!("{LLAMA} {stages} {flags}"));
+            assert!(
+                number(&plan["step_seconds"]) > bound,
+                "{stages} {flags}: {} is under {bound}",
+                plan["step_seconds"]
+            );
+        }
+    }
+}
+
+/// ZeRO 3 gathers the experts on every micro-batch, so the smallest micro-batch is far from the best.
+#[test]
+fn a_pipeline_takes_larger_micro_batches_where_its_weights_travel() {
+    let line = "plan deepseek-v3 --train --cluster h100:2048 --batch 8192 --seq 4096 --pp 2 --tp 1 --cp 1";
+    let plan = Folder::new().json(line);
+    assert!(number(&plan["micro_batch"]) > 1.0);
+    assert!(number(&plan["step_seconds"]) < 1.15 * number(&plan["lower_bound"]), "{}", plan["step_seconds"]);
+}
+
+#[test]
 fn a_stage_recomputes_by_what_it_has_in_flight() {
     let plan = Folder::new().json(&format!("{LLAMA} --pp 4 --dp 4 --schedule 1f1b --micro-batch 1 --memory 28GiB"));
     let mode = |layer: usize| &plan["training"]["recompute"][format!("model.layers.{layer}")];

@@ -135,7 +135,16 @@ impl<'a> Pricer<'a> {
                 (Some(_), Some(_)) => None,
             }
         });
-        let leaders = mesh.group(0, &parts.collect::<Vec<Axis>>()).into_iter();
+        // An axis that steps over whole nodes repeats the group of the other axes on new nodes.
+        let steps_over_nodes = |axis: &Axis| {
+            let step = mesh.moved(0, *axis, 1);
+            let is_plain = self.cluster.network.is_some() && !mesh.has_device_order();
+            is_plain && axis.size() > 1 && step.is_multiple_of(self.cluster.devices_per_node())
+        };
+        let (repeating, axes): (Vec<Axis>, Vec<Axis>) = axes.iter().copied().partition(steps_over_nodes);
+        let repeats = u32::try_from(repeating.iter().map(|axis| axis.size()).product::<usize>()).unwrap_or(u32::MAX);
+        let parts: Vec<Axis> = parts.filter(|axis| !steps_over_nodes(axis)).collect();
+        let leaders = mesh.group(0, &parts).into_iter();
         // Without a device order, groups are shifts of one another, and a shift by whole nodes changes nothing.
         let mut seen = vec![false; self.cluster.devices_per_node()];
         let is_new = |leader: &usize| {
@@ -144,13 +153,39 @@ impl<'a> Pricer<'a> {
         };
         let mut spans = Vec::new();
         for leader in leaders.filter(is_new) {
-            let span = self
-                .cluster
-                .span(mesh.group(leader, axes).into_iter().map(|rank| self.first_device + mesh.device(rank)));
+            let devices = mesh.group(leader, &axes).into_iter().map(|rank| self.first_device + mesh.device(rank));
+            let once = self.cluster.span(devices);
+            let span = Span { ranks: once.ranks * repeats, nodes: once.nodes * repeats, ..once };
             if !spans.contains(&span) {
                 spans.push(span);
             }
         }
         spans
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwright_ir::{Axis, Mesh};
+
+    use super::Pricer;
+    use crate::Cluster;
+
+    #[test]
+    fn the_spans_of_some_axes_are_those_of_all_their_groups() {
+        let cluster = Cluster::preset("h100:4096").unwrap();
+        for text in ["a=4,b=2,c=8", "a=3,b=4,c=6", "a=5,b=16,c=2", "a=2,b=1,c=24", "a=6,b=3,c=3"] {
+            let mesh: Mesh = text.parse().unwrap();
+            for (chosen, stage) in (1..8).flat_map(|chosen| [(chosen, 0), (chosen, 3)]) {
+                let axes: Vec<Axis> = mesh.axes().filter(|axis| chosen >> axis.index() & 1 == 1).collect();
+                let on_its_stage = |rank: usize| stage * mesh.ranks() + rank;
+                let span = |rank: usize| cluster.span(mesh.group(rank, &axes).into_iter().map(on_its_stage));
+                let all: Vec<_> = (0..mesh.ranks()).map(span).collect();
+                let ours = Pricer::new(&cluster, &mesh, &[]).unwrap().on_stage(stage).spans_of(&axes);
+                let are_equal =
+                    ours.iter().all(|span| all.contains(span)) && all.iter().all(|span| ours.contains(span));
+                assert!(are_equal, "{axes:?} of {mesh} on stage {stage}: {ours:?}");
+            }
+        }
     }
 }

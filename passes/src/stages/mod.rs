@@ -14,7 +14,7 @@ mod timetable;
 use std::ops::Range;
 
 pub(crate) use self::lower::lower;
-pub use self::profile::{Segment, profile};
+pub use self::profile::{Once, Segment, profile};
 pub use self::timeline::{Timed, Timeline, Timing};
 pub use self::timetable::{Channel, Direction, MAX_TASKS, Shape, Task, Timetable, Work};
 use crate::{Memory, Program, Trained};

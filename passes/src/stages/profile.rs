@@ -5,7 +5,7 @@ use shardwright_ir::{Error, Graph, Phase, ValueId};
 use smallvec::SmallVec;
 
 use crate::train::gives_only_weight_gradients;
-use crate::{Lane, Part, Program, Source, padded};
+use crate::{Lane, Part, Program, Source, When, padded};
 
 /// The nodes between two places at which a graph could be cut. Seconds are those of a whole step.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,6 +22,8 @@ pub struct Segment {
     pub hidden_forward: f64,
     /// The same for their gathers, accumulation and reduction in the backward pass.
     pub hidden_backward: f64,
+    /// Those of the seconds above that fall on one micro-batch alone.
+    pub once: Once,
     /// The bytes of its weights.
     pub parameters: u64,
     /// All its bytes that last.
@@ -30,6 +32,19 @@ pub struct Segment {
     pub saved: u64,
     /// The most other bytes that are alive while it runs.
     pub working: u64,
+}
+
+/// Seconds of the first micro-batch's gathers and of the last one's reductions, by whether a neighbour hides them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Once {
+    /// Those among [`Segment::forward`].
+    pub forward: f64,
+    /// Those among [`Segment::weight_gradients`].
+    pub weight_gradients: f64,
+    /// Those among [`Segment::hidden_forward`].
+    pub hidden_forward: f64,
+    /// Those among [`Segment::hidden_backward`].
+    pub hidden_backward: f64,
 }
 
 /// Measures a program in segments, each but the first of which begins at one of `cuts`.
@@ -72,6 +87,18 @@ pub fn profile(
                     Part::Forward => segment.hidden_forward += hidden,
                     Part::Backward => segment.hidden_backward += hidden,
                     Part::Recompute | Part::Update => {}
+                }
+                let once = &mut segment.once;
+                match (instruction.part, instruction.when) {
+                    (Part::Forward, When::First) => {
+                        once.forward += share;
+                        once.hidden_forward += hidden;
+                    }
+                    (Part::Backward, When::Last) if is_for_a_weight => {
+                        once.weight_gradients += share;
+                        once.hidden_backward += hidden;
+                    }
+                    _ => {}
                 }
             }
         }

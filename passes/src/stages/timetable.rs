@@ -117,6 +117,16 @@ impl Shape {
         }
     }
 
+    /// The most micro-batches that a stage holds at once, counted in passes over all its chunks.
+    pub fn in_flight(&self, stage: usize) -> f64 {
+        let passes = match self.schedule {
+            None => 1,
+            Some(Schedule::ZeroBubble) => self.stages,
+            Some(schedule) => self.warm_up(schedule, stage).saturating_add(1),
+        };
+        passes.min(self.micro_batches * self.virtual_stages) as f64 / self.virtual_stages as f64
+    }
+
     /// Micro-batches go through a stage's chunks in groups, which are no smaller than the pipeline is deep.
     fn groups(&self) -> usize {
         (self.micro_batches / self.stages).max(1)
@@ -223,17 +233,5 @@ impl Timetable {
             }
         }
         users
-    }
-
-    /// The most micro-batches that a stage holds at once, counted in passes over all its chunks.
-    pub fn in_flight(&self, stage: usize) -> f64 {
-        let mut held = 0_usize;
-        let mut most = 0;
-        for task in &self.tasks[stage] {
-            held += usize::from(task.work == Work::Forward);
-            most = most.max(held);
-            held -= usize::from(task.work == self.shape.last_work());
-        }
-        most as f64 / self.shape.virtual_stages as f64
     }
 }

@@ -27,6 +27,18 @@ fn bubble(timetable: &Timetable) -> f64 {
     timetable.play(timing).unwrap().bubble_seconds()
 }
 
+/// The most micro-batches that a stage's tasks hold at once, counted in passes over all its chunks.
+fn most_held(timetable: &Timetable, stage: usize) -> f64 {
+    let mut held = 0_usize;
+    let mut most = 0;
+    for task in &timetable.tasks[stage] {
+        held += usize::from(task.work == Work::Forward);
+        most = most.max(held);
+        held -= usize::from(task.work == timetable.shape.last_work());
+    }
+    most as f64 / timetable.shape.virtual_stages as f64
+}
+
 #[test]
 fn equal_stages_have_the_bubbles_and_the_micro_batches_in_flight_of_the_formulas() {
     let whole = FORWARD + INPUT_GRADIENT + WEIGHT_GRADIENT;
@@ -36,8 +48,9 @@ fn equal_stages_have_the_bubbles_and_the_micro_batches_in_flight_of_the_formulas
             let ours = bubble(&timetable);
             assert!((ours - (p - 1) as f64 * each_stage_adds).abs() < 1e-9, "{schedule} {p} x {v} on {m}: {ours}");
             for stage in 0..p {
-                assert_eq!(timetable.in_flight(stage), in_flight(stage).min(m as f64), "{schedule} {p} x {v} on {m}");
-                assert!(timetable.slot_users(stage).len() as f64 <= v as f64 * timetable.in_flight(stage) + 1.0);
+                assert_eq!(most_held(&timetable, stage), timetable.shape.in_flight(stage));
+                assert_eq!(most_held(&timetable, stage), in_flight(stage).min(m as f64), "{schedule} {p} x {v} on {m}");
+                assert!(timetable.slot_users(stage).len() as f64 <= v as f64 * most_held(&timetable, stage) + 1.0);
             }
         };
         check(Schedule::GPipe, 1, whole, &|_| m as f64);

@@ -26,7 +26,9 @@ pub(crate) fn table(planned: &Planned, timeline: &Timeline) -> (Vec<&'static str
         let working: f64 = timeline.stages[stage].iter().map(|task| task.end - task.start).sum();
         let mut cells = vec![stage.to_string(), own, report.layers.to_string(), share(working, timeline.seconds())];
         cells.extend([memory.peak, memory.parameters, memory.arena].map(format_bytes));
-        cells.extend(timetable.map(|timetable| format!("{}", (100.0 * timetable.in_flight(stage)).round() / 100.0)));
+        cells.extend(
+            timetable.map(|timetable| format!("{}", (100.0 * timetable.shape.in_flight(stage)).round() / 100.0)),
+        );
         cells
     };
     (header, stages(planned).iter().enumerate().map(row).collect())

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use index_vec::{IndexVec, index_vec};
-use shardwright_space::{BlockId, Chain, Moment, Space, Usage};
+use shardwright_space::{BlockId, Chain, Moment, Reach, Space, Usage};
 
 /// With more blocks than this, those in the middle are bounded only together, or the multipliers would be slow to settle.
 const MOST_BLOCKS_APART: usize = 12;
@@ -17,6 +17,8 @@ pub(super) struct Load {
     pub(super) blocks: IndexVec<BlockId, Usage>,
     /// The bytes of the arena that are alive at each moment.
     pub(super) live: IndexVec<Moment, f64>,
+    /// The bytes of all repeated layers, for each [`Reach`].
+    pub(super) reaching: [f64; Reach::COUNT],
 }
 
 /// A price for each part of a [`Load`].
@@ -25,6 +27,7 @@ pub(super) struct Prices {
     pub(super) blocks: IndexVec<BlockId, Usage>,
     /// Only the moments that have one.
     pub(super) moments: Vec<(Moment, f64)>,
+    pub(super) reaching: [f64; Reach::COUNT],
 }
 
 /// A part of a step in which work in the background can hide behind that of the main stream.
@@ -45,6 +48,11 @@ pub(super) enum Constraint {
     Overlap(Pass, Range<BlockId>),
     /// What is alive at this moment fits the budget.
     Peak(Moment),
+    /// The same for the mean over all layers of the stacks, each at one moment of its backward. Only in that mean does a
+    /// folded layer have its neighbours' buffers beside its own.
+    MeanPeak(Vec<(BlockId, Moment)>),
+    /// What a pipeline keeps for the weights' gradients that it puts off fits the budget.
+    PutOff,
     /// The persistent bytes leave room for the least arena that a branch allows.
     Persistent,
     /// The weights fit their budget.
@@ -58,6 +66,7 @@ impl Load {
         Self {
             blocks: index_vec![Usage::default(); space.blocks.len()],
             live: index_vec![0.0; space.timeline.moments()],
+            reaching: [0.0; Reach::COUNT],
         }
     }
 
@@ -71,6 +80,9 @@ impl Load {
             let block = &space.blocks[share.block];
             for buffer in block.buffers(share.plan.mode) {
                 let bytes = count * space.bytes(block, share.plan, buffer.size) as f64;
+                if let Some(reach) = buffer.reach {
+                    load.reaching[reach as usize] += bytes;
+                }
                 for span in &buffer.spans {
                     changes[span.moments.start] += span.share * bytes;
                     changes[span.moments.end] -= span.share * bytes;
@@ -92,11 +104,17 @@ impl Load {
         for (ours, theirs) in self.live.iter_mut().zip(&other.live) {
             *ours += factor * theirs;
         }
+        add_scaled(&mut self.reaching, other.reaching, factor);
     }
 
     pub(super) fn cost(&self, prices: &Prices) -> f64 {
         let blocks: f64 = self.blocks.iter().zip(&prices.blocks).map(|(usage, prices)| usage.dot(prices)).sum();
-        blocks + prices.moments.iter().map(|&(moment, price)| price * self.live[moment]).sum::<f64>()
+        let live: f64 = prices.moments.iter().map(|&(moment, price)| price * self.live[moment]).sum();
+        blocks + live + self.cost_of_reaching(prices.reaching)
+    }
+
+    pub(super) fn cost_of_reaching(&self, prices: [f64; Reach::COUNT]) -> f64 {
+        self.reaching.iter().zip(prices).map(|(bytes, price)| bytes * price).sum()
     }
 
     pub(super) fn total(&self) -> Usage {
@@ -119,6 +137,20 @@ impl Load {
         moments.max_by(|a, b| a.1.total_cmp(b.1)).map_or(Moment::new(0), |(moment, _)| moment)
     }
 
+    /// The moment of some at which the most is alive.
+    pub(super) fn fullest_of(&self, moments: &Range<Moment>) -> Option<Moment> {
+        let moments = (moments.start.index()..moments.end.index()).map(Moment::new);
+        moments.max_by(|&a, &b| self.live[a].total_cmp(&self.live[b]))
+    }
+
+    /// The constraint on the layers' mean that it comes nearest to breaking, if its layers reach into their neighbours.
+    pub(super) fn mean_peak(&self, space: &Space<'_>) -> Option<Constraint> {
+        let fullest = |block: BlockId| Some((block, self.fullest_of(&space.timeline.slots[block].backward)?));
+        let layers = space.blocks.indices().filter(|&block| space.blocks[block].stacked.is_some());
+        (self.reaching[Reach::Neighbour as usize] > 0.0)
+            .then(|| Constraint::MeanPeak(layers.filter_map(fullest).collect()))
+    }
+
     pub(super) fn peak(&self) -> f64 {
         self.persistent() + self.live[self.fullest_moment()]
     }
@@ -126,7 +158,16 @@ impl Load {
 
 impl Prices {
     pub(super) fn zero(space: &Space<'_>) -> Self {
-        Self { blocks: index_vec![Usage::default(); space.blocks.len()], moments: Vec::new() }
+        Self {
+            blocks: index_vec![Usage::default(); space.blocks.len()],
+            moments: Vec::new(),
+            reaching: [0.0; Reach::COUNT],
+        }
+    }
+
+    /// Whether any buffer has a price.
+    pub(super) fn are_on_buffers(&self) -> bool {
+        !self.moments.is_empty() || self.reaching != [0.0; Reach::COUNT]
     }
 
     /// The seconds that nothing can hide: the main stream's, and those in the background before the first block and after it.
@@ -137,7 +178,7 @@ impl Prices {
             blocks[BlockId::new(0)] +=
                 Usage { refresh: 1.0, gather: 1.0, reduce: 1.0, last_reduce: 1.0, ..Usage::default() };
         }
-        Self { blocks, moments: Vec::new() }
+        Self { blocks, moments: Vec::new(), reaching: [0.0; Reach::COUNT] }
     }
 
     pub(super) fn add_scaled(&mut self, other: &Self, factor: f64) {
@@ -145,6 +186,7 @@ impl Prices {
             ours.add_scaled(theirs, factor);
         }
         self.moments.extend(other.moments.iter().map(|&(moment, price)| (moment, factor * price)));
+        add_scaled(&mut self.reaching, other.reaching, factor);
     }
 }
 
@@ -187,14 +229,30 @@ impl Constraint {
         let mut prices = Prices::zero(space);
         match self {
             Self::Overlap(pass, blocks) => add_overlap(space, *pass, blocks, &mut prices),
-            Self::Peak(_) | Self::Persistent => prices.blocks.iter_mut().for_each(|usage| usage.persistent = 1.0),
+            Self::Peak(_) | Self::MeanPeak(_) | Self::PutOff | Self::Persistent => {
+                prices.blocks.iter_mut().for_each(|usage| usage.persistent = 1.0);
+            }
             Self::Parameters => prices.blocks.iter_mut().for_each(|usage| usage.parameters = 1.0),
             Self::Traffic(fabric) => prices.blocks.iter_mut().for_each(|usage| usage.background_traffic[*fabric] = 1.0),
         }
-        if let Self::Peak(moment) = self {
-            prices.moments.push((*moment, 1.0));
+        match self {
+            Self::Peak(moment) => prices.moments.push((*moment, 1.0)),
+            Self::MeanPeak(moments) => {
+                let count = |block: BlockId| space.folded.blocks[block].count as f64;
+                let layers: f64 = moments.iter().map(|&(block, _)| count(block)).sum();
+                prices.moments.extend(moments.iter().map(|&(block, moment)| (moment, count(block) / layers)));
+                prices.reaching[Reach::Neighbour as usize] = 1.0 / layers;
+            }
+            Self::PutOff => prices.reaching[Reach::PutOff as usize] = 1.0,
+            _ => {}
         }
         prices
+    }
+}
+
+fn add_scaled(ours: &mut [f64; Reach::COUNT], theirs: [f64; Reach::COUNT], factor: f64) {
+    for (ours, theirs) in ours.iter_mut().zip(theirs) {
+        *ours += factor * theirs;
     }
 }
 

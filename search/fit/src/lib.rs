@@ -20,12 +20,13 @@ mod contention;
 mod descent;
 mod found;
 mod frontier;
-mod in_flight;
 mod pricing;
 mod realise;
 mod regular;
 mod relaxation;
 mod smallest;
+mod stager;
+mod staging;
 mod subspace;
 mod timing;
 
@@ -38,10 +39,11 @@ use shardwright_space::{Allowed, Chain, Space};
 
 pub use self::chain::{Chooser, Proposal};
 pub use self::found::Found;
-pub use self::in_flight::Relaxed;
 pub use self::pricing::problem;
 pub use self::realise::Attempts;
 use self::relaxation::{Progress, Relaxation};
+pub use self::stager::{Estimate, Layouts, Stager};
+pub use self::staging::{ByPass, Staging};
 
 /// Plans this close, as a share of their time, differ only by rounding and by the breaking of ties.
 pub const ROUNDING: f64 = 1e-6;

@@ -132,7 +132,7 @@ pub fn problem(space: &Space<'_>, allowed: &Allowed) -> Result<Problem, Error> {
 
 /// Whether any mode but the fastest can win. The others only save memory.
 fn prices_memory(space: &Space<'_>, block: BlockId, mode: Recompute, prices: &Prices) -> bool {
-    !prices.moments.is_empty() && space.blocks[block].buffers(mode).iter().any(|buffer| price_of(buffer, prices) > 0.0)
+    prices.are_on_buffers() && space.blocks[block].buffers(mode).iter().any(|buffer| price_of(buffer, prices) > 0.0)
 }
 
 /// A layer of a stack, solved for every pair of boundary layouts.

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use shardwright_ir::Error;
 use shardwright_solver::LinearProgram;
 
-use super::Budgets;
 use super::cells::local_peak;
 use super::constraints::{Constraint, Load, Pass, Prices};
 use super::contention::Contention;
-use super::pricing::{Oracle, shares};
+use super::pricing::{Oracle, Share, shares};
+use super::{Budgets, Staging};
 use shardwright_passes::FABRICS;
 use shardwright_space::{Allowed, BlockId, Chain, Space, TIE_BREAK, Usage};
 
@@ -38,7 +38,7 @@ const TIE_PRICE: f64 = 1e-8;
 pub(super) struct Column {
     pub(super) chain: Chain,
     pub(super) load: Load,
-    /// The seconds that nothing can hide.
+    /// The seconds that nothing can hide, on one stage.
     pub(super) seconds: f64,
     pub(super) peak: f64,
     /// The most bytes that any one of its folded layers has alive.
@@ -103,8 +103,9 @@ pub(super) struct Relaxation {
     priced_bound: f64,
     /// Without this, only persistent bytes count against the budget.
     pub(super) counts_activations: bool,
-    /// How many times the arena counts. Each stage of a pipeline has its own, with several micro-batches in it.
-    pub(super) in_flight: f64,
+    staging: Staging,
+    /// The prices of the seconds that nothing can hide.
+    serial: Prices,
     /// The oldest first.
     pub(super) columns: Vec<Arc<Column>>,
     pub(super) mix: Option<Mix>,
@@ -118,6 +119,12 @@ pub(super) struct Relaxation {
 
 impl Relaxation {
     pub(super) fn new(space: &Space<'_>, allowed: Allowed, budgets: Budgets) -> Self {
+        Self::staged(space, allowed, budgets, Staging::ONE_STAGE)
+    }
+
+    /// The relaxation of a pipeline whose stages all have the space's mesh.
+    pub(super) fn staged(space: &Space<'_>, allowed: Allowed, budgets: Budgets, staging: Staging) -> Self {
+        let row = |constraint| Row::new(space, &staging, constraint);
         Self {
             oracle: Oracle::new(space, &allowed, u64::MAX),
             local_peaks: 0..=u64::MAX,
@@ -127,11 +134,12 @@ impl Relaxation {
             bound: 0.0,
             priced_bound: 0.0,
             counts_activations: true,
-            in_flight: 1.0,
+            staging,
+            serial: staging.serial_seconds(space),
             columns: Vec::new(),
             mix: None,
             rows: Vec::new(),
-            waiting: Constraint::overlaps(space).into_iter().map(|constraint| Row::new(space, constraint)).collect(),
+            waiting: Constraint::overlaps(space).into_iter().map(row).collect(),
             rounds: 0,
             has_converged: false,
         }
@@ -139,12 +147,9 @@ impl Relaxation {
 
     /// The relaxation of a part of this one's plans, which starts from the columns that lie in it.
     pub(super) fn narrowed(&self, space: &Space<'_>, Part { allowed, local_peaks, contention }: Part) -> Self {
-        let lies_in_it = |column: &&Arc<Column>| {
-            column.local_peak <= *local_peaks.end()
-                && shares(space, &column.chain).iter().all(|share| space.is_allowed(&allowed, share.block, share.plan))
-        };
         let mut narrowed = Self {
-            columns: self.columns.iter().filter(lies_in_it).cloned().collect(),
+            columns: Vec::new(),
+            serial: self.serial.clone(),
             oracle: self.oracle.narrowed(space, &allowed, *local_peaks.end()),
             rows: self.rows.clone(),
             waiting: self.waiting.clone(),
@@ -157,8 +162,18 @@ impl Relaxation {
             contention,
             ..*self
         };
-        narrowed.remix(space);
+        narrowed.start_from(space, &self.columns);
         narrowed
+    }
+
+    /// Mixes those of some columns that lie in its part of the space.
+    pub(super) fn start_from(&mut self, space: &Space<'_>, columns: &[Arc<Column>]) {
+        let lies_in_it = |column: &&Arc<Column>| {
+            let is_allowed = |share: &Share<'_>| space.is_allowed(&self.allowed, share.block, share.plan);
+            column.local_peak <= *self.local_peaks.end() && shares(space, &column.chain).iter().all(is_allowed)
+        };
+        self.columns = columns.iter().filter(lies_in_it).cloned().collect();
+        self.remix(space);
     }
 
     pub(super) fn part(&self) -> Part {
@@ -212,7 +227,7 @@ impl Relaxation {
             || (is_close(mix, self.priced_bound.max(self.bound)) && !mix.overflows)
             || self.rounds >= MOST_ROUNDS;
         if mix.overflows
-            && (self.has_converged || self.bound > 2.0 * mix.load.cost(&Prices::of_serial_seconds(space)))
+            && (self.has_converged || self.bound > 2.0 * mix.load.cost(&self.serial))
             && self.cannot_fit(space)?
         {
             return Ok(Progress::Infeasible);
@@ -238,7 +253,7 @@ impl Relaxation {
 
     /// The prices of the latest multipliers.
     pub(super) fn prices(&self, space: &Space<'_>) -> Prices {
-        let mut prices = Prices::of_serial_seconds(space);
+        let mut prices = self.serial.clone();
         for row in self.rows.iter().filter(|row| row.multiplier > 0.0) {
             prices.add_scaled(&row.coefficients, row.multiplier);
         }
@@ -266,7 +281,7 @@ impl Relaxation {
     fn limit(&self, constraint: &Constraint) -> f64 {
         match constraint {
             Constraint::Overlap(..) => 0.0,
-            Constraint::Peak(_) => self.budgets.memory as f64,
+            Constraint::Peak(_) | Constraint::MeanPeak(_) | Constraint::PutOff => self.budgets.memory as f64,
             Constraint::Persistent => self.budgets.memory as f64 - *self.local_peaks.start() as f64,
             Constraint::Parameters => self.budgets.parameters as f64,
             Constraint::Traffic(fabric) => self.contention.background[*fabric].end,
@@ -302,14 +317,11 @@ impl Relaxation {
             mix.load.cost(&row.coefficients) > stalled + 1e-9 * mix.columns[0].1.seconds
         };
         self.rows.extend(self.waiting.extract_if(.., is_broken));
-        let fullest = self.counts_activations.then(|| Constraint::Peak(mix.load.fullest_moment()));
+        let fullest = if self.counts_activations { self.staging.on_activations(space, &mix.load) } else { Vec::new() };
         let traffic = (0..FABRICS).map(Constraint::Traffic);
         for constraint in [Constraint::Parameters, Constraint::Persistent].into_iter().chain(fullest).chain(traffic) {
             if self.rows.iter().all(|row| row.constraint != constraint) {
-                let mut row = Row::new(space, constraint);
-                for (_, coefficient) in &mut row.coefficients.moments {
-                    *coefficient *= self.in_flight;
-                }
+                let row = Row::new(space, &self.staging, constraint);
                 if mix.load.cost(&row.coefficients)
                     > self.limit(&row.constraint) + if row.is_on_memory() { 0.5 } else { 0.0 }
                 {
@@ -329,7 +341,7 @@ impl Relaxation {
         let parameters = least(&|column| column.load.parameters()).max(self.budgets.parameters as f64).max(1.0);
         let unit = |row: &Row| match row.constraint {
             Constraint::Overlap(..) | Constraint::Traffic(_) => seconds,
-            Constraint::Peak(_) | Constraint::Persistent => memory,
+            Constraint::Peak(_) | Constraint::MeanPeak(_) | Constraint::PutOff | Constraint::Persistent => memory,
             Constraint::Parameters => parameters,
         };
         let units: Vec<f64> = self.rows.iter().map(unit).collect();
@@ -341,7 +353,7 @@ impl Relaxation {
         for column in &self.columns {
             let spare =
                 |(row, unit): (&Row, &f64)| (self.limit(&row.constraint) - column.load.cost(&row.coefficients)) / unit;
-            let own = column.seconds + column.load.total().dot(&self.contention.prices());
+            let own = column.load.cost(&self.serial) + column.load.total().dot(&self.contention.prices());
             program.constrain([1.0].into_iter().chain(self.rows.iter().zip(&units).map(spare)), own / seconds);
         }
         let mut hold_sum = |is_in: &dyn Fn(&Row) -> bool, most: f64| {
@@ -373,7 +385,7 @@ impl Relaxation {
             load.add_scaled(&column.load, *weight);
         }
         let overflows = overflows[0] * memory > 0.5 || overflows[1] * parameters > 0.5;
-        let serial: f64 = columns.iter().map(|(weight, column)| weight * column.seconds).sum();
+        let serial: f64 = columns.iter().map(|(weight, column)| weight * column.load.cost(&self.serial)).sum();
         let uncontended = serial + stalls.iter().map(|stall| stall.seconds).sum::<f64>();
         Mix { columns, load, seconds: solution.objective * seconds, uncontended, overflows, stalls }
     }
@@ -410,7 +422,7 @@ impl Relaxation {
 }
 
 impl Column {
-    fn new(space: &Space<'_>, chain: Chain) -> Result<Self, Error> {
+    pub(super) fn new(space: &Space<'_>, chain: Chain) -> Result<Self, Error> {
         let load = Load::of(space, &chain).ok_or_else(|| Error::new("the search chose a plan that is not allowed"))?;
         let folded = shares(space, &chain).into_iter().filter(|share| space.folded.blocks[share.block].is_folded);
         let local_peak = folded.map(|share| local_peak(space, share.block, share.plan).bytes).max().unwrap_or(0);
@@ -419,8 +431,8 @@ impl Column {
 }
 
 impl Row {
-    fn new(space: &Space<'_>, constraint: Constraint) -> Self {
-        Self { coefficients: constraint.coefficients(space), constraint, multiplier: 0.0 }
+    fn new(space: &Space<'_>, staging: &Staging, constraint: Constraint) -> Self {
+        Self { coefficients: staging.coefficients(space, &constraint), constraint, multiplier: 0.0 }
     }
 
     fn is_on_memory(&self) -> bool {

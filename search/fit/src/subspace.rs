@@ -90,7 +90,7 @@ impl Subspace {
                 }
             }
         }
-        for buffer in block.buffers(self.mode).iter().filter(|_| !prices.moments.is_empty()) {
+        for buffer in block.buffers(self.mode).iter().filter(|_| prices.are_on_buffers()) {
             let price = price_of(buffer, prices);
             if price > 0.0 {
                 self.charge(space, buffer.size, price, &mut costs);
@@ -135,7 +135,7 @@ impl Subspace {
 
 /// The price of one byte of a buffer.
 pub(super) fn price_of(buffer: &Buffer, prices: &Prices) -> f64 {
-    let mut total = 0.0;
+    let mut total = buffer.reach.map_or(0.0, |reach| prices.reaching[reach as usize]);
     for span in &buffer.spans {
         for (moment, price) in &prices.moments {
             total += if span.moments.contains(moment) { span.share * price } else { 0.0 };

@@ -6,7 +6,7 @@ use shardwright_passes::padded;
 use smallvec::{SmallVec, smallvec};
 
 use crate::fold::BlockId;
-use crate::{BlockPlan, BlockSpace, Link, LinkId, Local, Member, Moment, OptionId, Space, UNDECIDED};
+use crate::{BlockPlan, BlockSpace, Link, LinkId, Local, Member, Moment, OptionId, Slots, Space, UNDECIDED};
 
 /// A size that one variable decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +70,24 @@ pub struct Buffer {
     pub life: Range<Moment>,
     /// The moments of the folded graph at which they count.
     pub spans: SmallVec<[Span; 2]>,
+    /// Set if it is a repeated layer's, and is alive while other layers run.
+    pub reach: Option<Reach>,
+}
+
+/// How far a layer's buffer reaches beyond the layer's own moments. Some constraints count each kind apart.
+#[derive(Clone, Copy, Debug)]
+pub enum Reach {
+    /// It is saved for the backward pass.
+    Saved,
+    /// It is a folded layer's, and alive throughout a neighbour's backward, as gathered weights and gradients on their way are.
+    Neighbour,
+    /// It stands for what a weight's gradient is computed from, which a zero-bubble schedule keeps. It has no moments.
+    PutOff,
+}
+
+impl Reach {
+    /// How many kinds there are.
+    pub const COUNT: usize = 3;
 }
 
 impl Space<'_> {
@@ -96,7 +114,23 @@ impl Space<'_> {
             spans
                 .extend(inside.into_iter().filter(|part| part.start < part.end).map(|moments| Span { moments, share }));
         }
-        Buffer { size, life, spans }
+        let reach = self.reach(block, &life);
+        Buffer { size, life, spans, reach }
+    }
+
+    fn reach(&self, block: BlockId, life: &Range<Moment>) -> Option<Reach> {
+        if !self.folded.is_repeated(block) {
+            return None;
+        }
+        if life.contains(&self.timeline.turn) {
+            return Some(Reach::Saved);
+        }
+        let neighbours = [block.index().wrapping_sub(1), block.index() + 1];
+        let mut passes = neighbours.into_iter().filter_map(|other| self.timeline.slots.raw.get(other));
+        let spans_one = passes.any(|Slots { backward, .. }| {
+            !backward.is_empty() && life.start <= backward.start && backward.end <= life.end
+        });
+        (spans_one && self.folded.blocks[block].is_folded).then_some(Reach::Neighbour)
     }
 
     /// The bytes of a size under one option of a member.

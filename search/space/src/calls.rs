@@ -27,24 +27,22 @@ impl Space<'_> {
     /// What a block's calls take beyond the sum over its options.
     pub fn lone_call_usage(&self, block: BlockId, plan: &BlockPlan) -> Usage {
         let transfers = self.transfers(block, plan);
-        let hops = || {
-            transfers.iter().flat_map(|transfer| {
-                transfer.route.hops().map(move |(from, step)| (transfer, Hop::new(&transfer.ty, from, step)))
-            })
-        };
+        let mut collectives = Vec::new();
+        for transfer in &transfers {
+            for hop in transfer.route.hops().map(|(from, step)| Hop::new(&transfer.ty, from, step)) {
+                let Some(fabric) = fabric_of(&self.pricer, &hop) else { continue };
+                let call = (transfer.is_once, transfer.is_gather, hop.kind, hop.axes);
+                collectives.push((call, hop.bytes(&[]), transfer, hop, fabric));
+            }
+        }
         let mut extra = Usage::default();
-        for (transfer, hop) in hops() {
-            let Some(fabric) = fabric_of(&self.pricer, &hop) else { continue };
-            let shares_the_call = |(other, theirs): &(&Transfer<'_>, Hop<'_>)| {
-                (other.is_once, other.is_gather, theirs.kind, theirs.axes)
-                    == (transfer.is_once, transfer.is_gather, hop.kind, hop.axes)
-            };
-            let call_bytes: u64 = hops().filter(shares_the_call).map(|(_, theirs)| theirs.bytes(&[])).sum();
-            let dilution = call_bytes.max(1) as f64 / hop.bytes(&[]).max(1) as f64;
+        for (call, bytes, transfer, hop, fabric) in &collectives {
+            let call_bytes: u64 = collectives.iter().filter(|other| other.0 == *call).map(|other| other.1).sum();
+            let dilution = call_bytes.max(1) as f64 / (*bytes).max(1) as f64;
             let seconds =
-                self.pricer.hop_among(&hop, &[], dilution) - self.pricer.hop_among(&hop, &[], transfer.dilution);
+                self.pricer.hop_among(hop, &[], dilution) - self.pricer.hop_among(hop, &[], transfer.dilution);
             extra.add_scaled(&transfer.unit, seconds);
-            extra.background_traffic[fabric] += seconds * transfer.unit.dot(&Usage::every_second(1.0));
+            extra.background_traffic[*fabric] += seconds * transfer.unit.dot(&Usage::every_second(1.0));
         }
         extra
     }

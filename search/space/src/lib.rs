@@ -38,13 +38,13 @@ use shardwright_solver::Transfer;
 use smallvec::SmallVec;
 
 pub use self::allowed::Allowed;
-pub use self::buffers::{Buffer, Size};
+pub use self::buffers::{Buffer, Reach, Size};
 pub use self::fold::{BlockId, Demands, Ends, Folded, Kind, Layers};
 use self::links::Table;
 pub use self::plan::Chain;
 use self::pool::{LayoutId, Pool, PoolId};
 pub use self::restriction::{ExtraBytes, Passage, Restriction};
-pub use self::timeline::{Moment, Timeline};
+pub use self::timeline::{Moment, Slots, Timeline};
 pub use self::usage::Usage;
 pub use self::zero::{ZeroPin, ZeroRule};
 use crate::index::index_type;
@@ -360,6 +360,15 @@ impl<'a> Space<'a> {
     pub fn held_bytes(&self, variable: VariableId, option: OptionId) -> u64 {
         let domain = self.domain(variable);
         self.pools[domain.pools[domain.result_port()]].bytes(domain.options[option].layouts[domain.result_port()])
+    }
+
+    /// The fewest bytes in which a repeated layer can hand its value on, if there is such a layer.
+    pub fn least_bytes_between_layers(&self) -> Option<u64> {
+        let of_block = |(id, block): (BlockId, &BlockSpace)| {
+            let exit = &block.members[block.stacked.as_ref().filter(|_| self.folded.is_repeated(id))?.exit];
+            self.domains[exit.domain].options.indices().map(|option| self.held_bytes(exit.variable, option)).min()
+        };
+        self.blocks.iter_enumerated().filter_map(of_block).min()
     }
 
     /// What the restriction says, or true if there is none.

@@ -16,6 +16,7 @@ index_type! {
 /// The moments of one block.
 #[derive(Clone, Debug)]
 pub struct Slots {
+    /// Its forward pass.
     pub forward: Range<Moment>,
     /// What it computes again, and its backward. In inference this and the next are empty.
     pub backward: Range<Moment>,
@@ -24,6 +25,7 @@ pub struct Slots {
 }
 
 impl Slots {
+    /// All three, in order.
     pub fn all(&self) -> [Range<Moment>; 3] {
         [self.forward.clone(), self.backward.clone(), self.reduce.clone()]
     }

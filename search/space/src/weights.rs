@@ -18,6 +18,7 @@ use crate::{VariableOption, WeightOption};
 const LARGE_CALL_BYTES: f64 = (1_u64 << 32) as f64;
 
 /// A layout that ZeRO could split a weight into.
+#[derive(Clone, Copy)]
 struct Shard<'l> {
     /// Its position among the router's layouts.
     position: usize,
@@ -95,8 +96,7 @@ impl Builder<'_, '_> {
                 seconds: routes.router.cost(routes.arrival, position) + routes.router.cost(position, routes.read),
             })
         };
-        let all = || stored.iter().enumerate().filter_map(shard);
-        let others: Vec<Shard<'l>> = all().collect();
+        let all: Vec<Shard<'l>> = stored.iter().enumerate().filter_map(shard).collect();
         let is_offered = |shard: &Shard<'_>| {
             let beats_it = |other: &Shard<'_>| {
                 let is_no_worse =
@@ -106,9 +106,9 @@ impl Builder<'_, '_> {
             };
             let mut added = shard.layout.splits().iter().filter(|split| !read.is_split_on(split.axis));
             let is_as_in_fsdp = shard.axes.is_power_of_two() && added.all(|&split| split == Split::new(0, split.axis));
-            !others.iter().any(beats_it) || is_as_in_fsdp || pinned.contains(shard.layout)
+            !all.iter().any(beats_it) || is_as_in_fsdp || pinned.contains(shard.layout)
         };
-        all().filter(is_offered).collect()
+        all.iter().copied().filter(is_offered).collect()
     }
 
     fn weight_option(&mut self, value: ValueId, plan: GradientPlan, zero_axes: usize) -> VariableOption {

@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 use shardwright_ir::Error;
-use shardwright_passes::stages::{Segment, Task, Timetable, Timing, Work};
+use shardwright_passes::stages::{Segment, Shape, Task, Timetable, Timing, Work};
 
 use super::costs::Costs;
 use shardwright_fit::Budgets;
@@ -55,8 +55,6 @@ pub(super) struct StageLoad {
     pub(super) bytes: u64,
     /// The bytes by which it is over the two budgets.
     overflow: u64,
-    /// The sum of the squares of its chunks' seconds.
-    squares: f64,
 }
 
 /// Compared in the order of its fields.
@@ -64,7 +62,7 @@ pub(super) struct StageLoad {
 struct Score {
     worst_overflow: u64,
     overflow: u64,
-    /// Alpa's estimate: one micro-batch goes through every stage, and the others wait for the slowest.
+    /// See [`rough_step`].
     seconds: f64,
     /// Seconds that differ by less than this share count as equal.
     margin: f64,
@@ -101,6 +99,19 @@ fn seconds(segment: &Segment) -> f64 {
     segment.forward + segment.backward + segment.weight_gradients + segment.update
 }
 
+/// The step times the micro-batches, if one of them goes through every stage and the others wait for the slowest, as in Alpa.
+///
+/// Interleaved stages also wait where their chunks of one turn differ, though micro-batches in flight make up for some of that.
+fn rough_step(shape: Shape, stages: &[StageLoad], chunks: &[f64]) -> f64 {
+    let longest = |seconds: &[f64]| seconds.iter().copied().fold(0.0, f64::max);
+    let slowest = stages.iter().map(|stage| stage.seconds).fold(0.0, f64::max);
+    if shape.virtual_stages == 1 {
+        return chunks.iter().sum::<f64>() + slowest * (shape.micro_batches - 1) as f64;
+    }
+    let in_lockstep: f64 = chunks.chunks(shape.stages).map(longest).sum();
+    slowest.midpoint(in_lockstep) * shape.micro_batches as f64 + longest(chunks) * (shape.stages - 1) as f64
+}
+
 impl<'b> Balancer<'b> {
     pub(super) fn new(costs: &'b Costs, timetable: &'b Timetable, budgets: Budgets) -> Self {
         let pools_of = |stage: usize| {
@@ -120,11 +131,12 @@ impl<'b> Balancer<'b> {
 
     /// The best that is found. There must be a segment for each chunk.
     pub(super) fn best(&self) -> Balance {
-        let by_time = self.descend(self.evenly(|segment| seconds(&self.costs.segments[0][segment])));
+        let by_time = self.descend(self.evenly_by_time());
         if by_time.fits() {
             return by_time;
         }
-        let by_memory = self.descend(self.evenly(|segment| self.costs.segments[0][segment].persistent as f64));
+        let equal_turns = self.shares(self.timetable.shape.virtual_stages);
+        let by_memory = self.descend(self.evenly(&equal_turns, |segment| segment.persistent as f64));
         if by_memory.score.is_better_than(&by_time.score) { by_memory } else { by_time }
     }
 
@@ -158,30 +170,63 @@ impl<'b> Balancer<'b> {
 
     /// Whether stages of equal times fit, so that no smaller mode of recompute is needed.
     pub(super) fn fits_evenly(&self) -> bool {
-        self.weigh(self.evenly(|segment| seconds(&self.costs.segments[0][segment]))).fits()
+        self.evenly_by_time().fits()
+    }
+
+    /// The best of a few ways to give the stages equal times.
+    fn evenly_by_time(&self) -> Balance {
+        let shape = self.timetable.shape;
+        let mut times: Vec<f64> = self.costs.segments[0].iter().map(seconds).collect();
+        times.sort_by(f64::total_cmp);
+        let layers = times.iter().sum::<f64>() / times[times.len() / 2].max(f64::MIN_POSITIVE);
+        let on_a_stage = ((layers / shape.stages as f64) as usize).clamp(shape.virtual_stages, self.costs.len());
+        let mut best = self.evenly(&self.shares(shape.virtual_stages), seconds);
+        for count in
+            [on_a_stage, on_a_stage + 1].into_iter().filter(|count| !count.is_multiple_of(shape.virtual_stages))
+        {
+            let other = self.evenly(&self.shares(count), seconds);
+            if other.score.is_better_than(&best.score) {
+                best = other;
+            }
+        }
+        best
+    }
+
+    /// For each chunk, the share of the work that ends with it, if a stage has so many layers. Where those do not divide, all
+    /// chunks of some turns get one more, so that no stage waits for another's longer chunk.
+    fn shares(&self, on_a_stage: usize) -> Vec<f64> {
+        let shape = self.timetable.shape;
+        let until = |turn: usize| (2 * turn * on_a_stage + shape.virtual_stages) / (2 * shape.virtual_stages);
+        let mut layers_so_far = 0;
+        let mut shares = Vec::new();
+        for turn in (0..shape.chunks()).map(|chunk| chunk / shape.stages) {
+            layers_so_far += until(turn + 1) - until(turn);
+            shares.push(layers_so_far as f64 / (on_a_stage * shape.stages) as f64);
+        }
+        shares
     }
 
     /// Each cut is as near as it can be to its share of some measure.
-    fn evenly(&self, measure: impl Fn(usize) -> f64) -> Bounds {
+    fn evenly(&self, shares: &[f64], measure: fn(&Segment) -> f64) -> Balance {
+        let measure = |segment: usize| measure(&self.costs.segments[0][segment]);
         let segments = self.costs.len();
         let chunks = self.timetable.shape.chunks();
-        let total: f64 = (0..segments).map(&measure).sum();
+        let total: f64 = (0..segments).map(measure).sum();
         let mut bounds = vec![0];
         let mut before = 0.0;
         for segment in 0..segments {
             let chunks_to_begin = chunks - bounds.len();
-            let is_due = before + measure(segment) / 2.0 >= total * bounds.len() as f64 / chunks as f64;
+            let is_due = before + measure(segment) / 2.0 >= total * shares[bounds.len() - 1];
             if segment > 0 && chunks_to_begin > 0 && (is_due || segments - segment == chunks_to_begin) {
                 bounds.push(segment);
             }
             before += measure(segment);
         }
         bounds.push(segments);
-        bounds
+        self.weigh(bounds)
     }
 
-    fn descend(&self, bounds: Bounds) -> Balance {
-        let mut best = self.weigh(bounds);
+    fn descend(&self, mut best: Balance) -> Balance {
         for _ in 0..MOST_MOVES {
             let mut next: Option<Balance> = None;
             for bounds in self.neighbours(&best) {
@@ -222,19 +267,18 @@ impl<'b> Balancer<'b> {
     pub(super) fn weigh(&self, bounds: Bounds) -> Balance {
         let shape = self.timetable.shape;
         let mut modes = vec![0; self.costs.len()];
-        let stages: Vec<StageLoad> = (0..shape.stages).map(|stage| self.load(stage, &bounds, &mut modes)).collect();
-        let slowest = stages.iter().map(|stage| stage.seconds).fold(0.0, f64::max);
-        let all: f64 = stages.iter().map(|stage| stage.seconds).sum();
+        let mut chunks = vec![0.0; shape.chunks()];
+        let stages: Vec<StageLoad> =
+            (0..shape.stages).map(|stage| self.load(stage, &bounds, &mut modes, &mut chunks)).collect();
         let trains = shape.schedule.is_some();
-        let unevenness = |stage: &StageLoad| {
-            if trains { stage.seconds.powi(2) + stage.squares } else { (stage.bytes as f64).powi(2) }
-        };
+        let unevenness = |stage: &StageLoad| if trains { stage.seconds.powi(2) } else { (stage.bytes as f64).powi(2) };
+        let of_the_chunks = if trains { chunks.iter().map(|seconds| seconds * seconds).sum() } else { 0.0 };
         let score = Score {
             worst_overflow: stages.iter().map(|stage| stage.overflow).max().unwrap_or(0),
             overflow: stages.iter().map(|stage| stage.overflow).fold(0, u64::saturating_add),
-            seconds: all + slowest * (shape.micro_batches - 1) as f64,
+            seconds: rough_step(shape, &stages, &chunks),
             margin: if trains { ROUNDING } else { INFERENCE_MARGIN },
-            unevenness: stages.iter().map(unevenness).sum(),
+            unevenness: stages.iter().map(unevenness).sum::<f64>() + of_the_chunks,
         };
         Balance { bounds, modes, stages, score }
     }
@@ -243,8 +287,8 @@ impl<'b> Balancer<'b> {
         (stage..self.timetable.shape.chunks()).step_by(self.timetable.shape.stages)
     }
 
-    /// Sets the modes of a stage's segments, and adds it up.
-    fn load(&self, stage: usize, bounds: &[usize], modes: &mut [usize]) -> StageLoad {
+    /// Sets the modes of a stage's segments and the seconds of its chunks, and adds it up.
+    fn load(&self, stage: usize, bounds: &[usize], modes: &mut [usize], chunks: &mut [f64]) -> StageLoad {
         let stages = self.timetable.shape.stages;
         let segments_of = |chunk: usize| bounds[chunk]..bounds[chunk + 1];
         let own = || self.chunks_of(stage).flat_map(segments_of);
@@ -281,7 +325,7 @@ impl<'b> Balancer<'b> {
             let at_the_cuts = first.hidden_forward + first.hidden_backward + self.receiving(chunk, bounds);
             let seconds = self.sum(segments_of(chunk), modes, seconds) + at_the_cuts;
             load.seconds += seconds;
-            load.squares += seconds * seconds;
+            chunks[chunk] = seconds;
         }
         load
     }
@@ -309,30 +353,49 @@ impl<'b> Balancer<'b> {
     /// The step, with the timetable played on the segments' sums.
     pub(super) fn estimate(&self, Balance { bounds, modes, .. }: &Balance) -> Result<f64, Error> {
         let shape = self.timetable.shape;
+        let of_chunk =
+            |chunk: usize| [false, true].map(|is_at_the_end| self.timings(chunk, bounds, modes, is_at_the_end));
+        let timings: Vec<[[Timing; 4]; 2]> = (0..shape.chunks()).map(of_chunk).collect();
+        let timing = |task: &Task| {
+            let end = if task.work == Work::Forward { 0 } else { shape.micro_batches - 1 };
+            timings[task.chunk][usize::from(task.micro_batch == end)][task.work as usize]
+        };
+        Ok(self.timetable.play(timing)?.seconds())
+    }
+
+    /// A chunk's timing of each kind of work. At the ends of a step are the first forward pass and the last backward pass.
+    fn timings(&self, chunk: usize, bounds: &[usize], modes: &[usize], is_at_the_end: bool) -> [Timing; 4] {
+        let shape = self.timetable.shape;
         let share = 1.0 / shape.micro_batches as f64;
-        let is_put_off = shape.last_work() == Work::WeightGradients;
+        let of_a_run = |all: f64, once: f64| share * (all - once) + if is_at_the_end { once } else { 0.0 };
         let sum =
             |chunk: usize, measure: fn(&Segment) -> f64| self.sum(bounds[chunk]..bounds[chunk + 1], modes, measure);
-        let timings_of = |chunk: usize| {
-            let receiving = |bound: usize, seconds: f64| Timing {
-                transfer: share * self.costs.messages[bounds[bound]].seconds,
-                ..Timing::of(share * seconds)
-            };
-            let weight_gradients = sum(chunk, |segment| segment.weight_gradients);
-            let backward = sum(chunk, |segment| segment.backward) + if is_put_off { 0.0 } else { weight_gradients };
-            let update = self.chunks_of(chunk % shape.stages).map(|own| sum(own, |segment| segment.update)).sum();
-            // The first segment's gathers come before the chunk's message, and its reductions after the chunk's own.
-            let first = self.first_segment(chunk, bounds, modes);
-            let gathers = share * first.hidden_forward;
-            let reductions = share * first.hidden_backward;
-            [
-                Timing { until_receive: gathers, ..receiving(chunk, sum(chunk, |segment| segment.forward)) },
-                Timing { after_send: if is_put_off { 0.0 } else { reductions }, ..receiving(chunk + 1, backward) },
-                Timing::of(share * weight_gradients + reductions),
-                Timing::of(update),
-            ]
+        let receiving = |bound: usize, seconds: f64| Timing {
+            transfer: share * self.costs.messages[bounds[bound]].seconds,
+            ..Timing::of(seconds)
         };
-        let timings: Vec<[Timing; 4]> = (0..shape.chunks()).map(timings_of).collect();
-        Ok(self.timetable.play(|task: &Task| timings[task.chunk][task.work as usize])?.seconds())
+        // The first segment's gathers come before the chunk's message, and its reductions after the chunk's own.
+        let first = self.first_segment(chunk, bounds, modes);
+        let first_gathers = of_a_run(first.once.forward, first.once.forward);
+        let first_reductions = of_a_run(first.once.weight_gradients, first.once.weight_gradients);
+        let gathers = of_a_run(first.hidden_forward, first.once.hidden_forward) + first_gathers;
+        let reductions = of_a_run(first.hidden_backward, first.once.hidden_backward) + first_reductions;
+
+        let forward = of_a_run(sum(chunk, |one| one.forward), sum(chunk, |one| one.once.forward)) - first_gathers;
+        let backward = share * sum(chunk, |one| one.backward);
+        let weight_gradients =
+            of_a_run(sum(chunk, |one| one.weight_gradients), sum(chunk, |one| one.once.weight_gradients))
+                - first_reductions;
+        let backward = if shape.last_work() == Work::WeightGradients {
+            receiving(chunk + 1, backward)
+        } else {
+            Timing { after_send: reductions, ..receiving(chunk + 1, backward + weight_gradients) }
+        };
+        [
+            Timing { until_receive: gathers, ..receiving(chunk, forward) },
+            backward,
+            Timing::of(weight_gradients + reductions),
+            Timing::of(self.chunks_of(chunk % shape.stages).map(|own| sum(own, |one| one.update)).sum()),
+        ]
     }
 }

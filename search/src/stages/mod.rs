@@ -1,28 +1,29 @@
 //! The search for pipelines.
 //!
-//! 1. Each *arrangement*, which is a number of stages and their mesh, gets a bound and an estimate from relaxations of the whole
-//!    graph on that mesh. It starts from its smallest micro-batch, and goes on to larger ones while those look better.
-//! 2. The most promising are placed: the relaxation's layouts are measured between the possible `cuts`, and for each schedule
+//! 1. The `survey` gives each *arrangement*, which is a number of stages and their mesh, a bound and an estimate. Its `forecast`
+//!    relaxes the whole graph on that mesh, at the prices that the `model` makes of each schedule.
+//! 2. The most promising are placed: the relaxations' layouts are measured between the possible `cuts`, and for each schedule
 //!    the stages are `balance`d.
 //! 3. The best of those are lowered, and count only on their programs' true peaks and simulated steps.
 
 mod balance;
 mod costs;
 mod cuts;
+mod forecast;
+mod model;
 mod place;
-
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+mod survey;
 
 use shardwright_base::{deadline, parallel};
+use shardwright_fit::ROUNDING;
 use shardwright_ir::{Error, Schedule};
 
 pub use self::cuts::matching_cuts;
-use self::place::{Placer, Promise};
+use self::forecast::{ESTIMATES_ERROR, Promise, rank};
+use self::place::Placer;
+use self::survey::Survey;
 use crate::{Candidate, Found, Limits, Search};
 
-/// An arrangement goes on to a larger micro-batch only while its estimate is within this share of the best.
-const WORTH_FOLLOWING: f64 = 0.1;
 /// So many are placed at once. The number is fixed, so that the result does not depend on the threads.
 const WAVE: usize = 2;
 /// So many are placed at most: once one fits, and until then.
@@ -68,14 +69,15 @@ pub trait Pipelines<'a>: Sync {
 pub struct StagedOutcome {
     /// The fastest that fits and beats what it had to, with the position of its arrangement.
     pub best: Option<(usize, Found)>,
-    /// No pipeline that fits takes less, of the arrangements and numbers of micro-batches that were tried.
+    /// No pipeline that fits takes less, of the arrangements and numbers of micro-batches that were tried, if its equal layers
+    /// have equal layouts and the chunks of each stage as many of them.
     pub lower_bound: f64,
     /// Whether the deadline cut the search short.
     pub timed_out: bool,
 }
 
 /// An arrangement with one of its numbers of micro-batches, by their positions.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Trial {
     arrangement: usize,
     round: usize,
@@ -90,11 +92,19 @@ struct Staged<'s, 'a> {
 /// The fastest pipeline that takes less than `to_beat`. Fails if no arrangement can be searched at all.
 pub fn fastest_pipeline(source: &dyn Pipelines<'_>, limits: &Limits<'_>, to_beat: f64) -> Result<StagedOutcome, Error> {
     let mut staged = Staged { source, limits, timed_out: false };
-    let mut promises = staged.promises()?;
-    let lower_bound = promises.iter().map(|(_, promise)| promise.bound).fold(f64::INFINITY, f64::min);
-    promises.retain(|(_, promise)| promise.estimate < to_beat);
-    promises.sort_by(|a, b| a.1.estimate.total_cmp(&b.1.estimate));
+    let Survey { mut promises, timed_out, .. } = Survey::run(&staged, to_beat)?;
+    staged.timed_out = timed_out;
+    let mut least = promises.iter().fold(Promise::of(f64::INFINITY), |least, &(_, promise)| least.least(promise));
+    if staged.timed_out {
+        // All arrangements have as many ranks, so one rough bound serves for those that were skipped.
+        let trial = promises.first().map_or(Trial { arrangement: 0, round: 0 }, |&(trial, _)| trial);
+        least = Promise::of(staged.placer(trial)?.rough_bound());
+    }
+    rank(&mut promises, |&(_, promise)| promise);
     let best = staged.place(&promises, to_beat)?;
+    // Uneven chunks are tried too, and could win by more than the bound has to spare.
+    let beats_the_bound = best.as_ref().is_some_and(|(_, found)| found.step_seconds < least.bound * (1.0 - ROUNDING));
+    let lower_bound = if beats_the_bound { least.work } else { least.bound };
     Ok(StagedOutcome { best, lower_bound, timed_out: staged.timed_out })
 }
 
@@ -140,56 +150,16 @@ impl<'s, 'a> Staged<'s, 'a> {
         })
     }
 
-    fn promises(&mut self) -> Result<Vec<(Trial, Promise)>, Error> {
-        let mut all: Vec<(Trial, Promise)> = Vec::new();
-        let mut trials = self.first_trials();
-        let has_estimate = AtomicBool::new(false);
-        while !trials.is_empty() {
-            let promise = |&trial: &Trial| {
-                if has_estimate.load(Relaxed) && deadline::has_passed(self.limits.deadline) {
-                    return Ok(None);
-                }
-                let promise = self.placer(trial)?.promise()?;
-                has_estimate.fetch_or(promise.estimate.is_finite(), Relaxed);
-                Ok(Some(promise))
-            };
-            let latest = match successes(&trials, parallel::map(&trials, self.limits.threads, promise)) {
-                Err(error) if all.is_empty() => return Err(error),
-                outcomes => outcomes.unwrap_or_default(),
-            };
-            self.timed_out |= latest.iter().any(|(_, promise)| promise.is_none());
-            // All arrangements have as many ranks, so one rough bound serves for those that were skipped.
-            let solved = latest.iter().find(|(_, promise)| promise.is_some()).map(|&(trial, _)| trial);
-            let solved = solved.or(all.first().map(|&(trial, _)| trial)).filter(|_| self.timed_out);
-            let bound = solved.map_or(Ok(0.0), |trial| self.placer(trial).map(|placer| placer.rough_bound()))?;
-            let unknown = Promise { bound, estimate: f64::INFINITY };
-            let known = all.len();
-            all.extend(latest.into_iter().map(|(trial, promise)| (trial, promise.unwrap_or(unknown))));
-            trials = self.successors(&all, known);
-        }
-        Ok(all)
-    }
-
-    /// The next trials of those from `latest` on that have improved on their arrangement, and are near the best.
-    fn successors(&self, all: &[(Trial, Promise)], latest: usize) -> Vec<Trial> {
-        let best = all.iter().map(|(_, promise)| promise.estimate).fold(f64::INFINITY, f64::min);
-        let successor = |&(trial, promise): &(Trial, Promise)| {
-            let mut earlier = all[..latest].iter().filter(|(other, _)| other.arrangement == trial.arrangement);
-            let has_improved = earlier.all(|(_, earlier)| promise.estimate < earlier.estimate);
-            let has_next = trial.round + 1 < self.source.arrangements()[trial.arrangement].micro_batches.len();
-            let is_worth_it = has_improved && promise.estimate < best * (1.0 + WORTH_FOLLOWING);
-            (has_next && is_worth_it).then_some(Trial { round: trial.round + 1, ..trial })
-        };
-        all[latest..].iter().filter_map(successor).collect()
-    }
-
-    /// The promises come by their estimates.
+    /// The most promising come first.
     fn place(&mut self, promises: &[(Trial, Promise)], mut to_beat: f64) -> Result<Option<(usize, Found)>, Error> {
         let mut best = None;
-        for (wave, promises) in promises.chunks(WAVE).enumerate() {
-            let trials: Vec<Trial> =
-                promises.iter().filter(|(_, promise)| promise.estimate < to_beat).map(|&(trial, _)| trial).collect();
-            if trials.is_empty() || wave * WAVE >= if to_beat.is_finite() { MOST_PLACED } else { MOST_PLACED_TO_FIT } {
+        let mut waiting = promises.iter();
+        let mut count = 0;
+        while count < if to_beat.is_finite() { MOST_PLACED } else { MOST_PLACED_TO_FIT } {
+            let promising = waiting.by_ref().filter(|(_, promise)| promise.hope() < to_beat * (1.0 + ESTIMATES_ERROR));
+            let trials: Vec<Trial> = promising.take(WAVE).map(|&(trial, _)| trial).collect();
+            count += WAVE;
+            if trials.is_empty() {
                 break;
             }
             if to_beat.is_finite() && deadline::has_passed(self.limits.deadline) {

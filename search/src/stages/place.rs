@@ -11,14 +11,23 @@ use super::StageSettings;
 use super::balance::{Balance, Balancer, Bounds};
 use super::costs::Costs;
 use super::cuts::possible_cuts;
+use super::forecast::{ESTIMATES_ERROR, Forecast, Promise};
 use crate::jobs::Job;
 use crate::{Found, Search};
 use shardwright_fit::{Budgets, Fit};
 
 /// The numbers of chunks on a stage that are tried. NVIDIA's published runs have up to 12.
-const VIRTUAL_STAGES: [usize; 6] = [2, 3, 4, 6, 8, 12];
-/// So many of a relaxation's plans are tried as layouts. Two bracket a budget that binds.
-const LAYOUTS_OF_A_MIX: usize = 2;
+const VIRTUAL_STAGES: [usize; 7] = [2, 3, 4, 6, 8, 12, 16];
+/// So many choices of layouts are measured, or fewer in a large graph once a pipeline has been found. Those with equal estimates
+/// were seen to differ by 7%, in what they do with the embedding and the head.
+const MOST_MEASURED: usize = 4;
+/// The nodes of all of them, which makes two for Llama 3.1 405B.
+const NODES_TO_MEASURE: usize = 6000;
+/// A shape is balanced if it is estimated within this share of the best. With few layers to a chunk and a large head, estimates
+/// were seen to be a fifth too high.
+const WORTH_BALANCING: f64 = 0.25;
+/// Refining a proposal's cuts on the played timetable was seen to gain up to about this share.
+const GAIN_OF_REFINING: f64 = 0.06;
 /// So many proposals of one schedule are lowered, from the best estimate on. The estimates of a schedule err alike.
 const MOST_LOWERED: usize = 2;
 /// How often a pipeline is balanced again, with room for what its program needed beyond its sums.
@@ -36,18 +45,13 @@ pub(super) struct Placer<'p, 'a> {
     pub(super) budgets: Budgets,
 }
 
-/// What a relaxation says of a pipeline.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Promise {
-    /// No such pipeline that fits takes less. It is infinite if none fits.
-    pub(super) bound: f64,
-    /// A hopeful guess at the best one, which is infinite if none is likely to fit.
-    pub(super) estimate: f64,
+pub(super) struct Outlook {
+    pub(super) promise: Promise,
+    pub(super) hopes: Vec<f64>,
 }
 
-/// Layouts and a timetable, by their positions, with their best cuts.
+/// A timetable, by its position, with its best cuts.
 struct Proposal {
-    costs: usize,
     timetable: usize,
     balance: Balance,
     estimate: f64,
@@ -111,104 +115,94 @@ impl<'a> Placer<'_, 'a> {
         self.search.open(&self.job, budgets, false)
     }
 
-    /// The arenas that the first stage's share of the layers amounts to, over all the stages.
-    fn in_flight(&self) -> f64 {
-        match (self.search.micro_batches(), self.settings.schedule) {
-            (Some(count), Some(Schedule::GPipe)) => count as f64,
-            (count, _) => count.map_or(self.stages, |count| count.min(self.stages)) as f64,
-        }
-    }
-
-    /// The ZeRO stages to relax at. A relaxation hides the collectives of stages 2 and 3 behind the next layer, which a chunk of
-    /// a few layers cannot do. So on GPUs stage 1 comes first, as in Megatron.
-    fn zero_stages(&self) -> &'static [Option<u8>] {
-        let is_open = self.search.micro_batches().is_some() && self.job.candidate.zero.is_none();
-        if is_open && !self.search.cluster.is_cpu() { &[Some(1), None] } else { &[None] }
-    }
-
     /// No pipeline on so many ranks takes less, whatever its stages.
     pub(super) fn rough_bound(&self) -> f64 {
         self.search.rough_bound(&self.job.candidate.mesh) / self.stages as f64
     }
 
-    pub(super) fn promise(&self) -> Result<Promise, Error> {
+    /// Its [promise](Forecast::promise), and its [hopes](Forecast::hopes) for some smaller numbers of micro-batches.
+    pub(super) fn outlook(&self, best: Promise, counts: &[usize]) -> Result<Outlook, Error> {
         let segments = self.cuts().len() + 1;
         let shapes = self.shapes(segments)?;
         let fit = self.fit()?;
-        let mut promise = Promise { bound: f64::INFINITY, estimate: f64::INFINITY };
-        let Some(bound) = fit.bound_on_all_stages()? else { return Ok(promise) };
-        // In inference one stage works at a time.
-        let concurrent = self.search.micro_batches().map_or(1, |_| self.stages) as f64;
-        promise.bound = bound / concurrent;
-        let slowdown = shapes.iter().map(|shape| slowdown(shape, segments)).fold(f64::INFINITY, f64::min);
-        for &zero in self.zero_stages() {
-            if let Some(relaxed) = fit.relax_in_flight(self.in_flight(), zero)? {
-                promise.estimate = relaxed.seconds / concurrent * slowdown;
-                break;
-            }
-        }
-        Ok(promise)
-    }
-
-    fn plan_of(&self, fit: &Fit<'_>, chain: &Chain) -> Result<Plan, Error> {
-        fit.space.plan(self.search.graph, self.search.layers(), &self.job.candidate.mesh, chain)
-    }
-
-    /// The layouts that the relaxations mix. Those that differ only in their recompute count once.
-    fn layouts(&self) -> Result<Vec<Plan>, Error> {
-        let fit = self.fit()?;
-        let mut plans: Vec<Plan> = Vec::new();
-        for &zero in self.zero_stages() {
-            let Some(relaxed) = fit.relax_in_flight(self.in_flight(), zero)? else { continue };
-            for chain in relaxed.chains.iter().take(LAYOUTS_OF_A_MIX) {
-                let plan = self.plan_of(&fit, chain)?;
-                if !plans.iter().any(|known| have_equal_layouts(known, &plan)) {
-                    plans.push(plan);
-                }
-            }
-        }
-        Ok(plans)
+        let mut forecast = Forecast::new(&fit, &shapes, segments)?;
+        Ok(Outlook { promise: forecast.promise(best)?, hopes: forecast.hopes(counts) })
     }
 
     /// The fastest pipeline that is found to fit, if it takes less than `to_beat`.
     pub(super) fn fastest(&self, to_beat: f64) -> Result<Option<Found>, Error> {
         let cuts = self.cuts();
-        let timetables = self.timetables(cuts.len() + 1)?;
-        let mut costs = Vec::new();
-        let mut proposals = Vec::new();
-        for plan in self.layouts()? {
-            let mut own = Costs::new(self.search, plan, &cuts, self.stages)?;
-            let fits_plainly =
-                |own: &Costs| timetables.iter().all(|one| Balancer::new(own, one, self.budgets).fits_evenly());
-            while !fits_plainly(&own) && own.measure_next_mode(self.search)? {}
-            for (position, timetable) in timetables.iter().enumerate() {
-                let balancer = Balancer::new(&own, timetable, self.budgets);
-                let balance = balancer.best();
-                if balance.fits() {
-                    let estimate = balancer.estimate(&balance)?;
-                    proposals.push(Proposal { costs: costs.len(), timetable: position, balance, estimate });
-                }
+        let shapes = self.shapes(cuts.len() + 1)?;
+        let fit = self.fit()?;
+        let prospects = Forecast::new(&fit, &shapes, cuts.len() + 1)?.prospects()?;
+        // Estimates know nothing of unequal layers.
+        let has_estimates = fit.space.folded.repeated_layers() > 0 && !self.is_small();
+        let mut best: Option<Found> = None;
+        let nodes = self.search.graph.values().len();
+        let mut measured: Vec<Plan> = Vec::new();
+        for prospect in &prospects {
+            let to_beat = best.as_ref().map_or(to_beat, |best| best.step_seconds);
+            let most = if to_beat.is_finite() { NODES_TO_MEASURE.div_ceil(nodes) } else { MOST_MEASURED };
+            if measured.len() >= most.min(MOST_MEASURED) {
+                break;
             }
-            costs.push(own);
+            if has_estimates && prospect.promise.hope() > to_beat * (1.0 + ESTIMATES_ERROR) {
+                continue;
+            }
+            let plan =
+                fit.space.plan(self.search.graph, self.search.layers(), &self.job.candidate.mesh, &prospect.chain)?;
+            if measured.iter().any(|known| have_equal_layouts(known, &plan)) {
+                continue;
+            }
+            measured.push(plan.clone());
+            let least = prospect.promise.estimate.min(to_beat).max(prospect.promise.hope());
+            let is_promising = |estimate: f64| !has_estimates || estimate <= least * (1.0 + WORTH_BALANCING);
+            let promising = shapes.iter().zip(&prospect.estimates).filter(|(_, estimate)| is_promising(**estimate));
+            let timetables = timetables(promising.map(|(&shape, _)| shape))?;
+            best =
+                self.fastest_with(Costs::new(self.search, plan, &cuts, self.stages)?, &timetables, to_beat)?.or(best);
+        }
+        Ok(best)
+    }
+
+    fn is_small(&self) -> bool {
+        self.search.graph.values().len() <= FEW_NODES
+    }
+
+    /// The same, for one choice of layouts.
+    fn fastest_with(&self, mut costs: Costs, timetables: &[Timetable], to_beat: f64) -> Result<Option<Found>, Error> {
+        let fits_plainly =
+            |costs: &Costs| timetables.iter().all(|one| Balancer::new(costs, one, self.budgets).fits_evenly());
+        while !fits_plainly(&costs) && costs.measure_next_mode(self.search)? {}
+        let mut proposals = Vec::new();
+        for (position, timetable) in timetables.iter().enumerate() {
+            let balancer = Balancer::new(&costs, timetable, self.budgets);
+            let balance = balancer.best();
+            if balance.fits() {
+                proposals.push(Proposal { timetable: position, estimate: balancer.estimate(&balance)?, balance });
+            }
         }
         proposals.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
 
-        let is_small = self.search.graph.values().len() <= FEW_NODES;
         let mut best: Option<Found> = None;
         let mut lowered = Vec::new();
-        for Proposal { costs: position, timetable, balance, estimate } in proposals {
+        for Proposal { timetable, balance, estimate } in proposals {
             let to_beat = best.as_ref().map_or(to_beat, |best| best.step_seconds);
             let timetable = &timetables[timetable];
             let schedule = timetable.shape.schedule;
             let has_had_its_turn = lowered.iter().filter(|&&other| other == schedule).count() == MOST_LOWERED;
-            if !is_small && (estimate >= to_beat || has_had_its_turn) {
+            if !self.is_small() && (estimate >= to_beat * (1.0 + GAIN_OF_REFINING) || has_had_its_turn) {
                 continue;
             }
-            let balance = Balancer::new(&costs[position], timetable, self.budgets).refine(balance)?;
-            let mut found = Vec::from_iter(self.realise(&mut costs[position], timetable, balance)?);
+            let balancer = Balancer::new(&costs, timetable, self.budgets);
+            let balance = balancer.refine(balance)?;
+            if !self.is_small() && balancer.estimate(&balance)? >= to_beat {
+                continue;
+            }
+            let mut found = Vec::from_iter(self.realise(&mut costs, timetable, balance)?);
             lowered.extend(found.first().map(|_| schedule));
-            if is_small {
-                found.extend(self.every_way(&costs[position], timetable));
+            if self.is_small() {
+                found.extend(self.every_way(&costs, timetable));
             }
             let faster = found.into_iter().filter(|found| found.step_seconds < to_beat);
             best = faster.min_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds)).or(best);
@@ -228,14 +222,6 @@ impl<'a> Placer<'_, 'a> {
         let timetable = Timetable::new(self.shapes(costs.len())?[0])?;
         let balance = Balancer::new(&costs, &timetable, Budgets { memory: 0, ..self.budgets }).best();
         self.lower(&costs, &timetable, &balance).map(Some)
-    }
-
-    /// Fails only if every shape has too many tasks.
-    fn timetables(&self, segments: usize) -> Result<Vec<Timetable>, Error> {
-        let shapes = self.shapes(segments)?;
-        let mut timetables = vec![Timetable::new(shapes[0])?];
-        timetables.extend(shapes[1..].iter().filter_map(|&shape| Timetable::new(shape).ok()));
-        Ok(timetables)
     }
 
     /// A program that really fits. One that is over its budget is balanced again, with its excess known.
@@ -293,15 +279,10 @@ impl<'a> Placer<'_, 'a> {
     }
 }
 
-/// By how much the bubble and whole segments would stretch a training step, if all but the two ends were equal layers.
-fn slowdown(shape: &Shape, segments: usize) -> f64 {
-    let Some(schedule) = shape.schedule else { return 1.0 };
-    // ZB-H1 fills two thirds of the bubble where its three passes are equal, and about half in a transformer.
-    let shrink = if schedule == Schedule::ZeroBubble { 2 } else { shape.virtual_stages };
-    let shrink = shrink.min(if shape.micro_batches < shape.stages { 1 } else { usize::MAX });
-    let bubble = (shape.stages - 1) as f64 / (shape.micro_batches * shrink) as f64;
-    let layers = segments.saturating_sub(2).max(shape.stages);
-    (layers.div_ceil(shape.stages) * shape.stages) as f64 / layers as f64 + bubble
+/// Fails only if every shape has too many tasks.
+fn timetables(shapes: impl Iterator<Item = Shape>) -> Result<Vec<Timetable>, Error> {
+    let all: Vec<Result<Timetable, Error>> = shapes.map(Timetable::new).collect();
+    if all.iter().any(Result::is_ok) { Ok(all.into_iter().flatten().collect()) } else { all.into_iter().collect() }
 }
 
 fn have_equal_layouts(a: &Plan, b: &Plan) -> bool {

@@ -119,6 +119,17 @@ impl Folded {
         Self { graph: short, origins, blocks, chain }
     }
 
+    /// Whether a block is a layer of a stack in which several equal ones are folded.
+    pub fn is_repeated(&self, block: BlockId) -> bool {
+        let Block { boundary, kind, .. } = &self.blocks[block];
+        boundary.is_some() && self.blocks.iter().any(|other| other.kind == *kind && other.count > 1)
+    }
+
+    /// How many such layers the whole graph has.
+    pub fn repeated_layers(&self) -> usize {
+        self.chain.iter().filter(|&&block| self.is_repeated(block)).count()
+    }
+
     /// The value of the whole graph that this one is.
     pub(crate) fn origin(&self, value: ValueId) -> ValueId {
         self.origins[value.index()]

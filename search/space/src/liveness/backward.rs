@@ -5,10 +5,10 @@ use shardwright_passes::Flow;
 use smallvec::SmallVec;
 
 use super::{AllocationId, Trace};
-use crate::Moment;
 use crate::buffers::MemberSize;
 use crate::fold::BlockId;
 use crate::timeline::BackwardMoments;
+use crate::{Moment, Size};
 
 impl Trace<'_, '_> {
     pub(super) fn regather_weights(&mut self, flow: &Flow<'_>) {
@@ -61,6 +61,30 @@ impl Trace<'_, '_> {
         for (port, gradient) in gradients {
             self.add_gradient(op, port, gradient, moments);
         }
+    }
+
+    /// What the block's weights' gradients are computed from, where those have kernels of their own. A value that several
+    /// ops read counts once.
+    pub(super) fn put_off(&self, flow: &Flow<'_>) -> Vec<Size> {
+        let mut sizes = Vec::new();
+        let mut counted = Vec::new();
+        for op in self.ops() {
+            let node = self.graph.node(op);
+            let operands = node.operands();
+            let is_for_a_weight = |port: &usize| self.is_trained(operands[*port]) && !flow.passes_on(op, *port);
+            let Some(port) = flow.wanted(op).find(is_for_a_weight).filter(|_| !node.op().has_joint_backward()) else {
+                continue;
+            };
+            sizes.push(self.size(self.producer(op), MemberSize::Gradient(operands.len())));
+            for tensor in node.op().saved(port, operands.len()) {
+                let value = operands.get(tensor).copied().unwrap_or(op);
+                if !self.graph.node(value).op().is_source() && !counted.contains(&value) {
+                    counted.push(value);
+                    sizes.push(self.size(self.producer(op), MemberSize::Tensor(tensor)));
+                }
+            }
+        }
+        sizes
     }
 
     /// Runs the kernel that gives one operand's gradient, if it needs one.

@@ -20,7 +20,7 @@ use shardwright_passes::Flow;
 use smallvec::SmallVec;
 
 use super::buffers::{LinkSize, MemberSize};
-use super::{Buffer, LinkId, Local, Moment, Size, Space, VariableId};
+use super::{Buffer, LinkId, Local, Moment, Reach, Size, Space, VariableId};
 use crate::fold::BlockId;
 use crate::index::index_type;
 
@@ -131,6 +131,7 @@ impl Trace<'_, '_> {
             }
         }
         self.return_outputs();
+        let mut put_off = Vec::new();
         if let Some(flow) = self.flow {
             for block in space.folded.blocks.indices().rev() {
                 self.block = block;
@@ -139,10 +140,18 @@ impl Trace<'_, '_> {
                 for op in self.ops().into_iter().rev() {
                     self.differentiate(flow, op, space.timeline.backward(self.graph, op));
                 }
+                if space.folded.is_repeated(block) {
+                    put_off.extend(self.put_off(flow).into_iter().map(|size| (block, size)));
+                }
                 self.hand_gradients_on();
             }
         }
-        self.into_buffers()
+        let mut buffers = self.into_buffers();
+        for (block, size) in put_off {
+            let never = Moment::new(0)..Moment::new(0);
+            buffers[block].push(Buffer { size, life: never, spans: SmallVec::new(), reach: Some(Reach::PutOff) });
+        }
+        buffers
     }
 
     fn ops(&self) -> Vec<ValueId> {

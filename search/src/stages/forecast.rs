@@ -1,0 +1,146 @@
+//! What the relaxations say of the pipelines of one mesh, number of stages and number of micro-batches, before any is lowered.
+
+use shardwright_fit::{Fit, Stager};
+use shardwright_ir::{Error, Schedule};
+use shardwright_passes::stages::Shape;
+use shardwright_space::Chain;
+
+use super::model::Model;
+
+/// An estimate is about so much off, so whatever is estimated within this share of the best may be better.
+pub(super) const ESTIMATES_ERROR: f64 = 0.08;
+
+/// What the relaxations say of some pipelines.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Promise {
+    /// None that fits takes less, of those that [the model](super::model) covers. It is infinite if none fits.
+    pub(super) bound: f64,
+    /// No pipeline at all does, since its main stream alone does not.
+    pub(super) work: f64,
+    /// A guess at the best one. It is infinite if none is likely to fit, or to come near the best so far.
+    pub(super) estimate: f64,
+    /// The same under the zero-bubble schedule, where that is one of several. It often needs more memory than is foreseen,
+    /// so it must not crowd the others out.
+    pub(super) zero_bubble: f64,
+}
+
+/// Layouts to try, with their estimates.
+pub(super) struct Prospect {
+    pub(super) chain: Chain,
+    pub(super) promise: Promise,
+    /// The estimate under each shape.
+    pub(super) estimates: Vec<f64>,
+}
+
+pub(super) struct Forecast<'f, 'a> {
+    stager: Stager<'f, 'a>,
+    models: Vec<Model<'f>>,
+    /// The least seconds of all stages' main streams.
+    work: f64,
+}
+
+impl Promise {
+    pub(super) fn of(seconds: f64) -> Self {
+        Self { bound: seconds, work: seconds, estimate: seconds, zero_bubble: seconds }
+    }
+
+    pub(super) fn least(self, other: Self) -> Self {
+        Self {
+            bound: self.bound.min(other.bound),
+            work: self.work.min(other.work),
+            estimate: self.estimate.min(other.estimate),
+            zero_bubble: self.zero_bubble.min(other.zero_bubble),
+        }
+    }
+
+    /// The lower of its two estimates.
+    pub(super) fn hope(self) -> f64 {
+        self.estimate.min(self.zero_bubble)
+    }
+}
+
+/// Puts the most promising first. The best by either estimate take turns, and those with neither are dropped.
+pub(super) fn rank<T>(items: &mut Vec<T>, promise: impl Fn(&T) -> Promise) {
+    items.retain(|item| promise(item).hope().is_finite());
+    items.sort_by(|a, b| promise(a).estimate.total_cmp(&promise(b).estimate));
+    for place in (1..items.len()).step_by(2) {
+        let best =
+            (place..items.len()).min_by(|&a, &b| promise(&items[a]).hope().total_cmp(&promise(&items[b]).hope()));
+        items[place..=best.unwrap_or(place)].rotate_right(1);
+    }
+}
+
+impl<'f, 'a> Forecast<'f, 'a> {
+    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize) -> Result<Self, Error> {
+        let models = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
+        let stager = Stager::new(fit);
+        Ok(Self { work: stager.least_work()?, stager, models })
+    }
+
+    /// Neither of its numbers is worked out further than it takes to show that they cannot matter beside `best`.
+    pub(super) fn promise(&mut self, best: Promise) -> Result<Promise, Error> {
+        let mut own = Promise::of(f64::INFINITY);
+        for position in 0..self.models.len() {
+            let best = best.least(own);
+            let formula = self.models[position].for_a_bound();
+            let mut bound = formula.least(self.work);
+            if bound < best.bound {
+                bound = bound.max(formula.step(self.stager.bound(formula.staging, formula.relaxed(best.bound))?));
+            }
+            let most = best.estimate * (1.0 + ESTIMATES_ERROR);
+            let estimate = if bound < most { self.estimate(position, most)? } else { f64::INFINITY };
+            let work = self.models[position].plain().least(self.work);
+            own = own.least(Promise { bound, work, ..self.of_an_estimate(position, estimate) });
+        }
+        Ok(own)
+    }
+
+    /// A hopeful step with each of some smaller numbers of micro-batches. It is infinite where those would gain nothing.
+    pub(super) fn hopes(&self, counts: &[usize]) -> Vec<f64> {
+        let Some(usage) = &self.stager.latest_usage else { return vec![f64::INFINITY; counts.len()] };
+        let hope =
+            |count: usize| self.models.iter().map(|model| model.hope(usage, count)).fold(f64::INFINITY, f64::min);
+        let own = hope(self.models[0].shape.micro_batches);
+        counts.iter().map(|&count| hope(count)).map(|hope| if hope < own { hope } else { f64::INFINITY }).collect()
+    }
+
+    fn of_an_estimate(&self, model: usize, seconds: f64) -> Promise {
+        let none = Promise::of(f64::INFINITY);
+        if self.models.len() > 1 && self.models[model].shape.schedule == Some(Schedule::ZeroBubble) {
+            Promise { zero_bubble: seconds, ..none }
+        } else {
+            Promise { estimate: seconds, ..none }
+        }
+    }
+
+    fn estimate(&mut self, model: usize, most: f64) -> Result<f64, Error> {
+        let formula = self.models[model].for_an_estimate();
+        if formula.least(self.work) > most {
+            return Ok(f64::INFINITY);
+        }
+        let relaxed = self.stager.estimate(formula.staging, formula.relaxed(most))?;
+        Ok(relaxed.map_or(f64::INFINITY, |estimate| self.models[model].step(&estimate)))
+    }
+
+    /// The layouts that the relaxations come upon, the most promising first.
+    pub(super) fn prospects(&mut self) -> Result<Vec<Prospect>, Error> {
+        let mut best = f64::INFINITY;
+        for position in 0..self.models.len() {
+            let seconds = self.estimate(position, best * (1.0 + ESTIMATES_ERROR))?;
+            best = best.min(self.of_an_estimate(position, seconds).estimate);
+        }
+        let mut prospects = Vec::new();
+        for layouts in self.stager.layouts()? {
+            let estimate = |model: &Model<'_>| {
+                let estimate = self.stager.estimate_with(&layouts, model.for_an_estimate().staging);
+                estimate.map_or(f64::INFINITY, |estimate| model.step(&estimate))
+            };
+            let estimates: Vec<f64> = self.models.iter().map(estimate).collect();
+            let promises = estimates.iter().enumerate().map(|(model, &seconds)| self.of_an_estimate(model, seconds));
+            let promise = promises.fold(Promise::of(f64::INFINITY), Promise::least);
+            prospects.push(Prospect { chain: layouts.chain, promise, estimates });
+        }
+        rank(&mut prospects, |prospect| prospect.promise);
+        Ok(prospects)
+    }
+}

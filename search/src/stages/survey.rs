@@ -1,0 +1,126 @@
+//! Forecasts each arrangement with its smallest micro-batch, and then with those others for which there is hope.
+
+use shardwright_base::{deadline, parallel};
+use shardwright_ir::Error;
+use shardwright_rules::AxisRole;
+
+use super::forecast::Promise;
+use super::place::{Outlook, Placer};
+use super::{Staged, Trial};
+
+/// So many are forecast at once, each against the best of the earlier ones. The number is fixed, so that the result does not
+/// depend on the threads.
+const WAVE: usize = 4;
+/// An arrangement whose estimates improve goes on to its next micro-batch while it is within this share of the best.
+const WORTH_FOLLOWING: f64 = 0.1;
+
+/// The forecasts of a search.
+pub(super) struct Survey {
+    pub(super) promises: Vec<(Trial, Promise)>,
+    /// The least of each number over them, and over the seconds to beat.
+    best: Promise,
+    /// The trials to come, each with a hopeful step, the lowest first.
+    waiting: Vec<(f64, Trial)>,
+    tried: Vec<Trial>,
+    /// The least work of each kind of replica so far.
+    works: Vec<(Replica, f64)>,
+    /// Whether the deadline left trials waiting.
+    pub(super) timed_out: bool,
+}
+
+/// What one replica does. Fewer of the same replicas in more stages have the same work for each rank, and no more layouts.
+struct Replica {
+    /// The size of the outermost axis, which splits the batch.
+    count: usize,
+    /// The micro-batches of all of them.
+    micro_batches: usize,
+    inner_axes: Vec<(AxisRole, usize)>,
+}
+
+impl Replica {
+    fn of(placer: &Placer<'_, '_>) -> Option<Self> {
+        let candidate = &placer.job.candidate;
+        let mut axes = candidate.roles.iter().zip(candidate.mesh.axes()).map(|(&role, axis)| (role, axis.size()));
+        let (_, count) = axes.next().filter(|(role, _)| *role == AxisRole::Data)?;
+        Some(Self { count, micro_batches: count * placer.search.micro_batches()?, inner_axes: axes.collect() })
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        self.count >= other.count && self.micro_batches == other.micro_batches && self.inner_axes == other.inner_axes
+    }
+}
+
+impl Survey {
+    /// Fails with the first error if all trials have one. Otherwise a trial that cannot be made is left out.
+    pub(super) fn run(staged: &Staged<'_, '_>, to_beat: f64) -> Result<Self, Error> {
+        let mut waiting: Vec<(f64, Trial)> = staged.first_trials().into_iter().map(|trial| (0.0, trial)).collect();
+        // The first are the likeliest to fit, and the last to be fast. A low estimate early on shortens all later forecasts.
+        let first_wave = WAVE.min(waiting.len());
+        waiting[first_wave..].reverse();
+        let mut survey = Self {
+            promises: Vec::new(),
+            best: Promise::of(to_beat),
+            waiting,
+            tried: Vec::new(),
+            works: Vec::new(),
+            timed_out: false,
+        };
+        let mut first_error = None;
+        while let Some(wave) = survey.next_wave(staged) {
+            let outlooks = parallel::map(&wave, staged.limits.threads, |&trial| survey.forecast(staged, trial));
+            for (trial, outlook) in wave.into_iter().zip(outlooks) {
+                match outlook {
+                    Ok((outlook, replica)) => survey.add(trial, &outlook, replica),
+                    Err(error) => first_error = first_error.or(Some(error)),
+                }
+            }
+        }
+        match first_error {
+            Some(error) if survey.promises.is_empty() => Err(error),
+            _ => Ok(survey),
+        }
+    }
+
+    fn next_wave(&mut self, staged: &Staged<'_, '_>) -> Option<Vec<Trial>> {
+        self.waiting.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut wave = Vec::new();
+        while wave.len() < WAVE && !self.waiting.is_empty() {
+            let (hope, trial) = self.waiting.remove(0);
+            if hope < self.best.estimate && !self.tried.contains(&trial) {
+                self.tried.push(trial);
+                wave.push(trial);
+            }
+        }
+        let is_late = self.best.estimate.is_finite() && deadline::has_passed(staged.limits.deadline);
+        self.timed_out = is_late && !wave.is_empty();
+        Some(wave).filter(|wave| !is_late && !wave.is_empty())
+    }
+
+    fn forecast(&self, staged: &Staged<'_, '_>, trial: Trial) -> Result<(Outlook, Option<Replica>), Error> {
+        let placer = staged.placer(trial)?;
+        let replica = Replica::of(&placer);
+        let known = self.works.iter().filter(|(known, _)| replica.as_ref().is_some_and(|own| known.covers(own)));
+        let work = known.map(|&(_, work)| work).fold(0.0, f64::max);
+        if work >= self.best.estimate {
+            let promise = Promise { bound: work, work, ..Promise::of(f64::INFINITY) };
+            return Ok((Outlook { promise, hopes: Vec::new() }, None));
+        }
+        let later_counts = &staged.source.arrangements()[trial.arrangement].micro_batches[trial.round + 1..];
+        Ok((placer.outlook(self.best, later_counts)?, replica))
+    }
+
+    fn add(&mut self, trial: Trial, outlook: &Outlook, replica: Option<Replica>) {
+        let promise = outlook.promise;
+        let mut earlier = self.promises.iter().filter(|(other, _)| other.arrangement == trial.arrangement);
+        let has_improved = earlier.all(|(_, earlier)| promise.hope() < earlier.hope());
+        for (step, &hope) in outlook.hopes.iter().enumerate() {
+            // Larger kernels also run faster, which no hope foresees.
+            let is_followed = step == 0 && has_improved;
+            let hope = if is_followed { hope.min(promise.hope() / (1.0 + WORTH_FOLLOWING)) } else { hope };
+            self.waiting.push((hope, Trial { round: trial.round + 1 + step, ..trial }));
+        }
+        self.works.extend(replica.map(|replica| (replica, promise.work)));
+        self.best = self.best.least(promise);
+        self.promises.push((trial, promise));
+    }
+}
