@@ -62,6 +62,20 @@ fn a_pipeline_is_near_its_bound_and_no_narrower_request_beats_that() {
     }
 }
 
+/// The logits dwarf a layer, and only the last stage has them.
+#[test]
+fn a_pipeline_whose_head_fills_a_stage_is_no_slower_than_with_its_degrees_given() {
+    let folder = Folder::new();
+    let config = json!({
+        "model_type": "llama", "num_hidden_layers": 6, "hidden_size": 1024, "intermediate_size": 4096,
+        "num_attention_heads": 16, "vocab_size": 256_000, "max_position_embeddings": 8192, "torch_dtype": "bfloat16",
+    });
+    std::fs::write(folder.path("config.json"), config.to_string()).unwrap();
+    let line = "plan config.json --train --cluster h100:128 --batch 512 --seq 8192 --pp 2 --memory 1GiB";
+    let step = |flags: &str| number(&folder.json(&format!("{line} {flags}"))["step_seconds"]);
+    assert!(step("") <= 1.01 * step("--cp 2 --tp 8"));
+}
+
 /// ZeRO 3 gathers the experts on every micro-batch, so the smallest micro-batch is far from the best.
 #[test]
 fn a_pipeline_takes_larger_micro_batches_where_its_weights_travel() {

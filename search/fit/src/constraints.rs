@@ -51,6 +51,8 @@ pub(super) enum Constraint {
     /// The same for the mean over all layers of the stacks, each at one moment of its backward. Only in that mean does a
     /// folded layer have its neighbours' buffers beside its own.
     MeanPeak(Vec<(BlockId, Moment)>),
+    /// A block that follows the layers, such as the head, would fit at this moment if it were alone on a stage.
+    Alone(BlockId, Moment),
     /// What a pipeline keeps for the weights' gradients that it puts off fits the budget.
     PutOff,
     /// The persistent bytes leave room for the least arena that a branch allows.
@@ -232,6 +234,7 @@ impl Constraint {
             Self::Peak(_) | Self::MeanPeak(_) | Self::PutOff | Self::Persistent => {
                 prices.blocks.iter_mut().for_each(|usage| usage.persistent = 1.0);
             }
+            Self::Alone(block, _) => prices.blocks[*block].persistent = 1.0,
             Self::Parameters => prices.blocks.iter_mut().for_each(|usage| usage.parameters = 1.0),
             Self::Traffic(fabric) => prices.blocks.iter_mut().for_each(|usage| usage.background_traffic[*fabric] = 1.0),
         }
@@ -242,6 +245,10 @@ impl Constraint {
                 let layers: f64 = moments.iter().map(|&(block, _)| count(block)).sum();
                 prices.moments.extend(moments.iter().map(|&(block, moment)| (moment, count(block) / layers)));
                 prices.reaching[Reach::Neighbour as usize] = 1.0 / layers;
+            }
+            Self::Alone(_, moment) => {
+                prices.moments.push((*moment, 1.0));
+                prices.reaching[Reach::Saved as usize] = -1.0;
             }
             Self::PutOff => prices.reaching[Reach::PutOff as usize] = 1.0,
             _ => {}

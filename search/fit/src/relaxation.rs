@@ -281,7 +281,9 @@ impl Relaxation {
     fn limit(&self, constraint: &Constraint) -> f64 {
         match constraint {
             Constraint::Overlap(..) => 0.0,
-            Constraint::Peak(_) | Constraint::MeanPeak(_) | Constraint::PutOff => self.budgets.memory as f64,
+            Constraint::Peak(_) | Constraint::MeanPeak(_) | Constraint::Alone(..) | Constraint::PutOff => {
+                self.budgets.memory as f64
+            }
             Constraint::Persistent => self.budgets.memory as f64 - *self.local_peaks.start() as f64,
             Constraint::Parameters => self.budgets.parameters as f64,
             Constraint::Traffic(fabric) => self.contention.background[*fabric].end,
@@ -341,7 +343,11 @@ impl Relaxation {
         let parameters = least(&|column| column.load.parameters()).max(self.budgets.parameters as f64).max(1.0);
         let unit = |row: &Row| match row.constraint {
             Constraint::Overlap(..) | Constraint::Traffic(_) => seconds,
-            Constraint::Peak(_) | Constraint::MeanPeak(_) | Constraint::PutOff | Constraint::Persistent => memory,
+            Constraint::Peak(_)
+            | Constraint::MeanPeak(_)
+            | Constraint::Alone(..)
+            | Constraint::PutOff
+            | Constraint::Persistent => memory,
             Constraint::Parameters => parameters,
         };
         let units: Vec<f64> = self.rows.iter().map(unit).collect();

@@ -23,7 +23,7 @@ pub struct ByPass {
 pub struct Staging {
     /// How many stages have a layer's working memory.
     pub stages: f64,
-    /// How many micro-batches a stage holds.
+    /// How many times the saved bytes count. In training, those are the micro-batches that a stage holds.
     pub in_flight: f64,
     /// How much of its two neighbours' buffers a layer has beside it. In a chunk of two layers that is a half.
     pub neighbours: f64,
@@ -38,6 +38,8 @@ pub struct Staging {
     pub exposed_on_one: f64,
     /// The share that does of the collectives on every micro-batch of any other block, such as the head.
     pub exposed_at_the_ends: f64,
+    /// Whether a block that is no repeated layer must fit one stage's share of the budget. It might be cut in two.
+    pub holds_the_ends_alone: bool,
     /// How many stages wait when a layer stalls in the first micro-batch's forward pass, or in the last one's backward pass.
     pub held_up: ByPass,
     /// The share of a repeated layer's pass that can hide collectives.
@@ -70,6 +72,7 @@ impl Staging {
         exposed_on_every: 0.0,
         exposed_on_one: 0.0,
         exposed_at_the_ends: 0.0,
+        holds_the_ends_alone: false,
         held_up: ByPass::both(1.0),
         hiding: ByPass::both(1.0),
         puts_off: false,
@@ -109,6 +112,11 @@ impl Staging {
             let copies = self.copies(space, *moment);
             prices.moments = vec![(*moment, copies.live)];
             prices.reaching = copies.reaching;
+        }
+        if let Constraint::Alone(..) = constraint {
+            let mut of_all_stages = Prices::zero(space);
+            of_all_stages.add_scaled(&prices, self.stages);
+            return of_all_stages;
         }
         prices.reaching[Reach::PutOff as usize] *= self.in_flight;
         let Constraint::Overlap(pass, _) = constraint else { return prices };
@@ -163,7 +171,9 @@ impl Staging {
     }
 
     fn copies(&self, space: &Space<'_>, moment: Moment) -> Copies {
-        let mut copies = Copies { live: self.in_flight, reaching: [0.0; Reach::COUNT] };
+        // Beside repeated layers, only one stage has the other blocks.
+        let live = if self.layers(space).next().is_some() { 1.0 } else { self.in_flight };
+        let mut copies = Copies { live, reaching: [0.0; Reach::COUNT] };
         let runs_then = |(_, slots): &(BlockId, &Slots)| slots.all().iter().any(|slot| slot.contains(&moment));
         let Some((block, slots)) = self.layers(space).find(runs_then) else { return copies };
         // A folded layer's moments have no other folded layer's buffers, and of the saved bytes only the first layer's.
@@ -180,20 +190,28 @@ impl Staging {
 
     /// The constraints on the arena that a load comes nearest to breaking.
     pub(super) fn on_activations(&self, space: &Space<'_>, load: &Load) -> Vec<Constraint> {
-        let mut constraints = vec![Constraint::Peak(self.fullest_moment(space, load))];
+        let mut constraints = vec![Constraint::Peak(load.fullest_moment())];
+        constraints.extend(self.fullest_in_the_layers(space, load).map(Constraint::Peak));
+        if let Some((last_layer, _)) = self.layers(space).last().filter(|_| self.holds_the_ends_alone) {
+            let later = space.timeline.slots.iter_enumerated().skip(last_layer.index() + 1);
+            for (block, slots) in later.filter(|(block, _)| space.blocks[*block].stacked.is_none()) {
+                let moments = [&slots.forward, &slots.backward].into_iter().filter_map(|slot| load.fullest_of(slot));
+                constraints.extend(moments.map(|moment| Constraint::Alone(block, moment)));
+            }
+        }
         constraints.extend(self.puts_off.then_some(Constraint::PutOff));
         constraints.extend(if self.stages == 1.0 { load.mean_peak(space) } else { None });
         constraints
     }
 
-    /// The moment at which the stages hold the most. Only one has what lies beyond the repeated layers, such as the logits.
-    fn fullest_moment(&self, space: &Space<'_>, load: &Load) -> Moment {
+    /// The repeated layers' moment at which the stages hold the most, if there are several stages.
+    fn fullest_in_the_layers(&self, space: &Space<'_>, load: &Load) -> Option<Moment> {
         let fullest_of = |slot: Range<Moment>| {
             let moment = load.fullest_of(&slot)?;
             let copies = self.copies(space, moment);
             Some((copies.live * load.live[moment] + load.cost_of_reaching(copies.reaching), moment))
         };
         let of_the_layers = self.layers(space).flat_map(|(_, slots)| slots.all()).filter_map(fullest_of);
-        of_the_layers.max_by(|a, b| a.0.total_cmp(&b.0)).map_or_else(|| load.fullest_moment(), |(_, moment)| moment)
+        of_the_layers.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, moment)| moment)
     }
 }

@@ -23,6 +23,23 @@ struct Transfer<'t> {
     is_gather: bool,
 }
 
+/// One collective of a transfer.
+struct Collective<'c> {
+    transfer: &'c Transfer<'c>,
+    hop: Hop<'c>,
+    fabric: usize,
+    bytes: u64,
+}
+
+impl Collective<'_> {
+    fn shares_a_call_with(&self, other: &Self) -> bool {
+        self.transfer.is_once == other.transfer.is_once
+            && self.transfer.is_gather == other.transfer.is_gather
+            && self.hop.kind == other.hop.kind
+            && self.hop.axes == other.hop.axes
+    }
+}
+
 impl Space<'_> {
     /// What a block's calls take beyond the sum over its options.
     pub fn lone_call_usage(&self, block: BlockId, plan: &BlockPlan) -> Usage {
@@ -31,13 +48,13 @@ impl Space<'_> {
         for transfer in &transfers {
             for hop in transfer.route.hops().map(|(from, step)| Hop::new(&transfer.ty, from, step)) {
                 let Some(fabric) = fabric_of(&self.pricer, &hop) else { continue };
-                let call = (transfer.is_once, transfer.is_gather, hop.kind, hop.axes);
-                collectives.push((call, hop.bytes(&[]), transfer, hop, fabric));
+                collectives.push(Collective { bytes: hop.bytes(&[]), transfer, hop, fabric });
             }
         }
         let mut extra = Usage::default();
-        for (call, bytes, transfer, hop, fabric) in &collectives {
-            let call_bytes: u64 = collectives.iter().filter(|other| other.0 == *call).map(|other| other.1).sum();
+        for own @ Collective { transfer, hop, fabric, bytes } in &collectives {
+            let call_bytes: u64 =
+                collectives.iter().filter(|other| own.shares_a_call_with(other)).map(|other| other.bytes).sum();
             let dilution = call_bytes.max(1) as f64 / (*bytes).max(1) as f64;
             let seconds =
                 self.pricer.hop_among(hop, &[], dilution) - self.pricer.hop_among(hop, &[], transfer.dilution);

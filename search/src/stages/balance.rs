@@ -57,6 +57,14 @@ pub(super) struct StageLoad {
     overflow: u64,
 }
 
+/// A chunk's timing of each kind of work.
+struct Timings {
+    forward: Timing,
+    backward: Timing,
+    weight_gradients: Timing,
+    update: Timing,
+}
+
 /// Compared in the order of its fields.
 #[derive(Clone, Copy, Debug)]
 struct Score {
@@ -140,7 +148,7 @@ impl<'b> Balancer<'b> {
         if by_memory.score.is_better_than(&by_time.score) { by_memory } else { by_time }
     }
 
-    /// Moves single cuts while the played timetable gets shorter. Even stages can still wait for each other's uneven chunks.
+    /// Moves single segments from chunk to chunk while the played timetable gets shorter. Even stages can still wait for each other's uneven chunks.
     pub(super) fn refine(&self, mut balance: Balance) -> Result<Balance, Error> {
         let shape = self.timetable.shape;
         if shape.virtual_stages == 1 || shape.chunks().pow(2) * shape.micro_batches > MOST_WORK_TO_REFINE {
@@ -353,18 +361,26 @@ impl<'b> Balancer<'b> {
     /// The step, with the timetable played on the segments' sums.
     pub(super) fn estimate(&self, Balance { bounds, modes, .. }: &Balance) -> Result<f64, Error> {
         let shape = self.timetable.shape;
-        let of_chunk =
-            |chunk: usize| [false, true].map(|is_at_the_end| self.timings(chunk, bounds, modes, is_at_the_end));
-        let timings: Vec<[[Timing; 4]; 2]> = (0..shape.chunks()).map(of_chunk).collect();
+        let timings = |is_at_the_end: bool| -> Vec<Timings> {
+            (0..shape.chunks()).map(|chunk| self.timings(chunk, bounds, modes, is_at_the_end)).collect()
+        };
+        let usual = timings(false);
+        let at_the_ends = timings(true);
         let timing = |task: &Task| {
             let end = if task.work == Work::Forward { 0 } else { shape.micro_batches - 1 };
-            timings[task.chunk][usize::from(task.micro_batch == end)][task.work as usize]
+            let timings = if task.micro_batch == end { &at_the_ends[task.chunk] } else { &usual[task.chunk] };
+            match task.work {
+                Work::Forward => timings.forward,
+                Work::Backward => timings.backward,
+                Work::WeightGradients => timings.weight_gradients,
+                Work::Update => timings.update,
+            }
         };
         Ok(self.timetable.play(timing)?.seconds())
     }
 
-    /// A chunk's timing of each kind of work. At the ends of a step are the first forward pass and the last backward pass.
-    fn timings(&self, chunk: usize, bounds: &[usize], modes: &[usize], is_at_the_end: bool) -> [Timing; 4] {
+    /// At the ends of a step are the first forward pass and the last backward pass.
+    fn timings(&self, chunk: usize, bounds: &[usize], modes: &[usize], is_at_the_end: bool) -> Timings {
         let shape = self.timetable.shape;
         let share = 1.0 / shape.micro_batches as f64;
         let of_a_run = |all: f64, once: f64| share * (all - once) + if is_at_the_end { once } else { 0.0 };
@@ -391,11 +407,11 @@ impl<'b> Balancer<'b> {
         } else {
             Timing { after_send: reductions, ..receiving(chunk + 1, backward + weight_gradients) }
         };
-        [
-            Timing { until_receive: gathers, ..receiving(chunk, forward) },
+        Timings {
+            forward: Timing { until_receive: gathers, ..receiving(chunk, forward) },
             backward,
-            Timing::of(weight_gradients + reductions),
-            Timing::of(self.chunks_of(chunk % shape.stages).map(|own| sum(own, |one| one.update)).sum()),
-        ]
+            weight_gradients: Timing::of(weight_gradients + reductions),
+            update: Timing::of(self.chunks_of(chunk % shape.stages).map(|own| sum(own, |one| one.update)).sum()),
+        }
     }
 }

@@ -12,7 +12,7 @@ pub(super) const ESTIMATES_ERROR: f64 = 0.08;
 
 /// What the relaxations say of some pipelines.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Promise {
+pub(super) struct Forecast {
     /// None that fits takes less, of those that [the model](super::model) covers. It is infinite if none fits.
     pub(super) bound: f64,
     /// No pipeline at all does, since its main stream alone does not.
@@ -25,21 +25,21 @@ pub(super) struct Promise {
 }
 
 /// Layouts to try, with their estimates.
-pub(super) struct Prospect {
+pub(super) struct LayoutCandidate {
     pub(super) chain: Chain,
-    pub(super) promise: Promise,
+    pub(super) forecast: Forecast,
     /// The estimate under each shape.
     pub(super) estimates: Vec<f64>,
 }
 
-pub(super) struct Forecast<'f, 'a> {
+pub(super) struct Forecaster<'f, 'a> {
     stager: Stager<'f, 'a>,
     models: Vec<Model<'f>>,
     /// The least seconds of all stages' main streams.
     work: f64,
 }
 
-impl Promise {
+impl Forecast {
     pub(super) fn of(seconds: f64) -> Self {
         Self { bound: seconds, work: seconds, estimate: seconds, zero_bubble: seconds }
     }
@@ -54,32 +54,32 @@ impl Promise {
     }
 
     /// The lower of its two estimates.
-    pub(super) fn hope(self) -> f64 {
+    pub(super) fn least_estimate(self) -> f64 {
         self.estimate.min(self.zero_bubble)
     }
 }
 
 /// Puts the most promising first. The best by either estimate take turns, and those with neither are dropped.
-pub(super) fn rank<T>(items: &mut Vec<T>, promise: impl Fn(&T) -> Promise) {
-    items.retain(|item| promise(item).hope().is_finite());
-    items.sort_by(|a, b| promise(a).estimate.total_cmp(&promise(b).estimate));
+pub(super) fn rank<T>(items: &mut Vec<T>, forecast: impl Fn(&T) -> Forecast) {
+    items.retain(|item| forecast(item).least_estimate().is_finite());
+    items.sort_by(|a, b| forecast(a).estimate.total_cmp(&forecast(b).estimate));
     for place in (1..items.len()).step_by(2) {
-        let best =
-            (place..items.len()).min_by(|&a, &b| promise(&items[a]).hope().total_cmp(&promise(&items[b]).hope()));
+        let best = (place..items.len())
+            .min_by(|&a, &b| forecast(&items[a]).least_estimate().total_cmp(&forecast(&items[b]).least_estimate()));
         items[place..=best.unwrap_or(place)].rotate_right(1);
     }
 }
 
-impl<'f, 'a> Forecast<'f, 'a> {
+impl<'f, 'a> Forecaster<'f, 'a> {
     pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize) -> Result<Self, Error> {
         let models = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
         let stager = Stager::new(fit);
         Ok(Self { work: stager.least_work()?, stager, models })
     }
 
-    /// Neither of its numbers is worked out further than it takes to show that they cannot matter beside `best`.
-    pub(super) fn promise(&mut self, best: Promise) -> Result<Promise, Error> {
-        let mut own = Promise::of(f64::INFINITY);
+    /// No bound or estimate is worked out further than it takes to show that it cannot matter beside `best`.
+    pub(super) fn forecast(&mut self, best: Forecast) -> Result<Forecast, Error> {
+        let mut own = Forecast::of(f64::INFINITY);
         for position in 0..self.models.len() {
             let best = best.least(own);
             let formula = self.models[position].for_a_bound();
@@ -90,26 +90,27 @@ impl<'f, 'a> Forecast<'f, 'a> {
             let most = best.estimate * (1.0 + ESTIMATES_ERROR);
             let estimate = if bound < most { self.estimate(position, most)? } else { f64::INFINITY };
             let work = self.models[position].plain().least(self.work);
-            own = own.least(Promise { bound, work, ..self.of_an_estimate(position, estimate) });
+            own = own.least(Forecast { bound, work, ..self.of_an_estimate(position, estimate) });
         }
         Ok(own)
     }
 
-    /// A hopeful step with each of some smaller numbers of micro-batches. It is infinite where those would gain nothing.
-    pub(super) fn hopes(&self, counts: &[usize]) -> Vec<f64> {
+    /// An optimistic step with each of some smaller numbers of micro-batches. It is infinite where those would gain nothing.
+    pub(super) fn optimistic_steps(&self, counts: &[usize]) -> Vec<f64> {
         let Some(usage) = &self.stager.latest_usage else { return vec![f64::INFINITY; counts.len()] };
-        let hope =
-            |count: usize| self.models.iter().map(|model| model.hope(usage, count)).fold(f64::INFINITY, f64::min);
-        let own = hope(self.models[0].shape.micro_batches);
-        counts.iter().map(|&count| hope(count)).map(|hope| if hope < own { hope } else { f64::INFINITY }).collect()
+        let step = |count: usize| {
+            self.models.iter().map(|model| model.optimistic_step(usage, count)).fold(f64::INFINITY, f64::min)
+        };
+        let own = step(self.models[0].shape.micro_batches);
+        counts.iter().map(|&count| step(count)).map(|step| if step < own { step } else { f64::INFINITY }).collect()
     }
 
-    fn of_an_estimate(&self, model: usize, seconds: f64) -> Promise {
-        let none = Promise::of(f64::INFINITY);
+    fn of_an_estimate(&self, model: usize, seconds: f64) -> Forecast {
+        let none = Forecast::of(f64::INFINITY);
         if self.models.len() > 1 && self.models[model].shape.schedule == Some(Schedule::ZeroBubble) {
-            Promise { zero_bubble: seconds, ..none }
+            Forecast { zero_bubble: seconds, ..none }
         } else {
-            Promise { estimate: seconds, ..none }
+            Forecast { estimate: seconds, ..none }
         }
     }
 
@@ -123,24 +124,24 @@ impl<'f, 'a> Forecast<'f, 'a> {
     }
 
     /// The layouts that the relaxations come upon, the most promising first.
-    pub(super) fn prospects(&mut self) -> Result<Vec<Prospect>, Error> {
+    pub(super) fn candidates(&mut self) -> Result<Vec<LayoutCandidate>, Error> {
         let mut best = f64::INFINITY;
         for position in 0..self.models.len() {
             let seconds = self.estimate(position, best * (1.0 + ESTIMATES_ERROR))?;
             best = best.min(self.of_an_estimate(position, seconds).estimate);
         }
-        let mut prospects = Vec::new();
+        let mut candidates = Vec::new();
         for layouts in self.stager.layouts()? {
             let estimate = |model: &Model<'_>| {
                 let estimate = self.stager.estimate_with(&layouts, model.for_an_estimate().staging);
                 estimate.map_or(f64::INFINITY, |estimate| model.step(&estimate))
             };
             let estimates: Vec<f64> = self.models.iter().map(estimate).collect();
-            let promises = estimates.iter().enumerate().map(|(model, &seconds)| self.of_an_estimate(model, seconds));
-            let promise = promises.fold(Promise::of(f64::INFINITY), Promise::least);
-            prospects.push(Prospect { chain: layouts.chain, promise, estimates });
+            let forecasts = estimates.iter().enumerate().map(|(model, &seconds)| self.of_an_estimate(model, seconds));
+            let forecast = forecasts.fold(Forecast::of(f64::INFINITY), Forecast::least);
+            candidates.push(LayoutCandidate { chain: layouts.chain, forecast, estimates });
         }
-        rank(&mut prospects, |prospect| prospect.promise);
-        Ok(prospects)
+        rank(&mut candidates, |candidate| candidate.forecast);
+        Ok(candidates)
     }
 }

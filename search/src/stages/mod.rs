@@ -19,9 +19,9 @@ use shardwright_fit::ROUNDING;
 use shardwright_ir::{Error, Schedule};
 
 pub use self::cuts::matching_cuts;
-use self::forecast::{ESTIMATES_ERROR, Promise, rank};
+use self::forecast::{ESTIMATES_ERROR, Forecast, rank};
 use self::place::Placer;
-use self::survey::Survey;
+use self::survey::{Cutoff, Survey};
 use crate::{Candidate, Found, Limits, Search};
 
 /// So many are placed at once. The number is fixed, so that the result does not depend on the threads.
@@ -70,8 +70,10 @@ pub struct StagedOutcome {
     /// The fastest that fits and beats what it had to, with the position of its arrangement.
     pub best: Option<(usize, Found)>,
     /// No pipeline that fits takes less, of the arrangements and numbers of micro-batches that were tried, if its equal layers
-    /// have equal layouts and the chunks of each stage as many of them.
+    /// have equal layouts and the chunks of each stage as many of them, and at least one.
     pub lower_bound: f64,
+    /// No pipeline of those does, whatever its chunks and its layouts.
+    least_work: f64,
     /// Whether the deadline cut the search short.
     pub timed_out: bool,
 }
@@ -86,26 +88,36 @@ struct Trial {
 struct Staged<'s, 'a> {
     source: &'s dyn Pipelines<'a>,
     limits: &'s Limits<'s>,
-    timed_out: bool,
 }
 
 /// The fastest pipeline that takes less than `to_beat`. Fails if no arrangement can be searched at all.
 pub fn fastest_pipeline(source: &dyn Pipelines<'_>, limits: &Limits<'_>, to_beat: f64) -> Result<StagedOutcome, Error> {
-    let mut staged = Staged { source, limits, timed_out: false };
-    let Survey { mut promises, timed_out, .. } = Survey::run(&staged, to_beat)?;
-    staged.timed_out = timed_out;
-    let mut least = promises.iter().fold(Promise::of(f64::INFINITY), |least, &(_, promise)| least.least(promise));
-    if staged.timed_out {
-        // All arrangements have as many ranks, so one rough bound serves for those that were skipped.
-        let trial = promises.first().map_or(Trial { arrangement: 0, round: 0 }, |&(trial, _)| trial);
-        least = Promise::of(staged.placer(trial)?.rough_bound());
+    let staged = Staged { source, limits };
+    let mut outcome =
+        StagedOutcome { best: None, lower_bound: f64::INFINITY, least_work: f64::INFINITY, timed_out: false };
+    let mut placed = Vec::new();
+    for cutoff in [Cutoff::BestEstimate, Cutoff::Incumbent] {
+        let mut survey = Survey::run(&staged, outcome.incumbent(to_beat), cutoff)?;
+        let mut least = survey.forecasts.iter().fold(Forecast::of(f64::INFINITY), |least, one| least.least(one.1));
+        if survey.timed_out {
+            // All arrangements have as many ranks, so one rough bound serves for those that were skipped.
+            let trial = survey.forecasts.first().map_or(Trial { arrangement: 0, round: 0 }, |&(trial, _)| trial);
+            least = Forecast::of(staged.placer(trial)?.rough_bound());
+        }
+        outcome.lower_bound = outcome.lower_bound.min(least.bound);
+        outcome.least_work = outcome.least_work.min(least.work);
+        outcome.timed_out |= survey.timed_out;
+
+        survey.forecasts.retain(|(trial, _)| !placed.contains(trial));
+        rank(&mut survey.forecasts, |&(_, forecast)| forecast);
+        placed.extend(staged.place(&survey.forecasts, to_beat, &mut outcome)?);
+        // Where the best estimate does not come true, what it ruled out gets another chance.
+        let has_come_true = outcome.incumbent(to_beat) <= survey.best.estimate * (1.0 + ESTIMATES_ERROR);
+        if has_come_true || (outcome.best.is_some() && outcome.timed_out) {
+            break;
+        }
     }
-    rank(&mut promises, |&(_, promise)| promise);
-    let best = staged.place(&promises, to_beat)?;
-    // Uneven chunks are tried too, and could win by more than the bound has to spare.
-    let beats_the_bound = best.as_ref().is_some_and(|(_, found)| found.step_seconds < least.bound * (1.0 - ROUNDING));
-    let lower_bound = if beats_the_bound { least.work } else { least.bound };
-    Ok(StagedOutcome { best, lower_bound, timed_out: staged.timed_out })
+    Ok(outcome)
 }
 
 /// The pipeline with the lowest peak that is found, with the position of its arrangement. It need not fit.
@@ -113,7 +125,7 @@ pub(crate) fn smallest_pipeline(
     source: &dyn Pipelines<'_>,
     limits: &Limits<'_>,
 ) -> Result<Option<(usize, Found)>, Error> {
-    let staged = Staged { source, limits, timed_out: false };
+    let staged = Staged { source, limits };
     let trials: Vec<Trial> = staged.first_trials().into_iter().take(LAST_RESORTS).collect();
     let smallest = parallel::map(&trials, limits.threads, |&trial| staged.placer(trial)?.smallest());
     let least_parameters = limits.param_memory.unwrap_or(u64::MAX);
@@ -150,31 +162,36 @@ impl<'s, 'a> Staged<'s, 'a> {
         })
     }
 
-    /// The most promising come first.
-    fn place(&mut self, promises: &[(Trial, Promise)], mut to_beat: f64) -> Result<Option<(usize, Found)>, Error> {
-        let mut best = None;
-        let mut waiting = promises.iter();
-        let mut count = 0;
-        while count < if to_beat.is_finite() { MOST_PLACED } else { MOST_PLACED_TO_FIT } {
-            let promising = waiting.by_ref().filter(|(_, promise)| promise.hope() < to_beat * (1.0 + ESTIMATES_ERROR));
-            let trials: Vec<Trial> = promising.take(WAVE).map(|&(trial, _)| trial).collect();
-            count += WAVE;
-            if trials.is_empty() {
-                break;
+    /// Places some trials, of which the most promising come first, and returns those.
+    fn place(
+        &self,
+        forecasts: &[(Trial, Forecast)],
+        to_beat: f64,
+        outcome: &mut StagedOutcome,
+    ) -> Result<Vec<Trial>, Error> {
+        let mut waiting = forecasts.iter();
+        let mut placed = Vec::new();
+        loop {
+            let to_beat = outcome.incumbent(to_beat);
+            let could_win =
+                |(_, forecast): &&(Trial, Forecast)| forecast.least_estimate() < to_beat * (1.0 + ESTIMATES_ERROR);
+            let trials: Vec<Trial> = waiting.by_ref().filter(could_win).take(WAVE).map(|&(trial, _)| trial).collect();
+            let most = if to_beat.is_finite() { MOST_PLACED } else { MOST_PLACED_TO_FIT };
+            if trials.is_empty() || placed.len() >= most {
+                return Ok(placed);
             }
             if to_beat.is_finite() && deadline::has_passed(self.limits.deadline) {
-                self.timed_out = true;
-                break;
+                outcome.timed_out = true;
+                return Ok(placed);
             }
-            let placed = parallel::map(&trials, self.limits.threads, |&trial| self.placer(trial)?.fastest(to_beat));
-            for (trial, found) in trials.into_iter().zip(placed) {
-                if let Some(found) = found?.filter(|found| found.step_seconds < to_beat) {
-                    to_beat = found.step_seconds;
-                    best = Some((trial.arrangement, found));
+            let found = parallel::map(&trials, self.limits.threads, |&trial| self.placer(trial)?.fastest(to_beat));
+            for (trial, found) in trials.iter().zip(found) {
+                if let Some(found) = found?.filter(|found| found.step_seconds < outcome.incumbent(to_beat)) {
+                    outcome.best = Some((trial.arrangement, found));
                 }
             }
+            placed.extend(trials);
         }
-        Ok(best)
     }
 }
 
@@ -201,6 +218,10 @@ impl<'a> Pipelines<'a> for OneGraph<'_, 'a> {
 }
 
 impl StagedOutcome {
+    fn incumbent(&self, to_beat: f64) -> f64 {
+        self.best.as_ref().map_or(to_beat, |(_, found)| found.step_seconds)
+    }
+
     /// Where nothing was found, the smallest pipeline may still fit. Returns that one if it does not.
     pub fn or_smallest(&mut self, source: &dyn Pipelines<'_>, limits: &Limits<'_>) -> Result<Option<Found>, Error> {
         if self.best.is_some() {
@@ -217,7 +238,11 @@ impl StagedOutcome {
 
     /// A plan, with the bound that holds over its own search and over the pipelines.
     pub fn bounded(&self, mut found: Found, other_bound: f64) -> Found {
-        found.lower_bound = self.lower_bound.min(other_bound).min(found.step_seconds);
+        // Uneven chunks are tried too, and could win by more than the bound has to spare.
+        let beats_the_bound =
+            found.program.stage_count() > 1 && found.step_seconds < self.lower_bound * (1.0 - ROUNDING);
+        let bound = if beats_the_bound { self.least_work } else { self.lower_bound };
+        found.lower_bound = bound.min(other_bound).min(found.step_seconds);
         found.timed_out |= self.timed_out;
         found
     }

@@ -1,7 +1,7 @@
 //! A pipeline's shape as prices for the relaxation: once for a bound, and once for an estimate.
 //!
 //! The bound holds for pipelines that give equal layers equal layouts, and each chunk of a stage as many of them. The stages may
-//! have any numbers. Without repeated layers it holds for all pipelines, and leaves the bubble out.
+//! have any numbers but none. Without repeated layers it holds for all pipelines, and leaves the bubble out.
 
 use shardwright_comm::Pricer;
 use shardwright_fit::{ByPass, Estimate, Staging};
@@ -74,7 +74,11 @@ fn slowest_part(blocks: &[f64], parts: usize) -> f64 {
     let mut high = low + longest;
     while high > low * 1.001 {
         let middle = low.midpoint(high);
-        *if is_enough(middle) { &mut high } else { &mut low } = middle;
+        if is_enough(middle) {
+            high = middle;
+        } else {
+            low = middle;
+        }
     }
     high
 }
@@ -97,7 +101,8 @@ impl<'m> Model<'m> {
         let Shape { stages, virtual_stages, micro_batches, .. } = self.shape;
         let [p, v, m] = [stages, virtual_stages, micro_batches].map(|count| count as f64);
         // A stage starts once the first micro-batch has come through a chunk of each stage before it, and those end after it.
-        // The fastest split then gives early stages more layers, which saves about half of the even split's bubble.
+        // So with t for a chunk's seconds, step >= t(0) + ... + t(k - 1) + m v t(k) for every stage k. The split that meets all
+        // of these gives early stages more layers, and has about half of the even split's bubble.
         let bubble = p / (m * v * (1.0 - (1.0 - 1.0 / (m * v)).powf(p))) - 1.0;
         let held_up = 1.0 + (p - 1.0) / (2.0 * v);
         let chunk_starts = self.chunk_starts();
@@ -110,6 +115,7 @@ impl<'m> Model<'m> {
             exposed_on_every: 1.0 - 1.0 / (m * v),
             exposed_on_one: 1.0 - 1.0 / v,
             exposed_at_the_ends: 0.0,
+            holds_the_ends_alone: false,
             held_up: ByPass::both(held_up),
             hiding: ByPass { forward: 1.0 - chunk_starts, backward: 1.0 },
             puts_off: schedule == Schedule::ZeroBubble,
@@ -134,6 +140,7 @@ impl<'m> Model<'m> {
         let Shape { stages, virtual_stages, micro_batches, schedule } = self.shape;
         let [p, v, m] = [stages, virtual_stages, micro_batches].map(|count| count as f64);
         let Some(schedule) = schedule else {
+            // Each stage has an arena of its own.
             return Formula { staging: Staging { stages: p, in_flight: p, ..Staging::ONE_STAGE }, ..self.plain() };
         };
         let longest = |parts: usize| (self.layers.div_ceil(parts) * stages) as f64 / self.layers as f64;
@@ -152,6 +159,7 @@ impl<'m> Model<'m> {
             exposed_on_every: 1.0,
             exposed_on_one: 1.0 - 1.0 / v,
             exposed_at_the_ends: if self.repeated > 0 { HEAD_BEGINS_A_CHUNK } else { 0.0 },
+            holds_the_ends_alone: true,
             held_up: ByPass::both(if virtual_stages == 1 { p } else { 1.0 + ON_THE_CHAIN * (p - 1.0) }),
             hiding: ByPass::both(inner),
             puts_off: schedule == Schedule::ZeroBubble,
@@ -185,10 +193,10 @@ impl<'m> Model<'m> {
         formula.step(estimate.seconds * slowest_over_mean)
     }
 
-    /// A hopeful step with so many micro-batches, for a plan that has this usage with the shape's own number of them.
+    /// An optimistic step with so many micro-batches, for a plan that has this usage with the shape's own number of them.
     ///
     /// Fewer lengthen the bubble, but gather and reduce less often. That they take more memory is left out.
-    pub(super) fn hope(&self, usage: &Usage, micro_batches: usize) -> f64 {
+    pub(super) fn optimistic_step(&self, usage: &Usage, micro_batches: usize) -> f64 {
         let other = Self { shape: Shape { micro_batches, ..self.shape }, ..*self };
         let formula = other.for_an_estimate();
         let Staging { bubble, chunk_starts, .. } = formula.staging;

@@ -11,7 +11,7 @@ use super::StageSettings;
 use super::balance::{Balance, Balancer, Bounds};
 use super::costs::Costs;
 use super::cuts::possible_cuts;
-use super::forecast::{ESTIMATES_ERROR, Forecast, Promise};
+use super::forecast::{ESTIMATES_ERROR, Forecast, Forecaster};
 use crate::jobs::Job;
 use crate::{Found, Search};
 use shardwright_fit::{Budgets, Fit};
@@ -45,9 +45,10 @@ pub(super) struct Placer<'p, 'a> {
     pub(super) budgets: Budgets,
 }
 
-pub(super) struct Outlook {
-    pub(super) promise: Promise,
-    pub(super) hopes: Vec<f64>,
+pub(super) struct TrialForecast {
+    pub(super) forecast: Forecast,
+    /// For each smaller number of micro-batches.
+    pub(super) optimistic_steps: Vec<f64>,
 }
 
 /// A timetable, by its position, with its best cuts.
@@ -120,13 +121,16 @@ impl<'a> Placer<'_, 'a> {
         self.search.rough_bound(&self.job.candidate.mesh) / self.stages as f64
     }
 
-    /// Its [promise](Forecast::promise), and its [hopes](Forecast::hopes) for some smaller numbers of micro-batches.
-    pub(super) fn outlook(&self, best: Promise, counts: &[usize]) -> Result<Outlook, Error> {
+    /// Its [forecast](Forecaster::forecast), and its [optimistic steps](Forecaster::optimistic_steps) for some smaller numbers of micro-batches.
+    pub(super) fn forecast(&self, best: Forecast, counts: &[usize]) -> Result<TrialForecast, Error> {
         let segments = self.cuts().len() + 1;
         let shapes = self.shapes(segments)?;
         let fit = self.fit()?;
-        let mut forecast = Forecast::new(&fit, &shapes, segments)?;
-        Ok(Outlook { promise: forecast.promise(best)?, hopes: forecast.hopes(counts) })
+        let mut forecaster = Forecaster::new(&fit, &shapes, segments)?;
+        Ok(TrialForecast {
+            forecast: forecaster.forecast(best)?,
+            optimistic_steps: forecaster.optimistic_steps(counts),
+        })
     }
 
     /// The fastest pipeline that is found to fit, if it takes less than `to_beat`.
@@ -134,30 +138,30 @@ impl<'a> Placer<'_, 'a> {
         let cuts = self.cuts();
         let shapes = self.shapes(cuts.len() + 1)?;
         let fit = self.fit()?;
-        let prospects = Forecast::new(&fit, &shapes, cuts.len() + 1)?.prospects()?;
+        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1)?.candidates()?;
         // Estimates know nothing of unequal layers.
         let has_estimates = fit.space.folded.repeated_layers() > 0 && !self.is_small();
         let mut best: Option<Found> = None;
         let nodes = self.search.graph.values().len();
         let mut measured: Vec<Plan> = Vec::new();
-        for prospect in &prospects {
+        for candidate in &candidates {
             let to_beat = best.as_ref().map_or(to_beat, |best| best.step_seconds);
             let most = if to_beat.is_finite() { NODES_TO_MEASURE.div_ceil(nodes) } else { MOST_MEASURED };
             if measured.len() >= most.min(MOST_MEASURED) {
                 break;
             }
-            if has_estimates && prospect.promise.hope() > to_beat * (1.0 + ESTIMATES_ERROR) {
+            if has_estimates && candidate.forecast.least_estimate() > to_beat * (1.0 + ESTIMATES_ERROR) {
                 continue;
             }
             let plan =
-                fit.space.plan(self.search.graph, self.search.layers(), &self.job.candidate.mesh, &prospect.chain)?;
+                fit.space.plan(self.search.graph, self.search.layers(), &self.job.candidate.mesh, &candidate.chain)?;
             if measured.iter().any(|known| have_equal_layouts(known, &plan)) {
                 continue;
             }
             measured.push(plan.clone());
-            let least = prospect.promise.estimate.min(to_beat).max(prospect.promise.hope());
+            let least = candidate.forecast.estimate.min(to_beat).max(candidate.forecast.least_estimate());
             let is_promising = |estimate: f64| !has_estimates || estimate <= least * (1.0 + WORTH_BALANCING);
-            let promising = shapes.iter().zip(&prospect.estimates).filter(|(_, estimate)| is_promising(**estimate));
+            let promising = shapes.iter().zip(&candidate.estimates).filter(|(_, estimate)| is_promising(**estimate));
             let timetables = timetables(promising.map(|(&shape, _)| shape))?;
             best =
                 self.fastest_with(Costs::new(self.search, plan, &cuts, self.stages)?, &timetables, to_beat)?.or(best);

@@ -1,11 +1,11 @@
-//! Forecasts each arrangement with its smallest micro-batch, and then with those others for which there is hope.
+//! Forecasts each arrangement with its smallest micro-batch, and then with those others that could win.
 
 use shardwright_base::{deadline, parallel};
 use shardwright_ir::Error;
 use shardwright_rules::AxisRole;
 
-use super::forecast::Promise;
-use super::place::{Outlook, Placer};
+use super::forecast::Forecast;
+use super::place::{Placer, TrialForecast};
 use super::{Staged, Trial};
 
 /// So many are forecast at once, each against the best of the earlier ones. The number is fixed, so that the result does not
@@ -16,16 +16,26 @@ const WORTH_FOLLOWING: f64 = 0.1;
 
 /// The forecasts of a search.
 pub(super) struct Survey {
-    pub(super) promises: Vec<(Trial, Promise)>,
-    /// The least of each number over them, and over the seconds to beat.
-    best: Promise,
-    /// The trials to come, each with a hopeful step, the lowest first.
+    pub(super) forecasts: Vec<(Trial, Forecast)>,
+    /// What a trial must come near to matter.
+    pub(super) best: Forecast,
+    cutoff: Cutoff,
+    /// The trials to come, each with an optimistic step, the lowest first.
     waiting: Vec<(f64, Trial)>,
     tried: Vec<Trial>,
     /// The least work of each kind of replica so far.
     works: Vec<(Replica, f64)>,
     /// Whether the deadline left trials waiting.
     pub(super) timed_out: bool,
+}
+
+/// What a trial's estimate is held against.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cutoff {
+    /// The lowest estimate so far, though its pipeline may turn out not to fit.
+    BestEstimate,
+    /// Only the seconds to beat.
+    Incumbent,
 }
 
 /// What one replica does. Fewer of the same replicas in more stages have the same work for each rank, and no more layouts.
@@ -51,15 +61,16 @@ impl Replica {
 }
 
 impl Survey {
-    /// Fails with the first error if all trials have one. Otherwise a trial that cannot be made is left out.
-    pub(super) fn run(staged: &Staged<'_, '_>, to_beat: f64) -> Result<Self, Error> {
+    /// Fails if no trial can be made.
+    pub(super) fn run(staged: &Staged<'_, '_>, to_beat: f64, cutoff: Cutoff) -> Result<Self, Error> {
         let mut waiting: Vec<(f64, Trial)> = staged.first_trials().into_iter().map(|trial| (0.0, trial)).collect();
         // The first are the likeliest to fit, and the last to be fast. A low estimate early on shortens all later forecasts.
         let first_wave = WAVE.min(waiting.len());
         waiting[first_wave..].reverse();
         let mut survey = Self {
-            promises: Vec::new(),
-            best: Promise::of(to_beat),
+            forecasts: Vec::new(),
+            best: Forecast::of(to_beat),
+            cutoff,
             waiting,
             tried: Vec::new(),
             works: Vec::new(),
@@ -67,16 +78,16 @@ impl Survey {
         };
         let mut first_error = None;
         while let Some(wave) = survey.next_wave(staged) {
-            let outlooks = parallel::map(&wave, staged.limits.threads, |&trial| survey.forecast(staged, trial));
-            for (trial, outlook) in wave.into_iter().zip(outlooks) {
-                match outlook {
-                    Ok((outlook, replica)) => survey.add(trial, &outlook, replica),
+            let outcomes = parallel::map(&wave, staged.limits.threads, |&trial| survey.forecast(staged, trial));
+            for (trial, outcome) in wave.into_iter().zip(outcomes) {
+                match outcome {
+                    Ok((forecast, replica)) => survey.add(trial, &forecast, replica),
                     Err(error) => first_error = first_error.or(Some(error)),
                 }
             }
         }
         match first_error {
-            Some(error) if survey.promises.is_empty() => Err(error),
+            Some(error) if survey.forecasts.is_empty() => Err(error),
             _ => Ok(survey),
         }
     }
@@ -85,8 +96,8 @@ impl Survey {
         self.waiting.sort_by(|a, b| a.0.total_cmp(&b.0));
         let mut wave = Vec::new();
         while wave.len() < WAVE && !self.waiting.is_empty() {
-            let (hope, trial) = self.waiting.remove(0);
-            if hope < self.best.estimate && !self.tried.contains(&trial) {
+            let (step, trial) = self.waiting.remove(0);
+            if step < self.best.estimate && !self.tried.contains(&trial) {
                 self.tried.push(trial);
                 wave.push(trial);
             }
@@ -96,31 +107,34 @@ impl Survey {
         Some(wave).filter(|wave| !is_late && !wave.is_empty())
     }
 
-    fn forecast(&self, staged: &Staged<'_, '_>, trial: Trial) -> Result<(Outlook, Option<Replica>), Error> {
+    fn forecast(&self, staged: &Staged<'_, '_>, trial: Trial) -> Result<(TrialForecast, Option<Replica>), Error> {
         let placer = staged.placer(trial)?;
         let replica = Replica::of(&placer);
         let known = self.works.iter().filter(|(known, _)| replica.as_ref().is_some_and(|own| known.covers(own)));
         let work = known.map(|&(_, work)| work).fold(0.0, f64::max);
         if work >= self.best.estimate {
-            let promise = Promise { bound: work, work, ..Promise::of(f64::INFINITY) };
-            return Ok((Outlook { promise, hopes: Vec::new() }, None));
+            let forecast = Forecast { bound: work, work, ..Forecast::of(f64::INFINITY) };
+            return Ok((TrialForecast { forecast, optimistic_steps: Vec::new() }, None));
         }
         let later_counts = &staged.source.arrangements()[trial.arrangement].micro_batches[trial.round + 1..];
-        Ok((placer.outlook(self.best, later_counts)?, replica))
+        Ok((placer.forecast(self.best, later_counts)?, replica))
     }
 
-    fn add(&mut self, trial: Trial, outlook: &Outlook, replica: Option<Replica>) {
-        let promise = outlook.promise;
-        let mut earlier = self.promises.iter().filter(|(other, _)| other.arrangement == trial.arrangement);
-        let has_improved = earlier.all(|(_, earlier)| promise.hope() < earlier.hope());
-        for (step, &hope) in outlook.hopes.iter().enumerate() {
-            // Larger kernels also run faster, which no hope foresees.
-            let is_followed = step == 0 && has_improved;
-            let hope = if is_followed { hope.min(promise.hope() / (1.0 + WORTH_FOLLOWING)) } else { hope };
-            self.waiting.push((hope, Trial { round: trial.round + 1 + step, ..trial }));
+    fn add(&mut self, trial: Trial, own: &TrialForecast, replica: Option<Replica>) {
+        let forecast = own.forecast;
+        let estimate = forecast.least_estimate();
+        let mut earlier = self.forecasts.iter().filter(|(other, _)| other.arrangement == trial.arrangement);
+        let has_improved = earlier.all(|(_, earlier)| estimate < earlier.least_estimate());
+        for (round, &step) in (trial.round + 1..).zip(&own.optimistic_steps) {
+            // Larger kernels also run faster, which the optimistic step does not foresee.
+            let is_followed = round == trial.round + 1 && has_improved;
+            let step = if is_followed { step.min(estimate / (1.0 + WORTH_FOLLOWING)) } else { step };
+            self.waiting.push((step, Trial { round, ..trial }));
         }
-        self.works.extend(replica.map(|replica| (replica, promise.work)));
-        self.best = self.best.least(promise);
-        self.promises.push((trial, promise));
+        self.works.extend(replica.map(|replica| (replica, forecast.work)));
+        let best = self.best.least(forecast);
+        self.best =
+            if self.cutoff == Cutoff::BestEstimate { best } else { Forecast { bound: best.bound, ..self.best } };
+        self.forecasts.push((trial, forecast));
     }
 }
