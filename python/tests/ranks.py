@@ -261,8 +261,10 @@ OTHERS = {
 def work(ranks):
     checks = {name: lambda case=case: check(case) for name, case in CASES[ranks].items()}
     if ranks == 2:
-        checks |= {one.name: partial(architectures.check, one) for one in architectures.ALL}
-        checks |= {f"{one.name}_before_a_release": partial(architectures.sweep, one) for one in architectures.ALL}
+        for turn, one in enumerate(architectures.ALL):
+            # One in five makes every way to train come up once.
+            checks[one.name if turn % 5 == 0 else f"{one.name}_before_a_release"] = partial(architectures.check, one)
+            checks[f"{one.name}_swept_before_a_release"] = partial(architectures.sweep, one)
         checks |= families.WORK
     return checks | {function.__name__: function for function in OTHERS[ranks]}
 

@@ -57,11 +57,11 @@ fn single_threaded_checks(shared: Option<&Path>) -> Result<()> {
         steps.run("the fits' scores", || check_fits(shared))?;
         steps.run("the solver against HiGHS's optima", || check_solver(shared))?;
     }
-    steps.run("the kernels under NVRTC 13", gpu::compile_with_cuda_13)
+    steps.run("the kernels under NVRTC 13, for Hopper", || gpu::compile_with_cuda_13(gpu::HOPPER))
 }
 
 /// A program of the tests' build.
-fn built(name: &str) -> Command {
+pub(crate) fn built(name: &str) -> Command {
     Command::new(target().join("debug").join(name))
 }
 
@@ -96,7 +96,6 @@ fn check_fits(shared: &Path) -> Result<()> {
     run(built("fit").arg("--check").arg(shared.join("measured")))?;
     run(built("fit").args(["--check", "--kinds"]).arg(shared.join("measured")))?;
     run(built("fit").args(["--check", "--serving"]).arg(shared.join("measured")))?;
-    run(built("fit").arg("--programs").arg(shared.join("measured")))?;
     run(built("fit").args(["--check", "--training"]).arg(shared.join("measured")))
 }
 

@@ -9,6 +9,9 @@ use crate::shell::{cargo, python, run, target};
 
 const MOST_BYTES: u64 = 50 << 20;
 pub(crate) const CUDA_13: &[&str] = &["nvidia-cuda-nvrtc==13.*", "nvidia-cublas==13.*", "nvidia-nccl-cu13"];
+/// The architecture that has every kernel, and the others that they are checked on.
+pub(crate) const HOPPER: &str = "90";
+pub(crate) const OTHERS: &str = "80,100";
 const NVRTC_12: &str = "nvidia-cuda-nvrtc-cu12";
 
 /// Builds the program, and runs it if this machine has NVIDIA's driver.
@@ -33,18 +36,18 @@ pub(crate) fn measure() -> Result<PathBuf> {
     Ok(program)
 }
 
-fn compile_all(program: &Path) -> Command {
+fn compile(program: &Path, architectures: &str) -> Command {
     let mut command = Command::new(program);
-    command.args(["--compile", "80,90,100"]);
+    command.args(["--compile", architectures]);
     command
 }
 
 /// Compiles every kernel with the real NVRTC of CUDA 13, and the program of the tests' build.
-pub(crate) fn compile_with_cuda_13() -> Result<()> {
+pub(crate) fn compile_with_cuda_13(architectures: &str) -> Result<()> {
     let python = python(CUDA_13)?;
     // As a user's are found: through the environment's own packages.
     let environment = python.parent().and_then(Path::parent).context("this Python is in no environment")?;
-    run(compile_all(&target().join("debug/gpu-check")).env("VIRTUAL_ENV", environment))
+    run(compile(&target().join("debug/gpu-check"), architectures).env("VIRTUAL_ENV", environment))
 }
 
 /// The same with that of CUDA 12, which is named outright.
@@ -53,5 +56,6 @@ pub(crate) fn compile_with_cuda_12(program: &Path) -> Result<()> {
     let packages = Command::new(&python).args(["-c", "import site; print(site.getsitepackages()[0])"]).output()?.stdout;
     let packages = PathBuf::from(String::from_utf8(packages)?.trim());
     let folders = ["cuda_nvrtc", "cu13", "nccl"].map(|wheel| packages.join("nvidia").join(wheel).join("lib"));
-    run(compile_all(program).env("SHARDWRIGHT_CUDA_LIBRARIES", std::env::join_paths(folders)?))
+    run(compile(program, &format!("{HOPPER},{OTHERS}"))
+        .env("SHARDWRIGHT_CUDA_LIBRARIES", std::env::join_paths(folders)?))
 }

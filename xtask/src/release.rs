@@ -4,12 +4,12 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{cargo, root, run, target, workspace};
+use crate::shell::{cargo, root, run, shared, target, workspace};
 use crate::steps::Steps;
-use crate::{gpu, install, package};
+use crate::{ci, gpu, install, package};
 
 /// The tests with these words in their names train a real model under plans that CI tries on tiny ones, or sweep
-/// plans that CI samples.
+/// plans and kernels that CI samples.
 pub(crate) const RUST_TESTS: &str = "before_a_release";
 pub(crate) const PYTHON_TESTS: &str = "(smollm2 or before_a_release)";
 
@@ -25,8 +25,14 @@ pub(crate) fn check() -> Result<()> {
     })?;
     let gpu_check = steps.run("the size of gpu-check", gpu::measure)?;
     steps.run("the kernels under NVRTC 12", || gpu::compile_with_cuda_12(&gpu_check))?;
-    steps
-        .run("SmolLM2 under more plans", || run(workspace("test").args(["--tests", "--", "--ignored", RUST_TESTS])))?;
+    steps.run("SmolLM2 under more plans, and more on the emulator", || {
+        run(workspace("test").args(["--tests", "--", "--ignored", RUST_TESTS]))
+    })?;
+    steps.run("the kernels under NVRTC 13, for other GPUs", || gpu::compile_with_cuda_13(gpu::OTHERS))?;
+    if let Some(shared) = shared("the scores of whole programs") {
+        let measured = shared.join("measured");
+        steps.run("the scores of whole programs", || run(ci::built("fit").arg("--programs").arg(&measured)))?;
+    }
     steps.run("SmolLM2 and more plans in PyTorch", || package::test(&install::wheel()?, &["-k", PYTHON_TESTS]))?;
     steps.run("each way to install", install::check)
 }

@@ -5,6 +5,8 @@ use std::process::Command;
 
 use shardwright_cuda_emulator::Installed;
 
+const EVERY_KERNEL: &str = "ok      every kernel of one rank has run";
+
 /// Whether it passed, and all that it printed.
 fn check(major: u32, settings: &str, arguments: &str) -> (bool, String) {
     let (installed, mut command) = (Installed::new(major), Command::new(env!("CARGO_BIN_EXE_gpu-check")));
@@ -23,10 +25,24 @@ fn passes(major: u32, settings: &str, arguments: &str, says: &str) {
     assert!(!text.contains("emulator: refused") && !text.contains("warning: "), "{settings}\n{text}");
 }
 
+#[track_caller]
+fn fails(settings: &str, part: &str) {
+    let (has_passed, text) = check(12, settings, part);
+    assert!(!has_passed && text.contains("FAILED"), "{settings}\n{text}");
+}
+
 #[test]
-fn every_kernel_matches_the_cpu_whichever_thread_runs_first_and_however_few_blocks_there_are() {
-    passes(12, "threads=forwards blocks=2,normalise_backward", "kernels", "ok      every kernel of one rank has run");
-    passes(13, "threads=backwards sm=90 driver=13000 nvrtc=13000", "kernels", "NVRTC 13.0");
+fn every_kernel_matches_the_cpu() {
+    let settings = "threads=backwards sm=90 driver=13000 nvrtc=13000";
+    let (has_passed, text) = check(13, settings, "kernels");
+    assert!(has_passed && text.contains("NVRTC 13.0") && text.contains(EVERY_KERNEL), "{text}");
+    assert!(!text.contains("emulator: refused") && !text.contains("warning: "), "{text}");
+}
+
+#[test]
+#[ignore = "runs every kernel again"]
+fn before_a_release_every_kernel_matches_whichever_thread_runs_first_and_however_few_blocks_there_are() {
+    passes(12, "threads=forwards blocks=2,normalise_backward", "kernels", EVERY_KERNEL);
 }
 
 #[test]
@@ -80,14 +96,13 @@ fn it_times_without_pytorch_too() {
 
 /// On a GPU for each rank, the only waits are those between a rank's own two streams.
 #[test]
-fn it_fails_without_a_wait_or_a_kernel() {
-    let faults = [
-        ("gpus=4 streams=oldest skip=cuStreamWaitEvent:all", "llama"),
-        ("gpus=1 skip=cuStreamWaitEvent:all", "collectives"),
-        ("gpus=1 skip=kernel:9", "kernels"),
-    ];
-    for (settings, part) in faults {
-        let (has_passed, text) = check(12, settings, part);
-        assert!(!has_passed && text.contains("FAILED"), "{settings}\n{text}");
-    }
+fn it_fails_without_a_wait() {
+    fails("gpus=4 streams=oldest skip=cuStreamWaitEvent:all", "llama");
+    fails("gpus=1 skip=cuStreamWaitEvent:all", "collectives");
+}
+
+#[test]
+#[ignore = "runs every kernel again"]
+fn before_a_release_it_fails_without_a_kernel() {
+    fails("gpus=1 skip=kernel:9", "kernels");
 }

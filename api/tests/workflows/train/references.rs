@@ -64,13 +64,13 @@ fn smollm2_matches_transformers(is_tried: fn(u8, u8) -> bool) {
 #[test]
 #[ignore = "needs SmolLM2"]
 fn smollm2_matches_transformers_with_its_context_split() {
-    smollm2_matches_with_context_split(|degrees, comm| degrees % WAYS.len() == comm);
+    smollm2_matches_with_context_split(|degrees, comm| degrees == comm);
 }
 
 #[test]
 #[ignore = "needs SmolLM2"]
 fn before_a_release_smollm2_matches_transformers_with_its_context_split_in_every_other_way() {
-    smollm2_matches_with_context_split(|degrees, comm| degrees % WAYS.len() != comm);
+    smollm2_matches_with_context_split(|degrees, comm| degrees != comm);
 }
 
 /// As dp, cp and tp.

@@ -22,18 +22,18 @@ fn pass_on_the_emulator(tests: &[&str]) {
 #[test]
 #[cfg(target_os = "linux")]
 fn inference_is_sound_on_emulated_gpus() {
-    pass_on_the_emulator(&["graphs::", "routes::", "stages::inference", "windows::"]);
+    pass_on_the_emulator(&["graphs::random", "stages::inference", "windows::"]);
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn training_is_sound_on_emulated_gpus() {
-    pass_on_the_emulator(&[
-        "training::context::",
-        "training::gradients::",
-        "training::pitfalls::",
-        "training::stages::",
-        "training::steps::",
-        "training::trainer::",
-    ]);
+    pass_on_the_emulator(&["training::pitfalls::", "training::stages::", "training::steps::", "training::trainer::"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "takes minutes"]
+fn before_a_release_every_strategy_and_route_is_sound_on_emulated_gpus() {
+    pass_on_the_emulator(&["graphs::", "routes::", "training::context::", "training::gradients::"]);
 }
