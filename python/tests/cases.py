@@ -89,7 +89,10 @@ CASES = {
         "hostile": traced(models.Hostile, models.rows, train(mesh="tp=2", param_memory=10_500), code=TP),
         **{f"drawn{seed}": drawn(seed) for seed in range(8)},
     },
-    3: {**smollm2(3), "mlp": traced(models.mlp, models.rows, train(mesh="tp=3", param_memory=11_500), code=TP)},
+    3: {
+        **smollm2(3),
+        "mlp_before_a_release": traced(models.mlp, models.rows, train(mesh="tp=3", param_memory=11_500), code=TP),
+    },
     4: {
         "tp": Case(TIED, train(mesh="dp=2,tp=2", recipe="tp"), code=(*TP, "_whole")),
         "fsdp": Case(TIED, train(mesh="rep=2,dp=2", zero=3), code=('mesh["rep", "dp"]',)),

@@ -21,11 +21,7 @@ pub(crate) fn prepare() -> Result<()> {
         python(&[LINTERS, onnx::PACKAGES, package::PACKAGES, gpu::CUDA_13].concat())?;
         onnx::export(false)
     };
-    thread::scope(|scope| {
-        let fetching = scope.spawn(fetch);
-        run(workspace("build").args(["--bins", "--tests"]))?;
-        fetching.join().map_err(|_| anyhow!("fetching the Python packages panicked"))?
-    })
+    side_by_side(|| run(workspace("build").args(["--bins", "--tests"])), fetch)
 }
 
 pub(crate) fn run_all() -> Result<()> {
@@ -33,22 +29,34 @@ pub(crate) fn run_all() -> Result<()> {
     let shared = shared("the real configs, the fitted constants' scores, and the solver against HiGHS");
     let mut steps = Steps::default();
     steps.run("what is not yet built or fetched", prepare)?;
-    steps.run("rustfmt and clippy", lint_rust)?;
-    steps.run("rustdoc", document)?;
-    steps.run("ruff and mypy", lint_python)?;
-    // Much of what follows keeps only one core busy.
-    thread::scope(|scope| {
-        let beside = scope.spawn(|| single_threaded_checks(shared.as_deref()));
-        steps.run("real models, ONNX and Chromium", || slow_tests(shared.as_deref()))?;
-        steps.run("the examples", || crate::examples()?.iter().try_for_each(|name| run(&mut built(name))))?;
-        let wheel = steps.run("the wheel", install::wheel)?;
-        steps.run("the released interface", || guard::check(&wheel))?;
-        steps.run("the wheel without PyTorch", || install::check_wheel(&wheel))?;
-        steps.run("pytest", || package::test(&wheel, &["-k", &format!("not {}", release::PYTHON_TESTS)]))?;
-        steps.run("what ran beside those, and is left", || beside.join().map_err(|_| anyhow!("a check panicked"))?)
-    })?;
+    steps.run("rustfmt, ruff and mypy", || run(&mut cargo("fmt --all --check")).and_then(|()| lint_python()))?;
+    let wheel = steps.run("the wheel", install::wheel)?;
+    steps.run("the released interface", || guard::check(&wheel))?;
+    // Each of these leaves a core idle for much of its time.
+    side_by_side(
+        || {
+            steps.run("real models, ONNX and Chromium", || slow_tests(shared.as_deref()))?;
+            steps.run("the examples", || crate::examples()?.iter().try_for_each(|name| run(&mut built(name))))
+        },
+        || single_threaded_checks(shared.as_deref()),
+    )?;
+    side_by_side(
+        || {
+            steps.run("the wheel without PyTorch", || install::check_wheel(&wheel))?;
+            steps.run("pytest", || package::test(&wheel, &["-k", &format!("not {}", release::PYTHON_TESTS)]))
+        },
+        || Steps::default().run("clippy and rustdoc", || clippy().and_then(|()| document())),
+    )?;
     // Last, since it replaces the command with one that has MPI.
     steps.run("jobs under MPI, and the README", jobs)
+}
+
+fn side_by_side(first: impl FnOnce() -> Result<()>, second: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    thread::scope(|scope| {
+        let beside = scope.spawn(second);
+        first()?;
+        beside.join().map_err(|_| anyhow!("a check panicked"))?
+    })
 }
 
 fn single_threaded_checks(shared: Option<&Path>) -> Result<()> {
@@ -65,8 +73,7 @@ pub(crate) fn built(name: &str) -> Command {
     Command::new(target().join("debug").join(name))
 }
 
-fn lint_rust() -> Result<()> {
-    run(&mut cargo("fmt --all --check"))?;
+fn clippy() -> Result<()> {
     run(&mut cargo("clippy --locked --workspace --all-features --all-targets -- --deny warnings"))
 }
 

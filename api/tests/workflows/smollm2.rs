@@ -40,10 +40,17 @@ fn matches_transformers(ranks: &str, recipe: Option<Recipe>, batch: usize) -> Pl
 #[test]
 #[ignore = "needs SmolLM2"]
 fn searched_plans_match_transformers() {
-    for ranks in ["1", "3", "4", "5", "8", "dp=2,tp=2", "pp=4"] {
+    matches_transformers("3", None, 1);
+    matches_transformers("pp=4", None, 1);
+    matches_transformers("dp=2,tp=2", None, 3);
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn before_a_release_searched_plans_match_transformers_on_other_ranks() {
+    for ranks in ["1", "4", "5", "8", "dp=2,tp=2"] {
         matches_transformers(ranks, None, 1);
     }
-    matches_transformers("dp=2,tp=2", None, 3);
 }
 
 #[test]

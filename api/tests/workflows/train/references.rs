@@ -37,14 +37,14 @@ fn tiny_models_match_transformers() {
 
 #[test]
 #[ignore = "needs SmolLM2"]
-fn smollm2_matches_transformers_on_each_rank_count_and_at_each_stage() {
-    smollm2_matches_transformers(|ranks, zero| ranks == zero + 1);
+fn smollm2_matches_transformers_under_zero() {
+    smollm2_matches_transformers(|ranks, zero| matches!((ranks, zero), (2, 1) | (4, 3)));
 }
 
 #[test]
 #[ignore = "needs SmolLM2"]
 fn before_a_release_smollm2_matches_transformers_in_every_other_pairing() {
-    smollm2_matches_transformers(|ranks, zero| ranks != zero + 1);
+    smollm2_matches_transformers(|ranks, zero| !matches!((ranks, zero), (2, 1) | (4, 3)));
 }
 
 fn smollm2_matches_transformers(is_tried: fn(u8, u8) -> bool) {

@@ -28,12 +28,18 @@ fn inference_is_sound_on_emulated_gpus() {
 #[test]
 #[cfg(target_os = "linux")]
 fn training_is_sound_on_emulated_gpus() {
-    pass_on_the_emulator(&["training::pitfalls::", "training::stages::", "training::steps::", "training::trainer::"]);
+    pass_on_the_emulator(&["training::pitfalls::", "training::steps::", "training::trainer::"]);
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 #[ignore = "takes minutes"]
-fn before_a_release_every_strategy_and_route_is_sound_on_emulated_gpus() {
-    pass_on_the_emulator(&["graphs::", "routes::", "training::context::", "training::gradients::"]);
+fn before_a_release_every_strategy_route_and_pipeline_is_sound_on_emulated_gpus() {
+    pass_on_the_emulator(&[
+        "graphs::",
+        "routes::",
+        "training::context::",
+        "training::gradients::",
+        "training::stages::",
+    ]);
 }
