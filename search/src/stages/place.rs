@@ -26,7 +26,7 @@ const NODES_TO_MEASURE: usize = 6000;
 /// A shape is balanced if it is estimated within this share of the best. With few layers to a chunk and a large head, estimates
 /// were seen to be a fifth too high.
 const WORTH_BALANCING: f64 = 0.25;
-/// Refining a proposal's cuts on the played timetable was seen to gain up to about this share.
+/// A proposal within this share of the best is refined on the played timetable, which was seen to gain 4% with a large head.
 const GAIN_OF_REFINING: f64 = 0.06;
 /// So many proposals of one schedule are lowered, from the best estimate on. The estimates of a schedule err alike.
 const MOST_LOWERED: usize = 2;
