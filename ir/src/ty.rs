@@ -137,7 +137,8 @@ impl TensorType {
 
     /// The shape when the run-time sizes have these values; `&[]` gives the bounds.
     pub fn shape(&self, sizes: &[usize]) -> Shape {
-        self.dims.sizes.iter().map(|size| size.at(sizes)).collect()
+        let dims = self.sizes();
+        Shape::from_buf_and_len(std::array::from_fn(|dim| dims.get(dim).map_or(0, |size| size.at(sizes))), dims.len())
     }
 
     /// The number of elements at the bounds.

@@ -19,6 +19,7 @@ use smallvec::SmallVec;
 pub use self::shard::{HeldIndices, Shard};
 use crate::error::ensure;
 use crate::shared::Shared;
+use crate::ty::MAX_DIMS;
 use crate::{Axis, Error, Shape, TensorType};
 
 /// How terms combine into a value.
@@ -239,22 +240,32 @@ impl Layout {
     ///
     /// Chunks are ceil-sized, so rank 0 always holds it.
     pub fn local_shape(&self, ty: &TensorType, sizes: &[usize]) -> Shape {
-        let mut shape = ty.shape(&[]);
+        Shape::from_buf_and_len(self.local_lengths(ty, sizes), ty.dims())
+    }
+
+    /// The local shape, padded with ones. The search asks for millions, and an array is quicker to make.
+    fn local_lengths(&self, ty: &TensorType, sizes: &[usize]) -> [usize; MAX_DIMS] {
+        let dims = ty.sizes();
+        let mut lengths = std::array::from_fn(|dim| dims.get(dim).map_or(1, |size| size.bound()));
         for nested in self.splits().chunk_by(|a, b| (a.dim, a.outer) == (b.dim, b.outer)) {
             let Split { dim, outer, .. } = nested[0];
-            let period = ty.sizes()[dim].bound() / outer;
-            let held = nested.iter().fold(period, |length, split| split.chunk(length).min(length));
-            shape[dim] = if outer == 1 { held } else { shape[dim] / period.max(1) * held };
+            let held = |period: usize| nested.iter().fold(period, |length, split| split.chunk(length).min(length));
+            lengths[dim] = if outer == 1 {
+                held(dims[dim].bound())
+            } else {
+                let period = dims[dim].bound() / outer;
+                lengths[dim] / period.max(1) * held(period)
+            };
         }
-        for (length, size) in shape.iter_mut().zip(ty.sizes()) {
+        for (length, size) in lengths.iter_mut().zip(dims).filter(|_| !sizes.is_empty()) {
             *length = size.at(sizes).min(*length);
         }
-        shape
+        lengths
     }
 
     /// The bytes of the largest shard when the run-time sizes have these values; `&[]` gives the bounds.
     pub fn local_bytes(&self, ty: &TensorType, sizes: &[usize]) -> u64 {
-        let elements: usize = self.local_shape(ty, sizes).iter().product();
+        let elements: usize = self.local_lengths(ty, sizes).iter().product();
         match ty.quantization() {
             None => (elements * ty.dtype().bytes()) as u64,
             Some(quantization) => (elements as f64 * quantization.bytes_per_element(ty.dtype())).ceil() as u64,
