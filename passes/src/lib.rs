@@ -51,7 +51,7 @@ pub use {
     arena::padded,
     blocks::{Block, blocks},
     check::check_timetable,
-    overlap::{FABRICS, fabric_of},
+    overlap::{FABRICS, GroupedCall, fabric_of},
     program::Lane,
     time::{OpCost, Overhead, kernel_on, node_cost},
     train::{BUCKET_BYTES, Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},

@@ -5,9 +5,17 @@
 use std::ops::Range;
 
 use shardwright_comm::{Cluster, Hop, Pricer};
-use shardwright_ir::{Error, Move, Phase};
+use shardwright_ir::{Axis, Error, Move, Phase};
 
-use crate::{Action, Instruction, Lane, Program};
+use crate::{Action, Instruction, Lane, Program, When};
+
+/// What the collectives of one grouped call agree in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupedCall<'p> {
+    kind: Move,
+    axes: &'p [Axis],
+    when: When,
+}
 
 /// One simulated run.
 pub(crate) struct Run {
@@ -184,6 +192,19 @@ impl Program {
         Ok(seconds)
     }
 
+    /// What a collective must have in common with others to go out in one grouped call with them.
+    #[doc(hidden)]
+    pub fn call_of<'p>(&'p self, instruction: &'p Instruction) -> Option<GroupedCall<'p>> {
+        let hop = self.hop(instruction)?;
+        // A step's only micro-batch is its first and its last too.
+        let has_one_run = self.step.as_ref().is_some_and(|step| step.training.accumulation == 1);
+        Some(GroupedCall {
+            kind: hop.kind,
+            axes: hop.axes,
+            when: if has_one_run { When::Always } else { instruction.when },
+        })
+    }
+
     pub(crate) fn pricer<'c>(&self, cluster: &'c Cluster, stage: usize) -> Result<Pricer<'c>, Error> {
         Ok(Pricer::new(cluster, &self.mesh, &[])?.training(self.step.is_some()).on_stage(stage))
     }
@@ -193,7 +214,7 @@ impl Program {
         let is_cpu = pricer.cluster().is_cpu();
         let mut seconds = Vec::with_capacity(instructions.len());
         for batch in instructions.chunk_by(|a, b| a.background && a.lane() == b.lane() && !is_cpu) {
-            let call = |one| self.hop(one).map(|hop| ((hop.kind, hop.axes, one.when), hop.bytes(sizes)));
+            let call = |one| Some((self.call_of(one)?, self.hop(one)?.bytes(sizes)));
             let calls: Vec<_> = if batch.len() > 1 { batch.iter().map(call).collect() } else { Vec::new() };
             for (index, instruction) in batch.iter().enumerate() {
                 let dilution = calls.get(index).copied().flatten().filter(|own| own.1 > 0).map_or(1.0, |(key, own)| {

@@ -50,7 +50,7 @@ fn buffers(instruction: &Instruction) -> impl Iterator<Item = usize> {
 
 /// The entries of one pipeline stage, section by section.
 pub(super) fn entries(program: &Program, stage: usize) -> Result<Vec<Entry>, Error> {
-    let mut order = Order { program, entries: Vec::new(), open: None, section: 0 };
+    let mut order = Order { program, entries: Vec::new(), open: Vec::new(), section: 0 };
     let mut batches = 0;
     // For each buffer, the latest batch that has touched it.
     let mut latest = vec![None; program.buffers().len()];
@@ -100,11 +100,13 @@ pub(super) fn entries(program: &Program, stage: usize) -> Result<Vec<Entry>, Err
 struct Order<'a> {
     program: &'a Program,
     entries: Vec<Entry>,
-    open: Option<Call>,
+    /// No two of these touch the same bytes, so they may go out in any order.
+    open: Vec<Call>,
     section: usize,
 }
 
 /// A grouped call that more collectives may join.
+#[derive(Default)]
 struct Call {
     members: Vec<usize>,
     /// What must follow it.
@@ -126,11 +128,14 @@ impl Order<'_> {
         };
         let touched: Vec<Range<usize>> = buffers(one).map(bytes).collect();
         let meets = |theirs: &Range<usize>| touched.iter().any(|own| own.start < theirs.end && theirs.start < own.end);
-        let depends = self.open.as_ref().is_some_and(|call| call.touched.iter().any(meets));
+        let depends_on = |call: &Call| call.touched.iter().any(meets);
         let section = self.section;
         let entry = |item| Entry { item, lane: one.lane() as usize, when: one.when, section };
         if one.collective().is_none() {
-            match self.open.as_mut().filter(|_| depends) {
+            // It waits for the latest call that it depends on, and the others go out now.
+            let latest = self.open.iter().rfind(|call| depends_on(call)).map(|call| call.members[0]);
+            self.close_if(|call| depends_on(call) && Some(call.members[0]) != latest);
+            match self.open.iter_mut().find(|call| depends_on(call)) {
                 Some(call) => {
                     call.after.push(entry(Item::Local(index)));
                     call.touched.extend(touched);
@@ -139,15 +144,13 @@ impl Order<'_> {
             }
             return;
         }
-        let key = |index: usize| {
-            let one = &program.instructions()[index];
-            (program.hop(one).map(|hop| (hop.kind, hop.axes)), one.when)
-        };
-        if depends || self.open.as_ref().is_some_and(|call| key(call.members[0]) != key(index)) {
-            self.close();
+        self.close_if(depends_on);
+        let is_alike = |call: &Call| program.call_of(&program.instructions()[call.members[0]]) == program.call_of(one);
+        let position = self.open.iter().position(is_alike).unwrap_or(self.open.len());
+        if position == self.open.len() {
+            self.open.push(Call::default());
         }
-        let call =
-            self.open.get_or_insert_with(|| Call { members: Vec::new(), after: Vec::new(), touched: Vec::new() });
+        let call = &mut self.open[position];
         let [pack, unpack] = staging(one);
         self.entries.extend(pack.map(|_| entry(Item::Pack(index))));
         call.members.push(index);
@@ -156,9 +159,15 @@ impl Order<'_> {
     }
 
     fn close(&mut self) {
-        let Some(Call { members, after, .. }) = self.open.take() else { return };
-        let first = &self.program.instructions()[members[0]];
-        self.push(Item::Exchange(members), first.lane() as usize, first.when);
-        self.entries.extend(after);
+        self.close_if(|_| true);
+    }
+
+    fn close_if(&mut self, is_due: impl Fn(&Call) -> bool) {
+        let due: Vec<Call> = self.open.extract_if(.., |call| is_due(call)).collect();
+        for Call { members, after, .. } in due {
+            let first = &self.program.instructions()[members[0]];
+            self.push(Item::Exchange(members), first.lane() as usize, first.when);
+            self.entries.extend(after);
+        }
     }
 }

@@ -87,7 +87,7 @@ impl Space<'_> {
                     ty: ty.clone(),
                     dilution,
                     unit,
-                    is_once: zero.stage < 3,
+                    is_once: if training.accumulation == 1 { unit.update_gather > 0.0 } else { zero.stage < 3 },
                     is_gather: true,
                 });
             }
@@ -96,6 +96,7 @@ impl Space<'_> {
                 let unit =
                     if is_once { Usage { last_reduce: 1.0, ..none } } else { Usage { reduce: micro_batches, ..none } };
                 let ty = if is_once && training.accumulation > 1 { ty.with_dtype(DType::F32) } else { ty.clone() };
+                let is_once = is_once && training.accumulation > 1;
                 transfers.push(Transfer { route: &weight.plan.result, ty, dilution, unit, is_once, is_gather: false });
             }
         }
