@@ -107,6 +107,10 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
         self.counts.len()
     }
 
+    fn micro_batches(&self, round: usize) -> usize {
+        self.counts[round]
+    }
+
     fn fixes_micro_batches(&self) -> bool {
         self.request.micro_batch().is_some()
     }

@@ -39,6 +39,9 @@ pub trait Rounds<'a>: Sync {
     /// How many there are. Each has more micro-batches than the one before.
     fn count(&self) -> usize;
 
+    /// A round's number of micro-batches.
+    fn micro_batches(&self, round: usize) -> usize;
+
     /// Whether each requested mesh belongs to one round alone, as when the size of a replica's micro-batch is given.
     fn fixes_micro_batches(&self) -> bool;
 
@@ -104,6 +107,10 @@ impl<'a> RoundSource<'a> for Scoped<'_, 'a> {
         self.range.len()
     }
 
+    fn micro_batches(&self, round: usize) -> usize {
+        self.rounds.micro_batches(self.range.start + round)
+    }
+
     fn has_meshes_of_one_round(&self) -> bool {
         self.rounds.fixes_micro_batches()
     }
@@ -165,10 +172,14 @@ fn best_of_any_scope<'a>(
     let winner = searched.as_ref().map_or(Ok(None), |outer| Winner::of(outer, recipes))?;
     let to_beat = winner.as_ref().map_or(f64::INFINITY, |winner| winner.found.step_seconds / (1.0 + FREEDOM_MARGIN));
     let leader = searched.as_ref().ok().and_then(Outer::leader);
+    let guess = searched.as_ref().ok().and_then(|outer| outer.guess.as_ref());
     if leader.is_none_or(|leader| rounds.may_free_the_axes() && could_gain_without_roles(leader, to_beat))
         && let Ok(without_roles) = Scoped::new(rounds, Scope::WithoutRoles, leader.map(|leader| leader.round))
-        && let Ok(outer) =
-            Outer::run_towards(&without_roles, &Limits { progress: None, ..*limits }, Goal { to_beat, ..Goal::FASTEST })
+        && let Ok(outer) = Outer::run_towards(
+            &without_roles,
+            &Limits { progress: None, ..*limits },
+            Goal { to_beat, guess, ..Goal::FASTEST },
+        )
         && let Some(mut free) = Winner::of(&outer, recipes)?
     {
         let bound_with_roles = searched.as_ref().map_or(f64::INFINITY, Outer::lower_bound);

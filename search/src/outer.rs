@@ -12,10 +12,11 @@ use shardwright_ir::{Error, Mesh};
 
 use crate::jobs::Job;
 use crate::{Candidate, Found, Limits, Search};
-use shardwright_fit::{Budgets, Finalist, Fit, ROUNDING, Turn};
+use shardwright_fit::{Budgets, Finalist, Fit, Multipliers, ROUNDING, Turn};
 
 /// So many jobs take a turn at once. The number is fixed, so that the result does not depend on the threads.
 const WAVE: usize = 4;
+const WAVE_WITH_A_PLAN: usize = 16;
 /// A job's turn lasts until its bound is this share above that of the best job that waits.
 const PATIENCE: f64 = 0.01;
 /// More micro-batches are not tried on a mesh where they could gain less than this share of the step.
@@ -35,6 +36,9 @@ pub(crate) trait RoundSource<'a>: Sync {
     /// A round's search, or none if it cannot be made.
     fn search(&self, round: usize) -> Option<&Search<'a>>;
 
+    /// A round's number of micro-batches.
+    fn micro_batches(&self, round: usize) -> usize;
+
     /// A round's meshes, each with its pins.
     fn candidates(&self, round: usize) -> Vec<Candidate>;
 }
@@ -53,6 +57,10 @@ impl<'a> RoundSource<'a> for OneRound<'_, 'a> {
         Some(self.search)
     }
 
+    fn micro_batches(&self, _: usize) -> usize {
+        self.search.micro_batches().unwrap_or(1)
+    }
+
     fn candidates(&self, _: usize) -> Vec<Candidate> {
         self.candidates.to_vec()
     }
@@ -60,15 +68,17 @@ impl<'a> RoundSource<'a> for OneRound<'_, 'a> {
 
 /// What a search is for, in seconds.
 #[derive(Clone, Copy)]
-pub(crate) struct Goal {
+pub(crate) struct Goal<'g> {
     /// Only a plan that takes less is of use.
     pub(crate) to_beat: f64,
     /// If every plan takes more, the first that fits will do.
     pub(crate) too_slow_to_matter: f64,
+    /// The multipliers of an earlier search of the same request.
+    pub(crate) guess: Option<&'g Multipliers>,
 }
 
-impl Goal {
-    pub(crate) const FASTEST: Self = Self { to_beat: f64::INFINITY, too_slow_to_matter: f64::INFINITY };
+impl Goal<'_> {
+    pub(crate) const FASTEST: Self = Self { to_beat: f64::INFINITY, too_slow_to_matter: f64::INFINITY, guess: None };
 }
 
 /// A job of one round.
@@ -76,8 +86,8 @@ pub(crate) struct Task<'r, 'a> {
     pub(crate) round: usize,
     pub(crate) search: &'r Search<'a>,
     pub(crate) job: Job,
-    /// Whether its mesh may go on to the next round.
-    has_successor: bool,
+    /// The micro-batches of the next round, if its mesh may go on to that.
+    next_micro_batches: Option<usize>,
     state: State<'a>,
     /// The least seconds of its ops alone, once it has been started. With tied axes, no other bound holds for all its plans.
     pub(crate) compute_bound: f64,
@@ -110,7 +120,9 @@ pub(crate) struct Outer<'r, 'a> {
     successors: Vec<Successor>,
     reached: HashSet<(usize, Mesh)>,
     is_untied: bool,
-    goal: Goal,
+    goal: Goal<'r>,
+    /// Where a task starts pricing: at the multipliers of the best one that has been solved.
+    pub(crate) guess: Option<Multipliers>,
     /// The best plans, each with the position of its task.
     pub(crate) finalists: Vec<(usize, Finalist)>,
     pub(crate) timed_out: bool,
@@ -124,7 +136,7 @@ impl<'a> Task<'_, 'a> {
     pub(crate) fn bound(&self) -> f64 {
         match &self.state {
             State::Waiting(bound) | State::Closed(bound) => *bound,
-            State::Open(fit) => fit.bound(),
+            State::Open(fit) => fit.bound().min(fit.floor_bound()),
             State::Conflict(_) => f64::INFINITY,
         }
     }
@@ -138,12 +150,12 @@ impl<'a> Task<'_, 'a> {
         }
     }
 
-    fn take_turn(&mut self, budgets: Budgets, turn: Turn) -> Result<Option<Finalist>, Error> {
+    fn take_turn(&mut self, budgets: Budgets, turn: Turn<'_>) -> Result<Option<Finalist>, Error> {
         self.search.check_not_interrupted()?;
         if matches!(self.state, State::Waiting(_)) {
             self.state = self
                 .search
-                .open(&self.job, budgets, self.has_successor)
+                .open(&self.job, budgets, self.next_micro_batches)
                 .map_or_else(State::Conflict, |fit| State::Open(Box::new(fit)));
         }
         let State::Open(fit) = &mut self.state else { return Ok(None) };
@@ -160,7 +172,11 @@ impl<'r, 'a> Outer<'r, 'a> {
     }
 
     /// As [`run`](Self::run), for no more than a goal asks.
-    pub(crate) fn run_towards(source: &'r dyn RoundSource<'a>, limits: &Limits<'r>, goal: Goal) -> Result<Self, Error> {
+    pub(crate) fn run_towards(
+        source: &'r dyn RoundSource<'a>,
+        limits: &Limits<'r>,
+        goal: Goal<'r>,
+    ) -> Result<Self, Error> {
         let tied = Self::run_with(source, limits, goal, false)?;
         let Some(conflict) = tied.conflict() else { return Ok(tied) };
         // No way to tie the axes meets the pins, so it is worth the larger tables.
@@ -172,7 +188,7 @@ impl<'r, 'a> Outer<'r, 'a> {
     fn run_with(
         source: &'r dyn RoundSource<'a>,
         limits: &Limits<'r>,
-        goal: Goal,
+        goal: Goal<'r>,
         is_untied: bool,
     ) -> Result<Self, Error> {
         let search = source.search(0).ok_or_else(|| Error::new("there is no graph to search"))?;
@@ -186,6 +202,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             reached: HashSet::new(),
             is_untied,
             goal,
+            guess: goal.guess.cloned(),
             finalists: Vec::new(),
             timed_out: false,
         };
@@ -214,11 +231,12 @@ impl<'r, 'a> Outer<'r, 'a> {
 
     fn add_tasks(&mut self, round: usize, search: &'r Search<'a>, jobs: Vec<Job>, bound: f64) {
         let has_successor = round + 1 < self.source.count() && !self.source.has_meshes_of_one_round();
+        let next_micro_batches = has_successor.then(|| self.source.micro_batches(round + 1));
         self.tasks.extend(jobs.into_iter().map(|job| Task {
             round,
             search,
             job,
-            has_successor,
+            next_micro_batches,
             state: State::Waiting(bound),
             compute_bound: 0.0,
         }));
@@ -258,9 +276,9 @@ impl<'r, 'a> Outer<'r, 'a> {
     }
 
     /// The tasks to work on next, each with how far it may go.
-    fn next_wave(&mut self) -> Option<Vec<(usize, Turn)>> {
+    fn next_wave(&mut self) -> Option<Vec<(usize, Turn<'static>)>> {
         let incumbent = self.incumbent();
-        let turn = Turn { incumbent, yield_at: f64::INFINITY, may_lower: true, deadline: self.limits.deadline };
+        let turn = Turn { incumbent, deadline: self.limits.deadline, ..Turn::UNLIMITED };
         if deadline::has_passed(self.limits.deadline) {
             let could_gain = self.successors.iter().any(|successor| successor.bound * (1.0 + LEAST_GAIN) < incumbent);
             self.timed_out |= could_gain || !self.promising().is_empty();
@@ -275,7 +293,9 @@ impl<'r, 'a> Outer<'r, 'a> {
             return Some(vec![(likeliest.1, turn)]);
         }
         let lowest = self.promising().first().map_or(f64::INFINITY, |&(bound, _)| bound);
-        self.open_successors(lowest.min(incumbent) / (1.0 + LEAST_GAIN));
+        // Once there is a plan, whatever could beat it must be searched anyway, so the order hardly matters.
+        let has_a_plan = incumbent.is_finite();
+        self.open_successors(if has_a_plan { incumbent } else { lowest } / (1.0 + LEAST_GAIN));
         let promising = self.promising();
         let &(lowest, leader) = promising.first()?;
         if lowest == 0.0 {
@@ -283,19 +303,22 @@ impl<'r, 'a> Outer<'r, 'a> {
             let first = Turn { yield_at: 0.0, may_lower: false, ..turn };
             let unbounded =
                 promising.iter().filter(|&&(bound, position)| bound == 0.0 && self.tasks[position].fit().is_none());
-            let wave: Vec<(usize, Turn)> = unbounded.map(|&(_, position)| (position, first)).collect();
+            let wave: Vec<_> = unbounded.map(|&(_, position)| (position, first)).collect();
             if !wave.is_empty() {
                 return Some(wave);
             }
         }
-        let has_work = |&&(_, position): &&(f64, usize)| !self.tasks[position].fit().is_some_and(Fit::waits_to_lower);
-        let followers = promising[1..].iter().filter(has_work).take(WAVE - 1);
-        let followers: Vec<usize> =
-            followers.take_while(|(bound, _)| *bound < lowest * (1.0 + PATIENCE)).map(|pair| pair.1).collect();
+        let waits_to_lower =
+            |position: usize| self.tasks[position].fit().is_some_and(|fit| fit.waits_to_lower(incumbent));
+        let followers = promising[1..].iter().filter(|&&(_, position)| !waits_to_lower(position));
+        let is_near = |&&(bound, _): &&(f64, usize)| has_a_plan || bound < lowest * (1.0 + PATIENCE);
+        let most = if has_a_plan { WAVE_WITH_A_PLAN } else { WAVE };
+        let followers: Vec<usize> = followers.take(most - 1).take_while(is_near).map(|pair| pair.1).collect();
         let waiting = promising[1..].iter().filter(|(_, position)| !followers.contains(position)).map(|pair| pair.0);
-        let yield_at = waiting.fold(f64::INFINITY, f64::min) * (1.0 + PATIENCE);
+        let next_bound = waiting.fold(f64::INFINITY, f64::min);
+        let yield_at = if has_a_plan { f64::INFINITY } else { next_bound * (1.0 + PATIENCE) };
         // The leader lowers a plan only once no other has a lower bound.
-        let is_solved = self.tasks[leader].fit().is_some_and(Fit::waits_to_lower);
+        let is_solved = waits_to_lower(leader);
         let followers = followers.into_iter().map(|position| (position, Turn { yield_at, may_lower: false, ..turn }));
         Some([(leader, Turn { yield_at, may_lower: is_solved, ..turn })].into_iter().chain(followers).collect())
     }
@@ -319,13 +342,14 @@ impl<'r, 'a> Outer<'r, 'a> {
         }
     }
 
-    fn take_turns(&mut self, wave: &[(usize, Turn)]) -> Result<(), Error> {
+    fn take_turns(&mut self, wave: &[(usize, Turn<'_>)]) -> Result<(), Error> {
         let budgets = self.budgets;
         let limits = self.limits;
+        let guess = self.guess.as_ref();
         let total = self.tasks.len();
         let started = Mutex::new(self.tasks.iter().filter(|task| !matches!(task.state, State::Waiting(_))).count());
         let tasks: Vec<Mutex<&mut Task<'r, 'a>>> = self.tasks.iter_mut().map(Mutex::new).collect();
-        let take_turn = |&(position, turn): &(usize, Turn)| {
+        let take_turn = |&(position, turn): &(usize, Turn<'_>)| {
             let mut task = lock(&tasks[position]);
             if matches!(task.state, State::Waiting(_)) {
                 if !turn.may_lower && deadline::has_passed(turn.deadline) {
@@ -335,7 +359,7 @@ impl<'r, 'a> Outer<'r, 'a> {
                 limits.progress.inspect(|progress| progress(*started, total));
                 *started += 1;
             }
-            task.take_turn(budgets, turn)
+            task.take_turn(budgets, Turn { guess, ..turn })
         };
         let results = parallel::map(wave, limits.threads, take_turn);
         drop(tasks);
@@ -346,6 +370,10 @@ impl<'r, 'a> Outer<'r, 'a> {
             if let Some(bound) = floor {
                 self.successors.push(Successor { round: task.round + 1, mesh: task.job.candidate.mesh.clone(), bound });
             }
+        }
+        let solved = self.tasks.iter().filter_map(Task::fit).filter(|fit| fit.multipliers.is_some());
+        if let Some(lowest) = solved.min_by(|a, b| a.bound().total_cmp(&b.bound())) {
+            self.guess.clone_from(&lowest.multipliers);
         }
         self.drop_what_cannot_matter();
         Ok(())

@@ -47,7 +47,7 @@ fn axes(found: &Found) -> usize {
 fn find_regular(outer: &Outer<'_, '_>, known: Option<&Found>, most_seconds: f64) -> Result<Option<Found>, Error> {
     let axes_of = |task: usize| wide_axes(&outer.tasks[task].job.candidate.mesh).count();
     let mut tasks: Vec<usize> = (0..outer.tasks.len()).collect();
-    tasks.retain(|&task| outer.tasks[task].fit().is_some() && outer.tasks[task].bound() <= most_seconds);
+    tasks.retain(|&task| outer.tasks[task].fit().is_some_and(|fit| fit.bound() <= most_seconds));
     tasks.retain(|&task| known.is_none_or(|known| axes_of(task) <= axes(known)));
     tasks.sort_by(|&a, &b| axes_of(a).cmp(&axes_of(b)).then(outer.tasks[a].bound().total_cmp(&outer.tasks[b].bound())));
     for level in tasks.chunk_by(|&a, &b| axes_of(a) == axes_of(b)) {

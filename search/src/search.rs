@@ -172,7 +172,7 @@ impl<'a> Search<'a> {
         }
         let budgets = self.budgets(limits);
         let smallest = |job: &Job| {
-            let fit = self.open(job, budgets, false).ok()?;
+            let fit = self.open(job, budgets, None).ok()?;
             let finalist = fit.smallest(budgets.parameters, &|chain| self.lower(&fit.space, job, chain)).ok()??;
             let mut memory = finalist.found.memory;
             // That budget counts the weights in the compute type, whatever a framework keeps them in.
@@ -203,7 +203,7 @@ impl<'a> Search<'a> {
     #[doc(hidden)]
     pub fn every_plan(&self, candidate: &Candidate, most: usize) -> Result<Option<Vec<Plan>>, Error> {
         let job = self.jobs(std::slice::from_ref(candidate), true)?.swap_remove(0);
-        let fit = self.open(&job, self.budgets(&Limits::default()), false)?;
+        let fit = self.open(&job, self.budgets(&Limits::default()), None)?;
         let plan = |chain: &Chain| fit.space.plan(self.graph, self.layers(), &candidate.mesh, chain);
         fit.space.every_chain(&fit.allowed, most).map(|chains| chains.iter().map(plan).collect()).transpose()
     }
@@ -214,7 +214,7 @@ impl<'a> Search<'a> {
         let kinds = self.layers().kinds(self.graph, &demands);
         let space = self.build(&job, &demands.that_add_options(self.graph), &self.fold(&kinds, false))?;
         let space = space.ok_or_else(|| Error::new("a graph with no stacks has no layer to solve apart"))?;
-        self.fit(Arc::new(space), &job, &demands, self.budgets(&Limits::default()), false)
+        self.fit(Arc::new(space), &job, &demands, self.budgets(&Limits::default()), None)
     }
 }
 
@@ -267,12 +267,17 @@ impl<'a> Search<'a> {
     }
 
     /// Starts on a job. Fails if its pins cannot be met.
-    pub(crate) fn open(&self, job: &Job, budgets: Budgets, finds_floor: bool) -> Result<Fit<'a>, Error> {
+    pub(crate) fn open(
+        &self,
+        job: &Job,
+        budgets: Budgets,
+        next_micro_batches: Option<usize>,
+    ) -> Result<Fit<'a>, Error> {
         self.check_not_interrupted()?;
         let candidate = &job.candidate;
         self.restriction.iter().try_for_each(|restriction| restriction.admits(&candidate.mesh))?;
         let demands = Demands::new(self.graph, &candidate.pins);
-        self.fit(self.space(job, &demands)?, job, &demands, budgets, finds_floor)
+        self.fit(self.space(job, &demands)?, job, &demands, budgets, next_micro_batches)
     }
 
     fn fit(
@@ -281,7 +286,7 @@ impl<'a> Search<'a> {
         job: &Job,
         demands: &Demands,
         budgets: Budgets,
-        finds_floor: bool,
+        next_micro_batches: Option<usize>,
     ) -> Result<Fit<'a>, Error> {
         let candidate = &job.candidate;
         // A fixed `ep` cuts the data axis in two, and ZeRO is still over both.
@@ -291,7 +296,7 @@ impl<'a> Search<'a> {
             candidate.roles.iter().enumerate().filter(|(_, role)| carries(**role)).map(|(axis, _)| 1 << axis).sum();
         let zero = candidate.zero.filter(|_| self.step.is_some()).map(|pin| ZeroRule { pin, also_along });
         let allowed = space.allowed(&candidate.mesh, demands, zero)?;
-        Ok(Fit::new(space, allowed, budgets, finds_floor))
+        Ok(Fit::new(space, allowed, budgets, next_micro_batches))
     }
 
     /// The program of a chain, with its time and no bound yet.

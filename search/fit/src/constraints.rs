@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use index_vec::{IndexVec, index_vec};
-use shardwright_space::{BlockId, Chain, Moment, Reach, Space, Usage};
+use shardwright_space::{BlockId, Chain, Moment, Reach, Space, Usage, add_scaled};
 
 /// With more blocks than this, those in the middle are bounded only together, or the multipliers would be slow to settle.
 const MOST_BLOCKS_APART: usize = 12;
@@ -194,8 +194,10 @@ impl Prices {
 
 impl Constraint {
     /// The constraints on overlap that are worth stating for a space.
-    pub(super) fn overlaps(space: &Space<'_>) -> Vec<Self> {
-        let Some(training) = space.training.filter(|_| space.overlaps()) else { return Vec::new() };
+    pub(super) fn overlaps(space: &Space<'_>, micro_batches: f64) -> Vec<Self> {
+        if !space.overlaps() {
+            return Vec::new();
+        }
         let blocks = &space.folded.blocks;
         let all = BlockId::new(0)..blocks.next_idx();
         let is_apart = |block: BlockId| {
@@ -213,7 +215,7 @@ impl Constraint {
             forward.push(before..after);
             backward.push(before..after + 1);
         }
-        let has_several = training.accumulation > 1;
+        let has_several = micro_batches > 1.0;
         let mut constraints = vec![Self::Overlap(Pass::Update, all)];
         for range in forward {
             constraints.extend(has_several.then(|| Self::Overlap(Pass::LaterForward, range.clone())));
@@ -227,10 +229,10 @@ impl Constraint {
     }
 
     /// The coefficients of its left side.
-    pub(super) fn coefficients(&self, space: &Space<'_>) -> Prices {
+    pub(super) fn coefficients(&self, space: &Space<'_>, micro_batches: f64) -> Prices {
         let mut prices = Prices::zero(space);
         match self {
-            Self::Overlap(pass, blocks) => add_overlap(space, *pass, blocks, &mut prices),
+            Self::Overlap(pass, blocks) => add_overlap(space, *pass, blocks, micro_batches, &mut prices),
             Self::Peak(_) | Self::MeanPeak(_) | Self::PutOff | Self::Persistent => {
                 prices.blocks.iter_mut().for_each(|usage| usage.persistent = 1.0);
             }
@@ -257,15 +259,8 @@ impl Constraint {
     }
 }
 
-fn add_scaled(ours: &mut [f64; Reach::COUNT], theirs: [f64; Reach::COUNT], factor: f64) {
-    for (ours, theirs) in ours.iter_mut().zip(theirs) {
-        *ours += factor * theirs;
-    }
-}
-
 /// While a block runs, the weights of the next in time are gathered, and the gradients of the one before are reduced.
-fn add_overlap(space: &Space<'_>, pass: Pass, blocks: &Range<BlockId>, prices: &mut Prices) {
-    let micro_batches = space.training.map_or(1, |training| training.accumulation) as f64;
+fn add_overlap(space: &Space<'_>, pass: Pass, blocks: &Range<BlockId>, micro_batches: f64, prices: &mut Prices) {
     let once = if matches!(pass, Pass::FirstForward | Pass::LastBackward) { 1.0 } else { 0.0 };
     let share = if once > 0.0 { 1.0 / micro_batches } else { 1.0 - 1.0 / micro_batches };
     // A folded layer's collectives count only if the layers that it stands for run beside each other.

@@ -271,7 +271,7 @@ fn within_a_group(
             banned: Vec::new(),
         };
         let Costs { members, links } = subspace.costs(space, prices);
-        let solved = stacked.transfer.solve(members, links.into_iter().map(Arc::from).collect());
+        let solved = stacked.transfer.solve(members, links);
         solved.cost(0, 0).is_finite().then(|| Arc::new(subspace.plan(solved.choices(0, 0))))
     };
     let runs = (2..weights.len()).flat_map(|length| [&weights[..length], &weights[weights.len() - length..]]);

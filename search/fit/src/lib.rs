@@ -18,6 +18,7 @@ mod chain;
 mod constraints;
 mod contention;
 mod descent;
+mod floor;
 mod found;
 mod frontier;
 mod pricing;
@@ -38,9 +39,11 @@ use shardwright_ir::Error;
 use shardwright_space::{Allowed, Chain, Space};
 
 pub use self::chain::{Chooser, Proposal};
+use self::floor::Floor;
 pub use self::found::Found;
 pub use self::pricing::problem;
 pub use self::realise::Attempts;
+pub use self::relaxation::Multipliers;
 use self::relaxation::{Progress, Relaxation};
 pub use self::stager::{Estimate, Layouts, Stager};
 pub use self::staging::{ByPass, Staging};
@@ -51,9 +54,6 @@ pub const ROUNDING: f64 = 1e-6;
 const LEAST_GAIN: f64 = 1e-3;
 /// A gap of this share is not worth branching for. It is about what one layer's choice makes of a deep model's step.
 const SETTLED_GAP: f64 = 5e-3;
-/// More micro-batches make a step no faster, but that one sequence needs no packing for a collective. That was seen to save up
-/// to a seventh of the collectives' time.
-const PACKING_SHARE: f64 = 0.2;
 /// The most relaxations that are solved for one space whose graph is not small.
 const MOST_NODES: usize = 16;
 /// The same for a small graph. Where only the arena's gaps tell plans apart, proving the best takes a node for each plan.
@@ -98,7 +98,7 @@ pub struct Finalist {
 
 /// How far one turn of a [`Fit`] may go.
 #[derive(Clone, Copy, Debug)]
-pub struct Turn {
+pub struct Turn<'t> {
     /// The seconds of the best plan so far, or infinity.
     pub incumbent: f64,
     /// Once its bound is above this, another space is more promising.
@@ -107,6 +107,19 @@ pub struct Turn {
     pub may_lower: bool,
     /// From then on, it ends as soon as there is an incumbent.
     pub deadline: Option<Instant>,
+    /// Where to start pricing.
+    pub guess: Option<&'t Multipliers>,
+}
+
+impl Turn<'_> {
+    /// It goes on until a plan is lowered, or none can be.
+    pub const UNLIMITED: Self =
+        Self { incumbent: f64::INFINITY, yield_at: f64::INFINITY, may_lower: true, deadline: None, guess: None };
+
+    /// Whether work on something with this bound should pause.
+    fn is_over(&self, bound: f64) -> bool {
+        bound > self.yield_at || (self.incumbent.is_finite() && deadline::has_passed(self.deadline))
+    }
 }
 
 /// The branch and bound over one space, which goes on a turn at a time.
@@ -127,17 +140,19 @@ pub struct Fit<'a> {
     contention_splits: usize,
     /// Whether a node has been solved again, with room for the excess of its programs.
     has_left_room: bool,
-    /// In training, the bound with activations left out. It holds for any larger number of micro-batches too.
-    floor: Option<f64>,
+    /// The bound on plans with more micro-batches, until it is taken.
+    floor: Option<Floor>,
+    /// Those of the latest relaxation that was solved.
+    pub multipliers: Option<Multipliers>,
     /// What it has lowered so far.
     pub attempts: Attempts,
 }
 
 impl<'a> Fit<'a> {
-    /// If it `finds_floor`, it starts by bounding the plans with more micro-batches too.
-    pub fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, finds_floor: bool) -> Self {
-        let mut root = Relaxation::new(&space, allowed.clone(), budgets);
-        root.counts_activations = !finds_floor;
+    /// With `next_micro_batches`, it also bounds the plans that have so many or more.
+    pub fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, next_micro_batches: Option<usize>) -> Self {
+        let root = Relaxation::new(&space, allowed.clone(), budgets);
+        let floor = next_micro_batches.map(|count| Floor::new(&space, allowed.clone(), budgets, count));
         Self {
             space,
             allowed,
@@ -149,7 +164,8 @@ impl<'a> Fit<'a> {
             fruitless_nodes: 0,
             contention_splits: 0,
             has_left_room: false,
-            floor: None,
+            floor,
+            multipliers: None,
             attempts: Attempts::default(),
         }
     }
@@ -165,7 +181,18 @@ impl<'a> Fit<'a> {
 
     /// The bound of the most promising part, if that could still beat the incumbent.
     pub fn promise(&self, incumbent: f64) -> Option<f64> {
-        Some(self.open_bound()).filter(|&bound| bound < self.cutoff(incumbent))
+        let own = Some(self.open_bound()).filter(|&bound| bound < self.cutoff(incumbent));
+        let floor = Some(self.floor_bound()).filter(|&bound| bound < incumbent / (1.0 + LEAST_GAIN));
+        own.into_iter().chain(floor).reduce(f64::min)
+    }
+
+    /// No plan with more micro-batches takes less. It is infinite once that bound has been taken.
+    pub fn floor_bound(&self) -> f64 {
+        self.floor.as_ref().map_or(f64::INFINITY, |floor| floor.bound)
+    }
+
+    fn floor_comes_next(&self, incumbent: f64) -> bool {
+        self.promise(incumbent) == Some(self.floor_bound())
     }
 
     fn cutoff(&self, incumbent: f64) -> f64 {
@@ -179,34 +206,34 @@ impl<'a> Fit<'a> {
     }
 
     /// Whether its next turn can do nothing but lower a plan.
-    pub fn waits_to_lower(&self) -> bool {
-        self.open.iter().min_by(|a, b| a.bound.total_cmp(&b.bound)).is_some_and(Relaxation::is_solved)
+    pub fn waits_to_lower(&self, incumbent: f64) -> bool {
+        let lowest = self.open.iter().min_by(|a, b| a.bound.total_cmp(&b.bound));
+        lowest.is_some_and(Relaxation::is_solved) && !self.floor_comes_next(incumbent)
     }
 
-    /// The bound for more micro-batches. It is given once, as soon as it is known.
+    /// The bound for more micro-batches. It is given once, as soon as it is final.
     pub fn take_floor(&mut self) -> Option<f64> {
-        self.floor.take()
+        self.floor.take_if(|floor| floor.is_final).map(|floor| floor.bound)
     }
 
     /// Works on the most promising part, and returns any plan that beats the incumbent.
-    pub fn advance(&mut self, turn: Turn, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+    pub fn advance(&mut self, turn: Turn<'_>, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+        let floor_comes_next = self.floor_comes_next(turn.incumbent);
+        if let Some(floor) = self.floor.as_mut().filter(|_| floor_comes_next) {
+            floor.advance(&self.space, self.open.first(), turn.incumbent / (1.0 + LEAST_GAIN), turn)?;
+            return Ok(None);
+        }
         let lowest = (0..self.open.len()).min_by(|&a, &b| self.open[a].bound.total_cmp(&self.open[b].bound));
         let Some(mut node) = lowest.map(|position| self.open.remove(position)) else { return Ok(None) };
         let cutoff = self.cutoff(turn.incumbent);
+        turn.guess.inspect(|guess| node.guess(&self.space, guess));
         while !node.is_solved() {
-            let progress = node.improve(&self.space)?;
-            if progress == Progress::Infeasible {
-                return Ok(None);
+            match node.improve(&self.space)? {
+                Progress::Infeasible => return Ok(None),
+                Progress::Converged => self.multipliers = Some(node.multipliers(&self.space)),
+                Progress::Improving => {}
             }
-            if !node.counts_activations && (progress == Progress::Converged || node.bound >= cutoff) {
-                let traffic: f64 = node.mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
-                // A ring's traffic is hidden, and so has less to save.
-                let beyond_the_ops = (node.bound - self.space.compute_bound()).max(0.0);
-                self.floor = Some(node.bound - PACKING_SHARE * traffic.min(beyond_the_ops));
-                node.count_activations(&self.space);
-            }
-            let is_late = turn.incumbent.is_finite() && deadline::has_passed(turn.deadline);
-            if node.bound >= cutoff || node.bound > turn.yield_at || is_late {
+            if node.bound >= cutoff || turn.is_over(node.bound) {
                 self.open.push(node);
                 return Ok(None);
             }
@@ -270,7 +297,7 @@ impl<'a> Fit<'a> {
         self.has_left_room = true;
         let mut smaller = node.narrowed(&self.space, node.part());
         smaller.budgets.memory = self.budgets.memory.saturating_sub(2 * excess);
-        smaller.count_activations(&self.space);
+        smaller.start_from(&self.space, &node.columns);
         if !smaller.solve(&self.space, f64::INFINITY)? {
             return Ok(None);
         }

@@ -176,7 +176,7 @@ impl<'s> Layer<'s> {
         {
             let solved = solved.get_or_insert_with(|| {
                 let Costs { members, links } = cell.subspace.costs(self.space, prices);
-                stacked.transfer.solve(members, links.into_iter().map(Arc::from).collect())
+                stacked.transfer.solve(members, links)
             });
             for (row, entry) in cell.subspace.options[stacked.entry].iter().enumerate() {
                 for (column, exit) in cell.subspace.options[stacked.exit].iter().enumerate() {

@@ -42,8 +42,8 @@ impl Fit<'_> {
     }
 
     fn any_within(&self, budgets: Budgets, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
-        let mut fit = Fit::new(Arc::clone(&self.space), self.allowed.clone(), budgets, false);
-        let turn = Turn { incumbent: f64::INFINITY, yield_at: f64::INFINITY, may_lower: true, deadline: None };
+        let mut fit = Fit::new(Arc::clone(&self.space), self.allowed.clone(), budgets, None);
+        let turn = Turn::UNLIMITED;
         while fit.promise(turn.incumbent).is_some() {
             if let Some(finalist) = fit.advance(turn, lower)? {
                 return Ok(Some(finalist));

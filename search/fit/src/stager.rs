@@ -144,7 +144,7 @@ impl Estimate {
 fn with_equal_layers_alike(space: &Space<'_>, allowed: &Allowed, chain: &Chain) -> Allowed {
     let mut narrowed = allowed.clone();
     let shares = shares(space, chain);
-    for block in space.blocks.indices().filter(|&block| space.folded.is_repeated(block)) {
+    for block in space.blocks.indices().filter(|&block| space.folded.blocks[block].is_repeated) {
         let kind = space.folded.blocks[block].kind;
         let of_its_kind = shares.iter().filter(|share| space.folded.blocks[share.block].kind == kind);
         let Some(usual) = of_its_kind.max_by_key(|share| share.count) else { continue };

@@ -46,12 +46,19 @@ pub struct Staging {
     pub hiding: ByPass,
     /// Whether the weights' gradients are put off, so that a stage keeps what they are computed from.
     pub puts_off: bool,
+    /// Set if it bounds the steps with this many micro-batches or more, which are more than the space has. Activations then
+    /// count as nothing.
+    pub from_micro_batches: Option<usize>,
 }
 
 /// How often the bytes that are alive at a moment count, and how often those of each [`Reach`] count beside them.
 struct Copies {
     live: f64,
     reaching: [f64; Reach::COUNT],
+}
+
+fn own_micro_batches(space: &Space<'_>) -> f64 {
+    space.training.map_or(1, |training| training.accumulation) as f64
 }
 
 impl ByPass {
@@ -76,11 +83,37 @@ impl Staging {
         held_up: ByPass::both(1.0),
         hiding: ByPass::both(1.0),
         puts_off: false,
+        from_micro_batches: None,
     };
+
+    pub(super) fn micro_batches(&self, space: &Space<'_>) -> f64 {
+        self.from_micro_batches.map_or_else(|| own_micro_batches(space), |count| count as f64)
+    }
+
+    /// Whether a constraint of another relaxation is one of this too, whatever the mesh and the branch.
+    pub(super) fn holds_anywhere(&self, constraint: &Constraint) -> bool {
+        match constraint {
+            Constraint::Persistent | Constraint::Parameters => true,
+            Constraint::Peak(_) => self.from_micro_batches.is_none(),
+            Constraint::MeanPeak(_) => self.from_micro_batches.is_none() && self.stages == 1.0,
+            Constraint::Overlap(..) | Constraint::Alone(..) | Constraint::PutOff | Constraint::Traffic(_) => false,
+        }
+    }
+
+    /// A weight's collective on every micro-batch takes as long however small that is.
+    fn repeat_collectives(&self, space: &Space<'_>, prices: &mut Prices) {
+        let times = self.micro_batches(space) / own_micro_batches(space);
+        for usage in &mut prices.blocks {
+            usage.gather *= times;
+            usage.regather *= times;
+            usage.reduce *= times;
+        }
+    }
 
     /// The seconds that nothing can hide.
     pub(super) fn serial_seconds(&self, space: &Space<'_>) -> Prices {
         let mut prices = Prices::of_serial_seconds(space);
+        self.repeat_collectives(space, &mut prices);
         let exposed = |every: f64, one: f64| Usage {
             gather: every,
             regather: every,
@@ -96,7 +129,7 @@ impl Staging {
             if self.stages == 1.0 || !space.overlaps() || block == BlockId::new(0) {
                 continue;
             }
-            *usage += if space.folded.is_repeated(block) {
+            *usage += if space.folded.blocks[block].is_repeated {
                 exposed(self.chunk_starts * self.exposed_on_every, self.chunk_starts * self.exposed_on_one)
             } else {
                 exposed(self.exposed_at_the_ends, 0.0)
@@ -107,7 +140,8 @@ impl Staging {
 
     /// The coefficients of a constraint's left side.
     pub(super) fn coefficients(&self, space: &Space<'_>, constraint: &Constraint) -> Prices {
-        let mut prices = constraint.coefficients(space);
+        let mut prices = constraint.coefficients(space, self.micro_batches(space));
+        self.repeat_collectives(space, &mut prices);
         if let Constraint::Peak(moment) = constraint {
             let copies = self.copies(space, *moment);
             prices.moments = vec![(*moment, copies.live)];
@@ -131,7 +165,7 @@ impl Staging {
 
     /// What is left of a block's work and of its collectives, where they can run beside each other.
     fn within_chunks(&self, space: &Space<'_>, block: BlockId, usage: Usage) -> Usage {
-        if self.chunk_starts == 0.0 || !space.folded.is_repeated(block) {
+        if self.chunk_starts == 0.0 || !space.folded.blocks[block].is_repeated {
             return usage;
         }
         let inner = 1.0 - self.chunk_starts;
@@ -149,7 +183,7 @@ impl Staging {
 
     /// The weights of a pass's micro-batches add up to no more than the price of its seconds. Otherwise slower work would pay.
     fn weight_of_a_stall(&self, space: &Space<'_>, pass: Pass) -> f64 {
-        let micro_batches = space.training.map_or(1, |training| training.accumulation) as f64;
+        let micro_batches = self.micro_batches(space);
         let (bubble, held_up) = match pass {
             Pass::FirstForward | Pass::LaterForward => (self.bubble.forward, self.held_up.forward),
             Pass::LastBackward | Pass::EarlierBackward => (self.bubble.backward, self.held_up.backward),
@@ -167,7 +201,11 @@ impl Staging {
     /// The slots of the repeated layers, if there are several stages.
     fn layers<'s>(&self, space: &'s Space<'_>) -> impl Iterator<Item = (BlockId, &'s Slots)> {
         let is_staged = self.stages > 1.0;
-        space.timeline.slots.iter_enumerated().filter(move |(block, _)| is_staged && space.folded.is_repeated(*block))
+        space
+            .timeline
+            .slots
+            .iter_enumerated()
+            .filter(move |(block, _)| is_staged && space.folded.blocks[*block].is_repeated)
     }
 
     fn copies(&self, space: &Space<'_>, moment: Moment) -> Copies {
@@ -190,6 +228,9 @@ impl Staging {
 
     /// The constraints on the arena that a load comes nearest to breaking.
     pub(super) fn on_activations(&self, space: &Space<'_>, load: &Load) -> Vec<Constraint> {
+        if self.from_micro_batches.is_some() {
+            return Vec::new();
+        }
         let mut constraints = vec![Constraint::Peak(load.fullest_moment())];
         constraints.extend(self.fullest_in_the_layers(space, load).map(Constraint::Peak));
         if let Some((last_layer, _)) = self.layers(space).last().filter(|_| self.holds_the_ends_alone) {

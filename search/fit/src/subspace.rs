@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use index_vec::IndexVec;
 use shardwright_ir::Recompute;
-use shardwright_space::{Allowed, BlockId, BlockPlan, Buffer, Link, LinkId, Local, OptionId, Size, Space, UNDECIDED};
+use shardwright_space::{
+    Allowed, BlockId, BlockPlan, Buffer, Link, LinkCosts, LinkId, Local, Member, OptionId, Size, Space, UNDECIDED,
+};
 
 use super::constraints::Prices;
 
@@ -21,7 +23,7 @@ pub(super) struct Subspace {
 /// A cost for each option of each member, and for each pair of options of each link.
 pub(super) struct Costs {
     pub(super) members: Vec<Vec<f64>>,
-    pub(super) links: Vec<Vec<f64>>,
+    pub(super) links: Vec<Arc<[f64]>>,
 }
 
 impl Subspace {
@@ -65,57 +67,41 @@ impl Subspace {
     pub(super) fn costs(&self, space: &Space<'_>, prices: &Prices) -> Costs {
         let block = &space.blocks[self.block];
         let own_prices = &prices.blocks[self.block];
-        let mut costs = Costs { members: Vec::new(), links: Vec::new() };
-        for (member, options) in block.members.iter().zip(&self.options) {
+        let member_costs = |(member, options): (&Member, &Arc<[OptionId]>)| {
             let usages = options.iter().map(|&option| space.member_usage(member, option, self.mode));
-            costs
-                .members
-                .push(usages.map(|usage| usage.map_or(f64::INFINITY, |usage| usage.dot(own_prices))).collect());
-        }
-        for link in &block.links {
-            let sources = &self.options[link.from];
-            let targets = &self.options[link.to];
-            let mut table = Vec::with_capacity(sources.len() * targets.len());
-            for &source in sources.iter() {
-                space.price_link(link, self.mode, own_prices, source, targets, &mut table);
+            usages.map(|usage| usage.map_or(f64::INFINITY, |usage| usage.dot(own_prices))).collect()
+        };
+        let mut members: Vec<Vec<f64>> = block.members.iter().zip(&self.options).map(member_costs).collect();
+        let mut links: IndexVec<LinkId, LinkCosts<'_>> =
+            block.links.iter().map(|link| space.link_costs(link, self.mode, own_prices)).collect();
+        for buffer in block.buffers(self.mode).iter().filter(|_| prices.are_on_buffers()) {
+            let price = price_of(buffer, prices);
+            match buffer.size {
+                _ if price <= 0.0 => {}
+                Size::Link(link, size) => links[link].charge(size, price),
+                Size::Member(local, size) => {
+                    for (cost, &option) in members[local.index()].iter_mut().zip(self.options[local].iter()) {
+                        *cost += price * space.member_bytes(&block.members[local], option, size) as f64;
+                    }
+                }
             }
-            costs.links.push(table);
         }
-        for (id, _) in &self.banned {
-            let link = &block.links[*id];
-            let mut left = self.pairs_left(*id, link).peekable();
-            for (cost, pair) in costs.links[id.index()].iter_mut().zip(self.pairs(link.from, link.to)) {
+        let table = |(id, link): (LinkId, &Link)| self.table(id, link, &links[id]);
+        Costs { members, links: block.links.iter_enumerated().map(table).collect() }
+    }
+
+    /// The cost of each of a link's pairs of options, which is infinite for those that are banned.
+    fn table(&self, id: LinkId, link: &Link, costs: &LinkCosts<'_>) -> Arc<[f64]> {
+        let mut table = costs.table(&self.options[link.from], &self.options[link.to]);
+        if !self.banned_pairs(id).is_empty() {
+            let mut left = self.pairs_left(id, link).peekable();
+            for (cost, pair) in Arc::make_mut(&mut table).iter_mut().zip(self.pairs(link.from, link.to)) {
                 if left.next_if_eq(&pair).is_none() {
                     *cost = f64::INFINITY;
                 }
             }
         }
-        for buffer in block.buffers(self.mode).iter().filter(|_| prices.are_on_buffers()) {
-            let price = price_of(buffer, prices);
-            if price > 0.0 {
-                self.charge(space, buffer.size, price, &mut costs);
-            }
-        }
-        costs
-    }
-
-    fn charge(&self, space: &Space<'_>, size: Size, price: f64, costs: &mut Costs) {
-        let block = &space.blocks[self.block];
-        match size {
-            Size::Member(local, size) => {
-                for (cost, &option) in costs.members[local.index()].iter_mut().zip(self.options[local].iter()) {
-                    *cost += price * space.member_bytes(&block.members[local], option, size) as f64;
-                }
-            }
-            Size::Link(id, size) => {
-                let link = &block.links[id];
-                for (cost, [source, target]) in costs.links[id.index()].iter_mut().zip(self.pairs(link.from, link.to)) {
-                    if cost.is_finite() {
-                        *cost += price * space.link_bytes(link, source, target, size) as f64;
-                    }
-                }
-            }
-        }
+        table
     }
 
     /// A link's pairs of options that are not banned, in ascending order.

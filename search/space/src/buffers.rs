@@ -6,6 +6,7 @@ use shardwright_passes::padded;
 use smallvec::{SmallVec, smallvec};
 
 use crate::fold::BlockId;
+use crate::table::{Pair, Table};
 use crate::{BlockPlan, BlockSpace, Link, LinkId, Local, Member, Moment, OptionId, Slots, Space, UNDECIDED};
 
 /// A size that one variable decides.
@@ -42,6 +43,12 @@ pub enum LinkSize {
     Converting { is_gradient: bool, frees_source: bool },
     /// The value as it is saved for the backward pass: as it is held, or as it is produced if it is regathered.
     Saved,
+}
+
+impl LinkSize {
+    pub(crate) fn is_of_the_gradient(self) -> bool {
+        matches!(self, Self::Copy { is_gradient: true } | Self::Converting { is_gradient: true, .. })
+    }
 }
 
 /// What decides a buffer's bytes.
@@ -119,7 +126,7 @@ impl Space<'_> {
     }
 
     fn reach(&self, block: BlockId, life: &Range<Moment>) -> Option<Reach> {
-        if !self.folded.is_repeated(block) {
+        if !self.folded.blocks[block].is_repeated {
             return None;
         }
         if life.contains(&self.timeline.turn) {
@@ -160,25 +167,23 @@ impl Space<'_> {
 
     /// The bytes of a size under one pair of options of a link.
     pub fn link_bytes(&self, link: &Link, from: OptionId, to: OptionId, size: LinkSize) -> u64 {
-        if from == UNDECIDED {
-            return 0;
-        }
-        let ends = self.link_ends(link, from, to);
-        let pool = ends.pool;
-        let converted = |is_gradient: bool| if is_gradient { ends.gradient } else { ends.value };
+        let table = &self.tables[link.table];
+        self.pair_bytes(table, table.conversions_of(size).pair(from, to), size)
+    }
+
+    pub(crate) fn pair_bytes(&self, table: &Table, pair: Pair, size: LinkSize) -> u64 {
+        let pool = self.pool_of(table);
+        let Some((produced, read)) = pair.producer.layout.zip(pair.reader.layout) else { return 0 };
         match size {
-            LinkSize::Copy { is_gradient: false } if ends.is_of_a_copy => pool.bytes(ends.read),
-            LinkSize::Copy { is_gradient } => converted(is_gradient).map_or(0, |[_, target]| pool.bytes(target)),
-            LinkSize::Converting { is_gradient, frees_source } => {
-                converted(is_gradient).map_or(0, |[source, target]| {
-                    let conversion = pool.conversion(&self.pricer, source, target);
-                    let freed = if frees_source { pool.bytes(source) } else { 0 };
-                    conversion.first_bytes.max(conversion.later_bytes.saturating_sub(freed))
-                })
-            }
-            LinkSize::Saved => {
-                pool.bytes(ends.value.filter(|_| ends.regathers).map_or(ends.read, |[produced, _]| produced))
-            }
+            // A view that has bytes of its own is a copy even where nothing converts it.
+            LinkSize::Copy { .. } if pair.producer.is_copy == Some(true) && !table.key.is_holding => pool.bytes(read),
+            LinkSize::Copy { .. } => pair.layouts.map_or(0, |[_, target]| pool.bytes(target)),
+            LinkSize::Converting { frees_source, .. } => pair.layouts.map_or(0, |[source, target]| {
+                let conversion = pool.conversion(&self.pricer, source, target);
+                let freed = if frees_source { pool.bytes(source) } else { 0 };
+                conversion.first_bytes.max(conversion.later_bytes.saturating_sub(freed))
+            }),
+            LinkSize::Saved => pool.bytes(if pair.reader.regathers { produced } else { read }),
         }
     }
 

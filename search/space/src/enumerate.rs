@@ -51,9 +51,7 @@ impl Space<'_> {
                 |choice: &IndexVec<Local, OptionId>, option: OptionId| choice.iter().copied().chain([option]).collect();
             choices = choices.iter().flat_map(|choice| options.iter().map(|&option| extend(choice, option))).collect();
             for link in about.links.iter().filter(|link| link.from.max(link.to) == local) {
-                choices.retain(|choice| {
-                    self.tables[link.table].row(choice[link.from])[choice[link.to].index()].forward.is_finite()
-                });
+                choices.retain(|choice| self.tables[link.table].allows(choice[link.from], choice[link.to]));
             }
             if choices.len() > most {
                 return None;

@@ -21,6 +21,7 @@ mod liveness;
 mod plan;
 mod pool;
 mod restriction;
+mod table;
 mod timeline;
 mod usage;
 mod variables;
@@ -40,12 +41,13 @@ use smallvec::SmallVec;
 pub use self::allowed::Allowed;
 pub use self::buffers::{Buffer, Reach, Size};
 pub use self::fold::{BlockId, Demands, Ends, Folded, Kind, Layers};
-use self::links::Table;
 pub use self::plan::Chain;
 use self::pool::{LayoutId, Pool, PoolId};
 pub use self::restriction::{ExtraBytes, Passage, Restriction};
+pub use self::table::LinkCosts;
+use self::table::Table;
 pub use self::timeline::{Moment, Slots, Timeline};
-pub use self::usage::Usage;
+pub use self::usage::{Usage, add_scaled};
 pub use self::zero::{ZeroPin, ZeroRule};
 use crate::index::index_type;
 
@@ -365,7 +367,7 @@ impl<'a> Space<'a> {
     /// The fewest bytes in which a repeated layer can hand its value on, if there is such a layer.
     pub fn least_bytes_between_layers(&self) -> Option<u64> {
         let of_block = |(id, block): (BlockId, &BlockSpace)| {
-            let exit = &block.members[block.stacked.as_ref().filter(|_| self.folded.is_repeated(id))?.exit];
+            let exit = &block.members[block.stacked.as_ref().filter(|_| self.folded.blocks[id].is_repeated)?.exit];
             self.domains[exit.domain].options.indices().map(|option| self.held_bytes(exit.variable, option)).min()
         };
         self.blocks.iter_enumerated().filter_map(of_block).min()

@@ -8,90 +8,9 @@ use shardwright_solver::Transfer;
 
 use crate::Passage;
 use crate::fold::BlockId;
-use crate::pool::{LayoutId, Pool, PoolId};
-use crate::{DomainId, Link, Local, Member, OptionId, Space, Stacked, TableId, UNDECIDED, VariableId, VariableOption};
-
-/// All that a link's seconds depend on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct TableKey {
-    pub(crate) from: DomainId,
-    pub(crate) to: DomainId,
-    /// The port of `to`. That of `from` is its result.
-    pub(crate) port: usize,
-    /// Nothing may convert the value or its gradient: the op updates it in place, or it is a weight with one user.
-    pub(crate) is_direct: bool,
-    /// A direct link may still make its value a pending sum, as a bias must be beside a split matmul.
-    may_defer: bool,
-    /// It leads from an op to the holder of its value.
-    is_holding: bool,
-    pub(crate) has_gradient: bool,
-    /// Which of the restriction's rules holds.
-    rule: u8,
-}
-
-/// A link's seconds over a step. Infinity forbids a pair of options.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LinkSeconds {
-    pub forward: f64,
-    /// The gradient's conversion, and the value's if it is regathered.
-    pub backward: f64,
-}
-
-const FORBIDDEN: LinkSeconds = LinkSeconds { forward: f64::INFINITY, backward: f64::INFINITY };
-
-/// The seconds of a link for each pair of options, with a last row for [`UNDECIDED`].
-#[derive(Debug)]
-pub(crate) struct Table {
-    pub(crate) key: TableKey,
-    columns: usize,
-    entries: Vec<LinkSeconds>,
-}
-
-impl Table {
-    pub(crate) fn row(&self, from: OptionId) -> &[LinkSeconds] {
-        let start = if from == UNDECIDED { self.entries.len() - self.columns } else { from.index() * self.columns };
-        &self.entries[start..][..self.columns]
-    }
-
-    /// Whether the source's option decides which options the target can have at all, and not only what they cost.
-    fn forbids_by_source(&self) -> bool {
-        let with_any_source = self.row(UNDECIDED);
-        let differs = |(own, any): (&LinkSeconds, &LinkSeconds)| own.forward.is_finite() != any.forward.is_finite();
-        self.entries.chunks(self.columns.max(1)).any(|row| row.iter().zip(with_any_source).any(differs))
-    }
-}
-
-/// The layouts at the two ends of a link, under one pair of options.
-pub(crate) struct LinkEnds<'s> {
-    pub(crate) pool: &'s Pool,
-    /// The layout that the value is read in.
-    pub(crate) read: LayoutId,
-    /// The source and the target of the value's conversion and of its gradient's, where there is one.
-    pub(crate) value: Option<[LayoutId; 2]>,
-    pub(crate) gradient: Option<[LayoutId; 2]>,
-    /// Whether the backward pass converts the value once more, from how it is produced.
-    pub(crate) regathers: bool,
-    /// Whether the source is a view that has bytes of its own.
-    pub(crate) is_of_a_copy: bool,
-}
-
-impl Space<'_> {
-    pub(crate) fn link_ends(&self, link: &Link, from: OptionId, to: OptionId) -> LinkEnds<'_> {
-        let key = &self.tables[link.table].key;
-        let from = &self.domains[key.from].options[from];
-        let to = &self.domains[key.to].options[to];
-        let result = from.layouts.len() - 1;
-        let gradients = to.gradients[key.port].zip(from.gradients[result]).filter(|_| key.has_gradient);
-        LinkEnds {
-            pool: &self.pools[self.domains[key.to].pools[key.port]],
-            read: to.layouts[key.port],
-            value: Some([from.layouts[result], to.layouts[key.port]]).filter(|[source, target]| source != target),
-            gradient: gradients.map(<[LayoutId; 2]>::from).filter(|[source, target]| source != target),
-            regathers: key.is_holding && to.regathers,
-            is_of_a_copy: from.is_copy == Some(true) && !key.is_holding,
-        }
-    }
-}
+use crate::pool::{LayoutId, PoolId};
+use crate::table::{Conversions, End, Table, TableKey};
+use crate::{Link, Local, Member, Space, Stacked, TableId, VariableId, VariableOption};
 
 struct Builder<'b, 'a> {
     space: &'b mut Space<'a>,
@@ -235,19 +154,8 @@ impl Builder<'_, '_> {
         if !key.is_direct || key.may_defer {
             self.add_router(pool)?;
         }
-        let sources = &self.space.domains[key.from].options;
-        let targets = &self.space.domains[key.to].options;
-        let mut entries = Vec::with_capacity((sources.len() + 1) * targets.len());
-        let mut undecided = vec![FORBIDDEN; targets.len()];
-        for source in sources {
-            for (target, least) in targets.iter().zip(&mut undecided) {
-                let seconds = self.seconds(&key, pool, source, target).unwrap_or(FORBIDDEN);
-                *least = if seconds.forward < least.forward { seconds } else { *least };
-                entries.push(seconds);
-            }
-        }
-        entries.extend(undecided);
-        let table = Table { key, columns: targets.len(), entries };
+        let table =
+            Table { key, value: self.value_conversions(&key, pool), gradient: self.gradient_conversions(&key, pool) };
         let table = self.space.tables.push(table);
         self.known.insert(key, table);
         Ok(table)
@@ -264,39 +172,54 @@ impl Builder<'_, '_> {
         Ok(())
     }
 
-    fn seconds(&self, key: &TableKey, pool: PoolId, from: &VariableOption, to: &VariableOption) -> Option<LinkSeconds> {
+    fn value_conversions(&self, key: &TableKey, pool: PoolId) -> Conversions {
+        let [from, to] = [key.from, key.to].map(|domain| &self.space.domains[domain]);
+        let end = |option: &VariableOption, port: usize| End {
+            layout: Some(option.layouts[port]),
+            regathers: key.is_holding && option.regathers,
+            is_copy: option.is_copy,
+        };
+        let seconds = |producer: End, reader: End| {
+            let seconds = self.seconds(key, pool, producer.layout?, reader.layout?, false)?;
+            let is_converted = producer.layout != reader.layout;
+            let suits_the_view = reader.is_copy.is_none_or(|is_copy| is_copy == is_converted);
+            let agrees_on_regathering = producer.regathers == reader.regathers && (!reader.regathers || seconds > 0.0);
+            (suits_the_view && agrees_on_regathering).then_some(seconds)
+        };
+        let producers = from.options.iter().map(|option| end(option, from.result_port()));
+        let readers = to.options.iter().map(|option| end(option, key.port));
+        Conversions::new(producers, readers, false, seconds)
+    }
+
+    fn gradient_conversions(&self, key: &TableKey, pool: PoolId) -> Conversions {
+        let [from, to] = [key.from, key.to].map(|domain| &self.space.domains[domain]);
+        let end = |option: &VariableOption, port: usize| End {
+            layout: option.gradients[port].filter(|_| key.has_gradient),
+            ..End::default()
+        };
+        let seconds = |producer: End, reader: End| match reader.layout.zip(producer.layout) {
+            Some((given, summed)) => self.seconds(key, pool, given, summed, true),
+            None => Some(0.0),
+        };
+        let producers = from.options.iter().map(|option| end(option, from.result_port()));
+        let readers = to.options.iter().map(|option| end(option, key.port));
+        Conversions::new(producers, readers, true, seconds)
+    }
+
+    /// The seconds of one conversion, unless the link forbids it.
+    fn seconds(&self, key: &TableKey, pool: PoolId, from: LayoutId, to: LayoutId, is_gradient: bool) -> Option<f64> {
         let pool = &self.space.pools[pool];
         let mesh = self.space.mesh();
-        let convert = |source: LayoutId, target: LayoutId, is_gradient: bool| {
-            let is_allowed = self.space.allows(|limit| {
-                let [source, target] = [source, target].map(|layout| &pool.layouts[layout]);
-                if is_gradient {
-                    limit.converts_gradient(key.rule, source, target, mesh)
-                } else {
-                    limit.converts(key.rule, source, target, mesh)
-                }
-            });
-            let only_defers = key.may_defer && !is_gradient && pool.layouts[target].resolved() == pool.layouts[source];
-            ((!key.is_direct || source == target || only_defers) && is_allowed)
-                .then(|| pool.seconds(source, target))
-                .filter(|seconds| seconds.is_finite())
-        };
-        let result = from.layouts.len() - 1;
-        let forward = convert(from.layouts[result], to.layouts[key.port], false)?;
-        if to.is_copy.is_some_and(|is_copy| is_copy == (from.layouts[result] == to.layouts[key.port])) {
-            return None;
-        }
-        let mut backward = match to.gradients[key.port].zip(from.gradients[result]) {
-            Some((given, summed)) if key.has_gradient => convert(given, summed, true)?,
-            _ => 0.0,
-        };
-        if key.is_holding && (from.regathers || to.regathers) {
-            if from.regathers != to.regathers || forward == 0.0 {
-                return None;
+        let [source, target] = [from, to].map(|layout| &pool.layouts[layout]);
+        let is_allowed = self.space.allows(|limit| {
+            if is_gradient {
+                limit.converts_gradient(key.rule, source, target, mesh)
+            } else {
+                limit.converts(key.rule, source, target, mesh)
             }
-            backward += forward;
-        }
-        Some(LinkSeconds { forward, backward })
+        });
+        let only_defers = key.may_defer && !is_gradient && target.resolved() == *source;
+        ((!key.is_direct || from == to || only_defers) && is_allowed).then(|| pool.seconds(from, to))
     }
 
     fn add_transfer(&mut self) -> bool {
@@ -304,7 +227,7 @@ impl Builder<'_, '_> {
         let block = &space.blocks[self.block];
         // A layer is solved before the values that it shares are decided, so it must be able to take them in any layout.
         let mut from_shared = block.links.iter().filter(|link| block.members[link.from].is_shared);
-        if from_shared.any(|link| space.tables[link.table].forbids_by_source()) {
+        if from_shared.any(|link| space.tables[link.table].forbids_by_producer()) {
             return false;
         }
         let local = |value: ValueId| self.locals.get(&space.holders[value.index()]?).copied();

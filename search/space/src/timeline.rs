@@ -14,7 +14,7 @@ index_type! {
 }
 
 /// The moments of one block.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slots {
     /// Its forward pass.
     pub forward: Range<Moment>,

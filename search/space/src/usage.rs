@@ -6,7 +6,7 @@ use shardwright_ir::Recompute;
 use shardwright_passes::FABRICS;
 
 use crate::fold::BlockId;
-use crate::{BlockPlan, Link, Member, OptionId, Space, UNDECIDED};
+use crate::{BlockPlan, Member, OptionId, Space, UNDECIDED};
 
 /// Seconds and bytes; or else, field by field, a price for each.
 #[derive(Clone, Copy, Debug, Default)]
@@ -81,10 +81,14 @@ impl Usage {
         self.reduce += factor * other.reduce;
         self.last_reduce += factor * other.last_reduce;
         self.update_gather += factor * other.update_gather;
-        add_traffic(&mut self.main_traffic, other.main_traffic, factor);
-        add_traffic(&mut self.background_traffic, other.background_traffic, factor);
+        add_scaled(&mut self.main_traffic, other.main_traffic, factor);
+        add_scaled(&mut self.background_traffic, other.background_traffic, factor);
         self.persistent += factor * other.persistent;
         self.parameters += factor * other.parameters;
+    }
+
+    pub(crate) fn add_main_traffic(&mut self, traffic: [f64; FABRICS], times: f64) {
+        add_scaled(&mut self.main_traffic, traffic, times);
     }
 
     /// The same price for every second, in the background or not, and none for bytes.
@@ -104,9 +108,10 @@ impl Usage {
     }
 }
 
-fn add_traffic(total: &mut [f64; FABRICS], traffic: [f64; FABRICS], factor: f64) {
-    for (total, seconds) in total.iter_mut().zip(traffic) {
-        *total += factor * seconds;
+/// Adds a multiple of some terms to their totals.
+pub fn add_scaled<const N: usize>(totals: &mut [f64; N], terms: [f64; N], factor: f64) {
+    for (total, term) in totals.iter_mut().zip(terms) {
+        *total += factor * term;
     }
 }
 
@@ -128,7 +133,7 @@ impl Space<'_> {
         if let Some(cost) = weight {
             usage.gather = if member.gathers > 0 { cost.gather } else { 0.0 };
             usage.regather = if member.gathers > 1 { cost.gather } else { 0.0 };
-            add_traffic(&mut usage.background_traffic, cost.gather_traffic, f64::from(member.gathers));
+            add_scaled(&mut usage.background_traffic, cost.gather_traffic, f64::from(member.gathers));
         }
         if !member.is_own {
             return Some(usage);
@@ -141,12 +146,8 @@ impl Space<'_> {
         usage.persistent = option.persistent as f64;
         usage.parameters = option.parameters as f64;
         if let Some(overheads) = option.overheads.as_ref().filter(|_| self.overlaps()) {
-            add_traffic(
-                &mut usage.main_traffic,
-                overheads.forward.traffic,
-                if member.reruns[mode as usize] { 2.0 } else { 1.0 },
-            );
-            add_traffic(&mut usage.main_traffic, overheads.backward.traffic, 1.0);
+            usage.add_main_traffic(overheads.forward.traffic, if member.reruns[mode as usize] { 2.0 } else { 1.0 });
+            usage.add_main_traffic(overheads.backward.traffic, 1.0);
         }
         if let Some(cost) = weight {
             usage.update = cost.update;
@@ -154,52 +155,9 @@ impl Space<'_> {
             usage.reduce = cost.reduce;
             usage.last_reduce = cost.last_reduce;
             usage.update_gather = cost.update_gather;
-            add_traffic(&mut usage.background_traffic, cost.other_traffic, 1.0);
+            add_scaled(&mut usage.background_traffic, cost.other_traffic, 1.0);
         }
         Some(usage)
-    }
-
-    /// Adds to `costs` what a link costs at these prices, from one option to each of some others.
-    pub fn price_link(
-        &self,
-        link: &Link,
-        mode: Recompute,
-        prices: &Usage,
-        from: OptionId,
-        targets: &[OptionId],
-        costs: &mut Vec<f64>,
-    ) {
-        let row = self.tables[link.table].row(from);
-        let conversion_price = prices.forward + f64::from(link.repeats[mode as usize]) * prices.backward;
-        costs.extend(targets.iter().map(|to| {
-            let seconds = row[to.index()];
-            let cost = conversion_price * seconds.forward + prices.backward * seconds.backward;
-            // A price of 0 must not lift a ban.
-            if seconds.forward.is_finite() { cost } else { f64::INFINITY }
-        }));
-        if prices.main_traffic != [0.0; FABRICS] {
-            let start = costs.len() - targets.len();
-            for (cost, &to) in costs[start..].iter_mut().zip(targets).filter(|(cost, _)| cost.is_finite()) {
-                let traffic = self.link_traffic(link, mode, from, to);
-                *cost += traffic.iter().zip(prices.main_traffic).map(|(seconds, price)| seconds * price).sum::<f64>();
-            }
-        }
-    }
-
-    /// The seconds of a link's collectives over each fabric.
-    fn link_traffic(&self, link: &Link, mode: Recompute, from: OptionId, to: OptionId) -> [f64; FABRICS] {
-        let mut traffic = [0.0; FABRICS];
-        if from == UNDECIDED {
-            return traffic;
-        }
-        let ends = self.link_ends(link, from, to);
-        let conversions = 1 + link.repeats[mode as usize] + u8::from(ends.regathers);
-        for (layouts, times) in [(ends.value, conversions), (ends.gradient, 1)] {
-            if let Some([source, target]) = layouts {
-                add_traffic(&mut traffic, ends.pool.conversion(&self.pricer, source, target).traffic, f64::from(times));
-            }
-        }
-        traffic
     }
 
     /// What a block costs under a plan, or none if the plan is not allowed.
@@ -210,16 +168,7 @@ impl Space<'_> {
             usage += self.member_usage(member, option, plan.mode)?;
         }
         for link in &block.links {
-            let seconds = self.tables[link.table].row(plan.options[link.from])[plan.options[link.to].index()];
-            usage.forward += seconds.forward;
-            usage.backward += f64::from(link.repeats[plan.mode as usize]) * seconds.forward + seconds.backward;
-            if self.overlaps() && seconds.forward.is_finite() {
-                add_traffic(
-                    &mut usage.main_traffic,
-                    self.link_traffic(link, plan.mode, plan.options[link.from], plan.options[link.to]),
-                    1.0,
-                );
-            }
+            self.add_link(&mut usage, link, plan.mode, plan.options[link.from], plan.options[link.to]);
         }
         usage.forward.is_finite().then_some(usage)
     }

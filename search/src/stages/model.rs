@@ -119,6 +119,7 @@ impl<'m> Model<'m> {
             held_up: ByPass::both(held_up),
             hiding: ByPass { forward: 1.0 - chunk_starts, backward: 1.0 },
             puts_off: schedule == Schedule::ZeroBubble,
+            from_micro_batches: None,
         };
         // Under these two, early stages also wait for the first gradient, and no split beats the even one.
         if matches!(schedule, Schedule::OneForwardOneBackward | Schedule::ZeroBubble) && micro_batches > stages {
@@ -163,6 +164,7 @@ impl<'m> Model<'m> {
             held_up: ByPass::both(if virtual_stages == 1 { p } else { 1.0 + ON_THE_CHAIN * (p - 1.0) }),
             hiding: ByPass::both(inner),
             puts_off: schedule == Schedule::ZeroBubble,
+            from_micro_batches: None,
         };
         if schedule == Schedule::ZeroBubble {
             // They leave the chain of backward passes, and those of the other micro-batches fill what they can of the bubble.

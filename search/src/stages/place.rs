@@ -113,7 +113,7 @@ impl<'a> Placer<'_, 'a> {
     fn fit(&self) -> Result<Fit<'a>, Error> {
         let together = |bytes: u64| bytes.saturating_mul(self.stages as u64);
         let budgets = Budgets { memory: together(self.budgets.memory), parameters: together(self.budgets.parameters) };
-        self.search.open(&self.job, budgets, false)
+        self.search.open(&self.job, budgets, None)
     }
 
     /// No pipeline on so many ranks takes less, whatever its stages.

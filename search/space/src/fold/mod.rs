@@ -54,6 +54,8 @@ pub struct Block {
     pub kind: Kind,
     /// Whether it stands for all layers of its kind between the ends of its stack.
     pub is_folded: bool,
+    /// Whether it is a layer of a stack in which several equal ones are folded.
+    pub is_repeated: bool,
     /// How many blocks of the whole graph it stands for.
     pub count: usize,
 }
@@ -99,6 +101,7 @@ impl Folded {
                 boundary: layer.boundary.filter(|_| ends.is_some()),
                 kind: kinds[position],
                 is_folded: interior_of(position).is_some(),
+                is_repeated: false,
                 count: 1,
             }));
         }
@@ -107,7 +110,9 @@ impl Folded {
         let short = graph.subgraph(&origins, |value| stand_ins[value.index()], |output| keeps_output[output]);
         let values: Vec<ValueId> = short.values().collect();
         let renumber = |value: ValueId| values[origins.partition_point(|&kept| kept < stand_ins[value.index()])];
+        let repeated_kinds: Vec<Kind> = blocks.iter().filter(|block| block.count > 1).map(|block| block.kind).collect();
         for block in &mut blocks {
+            block.is_repeated = block.boundary.is_some() && repeated_kinds.contains(&block.kind);
             block.members = block.members.iter().map(|&member| renumber(member)).collect();
             for output in &mut block.outputs {
                 *output = keeps_output[..*output].iter().filter(|&&is_kept| is_kept).count();
@@ -119,15 +124,9 @@ impl Folded {
         Self { graph: short, origins, blocks, chain }
     }
 
-    /// Whether a block is a layer of a stack in which several equal ones are folded.
-    pub fn is_repeated(&self, block: BlockId) -> bool {
-        let Block { boundary, kind, .. } = &self.blocks[block];
-        boundary.is_some() && self.blocks.iter().any(|other| other.kind == *kind && other.count > 1)
-    }
-
-    /// How many such layers the whole graph has.
+    /// How many [repeated](Block::is_repeated) layers the whole graph has.
     pub fn repeated_layers(&self) -> usize {
-        self.chain.iter().filter(|&&block| self.is_repeated(block)).count()
+        self.chain.iter().filter(|&&block| self.blocks[block].is_repeated).count()
     }
 
     /// The value of the whole graph that this one is.

@@ -140,7 +140,7 @@ impl Trace<'_, '_> {
                 for op in self.ops().into_iter().rev() {
                     self.differentiate(flow, op, space.timeline.backward(self.graph, op));
                 }
-                if space.folded.is_repeated(block) {
+                if space.folded.blocks[block].is_repeated {
                     put_off.extend(self.put_off(flow).into_iter().map(|size| (block, size)));
                 }
                 self.hand_gradients_on();

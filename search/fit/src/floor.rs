@@ -1,0 +1,59 @@
+//! A bound on the plans of one mesh that have more micro-batches than its space has. It spares building their spaces.
+//!
+//! More micro-batches save activations, which are left out here. They take as long in all, and gather and reduce more often.
+
+use shardwright_ir::Error;
+use shardwright_space::{Allowed, Space};
+
+use super::relaxation::{Progress, Relaxation};
+use super::{Budgets, Staging, Turn};
+
+/// More micro-batches make a step no faster, but that one sequence needs no packing for a collective. That was seen to save up
+/// to a seventh of the collectives' time.
+const PACKING_SHARE: f64 = 0.2;
+
+pub(super) struct Floor {
+    relaxation: Relaxation,
+    /// No such plan that fits takes less.
+    pub(super) bound: f64,
+    /// Whether more work on it is of no use.
+    pub(super) is_final: bool,
+}
+
+impl Floor {
+    /// The bound for so many micro-batches, or more.
+    pub(super) fn new(space: &Space<'_>, allowed: Allowed, budgets: Budgets, micro_batches: usize) -> Self {
+        let staging = Staging { from_micro_batches: Some(micro_batches), ..Staging::ONE_STAGE };
+        let relaxation = Relaxation::staged(space, allowed, budgets, staging);
+        Self { relaxation, bound: space.compute_bound(), is_final: false }
+    }
+
+    /// Raises the bound until it is final, or the turn is over. `root` is the relaxation of the space's own plans.
+    pub(super) fn advance(
+        &mut self,
+        space: &Space<'_>,
+        root: Option<&Relaxation>,
+        cutoff: f64,
+        turn: Turn<'_>,
+    ) -> Result<(), Error> {
+        if let Some(root) = root.filter(|_| self.relaxation.columns.is_empty()) {
+            self.relaxation.start_from(space, &root.columns);
+        }
+        loop {
+            let progress = self.relaxation.improve(space)?;
+            self.bound = if progress == Progress::Infeasible { f64::INFINITY } else { self.without_packing(space) };
+            self.is_final = progress != Progress::Improving || self.bound >= cutoff;
+            if self.is_final || turn.is_over(self.bound) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn without_packing(&self, space: &Space<'_>) -> f64 {
+        let Relaxation { mix, bound, .. } = &self.relaxation;
+        let traffic: f64 = mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
+        // A ring's traffic is hidden, and so has less to save.
+        let of_the_ops = space.compute_bound();
+        (bound - PACKING_SHARE * traffic.min(bound - of_the_ops)).max(of_the_ops)
+    }
+}
