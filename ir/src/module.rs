@@ -79,7 +79,8 @@ pub fn layer_of(path: &str) -> Option<(&str, usize, &str)> {
     let mut start = 0;
     for segment in path.split('.') {
         // Only a number that prints back the same, so that folding loses nothing.
-        if let Some(number) = segment.parse::<usize>().ok().filter(|number| number.to_string() == segment) {
+        let is_plain = segment == "0" || segment.starts_with(|first: char| matches!(first, '1'..='9'));
+        if is_plain && let Ok(number) = segment.parse::<usize>() {
             return Some((&path[..start], number, &path[start + segment.len()..]));
         }
         start += segment.len() + 1;

@@ -6,6 +6,7 @@
 
 use hashbrown::{HashMap, HashSet};
 use shardwright_ir::{Axis, Collective, Layout, Mesh, Move, Split, TensorType};
+use smallvec::{SmallVec, smallvec};
 
 /// With more mesh axes than this, the lattice is always narrow.
 const FULL_LATTICE_AXES: usize = 3;
@@ -13,10 +14,12 @@ const FULL_LATTICE_AXES: usize = 3;
 /// A set of the mesh's axes of more than one position, by their place among those.
 pub(super) type AxisSet = usize;
 
+type Axes = SmallVec<[Axis; 3]>;
+
 #[derive(Debug)]
 pub(super) struct Edge {
     pub(super) kind: Move,
-    pub(super) axes: Vec<Axis>,
+    pub(super) axes: Axes,
     pub(super) to: usize,
     /// The pending axes that it reduces over.
     pub(super) resolves: AxisSet,
@@ -101,7 +104,7 @@ impl Lattice {
         self.set(self.layouts[layout].splits().iter().map(|split| split.axis))
     }
 
-    fn add(&mut self, from: usize, kind: Move, axes: Vec<Axis>, to: usize) {
+    fn add(&mut self, from: usize, kind: Move, axes: Axes, to: usize) {
         let set = self.set(axes.iter().copied());
         let (resolves, defers, held) = match kind {
             Move::Collective(Collective::AllReduce | Collective::ReduceScatter) => (set, 0, 0),
@@ -115,10 +118,10 @@ impl Lattice {
     /// The steps between a layout and everything below it. Several axes go in one step, since one latency beats two.
     fn refinements(&mut self, parent: usize, children: &[Vec<(Axis, usize)>], pending: bool) {
         let mut seen = HashSet::new();
-        let mut stack = vec![(parent, Vec::new())];
+        let mut stack = vec![(parent, Axes::new())];
         while let Some((layout, axes)) = stack.pop() {
             for &(axis, child) in children[layout].iter().filter(|(_, child)| seen.insert(*child)) {
-                let axes: Vec<Axis> = axes.iter().copied().chain([axis]).collect();
+                let axes: Axes = axes.iter().copied().chain([axis]).collect();
                 self.add(parent, Move::Slice, axes.clone(), child);
                 self.add(child, Move::Collective(Collective::AllGather), axes.clone(), parent);
                 let whole = axes.iter().all(|axis| axis.complement().is_none_or(|other| axes.contains(&other)));
@@ -133,7 +136,7 @@ impl Lattice {
     fn exchanges(&mut self, ty: &TensorType, parent: usize, children: &[(Axis, usize)]) {
         for &(axis, from) in children {
             for &(_, to) in children.iter().filter(|&&(other, to)| other == axis && to != from) {
-                self.add(from, Move::Collective(Collective::AllToAll), vec![axis], to);
+                self.add(from, Move::Collective(Collective::AllToAll), smallvec![axis], to);
             }
         }
         let axes = self.axes.clone();
@@ -141,7 +144,7 @@ impl Lattice {
         for (a, b) in pairs.filter(|(a, b)| a.index() < b.index() && a.size() == b.size()) {
             let swapped = swapped(ty, &self.layouts[parent], a, b).and_then(|layout| self.index.get(&layout).copied());
             if let Some(to) = swapped.filter(|&to| to != parent) {
-                self.add(parent, Move::Collective(Collective::Permute), vec![a, b], to);
+                self.add(parent, Move::Collective(Collective::Permute), smallvec![a, b], to);
             }
         }
     }
@@ -149,7 +152,7 @@ impl Lattice {
     fn reductions(&mut self, layout: usize) {
         let taken = self.split_axes(layout);
         for set in (1..1 << self.axes.len()).filter(|set| set & taken == 0) {
-            let axes: Vec<Axis> = self.members(set).collect();
+            let axes: Axes = self.members(set).collect();
             self.add(layout, Move::Collective(Collective::AllReduce), axes.clone(), layout);
             self.add(layout, Move::Defer, axes, layout);
         }

@@ -140,6 +140,29 @@ impl Router {
         Some(Route::new(self.layouts[from].clone(), steps))
     }
 
+    /// The hops of [`route`](Self::route) with their costs, the last first. Their layouts have nothing pending.
+    #[doc(hidden)]
+    pub fn hops_backwards<'r>(
+        &'r self,
+        ty: &'r TensorType,
+        from: usize,
+        to: usize,
+    ) -> impl Iterator<Item = (Hop<'r>, f64)> {
+        let mut later_tree = self.changes_reduction(from, to).then(|| self.second_tree(from));
+        let mut state = self.states[to];
+        std::iter::from_fn(move || {
+            later_tree = later_tree.filter(|tree| tree[state].steps > 0);
+            let arrival =
+                Some(later_tree.unwrap_or_else(|| self.tree(from))[state]).filter(|arrival| arrival.steps > 0)?;
+            state = arrival.previous as usize;
+            let (source, position) = (state >> self.shift, arrival.edge as usize);
+            let Edge { kind, axes, to, .. } = &self.lattice.edges[source][position];
+            let hop =
+                Hop { ty, kind: *kind, axes, from: &self.lattice.layouts[source], to: &self.lattice.layouts[*to] };
+            Some((hop, self.edges[source][position].cost))
+        })
+    }
+
     fn changes_reduction(&self, from: usize, to: usize) -> bool {
         self.layouts[from].reduction().zip(self.layouts[to].reduction()).is_some_and(|(before, after)| before != after)
     }
@@ -206,7 +229,7 @@ impl Router {
             let edge = &self.lattice.edges[previous >> self.shift][tree[state].edge as usize];
             let pending = self.lattice.members(state & ((1 << self.shift) - 1));
             let to = self.lattice.layouts[edge.to].with_pending(reduction.unwrap_or(Reduction::Sum), pending).ok()?;
-            steps.push(Step::new(edge.kind, edge.axes.clone(), to));
+            steps.push(Step::new(edge.kind, edge.axes.to_vec(), to));
             state = previous;
         }
         tree[end].cost.is_finite().then_some(state)

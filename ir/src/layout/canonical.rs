@@ -5,7 +5,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Split;
+use super::{Split, Splits};
 use crate::{Error, TensorType, gcd};
 
 /// Why a list of splits is no layout. It is cheap to make, since callers try many lists that fail.
@@ -36,7 +36,7 @@ impl Flaw {
     }
 }
 
-pub(super) fn splits(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -> Result<SmallVec<[Split; 2]>, Flaw> {
+pub(super) fn splits(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -> Result<Splits, Flaw> {
     let mut given: SmallVec<[Split; 8]> = SmallVec::new();
     for split in splits {
         if split.dim >= ty.dims() {
@@ -56,7 +56,7 @@ pub(super) fn splits(ty: &TensorType, splits: impl IntoIterator<Item = Split>) -
     Ok(canonical)
 }
 
-fn one_dim(ty: &TensorType, given: &[Split], out: &mut SmallVec<[Split; 2]>) -> Result<(), Flaw> {
+fn one_dim(ty: &TensorType, given: &[Split], out: &mut Splits) -> Result<(), Flaw> {
     let size = ty.sizes()[given[0].dim];
     let mut zigzags = given.iter().filter(|split| split.is_zigzag);
     let may_zigzag = |split: &Split| size.symbol().is_some() && split.axis.is_whole() && split.unit == 1;

@@ -105,12 +105,15 @@ pub enum Placement {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Layout(Option<Shared<Parts>>);
 
+/// There is room for one on each axis of the largest mesh that is searched.
+type Splits = SmallVec<[Split; 4]>;
+
 /// A layout that is not replicated.
 #[derive(Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Parts {
-    splits: SmallVec<[Split; 2]>,
+    splits: Splits,
     /// Whole axes of more than one position, in mesh order.
-    pending: SmallVec<[Axis; 1]>,
+    pending: SmallVec<[Axis; 3]>,
     /// Set exactly when `pending` is not empty.
     reduction: Option<Reduction>,
 }
@@ -126,12 +129,12 @@ impl Layout {
     }
 
     /// A layout with these splits, which are canonical, and with nothing pending.
-    fn of_splits(splits: SmallVec<[Split; 2]>) -> Self {
+    fn of_splits(splits: Splits) -> Self {
         Self::from_parts(Parts { splits, pending: SmallVec::new(), reduction: None })
     }
 
     /// A layout with these splits, which are canonical, and with what this one has pending.
-    fn with_splits(&self, splits: SmallVec<[Split; 2]>) -> Self {
+    fn with_splits(&self, splits: Splits) -> Self {
         Self::from_parts(Parts { splits, pending: self.pending().into(), reduction: self.reduction() })
     }
 
@@ -151,7 +154,7 @@ impl Layout {
 
     /// This layout's splits, with the value pending over `axes` and no others.
     pub fn with_pending(&self, reduction: Reduction, axes: impl IntoIterator<Item = Axis>) -> Result<Self, Error> {
-        let mut pending: SmallVec<[Axis; 1]> = axes.into_iter().filter(|axis| axis.size() > 1).collect();
+        let mut pending: SmallVec<[Axis; 3]> = axes.into_iter().filter(|axis| axis.size() > 1).collect();
         pending.sort_unstable();
         ensure!(pending.iter().all(|axis| axis.is_whole()), "a reduction can be pending only over whole axes");
         let twice = pending.windows(2).any(|pair| pair[0].index() == pair[1].index());

@@ -72,33 +72,60 @@ impl Shard {
     /// The elements that both hold.
     #[must_use]
     pub fn intersect(&self, other: &Self) -> Self {
-        let common = |(ours, theirs): (&Ranges, &Ranges)| {
-            let (mut i, mut j, mut common) = (0, 0, Ranges::new());
-            while let (Some(a), Some(b)) = (ours.get(i), theirs.get(j)) {
-                common.extend(Some(a.start.max(b.start)..a.end.min(b.end)).filter(|range| !range.is_empty()));
-                *if a.end <= b.end { &mut i } else { &mut j } += 1;
-            }
-            common
-        };
+        let common = |(ours, theirs): (&Ranges, &Ranges)| common_ranges(ours, theirs).collect();
         Self { dims: self.dims.iter().zip(&other.dims).map(common).collect() }
     }
+
+    /// How many elements both hold.
+    #[doc(hidden)]
+    pub fn common_elements(&self, other: &Self) -> usize {
+        let common =
+            |(ours, theirs): (&Ranges, &Ranges)| common_ranges(ours, theirs).map(|range| range.len()).sum::<usize>();
+        self.dims.iter().zip(&other.dims).map(common).product()
+    }
+}
+
+/// The indices that two lists of ascending ranges both have.
+fn common_ranges<'r>(
+    mut ours: &'r [Range<usize>],
+    mut theirs: &'r [Range<usize>],
+) -> impl Iterator<Item = Range<usize>> {
+    let overlaps = std::iter::from_fn(move || {
+        let (a, b) = ours.first().zip(theirs.first())?;
+        if a.end <= b.end {
+            ours = &ours[1..];
+        } else {
+            theirs = &theirs[1..];
+        }
+        Some(a.start.max(b.start)..a.end.min(b.end))
+    });
+    overlaps.filter(|range| !range.is_empty())
 }
 
 impl Layout {
     /// What a rank holds of a tensor of this type, at its bounds.
     pub fn shard(&self, ty: &TensorType, mesh: &Mesh, rank: usize) -> Shard {
-        let dim = |(dim, size): (usize, usize)| self.held_ranges(dim, size, |axis| mesh.coordinate(rank, axis));
-        Shard { dims: ty.shape(&[]).into_iter().enumerate().map(dim).collect() }
+        let mut dims = SmallVec::new();
+        for (dim, size) in ty.sizes().iter().enumerate() {
+            dims.push(self.held_ranges(dim, size.bound(), |axis| mesh.coordinate(rank, axis)));
+        }
+        Shard { dims }
     }
 
     /// The indices of a dim of this size that the rank with these coordinates holds.
     pub(crate) fn held_ranges(&self, dim: usize, size: usize, coordinate: impl Fn(Axis) -> usize) -> Ranges {
-        let mut held: Ranges = (size > 0).then_some(0..size).into_iter().collect();
+        let mut held = Ranges::new();
+        append(&mut held, 0..size);
         let splits = self.splits_of(dim);
         if splits.iter().any(|split| split.is_zigzag) {
             return splits.iter().fold(held, |held, &split| cut(&held, split, coordinate(split.axis)));
         }
         for (period, part) in levels(splits, dim, size, coordinate) {
+            if period == size {
+                held.clear();
+                append(&mut held, part);
+                continue;
+            }
             for block in std::mem::take(&mut held).into_iter().flat_map(|range| range.step_by(period)) {
                 append(&mut held, block + part.start..block + part.end);
             }

@@ -15,6 +15,8 @@ const SLACK: u64 = 500;
 const LONGEST_SHORT_LIFE: usize = 512;
 /// The short-lived buffers are searched in pages of so many.
 const PAGE: usize = 64;
+/// The buffers in one's way are sorted only if so many sweeps over them do not find its place.
+const SWEEPS: usize = 4;
 
 /// What a buffer needs: so many bytes from its first instruction to its last, at no lower offset than its floor.
 pub(super) struct Room {
@@ -45,10 +47,12 @@ pub(super) fn pack(rooms: &[Room], live: u64, tries: usize) -> Vec<u64> {
     let mut lowest = u64::MAX;
     for priority in priorities {
         let mut promotions = vec![0; rooms.len()];
-        for _ in 0..tries {
+        for tries_left in (0..tries).rev() {
             let mut order: Vec<usize> = (0..rooms.len()).collect();
             order.sort_by_cached_key(|&index| Reverse((promotions[index], priority(index))));
-            let offsets = Placement::new(rooms, &neighbours).first_fit(&order);
+            // Nothing is learnt from the last try, so it can stop once it is no better.
+            let ceiling = if tries_left == 0 { lowest } else { u64::MAX };
+            let Some(offsets) = Placement::new(rooms, &neighbours).first_fit(&order, ceiling) else { break };
             let mut top = 0;
             for ((offset, room), promotions) in offsets.iter().zip(rooms).zip(&mut promotions) {
                 top = top.max(offset + room.size);
@@ -123,25 +127,29 @@ impl<'p> Placement<'p> {
         }
     }
 
-    fn first_fit(mut self, order: &[usize]) -> Vec<u64> {
+    /// The offsets, unless a buffer reaches the ceiling.
+    fn first_fit(mut self, order: &[usize], ceiling: u64) -> Option<Vec<u64>> {
         let mut in_the_way = Vec::new();
         for &index in order {
             self.find_short_lived_in_the_way(index, &mut in_the_way);
             let room = &self.rooms[index];
             let mut offset = room.floor;
             loop {
-                let past_the_short_lived = lowest_free(offset, room.size, in_the_way.iter());
+                let past_the_short_lived = lowest_free_among(offset, room.size, &mut in_the_way);
                 offset = self.past_the_long_lived(room, past_the_short_lived);
                 if offset == past_the_short_lived {
                     break;
                 }
             }
+            if offset + room.size >= ceiling {
+                return None;
+            }
             self.place(index, offset);
         }
-        self.bytes.into_iter().map(|bytes| bytes.start).collect()
+        Some(self.bytes.into_iter().map(|bytes| bytes.start).collect())
     }
 
-    /// Lists the bytes above a buffer's floor that short-lived ones have during its life, by their start.
+    /// Lists the bytes above a buffer's floor that short-lived ones have during its life.
     fn find_short_lived_in_the_way(&self, index: usize, found: &mut Vec<Range<u64>>) {
         let room = &self.rooms[index];
         let above_the_floor = |other: usize| Some(self.bytes[other].clone()).filter(|bytes| bytes.end > room.floor);
@@ -156,7 +164,6 @@ impl<'p> Placement<'p> {
         } else {
             found.extend(self.neighbours.of(index).filter_map(above_the_floor));
         }
-        found.sort_unstable_by_key(|bytes| bytes.start);
     }
 
     fn past_the_long_lived(&self, room: &Room, offset: u64) -> u64 {
@@ -179,7 +186,26 @@ impl<'p> Placement<'p> {
     }
 }
 
-/// The lowest offset from this one on at which so many bytes are free of some others, which come by their start.
+/// The lowest offset from this one on at which so many bytes are free of some others. It drops those that lie below.
+fn lowest_free_among(mut offset: u64, size: u64, taken: &mut Vec<Range<u64>>) -> u64 {
+    // A long life meets thousands, which lie much alike in every layer. A few sweeps then cost less than sorting them.
+    for _ in 0..SWEEPS {
+        let before = offset;
+        taken.retain(|bytes| {
+            if bytes.start < offset + size {
+                offset = offset.max(bytes.end);
+            }
+            bytes.end > offset
+        });
+        if offset == before {
+            return offset;
+        }
+    }
+    taken.sort_unstable_by_key(|bytes| bytes.start);
+    lowest_free(offset, size, taken.iter())
+}
+
+/// The same, for others that come by their start.
 fn lowest_free<'b>(mut offset: u64, size: u64, taken: impl Iterator<Item = &'b Range<u64>>) -> u64 {
     for bytes in taken {
         if bytes.start >= offset + size {
@@ -210,7 +236,7 @@ mod tests {
         };
         let rooms: Vec<Room> = (0..701).map(room).collect();
         let order: Vec<usize> = (0..rooms.len()).map(|index| index * 97 % rooms.len()).collect();
-        let offsets = Placement::new(&rooms, &Neighbours::new(&rooms)).first_fit(&order);
+        let offsets = Placement::new(&rooms, &Neighbours::new(&rooms)).first_fit(&order, u64::MAX).unwrap();
         for (turn, &index) in order.iter().enumerate() {
             let room = &rooms[index];
             let met: Vec<usize> = order[..turn].iter().copied().filter(|&other| rooms[other].meets(room)).collect();

@@ -13,11 +13,11 @@ pub(super) fn check(ty: &TensorType, from: &Layout, step: &Step, mesh: &Mesh, ra
     if let (Move::Collective(Collective::Permute), &[a, b]) = (step.kind, &axes[..]) {
         require(a.size() == b.size(), || "its two axes differ in size".to_owned())?;
     }
+    let [mut gathered, mut scattered] = [from, to].map(|pieces| Tiling { ty, pieces, mesh, axes, known: Vec::new() });
     for &rank in ranks {
         let (before, after) = (from.shard(ty, mesh, rank), to.shard(ty, mesh, rank));
-        let group = || mesh.group(rank, axes).into_iter();
-        let filled = || tiles(&after, group().map(|peer| from.shard(ty, mesh, peer)));
-        let emptied = || tiles(&before, group().map(|peer| to.shard(ty, mesh, peer)));
+        let mut filled = || gathered.tiles(&after, rank);
+        let mut emptied = || scattered.tiles(&before, rank);
         let right = match step.kind {
             Move::Slice => within(&after, &before),
             Move::Defer | Move::Collective(Collective::AllReduce) => same(&before, &after),
@@ -75,14 +75,34 @@ fn covers(layout: &Layout, axes: &[Axis]) -> bool {
 }
 
 fn within(part: &Shard, whole: &Shard) -> bool {
-    part.intersect(whole).elements() == part.elements()
+    part.common_elements(whole) == part.elements()
 }
 
 fn same(a: &Shard, b: &Shard) -> bool {
     within(a, b) && a.elements() == b.elements()
 }
 
-/// Whether disjoint pieces cover a shard.
-fn tiles(whole: &Shard, pieces: impl Iterator<Item = Shard>) -> bool {
-    pieces.map(|piece| piece.intersect(whole).elements()).sum::<usize>() == whole.elements()
+/// The disjoint pieces that the ranks of each group hold.
+struct Tiling<'t> {
+    ty: &'t TensorType,
+    pieces: &'t Layout,
+    mesh: &'t Mesh,
+    axes: &'t [Axis],
+    /// The shards that are known to be covered, each with the first rank of the group that covers it.
+    known: Vec<(usize, Shard)>,
+}
+
+impl Tiling<'_> {
+    /// Whether the pieces of a rank's group cover a shard.
+    fn tiles(&mut self, whole: &Shard, rank: usize) -> bool {
+        let group = self.mesh.group(rank, self.axes);
+        let case = (group[0], whole.clone());
+        if self.known.contains(&case) {
+            return true;
+        }
+        let common = |&peer: &usize| self.pieces.shard(self.ty, self.mesh, peer).common_elements(whole);
+        let is_covered = group.iter().map(common).sum::<usize>() == whole.elements();
+        self.known.extend(is_covered.then_some(case));
+        is_covered
+    }
 }
