@@ -29,7 +29,8 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
                 planned.save(&path)?;
                 log(&format!("wrote {}", path.display()));
             }
-            let mut value = json!(report);
+            // A deep model's report takes a while to serialize.
+            let mut value = if json { json!(report) } else { json!({}) };
             program.iter().for_each(|program| value["program"] = json!(program));
             show(value, program.map_or_else(|| report.to_string(), |program| program.trim_end().to_owned()))?;
         }

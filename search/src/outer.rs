@@ -5,7 +5,7 @@
 
 use std::sync::Mutex;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use shardwright_base::deadline;
 use shardwright_base::parallel::{self, lock};
 use shardwright_ir::{Error, Mesh};
@@ -16,11 +16,16 @@ use shardwright_fit::{Budgets, Finalist, Fit, Multipliers, ROUNDING, Turn};
 
 /// So many jobs take a turn at once. The number is fixed, so that the result does not depend on the threads.
 const WAVE: usize = 4;
-const WAVE_WITH_A_PLAN: usize = 16;
+/// The same where their order does not matter.
+const WIDE_WAVE: usize = 16;
+/// Until there is a plan, a space is let go once its bound is so many times the lowest. It is built again if it is reached.
+const WORTH_KEEPING: f64 = 1.8;
 /// A job's turn lasts until its bound is this share above that of the best job that waits.
 const PATIENCE: f64 = 0.01;
 /// More micro-batches are not tried on a mesh where they could gain less than this share of the step.
 const LEAST_GAIN: f64 = 1e-3;
+/// Where any plan will do and none has fitted, so many rounds are skipped. `tp` alone on thousands of GPUs needs the fifth or a later one.
+const ROUNDS_TO_SKIP: usize = 3;
 /// A regular plan is preferred to one that is at most this share faster.
 pub(crate) const REGULAR_MARGIN: f64 = 5e-3;
 
@@ -116,7 +121,7 @@ pub(crate) struct Outer<'r, 'a> {
     pub(crate) budgets: Budgets,
     pub(crate) tasks: Vec<Task<'r, 'a>>,
     /// The candidates of each round that has been reached.
-    candidates: Vec<Vec<Candidate>>,
+    candidates: HashMap<usize, Vec<Candidate>>,
     successors: Vec<Successor>,
     reached: HashSet<(usize, Mesh)>,
     is_untied: bool,
@@ -197,7 +202,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             limits: *limits,
             budgets: search.budgets(limits),
             tasks: Vec::new(),
-            candidates: Vec::new(),
+            candidates: HashMap::new(),
             successors: Vec::new(),
             reached: HashSet::new(),
             is_untied,
@@ -211,7 +216,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             if let Some(search) = source.search(round).filter(|_| !candidates.is_empty()) {
                 outer.add_tasks(round, search, search.jobs(&candidates, is_untied)?, 0.0);
             }
-            outer.candidates.push(candidates);
+            outer.candidates.insert(round, candidates);
         }
         if outer.tasks.is_empty() {
             return Err(Error::new("there is no mesh to search"));
@@ -256,9 +261,11 @@ impl<'r, 'a> Outer<'r, 'a> {
 
     /// Whether it has a plan, and has shown that all are so slow that any will do.
     pub(crate) fn has_settled_for_any(&self) -> bool {
-        self.incumbent() > self.goal.too_slow_to_matter
-            && !self.finalists.is_empty()
-            && self.lower_bound() > self.goal.too_slow_to_matter
+        !self.finalists.is_empty() && self.is_too_slow_to_matter()
+    }
+
+    fn is_too_slow_to_matter(&self) -> bool {
+        self.incumbent() > self.goal.too_slow_to_matter && self.lower_bound() > self.goal.too_slow_to_matter
     }
 
     /// The tasks that could beat the incumbent, each with its bound, the lowest first.
@@ -295,24 +302,24 @@ impl<'r, 'a> Outer<'r, 'a> {
         let lowest = self.promising().first().map_or(f64::INFINITY, |&(bound, _)| bound);
         // Once there is a plan, whatever could beat it must be searched anyway, so the order hardly matters.
         let has_a_plan = incumbent.is_finite();
-        self.open_successors(if has_a_plan { incumbent } else { lowest } / (1.0 + LEAST_GAIN));
+        if lowest.is_infinite() || !self.is_too_slow_to_matter() {
+            self.open_successors(if has_a_plan { incumbent } else { lowest } / (1.0 + LEAST_GAIN));
+        }
         let promising = self.promising();
         let &(lowest, leader) = promising.first()?;
-        if lowest == 0.0 {
-            // Each gets its first bound.
-            let first = Turn { yield_at: 0.0, may_lower: false, ..turn };
-            let unbounded =
-                promising.iter().filter(|&&(bound, position)| bound == 0.0 && self.tasks[position].fit().is_none());
-            let wave: Vec<_> = unbounded.map(|&(_, position)| (position, first)).collect();
-            if !wave.is_empty() {
-                return Some(wave);
-            }
+        // Each gets its first bound. That alone may not say which is best, but it does if there is a plan to beat.
+        let first = Turn { yield_at: if has_a_plan { f64::INFINITY } else { 0.0 }, may_lower: false, ..turn };
+        let unbounded =
+            promising.iter().filter(|&&(bound, position)| bound == 0.0 && self.tasks[position].fit().is_none());
+        let wave: Vec<_> = unbounded.take(WIDE_WAVE).map(|&(_, position)| (position, first)).collect();
+        if !wave.is_empty() {
+            return Some(wave);
         }
         let waits_to_lower =
             |position: usize| self.tasks[position].fit().is_some_and(|fit| fit.waits_to_lower(incumbent));
         let followers = promising[1..].iter().filter(|&&(_, position)| !waits_to_lower(position));
         let is_near = |&&(bound, _): &&(f64, usize)| has_a_plan || bound < lowest * (1.0 + PATIENCE);
-        let most = if has_a_plan { WAVE_WITH_A_PLAN } else { WAVE };
+        let most = if has_a_plan { WIDE_WAVE } else { WAVE };
         let followers: Vec<usize> = followers.take(most - 1).take_while(is_near).map(|pair| pair.1).collect();
         let waiting = promising[1..].iter().filter(|(_, position)| !followers.contains(position)).map(|pair| pair.0);
         let next_bound = waiting.fold(f64::INFINITY, f64::min);
@@ -326,15 +333,14 @@ impl<'r, 'a> Outer<'r, 'a> {
     /// Takes the meshes whose bounds are below `most` on to their next rounds.
     fn open_successors(&mut self, most: f64) {
         let successors: Vec<Successor> = self.successors.extract_if(.., |successor| successor.bound < most).collect();
+        let skipped = if !successors.is_empty() && self.is_too_slow_to_matter() { ROUNDS_TO_SKIP } else { 0 };
         for Successor { round, mesh, bound } in successors {
+            let round = (round + skipped).min(self.source.count() - 1);
             if !self.reached.insert((round, mesh.clone())) {
                 continue;
             }
-            if round == self.candidates.len() {
-                self.candidates.push(self.source.candidates(round));
-            }
-            let candidates: Vec<Candidate> =
-                self.candidates[round].iter().filter(|candidate| candidate.mesh == mesh).cloned().collect();
+            let all = self.candidates.entry(round).or_insert_with(|| self.source.candidates(round));
+            let candidates: Vec<Candidate> = all.iter().filter(|candidate| candidate.mesh == mesh).cloned().collect();
             // A mark may suit one size of micro-batch and not another.
             if let Some(search) = self.source.search(round) {
                 self.add_tasks(round, search, search.jobs(&candidates, self.is_untied).unwrap_or_default(), bound);
@@ -384,6 +390,14 @@ impl<'r, 'a> Outer<'r, 'a> {
         self.finalists.retain(|(_, finalist)| finalist.found.step_seconds <= most);
         for task in self.tasks.iter_mut().filter(|task| task.fit().is_some() && task.bound() >= most) {
             task.state = State::Closed(task.bound());
+        }
+        // Tasks that wait for their first bound would add their spaces to all of these.
+        let is_starting = self.tasks.iter().any(|task| task.bound() == 0.0);
+        let lowest = self.tasks.iter().map(Task::bound).filter(|&bound| bound > 0.0).fold(f64::INFINITY, f64::min);
+        for task in self.tasks.iter_mut().filter(|task| is_starting && most.is_infinite() && task.fit().is_some()) {
+            if task.bound() > WORTH_KEEPING * lowest {
+                task.state = State::Waiting(task.bound());
+            }
         }
     }
 

@@ -15,7 +15,10 @@ const UNPRICED_CONTENTION: f64 = 3e-3;
 /// Two halves that price the mix's contention more closely, unless it is nearly all priced.
 pub(super) fn split_by_contention(space: &Space<'_>, node: &Relaxation) -> Option<[Relaxation; 2]> {
     let mix = node.mix.as_ref().filter(|mix| !mix.overflows && !space.is_small())?;
-    let halves = node.contention.split(&mix.load, mix.uncontended, UNPRICED_CONTENTION * mix.uncontended)?;
+    // It is not worth solving a part to the end where that could gain less than the split does.
+    let unsolved = if node.is_solved() { 0.0 } else { mix.seconds - node.bound };
+    let tolerance = unsolved.max(UNPRICED_CONTENTION * mix.uncontended);
+    let halves = node.contention.split(&mix.load, mix.uncontended, tolerance)?;
     Some(halves.map(|contention| node.narrowed(space, Part { contention, ..node.part() })))
 }
 

@@ -41,19 +41,27 @@ impl Floor {
         }
         loop {
             let progress = self.relaxation.improve(space)?;
-            self.bound = if progress == Progress::Infeasible { f64::INFINITY } else { self.without_packing(space) };
-            self.is_final = progress != Progress::Improving || self.bound >= cutoff;
+            if progress == Progress::Infeasible {
+                self.bound = f64::INFINITY;
+                self.is_final = true;
+                return Ok(());
+            }
+            self.bound = self.without_packing(space, self.relaxation.bound);
+            let highest =
+                self.relaxation.mix.as_ref().map_or(f64::INFINITY, |mix| self.without_packing(space, mix.seconds));
+            let cannot_rule_out = cutoff.is_finite() && highest < cutoff;
+            self.is_final = progress == Progress::Converged || self.bound >= cutoff || cannot_rule_out;
             if self.is_final || turn.is_over(self.bound) {
                 return Ok(());
             }
         }
     }
 
-    fn without_packing(&self, space: &Space<'_>) -> f64 {
-        let Relaxation { mix, bound, .. } = &self.relaxation;
-        let traffic: f64 = mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
+    /// The least that is left of so many seconds with more micro-batches.
+    fn without_packing(&self, space: &Space<'_>, seconds: f64) -> f64 {
+        let traffic: f64 = self.relaxation.mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
         // A ring's traffic is hidden, and so has less to save.
         let of_the_ops = space.compute_bound();
-        (bound - PACKING_SHARE * traffic.min(bound - of_the_ops)).max(of_the_ops)
+        (seconds - PACKING_SHARE * traffic.min(seconds - of_the_ops)).max(of_the_ops)
     }
 }

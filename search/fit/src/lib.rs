@@ -216,10 +216,25 @@ impl<'a> Fit<'a> {
         self.floor.take_if(|floor| floor.is_final).map(|floor| floor.bound)
     }
 
-    /// Works on the most promising part, and returns any plan that beats the incumbent.
+    /// Works on the most promising parts for a turn, and returns any plan that beats the incumbent.
     pub fn advance(&mut self, turn: Turn<'_>, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
+        let finalist = self.work_on_one_part(turn, lower)?;
+        let goes_on = |fit: &Self| {
+            fit.promise(turn.incumbent).is_some_and(|bound| !turn.is_over(bound))
+                && !fit.waits_to_lower(turn.incumbent)
+                && !fit.floor.as_ref().is_some_and(|floor| floor.is_final)
+        };
+        while finalist.is_none() && goes_on(self) {
+            self.work_on_one_part(Turn { may_lower: false, ..turn }, lower)?;
+        }
+        Ok(finalist)
+    }
+
+    fn work_on_one_part(&mut self, turn: Turn<'_>, lower: Lower<'_>) -> Result<Option<Finalist>, Error> {
         let floor_comes_next = self.floor_comes_next(turn.incumbent);
+        let yield_to_its_own_plans = if turn.incumbent.is_finite() { f64::INFINITY } else { self.open_bound() };
         if let Some(floor) = self.floor.as_mut().filter(|_| floor_comes_next) {
+            let turn = Turn { yield_at: turn.yield_at.min(yield_to_its_own_plans), ..turn };
             floor.advance(&self.space, self.open.first(), turn.incumbent / (1.0 + LEAST_GAIN), turn)?;
             return Ok(None);
         }
@@ -237,11 +252,11 @@ impl<'a> Fit<'a> {
                 self.open.push(node);
                 return Ok(None);
             }
+            if self.split_by_contention(&node, turn) {
+                return Ok(None);
+            }
         }
-        let may_split = self.contention_splits < MOST_NODES && !deadline::has_passed(turn.deadline);
-        if let Some(halves) = may_split.then(|| branching::split_by_contention(&self.space, &node)).flatten() {
-            self.contention_splits += 1;
-            self.open.extend(halves);
+        if self.split_by_contention(&node, turn) {
             return Ok(None);
         }
         if !turn.may_lower {
@@ -274,6 +289,18 @@ impl<'a> Fit<'a> {
             self.open.clear();
         }
         Ok(finalist)
+    }
+
+    /// Opens two halves in place of a part, if that would price its contention much more closely.
+    fn split_by_contention(&mut self, node: &Relaxation, turn: Turn<'_>) -> bool {
+        let may_split = self.contention_splits < MOST_NODES && !deadline::has_passed(turn.deadline);
+        let Some(halves) = may_split.then(|| branching::split_by_contention(&self.space, node)).flatten() else {
+            return false;
+        };
+        self.multipliers = Some(node.multipliers(&self.space));
+        self.contention_splits += 1;
+        self.open.extend(halves);
+        true
     }
 
     /// Makes a plan of a solved relaxation, which may mix several.

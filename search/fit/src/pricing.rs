@@ -92,7 +92,7 @@ impl Oracle {
                 Err(Unsolved::Forbidden | Unsolved::NotFound { .. }) => return Ok(None),
                 Err(error) => return Err(Error::new(format!("a cost is out of range: {error}"))),
             };
-            let chain = outer.chain(&solution.choices, &layers, &self.cells);
+            let chain = outer.chain(&solution.choices, &layers);
             if !self.refine(space, &chain, &mut layers) {
                 let overhead = space.blocks.indices().map(|block| space.overhead(block).dot(&prices.blocks[block]));
                 return Ok(Some(Cheapest { chain, least: solution.lower_bound + overhead.sum::<f64>() }));
@@ -139,8 +139,8 @@ fn prices_memory(space: &Space<'_>, block: BlockId, mode: Recompute, prices: &Pr
 struct Layer<'s> {
     space: &'s Space<'s>,
     stacked: Option<&'s Stacked>,
-    /// For each cell so far, its solution, unless it cannot win.
-    solved: Vec<Option<TransferTable<'s>>>,
+    /// For each cell so far, the part of it that was solved and the solution, unless it cannot win.
+    solved: Vec<Option<(Subspace, TransferTable<'s>)>>,
     /// For each pair, the least cost, and the cell that has it.
     table: Arc<[f64]>,
     winners: Vec<usize>,
@@ -174,9 +174,9 @@ impl<'s> Layer<'s> {
         for (position, (cell, solved)) in
             cells.iter().zip(&mut self.solved).enumerate().filter(|(_, (cell, _))| is_unbeaten(cell))
         {
-            let solved = solved.get_or_insert_with(|| {
-                let Costs { members, links } = cell.subspace.costs(self.space, prices);
-                stacked.transfer.solve(members, links)
+            let (_, solved) = solved.get_or_insert_with(|| {
+                let (part, Costs { members, links }) = cell.subspace.cheapest_part(self.space, prices);
+                (part, stacked.transfer.solve(members, links))
             });
             for (row, entry) in cell.subspace.options[stacked.entry].iter().enumerate() {
                 for (column, exit) in cell.subspace.options[stacked.exit].iter().enumerate() {
@@ -192,13 +192,13 @@ impl<'s> Layer<'s> {
         self.table = table.into();
     }
 
-    fn plan(&self, cells: &[Cell], entry: OptionId, exit: OptionId) -> Option<BlockPlan> {
+    fn plan(&self, entry: OptionId, exit: OptionId) -> Option<BlockPlan> {
         let stacked = self.stacked?;
         let winner = self.winners[entry.index() * self.boundaries + exit.index()];
-        let subspace = &cells[winner].subspace;
+        let (subspace, solved) = self.solved[winner].as_ref()?;
         let row = subspace.position(stacked.entry, entry)?;
         let column = subspace.position(stacked.exit, exit)?;
-        Some(subspace.plan(self.solved[winner].as_ref()?.choices(row, column)))
+        Some(subspace.plan(solved.choices(row, column)))
     }
 }
 
@@ -295,9 +295,14 @@ impl<'s> Outer<'s> {
         if !prices_memory(space, block, modes[0], prices) {
             modes.truncate(1);
         }
-        let subspaces: Vec<Subspace> = modes.iter().map(|&mode| Subspace::new(space, allowed, block, mode)).collect();
-        let mut costs: Vec<Costs> = subspaces.iter().map(|subspace| subspace.costs(space, prices)).collect();
-        let subspace = &subspaces[0];
+        let in_mode = |mode: Recompute| Subspace::new(space, allowed, block, mode);
+        // A node has the same options in every mode.
+        let (subspace, mut costs) = if modes.len() == 1 && !states_memory {
+            let (part, costs) = in_mode(modes[0]).cheapest_part(space, prices);
+            (part, vec![costs])
+        } else {
+            (in_mode(modes[0]), modes.iter().map(|&mode| in_mode(mode).costs(space, prices)).collect())
+        };
         for (local, member) in about.members.iter_enumerated().filter(|(_, member)| member.is_own) {
             let choice = |(&cost, &option): (&f64, &OptionId)| {
                 let usage =
@@ -359,12 +364,7 @@ impl<'s> Outer<'s> {
         Ok(())
     }
 
-    fn chain(
-        &self,
-        choices: &[usize],
-        layers: &IndexVec<BlockId, Layer<'_>>,
-        cells: &IndexVec<BlockId, Vec<Cell>>,
-    ) -> Chain {
+    fn chain(&self, choices: &[usize], layers: &IndexVec<BlockId, Layer<'_>>) -> Chain {
         let mut boundaries = self.boundaries.iter();
         let mut known: HashMap<(BlockId, [OptionId; 2]), Arc<BlockPlan>> = HashMap::new();
         let mut chain = Chain::new();
@@ -372,7 +372,7 @@ impl<'s> Outer<'s> {
             let about = &self.space.blocks[block];
             if let Some(nodes) = about.stacked.as_ref().and_then(|_| boundaries.next()) {
                 let ends @ [entry, exit] = nodes.each_ref().map(|node| node.option(choices));
-                let plan = || Arc::new(layers[block].plan(&cells[block], entry, exit).expect("its cost is finite"));
+                let plan = || Arc::new(layers[block].plan(entry, exit).expect("its cost is finite"));
                 chain.push(Arc::clone(known.entry((block, ends)).or_insert_with(plan)));
                 continue;
             }

@@ -65,29 +65,64 @@ impl Subspace {
     }
 
     pub(super) fn costs(&self, space: &Space<'_>, prices: &Prices) -> Costs {
+        Costs { members: self.member_costs(space, prices), links: self.link_costs(space, prices) }
+    }
+
+    /// The part of it that holds its cheapest plans at these prices, with the costs of that.
+    ///
+    /// Most options of a weight differ only in how ZeRO splits it, which no link sees. Only the cheapest of those is kept.
+    pub(super) fn cheapest_part(&self, space: &Space<'_>, prices: &Prices) -> (Self, Costs) {
         let block = &space.blocks[self.block];
-        let own_prices = &prices.blocks[self.block];
-        let member_costs = |(member, options): (&Member, &Arc<[OptionId]>)| {
+        let mut part = self.clone();
+        let mut members = self.member_costs(space, prices);
+        for ((local, member), costs) in block.members.iter_enumerated().zip(&mut members) {
+            let has_bans = self.banned.iter().any(|(link, _)| block.links[*link].from == local);
+            if !member.is_private_weight || has_bans {
+                continue;
+            }
+            let all: Vec<(OptionId, f64)> = self.options[local].iter().copied().zip(costs.drain(..)).collect();
+            let kinds = all.chunk_by(|a, b| space.are_alike_to_links(member, a.0, b.0));
+            let cheapest = kinds.filter_map(|kind| kind.iter().min_by(|a, b| a.1.total_cmp(&b.1)));
+            let options: Vec<OptionId>;
+            (options, *costs) = cheapest.copied().unzip();
+            part.options[local] = options.into();
+        }
+        let links = part.link_costs(space, prices);
+        (part, Costs { members, links })
+    }
+
+    /// Its buffers that have a price, each with that of one byte.
+    fn priced_buffers(&self, space: &Space<'_>, prices: &Prices) -> impl Iterator<Item = (Size, f64)> {
+        let buffers = if prices.are_on_buffers() { space.blocks[self.block].buffers(self.mode) } else { &[] };
+        buffers.iter().map(|buffer| (buffer.size, price_of(buffer, prices))).filter(|&(_, price)| price > 0.0)
+    }
+
+    fn member_costs(&self, space: &Space<'_>, prices: &Prices) -> Vec<Vec<f64>> {
+        let members = &space.blocks[self.block].members;
+        let of_member = |(member, options): (&Member, &Arc<[OptionId]>)| {
             let usages = options.iter().map(|&option| space.member_usage(member, option, self.mode));
-            usages.map(|usage| usage.map_or(f64::INFINITY, |usage| usage.dot(own_prices))).collect()
+            usages.map(|usage| usage.map_or(f64::INFINITY, |usage| usage.dot(&prices.blocks[self.block]))).collect()
         };
-        let mut members: Vec<Vec<f64>> = block.members.iter().zip(&self.options).map(member_costs).collect();
-        let mut links: IndexVec<LinkId, LinkCosts<'_>> =
-            block.links.iter().map(|link| space.link_costs(link, self.mode, own_prices)).collect();
-        for buffer in block.buffers(self.mode).iter().filter(|_| prices.are_on_buffers()) {
-            let price = price_of(buffer, prices);
-            match buffer.size {
-                _ if price <= 0.0 => {}
-                Size::Link(link, size) => links[link].charge(size, price),
-                Size::Member(local, size) => {
-                    for (cost, &option) in members[local.index()].iter_mut().zip(self.options[local].iter()) {
-                        *cost += price * space.member_bytes(&block.members[local], option, size) as f64;
-                    }
-                }
+        let mut costs: Vec<Vec<f64>> = members.iter().zip(&self.options).map(of_member).collect();
+        for (size, price) in self.priced_buffers(space, prices) {
+            let Size::Member(local, size) = size else { continue };
+            for (cost, &option) in costs[local.index()].iter_mut().zip(self.options[local].iter()) {
+                *cost += price * space.member_bytes(&members[local], option, size) as f64;
             }
         }
-        let table = |(id, link): (LinkId, &Link)| self.table(id, link, &links[id]);
-        Costs { members, links: block.links.iter_enumerated().map(table).collect() }
+        costs
+    }
+
+    fn link_costs(&self, space: &Space<'_>, prices: &Prices) -> Vec<Arc<[f64]>> {
+        let links = &space.blocks[self.block].links;
+        let mut costs: IndexVec<LinkId, LinkCosts<'_>> =
+            links.iter().map(|link| space.link_costs(link, self.mode, &prices.blocks[self.block])).collect();
+        for (size, price) in self.priced_buffers(space, prices) {
+            if let Size::Link(link, size) = size {
+                costs[link].charge(size, price);
+            }
+        }
+        links.iter_enumerated().map(|(id, link)| self.table(id, link, &costs[id])).collect()
     }
 
     /// The cost of each of a link's pairs of options, which is infinite for those that are banned.

@@ -108,7 +108,9 @@ impl Space<'_> {
             whole.clear();
         } else if about.is_folded || !is_carried {
             let folded = self.folded.blocks.iter().zip(&timeline.slots).filter(|(block, _)| block.is_folded);
-            for gap in folded.flat_map(|(_, slots)| slots.all()) {
+            for gap in
+                folded.flat_map(|(_, slots)| slots.all()).filter(|gap| gap.start < life.end && life.start < gap.end)
+            {
                 let around =
                     |part: &Range<Moment>| [part.start..part.end.min(gap.start), part.start.max(gap.end)..part.end];
                 whole = whole.iter().flat_map(around).filter(|part| part.start < part.end).collect();

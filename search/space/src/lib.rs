@@ -175,6 +175,8 @@ pub struct Member {
     pub is_own: bool,
     /// Whether a layer of a stack reads it beside its entry, as it may a mask. It is decided after the layers.
     pub is_shared: bool,
+    /// Whether it is a weight that no other block reads.
+    pub is_private_weight: bool,
     /// For each mode of recompute, whether its op runs again.
     reruns: [bool; 3],
     /// How many gradients the block adds to its value's.
@@ -346,6 +348,12 @@ impl<'a> Space<'a> {
         let are_equal_layers =
             self.folded.blocks[a].kind == self.folded.blocks[b].kind && self.blocks[a].stacked.is_some();
         a == b || (are_equal_layers && domains(a).eq(domains(b)))
+    }
+
+    /// Whether two options of a member have the same layouts, so that its links cost the same under both.
+    pub fn are_alike_to_links(&self, member: &Member, a: OptionId, b: OptionId) -> bool {
+        let [a, b] = [a, b].map(|option| self.option(member, option));
+        a.gradients == b.gradients && a.layouts == b.layouts && a.regathers == b.regathers && a.is_copy == b.is_copy
     }
 
     /// The variables that layers of a stack read beside their entries.

@@ -79,10 +79,17 @@ impl Builder<'_, '_> {
             domain: variable.domain,
             is_own,
             is_shared: !is_own && boundary.is_some_and(|boundary| boundary.entry != value),
+            is_private_weight: is_own && *self.space.graph().node(value).op() == Op::Parameter,
             reruns: self.by_mode(|flow, mode| is_own && is_op && flow.reruns(value, mode)),
             additions: 0,
             gathers: gathers.map_or(0, |&(_, again)| 1 + u32::from(again)),
         };
+        if !is_own {
+            let owner = &mut self.space.blocks[self.space.variables[id].block];
+            for decided in owner.members.iter_mut().filter(|decided| decided.variable == id) {
+                decided.is_private_weight = false;
+            }
+        }
         let local = self.space.blocks[self.block].members.push(member);
         self.locals.insert(id, local);
         local

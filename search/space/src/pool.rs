@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use hashbrown::HashMap;
 use index_vec::IndexVec;
-use shardwright_comm::{Hop, Pricer, Router};
+use shardwright_comm::{Pricer, Router};
 use shardwright_ir::{Error, Layout, Route, TensorType};
 use shardwright_passes::{FABRICS, fabric_of, padded};
 
@@ -93,17 +93,18 @@ impl Pool {
         let targets = self.conversions[from].get_or_init(|| self.layouts.iter().map(|_| OnceLock::new()).collect());
         *targets[to.index()].get_or_init(|| {
             let mut conversion = Conversion::default();
-            for (index, (before, step)) in self.route(from, to).iter().flat_map(Route::hops).enumerate() {
-                let hop = Hop::new(&self.ty, before, step);
-                let [input, output] = [before, &step.to].map(|layout| padded(layout.local_bytes(&self.ty, &[])));
+            let Some(router) = &self.router else { return conversion };
+            let mut hops = router.hops_backwards(&self.ty, from.index(), to.index()).peekable();
+            while let Some((hop, seconds)) = hops.next() {
+                let [input, output] = [hop.from, hop.to].map(|layout| padded(layout.local_bytes(&self.ty, &[])));
                 let beside_the_input = output + input * u64::from(hop.packs()) + output * u64::from(hop.unpacks());
-                if index == 0 {
+                if hops.peek().is_none() {
                     conversion.first_bytes = beside_the_input;
                 } else {
                     conversion.later_bytes = conversion.later_bytes.max(input + beside_the_input);
                 }
                 if let Some(fabric) = fabric_of(pricer, &hop) {
-                    conversion.traffic[fabric] += pricer.hop(&hop);
+                    conversion.traffic[fabric] += seconds;
                 }
             }
             conversion

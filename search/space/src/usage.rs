@@ -62,7 +62,10 @@ impl Usage {
 
     /// What it costs at these prices.
     pub fn dot(&self, prices: &Self) -> f64 {
-        self.fields().iter().zip(prices.fields()).map(|(amount, price)| amount * price).sum()
+        let (amounts, prices) = (self.fields(), prices.fields());
+        // Three sums do not wait for each other, as the terms of one do.
+        let part = |first: usize| (first..first + 5).map(|field| amounts[field] * prices[field]).sum::<f64>();
+        part(0) + part(5) + part(10)
     }
 
     /// Whether no field is larger than the other's.

@@ -57,10 +57,17 @@ impl Builder<'_, '_> {
         for (index, terms) in arrivals.iter().enumerate() {
             let Some(read) = stored.iter().position(|layout| *layout == terms.resolved()) else { continue };
             let routes = Routes { router: &router, ty, arrival: stored.len() + index, read };
-            options.extend(routes.plan(read, 0).map(|plan| self.weight_option(value, plan, 0)));
+            let unsplit = self.unsplit_option(value, terms);
+            options.extend(routes.plan(read).map(|plan| self.weight_option(value, &unsplit, plan, 0)));
             for shard in self.shards(&routes, stored, &holding.pinned) {
-                let plans = (1..=3).filter_map(|stage| routes.plan(shard.position, stage));
-                options.extend(plans.map(|plan| self.weight_option(value, plan, shard.axes)));
+                let Some((plan, gather)) = routes.plan(shard.position).zip(router.route(shard.position, read)) else {
+                    continue;
+                };
+                for stage in 1..=3 {
+                    let mut plan = plan.clone();
+                    plan.zero = Some(Zero::new(stage, gather.clone()));
+                    options.push(self.weight_option(value, &unsplit, plan, shard.axes));
+                }
             }
         }
         Ok(options)
@@ -111,29 +118,37 @@ impl Builder<'_, '_> {
         all.iter().copied().filter(is_offered).collect()
     }
 
-    fn weight_option(&mut self, value: ValueId, plan: GradientPlan, zero_axes: usize) -> VariableOption {
+    /// All of an option that ZeRO does not change, for a weight whose gradient arrives in this layout.
+    fn unsplit_option(&mut self, value: ValueId, arrival: &Layout) -> VariableOption {
+        let read = self.plain_option(value, &arrival.resolved(), true);
+        VariableOption {
+            gradients: smallvec![Some(self.space.pools[self.pool_of[value.index()]].intern(arrival))],
+            addition: self.step_pricer.as_mut().map_or(0.0, |pricer| pricer.addition(value, arrival)),
+            ..read
+        }
+    }
+
+    fn weight_option(
+        &mut self,
+        value: ValueId,
+        unsplit: &VariableOption,
+        plan: GradientPlan,
+        zero_axes: usize,
+    ) -> VariableOption {
         let mut cost = self.weight_cost(value, &plan);
         if let Some((limit, training)) = self.space.restriction.as_ref().zip(self.space.training) {
             cost.persistent_bytes =
                 limit.lasting_bytes(self.context.folded.origin(value), &plan, training.accumulation);
         }
-        let read = self.plain_option(value, &plan.result.from.resolved(), true);
         let pool = &mut self.space.pools[self.pool_of[value.index()]];
         let is_stored_split = plan.zero.as_ref().is_some_and(|zero| zero.stage == 3);
-        let stored = if is_stored_split { pool.intern(plan.result.to()) } else { read.layouts[0] };
-        let arrival = pool.intern(&plan.result.from);
+        let stored = if is_stored_split { pool.intern(plan.result.to()) } else { unsplit.layouts[0] };
         VariableOption {
-            gradients: smallvec![Some(arrival)],
-            addition: self.addition_seconds(value, &plan.result.from),
             persistent: cost.persistent_bytes,
             parameters: cost.stored_bytes,
             weight: Some(Arc::new(WeightOption { plan, stored, zero_axes, cost, dilution: self.dilution(value) })),
-            ..read
+            ..unsplit.clone()
         }
-    }
-
-    fn addition_seconds(&mut self, value: ValueId, gradient: &Layout) -> f64 {
-        self.step_pricer.as_mut().map_or(0.0, |pricer| pricer.addition(value, gradient))
     }
 
     fn weight_cost(&mut self, value: ValueId, plan: &GradientPlan) -> WeightCost {
@@ -204,8 +219,8 @@ impl Builder<'_, '_> {
 }
 
 impl Routes<'_> {
-    /// The plan at a ZeRO stage, with the optimizer's state in the layout at this position.
-    fn plan(&self, state: usize, stage: u8) -> Option<GradientPlan> {
+    /// The plan that takes the gradient to the optimizer's state, in the layout at this position. It gathers nothing yet.
+    fn plan(&self, state: usize) -> Option<GradientPlan> {
         let terms = &self.router.layouts()[self.arrival];
         let reduce = if terms.reduction().is_some() && is_bucketed(self.ty) {
             let shared = Step::new(Move::Collective(Collective::AllReduce), terms.pending().to_vec(), terms.resolved());
@@ -213,11 +228,7 @@ impl Routes<'_> {
         } else {
             self.router.route(self.arrival, state)?
         };
-        let mut plan = GradientPlan::new(Vec::new(), reduce);
-        if stage > 0 {
-            plan.zero = Some(Zero::new(stage, self.router.route(state, self.read)?));
-        }
-        Some(plan)
+        Some(GradientPlan::new(Vec::new(), reduce))
     }
 }
 

@@ -35,7 +35,7 @@ pub(super) struct LayoutCandidate {
 pub(super) struct Forecaster<'f, 'a> {
     stager: Stager<'f, 'a>,
     models: Vec<Model<'f>>,
-    /// The least seconds of all stages' main streams.
+    /// All stages' main streams take at least so many seconds.
     work: f64,
 }
 
@@ -71,10 +71,12 @@ pub(super) fn rank<T>(items: &mut Vec<T>, forecast: impl Fn(&T) -> Forecast) {
 }
 
 impl<'f, 'a> Forecaster<'f, 'a> {
-    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize) -> Result<Self, Error> {
-        let models = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
+    /// `work` is as in a [`Forecast`]. Any lower figure will do, and 0 has it worked out.
+    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize, work: f64) -> Result<Self, Error> {
+        let models: Vec<Model<'f>> = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
         let stager = Stager::new(fit);
-        Ok(Self { work: stager.least_work()?, stager, models })
+        let work = if work > 0.0 { models[0].plain().relaxed(work) } else { stager.least_work()? };
+        Ok(Self { stager, models, work })
     }
 
     /// No bound or estimate is worked out further than it takes to show that it cannot matter beside `best`.

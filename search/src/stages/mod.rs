@@ -175,7 +175,7 @@ impl<'s, 'a> Staged<'s, 'a> {
             let to_beat = outcome.incumbent(to_beat);
             let could_win =
                 |(_, forecast): &&(Trial, Forecast)| forecast.least_estimate() < to_beat * (1.0 + ESTIMATES_ERROR);
-            let trials: Vec<Trial> = waiting.by_ref().filter(could_win).take(WAVE).map(|&(trial, _)| trial).collect();
+            let trials: Vec<&(Trial, Forecast)> = waiting.by_ref().filter(could_win).take(WAVE).collect();
             let most = if to_beat.is_finite() { MOST_PLACED } else { MOST_PLACED_TO_FIT };
             if trials.is_empty() || placed.len() >= most {
                 return Ok(placed);
@@ -184,13 +184,14 @@ impl<'s, 'a> Staged<'s, 'a> {
                 outcome.timed_out = true;
                 return Ok(placed);
             }
-            let found = parallel::map(&trials, self.limits.threads, |&trial| self.placer(trial)?.fastest(to_beat));
-            for (trial, found) in trials.iter().zip(found) {
+            let fastest =
+                |&&(trial, forecast): &&(Trial, Forecast)| self.placer(trial)?.fastest(forecast.work, to_beat);
+            for (&&(trial, _), found) in trials.iter().zip(parallel::map(&trials, self.limits.threads, fastest)) {
+                placed.push(trial);
                 if let Some(found) = found?.filter(|found| found.step_seconds < outcome.incumbent(to_beat)) {
                     outcome.best = Some((trial.arrangement, found));
                 }
             }
-            placed.extend(trials);
         }
     }
 }

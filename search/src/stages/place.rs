@@ -122,11 +122,11 @@ impl<'a> Placer<'_, 'a> {
     }
 
     /// Its [forecast](Forecaster::forecast), and its [optimistic steps](Forecaster::optimistic_steps) for some smaller numbers of micro-batches.
-    pub(super) fn forecast(&self, best: Forecast, counts: &[usize]) -> Result<TrialForecast, Error> {
+    pub(super) fn forecast(&self, best: Forecast, work: f64, counts: &[usize]) -> Result<TrialForecast, Error> {
         let segments = self.cuts().len() + 1;
         let shapes = self.shapes(segments)?;
         let fit = self.fit()?;
-        let mut forecaster = Forecaster::new(&fit, &shapes, segments)?;
+        let mut forecaster = Forecaster::new(&fit, &shapes, segments, work)?;
         Ok(TrialForecast {
             forecast: forecaster.forecast(best)?,
             optimistic_steps: forecaster.optimistic_steps(counts),
@@ -134,11 +134,11 @@ impl<'a> Placer<'_, 'a> {
     }
 
     /// The fastest pipeline that is found to fit, if it takes less than `to_beat`.
-    pub(super) fn fastest(&self, to_beat: f64) -> Result<Option<Found>, Error> {
+    pub(super) fn fastest(&self, work: f64, to_beat: f64) -> Result<Option<Found>, Error> {
         let cuts = self.cuts();
         let shapes = self.shapes(cuts.len() + 1)?;
         let fit = self.fit()?;
-        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1)?.candidates()?;
+        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1, work)?.candidates()?;
         // Estimates know nothing of unequal layers.
         let has_estimates = fit.space.folded.repeated_layers() > 0 && !self.is_small();
         let mut best: Option<Found> = None;

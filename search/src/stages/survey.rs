@@ -11,6 +11,8 @@ use super::{Staged, Trial};
 /// So many are forecast at once, each against the best of the earlier ones. The number is fixed, so that the result does not
 /// depend on the threads.
 const WAVE: usize = 4;
+/// The same where there is a plan to beat from the start.
+const WAVE_WITH_A_PLAN: usize = 12;
 /// An arrangement whose estimates improve goes on to its next micro-batch while it is within this share of the best.
 const WORTH_FOLLOWING: f64 = 0.1;
 
@@ -20,6 +22,7 @@ pub(super) struct Survey {
     /// What a trial must come near to matter.
     pub(super) best: Forecast,
     cutoff: Cutoff,
+    wave: usize,
     /// The trials to come, each with an optimistic step, the lowest first.
     waiting: Vec<(f64, Trial)>,
     tried: Vec<Trial>,
@@ -71,6 +74,7 @@ impl Survey {
             forecasts: Vec::new(),
             best: Forecast::of(to_beat),
             cutoff,
+            wave: if to_beat.is_finite() { WAVE_WITH_A_PLAN } else { WAVE },
             waiting,
             tried: Vec::new(),
             works: Vec::new(),
@@ -95,7 +99,7 @@ impl Survey {
     fn next_wave(&mut self, staged: &Staged<'_, '_>) -> Option<Vec<Trial>> {
         self.waiting.sort_by(|a, b| a.0.total_cmp(&b.0));
         let mut wave = Vec::new();
-        while wave.len() < WAVE && !self.waiting.is_empty() {
+        while wave.len() < self.wave && !self.waiting.is_empty() {
             let (step, trial) = self.waiting.remove(0);
             if step < self.best.estimate && !self.tried.contains(&trial) {
                 self.tried.push(trial);
@@ -117,7 +121,7 @@ impl Survey {
             return Ok((TrialForecast { forecast, optimistic_steps: Vec::new() }, None));
         }
         let later_counts = &staged.source.arrangements()[trial.arrangement].micro_batches[trial.round + 1..];
-        Ok((placer.forecast(self.best, later_counts)?, replica))
+        Ok((placer.forecast(self.best, work, later_counts)?, replica))
     }
 
     fn add(&mut self, trial: Trial, own: &TrialForecast, replica: Option<Replica>) {

@@ -21,10 +21,7 @@ const TRAFFIC_PENALTY: f64 = 20.0;
 pub(super) struct Row {
     pub(super) constraint: Constraint,
     pub(super) coefficients: Prices,
-    /// Its multiplier in the linear program.
     pub(super) multiplier: f64,
-    /// The one at which pricing gave the highest bound.
-    pub(super) best_multiplier: f64,
 }
 
 /// The best mix of the columns so far.
@@ -165,12 +162,7 @@ impl Relaxation {
 
 impl Row {
     pub(super) fn new(space: &Space<'_>, staging: &Staging, constraint: Constraint) -> Self {
-        Self {
-            coefficients: staging.coefficients(space, &constraint),
-            constraint,
-            multiplier: 0.0,
-            best_multiplier: 0.0,
-        }
+        Self { coefficients: staging.coefficients(space, &constraint), constraint, multiplier: 0.0 }
     }
 
     pub(super) fn is_on_memory(&self) -> bool {

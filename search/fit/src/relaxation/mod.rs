@@ -3,8 +3,7 @@
 //! A *column* is a plan. A small linear program finds the best mix of the columns so far, and multipliers for the
 //! constraints. The cheapest plan at those multipliers is the next column. A constraint joins once the mix breaks it.
 //!
-//! The linear program's multipliers swing widely while it has few columns. So pricing starts at those of a similar space, and
-//! then keeps near the best so far.
+//! The linear program's multipliers swing widely while it has few columns. Those of a similar mesh often give a close bound at once.
 //!
 //! Invariant: the bound comes from pricing alone, so it holds whatever the linear program's rounding makes of the multipliers.
 
@@ -30,8 +29,6 @@ const TOLERANCE: f64 = 5e-4;
 const TOLERANCE_IF_SMALL: f64 = 1e-9;
 /// The most columns that one relaxation makes. Training with a binding budget takes about 25.
 const MOST_ROUNDS: usize = 60;
-/// Pricing goes this share of the way from the best multipliers so far to the linear program's.
-const STEP: f64 = 0.5;
 /// Among plans that cost the same, these prices favour less work in the background, and fewer persistent bytes.
 const TIE_PRICE: f64 = 1e-8;
 
@@ -55,7 +52,7 @@ pub(super) enum Progress {
     Infeasible,
 }
 
-/// The multipliers at which one relaxation had its highest bound, as a guess for another.
+/// The multipliers of one relaxation, as a guess for another.
 #[derive(Clone, Debug)]
 pub struct Multipliers {
     /// They apply to any space with the same moments.
@@ -92,8 +89,6 @@ pub(super) struct Relaxation {
     rows: Vec<Row>,
     /// The constraints on overlap that no mix has broken yet.
     waiting: Vec<Row>,
-    /// The share of the way from the rows' best multipliers to the linear program's at which it prices next.
-    step: f64,
     /// Multipliers to price at once instead, one for each row.
     guessed: Option<Vec<f64>>,
     has_guessed: bool,
@@ -123,7 +118,6 @@ impl Relaxation {
             mix: None,
             rows: Vec::new(),
             waiting: Constraint::overlaps(space, staging.micro_batches(space)).into_iter().map(row).collect(),
-            step: 1.0,
             guessed: None,
             has_guessed: false,
             rounds: 0,
@@ -140,7 +134,6 @@ impl Relaxation {
             rows: self.rows.clone(),
             waiting: self.waiting.clone(),
             mix: None,
-            step: 1.0,
             guessed: None,
             has_guessed: true,
             rounds: 0,
@@ -178,10 +171,10 @@ impl Relaxation {
     }
 
     pub(super) fn multipliers(&self, space: &Space<'_>) -> Multipliers {
-        let binding = self.rows.iter().filter(|row| row.best_multiplier > 0.0);
+        let binding = self.rows.iter().filter(|row| row.multiplier > 0.0);
         Multipliers {
             slots: space.timeline.slots.clone(),
-            of_constraints: binding.map(|row| (row.constraint.clone(), row.best_multiplier)).collect(),
+            of_constraints: binding.map(|row| (row.constraint.clone(), row.multiplier)).collect(),
         }
     }
 
@@ -218,35 +211,26 @@ impl Relaxation {
 
     /// Adds one column.
     pub(super) fn improve(&mut self, space: &Space<'_>) -> Result<Progress, Error> {
-        let is_at_the_program = self.step == 1.0 && self.guessed.is_none();
-        let towards_the_program =
-            |row: &Row| row.multiplier + (1.0 - self.step) * (row.best_multiplier - row.multiplier);
-        let multipliers = self.guessed.take().unwrap_or_else(|| self.rows.iter().map(towards_the_program).collect());
-        let prices = self.prices_at(space, multipliers.iter().copied());
+        let is_guessed = self.guessed.is_some();
+        let multipliers = self.guessed.take().unwrap_or_else(|| self.latest_multipliers());
+        let prices = self.prices_at(space, &multipliers);
         let Some(cheapest) = self.oracle.cheapest(space, &self.allowed, &prices)? else {
             return Ok(Progress::Infeasible);
         };
-        let priced_bound = (cheapest.least - self.budgeted(multipliers.iter().copied())) / (1.0 + 2.0 * TIE_BREAK);
-        if priced_bound > self.priced_bound {
-            self.priced_bound = priced_bound;
-            self.bound = self.bound.max(self.contention.bound(priced_bound));
-            for (row, multiplier) in self.rows.iter_mut().zip(multipliers) {
-                row.best_multiplier = multiplier;
-            }
-        }
+        let budgeted = self.budgeted(&multipliers);
+        let priced_bound = (cheapest.least - budgeted) / (1.0 + 2.0 * TIE_BREAK);
+        self.priced_bound = self.priced_bound.max(priced_bound);
+        self.bound = self.bound.max(self.contention.bound(self.priced_bound));
         let column = Column::new(space, cheapest.chain)?;
         let tolerance = if space.is_small() { TOLERANCE_IF_SMALL } else { TOLERANCE };
         let is_close = |mix: &Mix, seconds: f64| seconds >= mix.seconds * (1.0 - tolerance);
-        let at_the_program = column.load.cost(&self.prices(space)) - self.budgeted(self.latest_multipliers());
-        let gains_nothing = self.mix.as_ref().is_some_and(|mix| is_close(mix, at_the_program));
+        let gains_nothing = self.mix.as_ref().is_some_and(|mix| is_close(mix, column.load.cost(&prices) - budgeted));
         let rows = self.rows.len();
         let is_new = self.add(space, column);
         self.rounds += 1;
         let Some(mix) = &self.mix else { return Ok(Progress::Improving) };
-        let is_fruitless = (gains_nothing || !is_new) && self.rows.len() == rows;
         // Only pricing at the linear program's own multipliers shows that no column is missing.
-        let has_stalled = is_fruitless && is_at_the_program;
-        self.step = if is_fruitless || mix.overflows || space.is_small() { 1.0 } else { STEP };
+        let has_stalled = !is_guessed && (gains_nothing || !is_new) && self.rows.len() == rows;
         self.has_converged = has_stalled
             || (is_close(mix, self.priced_bound.max(self.bound)) && !mix.overflows)
             || self.rounds >= MOST_ROUNDS;
@@ -277,18 +261,18 @@ impl Relaxation {
     }
 
     /// Those of the linear program, one for each row.
-    fn latest_multipliers(&self) -> impl Iterator<Item = f64> {
-        self.rows.iter().map(|row| row.multiplier)
+    fn latest_multipliers(&self) -> Vec<f64> {
+        self.rows.iter().map(|row| row.multiplier).collect()
     }
 
     /// The prices of the latest multipliers.
     pub(super) fn prices(&self, space: &Space<'_>) -> Prices {
-        self.prices_at(space, self.latest_multipliers())
+        self.prices_at(space, &self.latest_multipliers())
     }
 
-    fn prices_at(&self, space: &Space<'_>, multipliers: impl Iterator<Item = f64>) -> Prices {
+    fn prices_at(&self, space: &Space<'_>, multipliers: &[f64]) -> Prices {
         let mut prices = self.serial.clone();
-        for (row, multiplier) in self.rows.iter().zip(multipliers).filter(|&(_, multiplier)| multiplier > 0.0) {
+        for (row, &multiplier) in self.rows.iter().zip(multipliers).filter(|&(_, &multiplier)| multiplier > 0.0) {
             prices.add_scaled(&row.coefficients, multiplier);
         }
         let ties =
@@ -304,7 +288,7 @@ impl Relaxation {
     }
 
     /// What the budgets are worth at these multipliers.
-    fn budgeted(&self, multipliers: impl Iterator<Item = f64>) -> f64 {
+    fn budgeted(&self, multipliers: &[f64]) -> f64 {
         self.rows.iter().zip(multipliers).map(|(row, multiplier)| multiplier * self.limit(&row.constraint)).sum()
     }
 
