@@ -53,9 +53,9 @@ pub struct Chooser<'s> {
 struct Transition {
     /// The later block's own seconds, and those by which its gathers hold the earlier one up.
     seconds: f64,
-    /// If the block before the earlier one is like it: the seconds by which its backward is held up, and the most that is
-    /// alive while it runs.
+    /// The seconds by which the earlier one's backward is held up, if the block before it is like it.
     likely_stall: f64,
+    /// The most that is alive while the earlier one runs, if the block before it is like either. Some plans fit only by turns.
     likely_peak: u64,
 }
 
@@ -154,10 +154,12 @@ impl<'s> Chooser<'s> {
             let is_allowed = a.exit == b.entry && !(is_regular && are_layers && a.plan.mode < b.plan.mode);
             let own =
                 self.timing.own_seconds(&b.usage) * if are_alike && a.plan != b.plan { 1.0 + SWITCH_COST } else { 1.0 };
+            let peak_after = |before: &Summary| a.peak_between(Some(before).filter(|_| is_layer), Some(b));
+            let may_alternate = are_alike && !is_regular && b.exit == a.entry;
             is_allowed.then(|| Transition {
                 seconds: own + self.timing.forward_stall(&a.usage, &b.usage),
                 likely_stall: self.timing.backward_stall(&a.usage, &a.usage, &b.usage),
-                likely_peak: a.peak_between(Some(a).filter(|_| is_layer), Some(b)),
+                likely_peak: if may_alternate { peak_after(a).min(peak_after(b)) } else { peak_after(a) },
             })
         };
         self.frontiers[earlier]

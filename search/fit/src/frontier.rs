@@ -272,7 +272,7 @@ fn within_a_group(
         };
         let Costs { members, links } = subspace.costs(space, prices);
         let solved = stacked.transfer.solve(members, links);
-        solved.cost(0, 0).is_finite().then(|| Arc::new(subspace.plan(solved.choices(0, 0))))
+        solved.costs()[0].is_finite().then(|| Arc::new(subspace.plan(solved.choices(0, 0))))
     };
     let runs = (2..weights.len()).flat_map(|length| [&weights[..length], &weights[weights.len() - length..]]);
     weights.chunks(1).filter(|_| weights.len() > 1).chain(runs).filter_map(taking).collect()

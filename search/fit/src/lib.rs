@@ -252,7 +252,8 @@ impl<'a> Fit<'a> {
                 self.open.push(node);
                 return Ok(None);
             }
-            if self.split_by_contention(&node, turn) {
+            // The first plan is drawn from the columns, and is better for having all of them.
+            if turn.incumbent.is_finite() && self.split_by_contention(&node, turn) {
                 return Ok(None);
             }
         }

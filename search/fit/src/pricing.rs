@@ -139,12 +139,21 @@ fn prices_memory(space: &Space<'_>, block: BlockId, mode: Recompute, prices: &Pr
 struct Layer<'s> {
     space: &'s Space<'s>,
     stacked: Option<&'s Stacked>,
-    /// For each cell so far, the part of it that was solved and the solution, unless it cannot win.
-    solved: Vec<Option<(Subspace, TransferTable<'s>)>>,
+    /// For each cell so far, its solution, unless it cannot win.
+    solved: Vec<Option<Solved<'s>>>,
     /// For each pair, the least cost, and the cell that has it.
     table: Arc<[f64]>,
     winners: Vec<usize>,
     boundaries: usize,
+}
+
+/// The solution of one cell.
+struct Solved<'s> {
+    /// The part of the cell that has its cheapest plans.
+    part: Subspace,
+    table: TransferTable<'s>,
+    /// The least cost for each pair of its boundary layouts.
+    costs: Vec<f64>,
 }
 
 impl<'s> Layer<'s> {
@@ -174,14 +183,16 @@ impl<'s> Layer<'s> {
         for (position, (cell, solved)) in
             cells.iter().zip(&mut self.solved).enumerate().filter(|(_, (cell, _))| is_unbeaten(cell))
         {
-            let (_, solved) = solved.get_or_insert_with(|| {
+            let solved = solved.get_or_insert_with(|| {
                 let (part, Costs { members, links }) = cell.subspace.cheapest_part(self.space, prices);
-                (part, stacked.transfer.solve(members, links))
+                let table = stacked.transfer.solve(members, links);
+                Solved { part, costs: table.costs(), table }
             });
-            for (row, entry) in cell.subspace.options[stacked.entry].iter().enumerate() {
-                for (column, exit) in cell.subspace.options[stacked.exit].iter().enumerate() {
+            let exits = &solved.part.options[stacked.exit];
+            for (entry, costs) in solved.part.options[stacked.entry].iter().zip(solved.costs.chunks_exact(exits.len()))
+            {
+                for (exit, &cost) in exits.iter().zip(costs).filter(|&(exit, _)| !keeps_boundaries || exit == entry) {
                     let pair = entry.index() * self.boundaries + exit.index();
-                    let cost = if keeps_boundaries && entry != exit { f64::INFINITY } else { solved.cost(row, column) };
                     if cost < table[pair] {
                         table[pair] = cost;
                         self.winners[pair] = position;
@@ -195,10 +206,10 @@ impl<'s> Layer<'s> {
     fn plan(&self, entry: OptionId, exit: OptionId) -> Option<BlockPlan> {
         let stacked = self.stacked?;
         let winner = self.winners[entry.index() * self.boundaries + exit.index()];
-        let (subspace, solved) = self.solved[winner].as_ref()?;
-        let row = subspace.position(stacked.entry, entry)?;
-        let column = subspace.position(stacked.exit, exit)?;
-        Some(subspace.plan(solved.choices(row, column)))
+        let Solved { part, table, .. } = self.solved[winner].as_ref()?;
+        let row = part.position(stacked.entry, entry)?;
+        let column = part.position(stacked.exit, exit)?;
+        Some(part.plan(table.choices(row, column)))
     }
 }
 

@@ -100,45 +100,64 @@ impl Transfer {
 }
 
 impl TransferTable<'_> {
-    /// The least cost with these options of the entry and the exit.
-    pub fn cost(&self, entry: usize, exit: usize) -> f64 {
-        let [entry_node, exit_node] = self.transfer.ends;
-        let choice = |node: usize| if node == entry_node { entry } else { exit };
-        let inner: f64 = self.transfer.left_over.iter().map(|&table| self.entry(table, choice)).sum();
-        self.nodes[entry_node][entry] + self.nodes[exit_node][exit] + inner
+    /// The least cost for each pair of options of the entry and the exit, with a row for each of the entry's.
+    pub fn costs(&self) -> Vec<f64> {
+        let [entries, exits] = self.transfer.ends.map(|node| &self.nodes[node]);
+        let mut costs = vec![0.0; entries.len() * exits.len()];
+        for &table in &self.transfer.left_over {
+            let [entry_stride, exit_stride] = self.transfer.ends.map(|node| self.stride(table, node));
+            for (entry, row) in costs.chunks_exact_mut(exits.len()).enumerate() {
+                for (exit, cost) in row.iter_mut().enumerate() {
+                    *cost += self.tables[table][entry * entry_stride + exit * exit_stride];
+                }
+            }
+        }
+        for (row, entry) in costs.chunks_exact_mut(exits.len()).zip(entries) {
+            for (cost, exit) in row.iter_mut().zip(exits) {
+                *cost += entry + exit;
+            }
+        }
+        costs
     }
 
-    /// The option of each node that gives [`cost`](Self::cost). Of equals, the lower option wins.
+    /// The option of each node that gives one of those. Of equals, the lower option wins.
     pub fn choices(&self, entry: usize, exit: usize) -> Vec<usize> {
         let mut choices = vec![0; self.nodes.len()];
         choices[self.transfer.ends[0]] = entry;
         choices[self.transfer.ends[1]] = exit;
         for Bucket { node, tables } in self.transfer.buckets.iter().rev() {
-            let cost = |option: usize| {
-                let choice = |other: usize| if other == *node { option } else { choices[other] };
-                self.nodes[*node][option] + tables.iter().map(|&table| self.entry(table, choice)).sum::<f64>()
-            };
-            let costs = (0..self.nodes[*node].len()).map(cost).enumerate();
+            // The node's own choice is still 0.
+            let mut costs = self.nodes[*node].clone();
+            for &table in tables {
+                let start: usize =
+                    self.transfer.scopes[table].iter().map(|&other| choices[other] * self.stride(table, other)).sum();
+                let entries = self.tables[table][start..].iter().step_by(self.stride(table, *node));
+                for (cost, entry) in costs.iter_mut().zip(entries) {
+                    *cost += entry;
+                }
+            }
+            let costs = costs.into_iter().enumerate();
             choices[*node] = costs.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |best| best.0);
         }
         choices
     }
 
-    fn entry(&self, table: usize, choice: impl Fn(usize) -> usize) -> f64 {
-        let scope = self.transfer.scopes[table].iter();
-        self.tables[table][scope.fold(0, |index, &node| index * self.nodes[node].len() + choice(node))]
+    /// How far apart a table's entries lie for two neighbouring options of a node.
+    fn stride(&self, table: usize, node: usize) -> usize {
+        let scope = &self.transfer.scopes[table];
+        match scope.iter().position(|&other| other == node) {
+            Some(axis) => scope[axis + 1..].iter().map(|&minor| self.nodes[minor].len()).product(),
+            None => 0,
+        }
     }
 
     /// The next bucket, as the kernel takes it.
     fn step(&self, bucket: &Bucket) -> Step {
         let result = &self.transfer.scopes[self.tables.len()];
-        let input = |&table: &usize| {
-            let scope = &self.transfer.scopes[table];
-            let stride = |node: usize| match scope.iter().position(|&other| other == node) {
-                Some(axis) => scope[axis + 1..].iter().map(|&minor| self.nodes[minor].len()).product(),
-                None => 0,
-            };
-            Input { table, stride: stride(bucket.node), strides: result.iter().map(|&node| stride(node)).collect() }
+        let input = |&table: &usize| Input {
+            table,
+            stride: self.stride(table, bucket.node),
+            strides: result.iter().map(|&node| self.stride(table, node)).collect(),
         };
         Step {
             class: None,
@@ -184,7 +203,7 @@ mod tests {
         for (entry, exit) in (0..2).flat_map(|entry| (0..3).map(move |exit| (entry, exit))) {
             let between = every_choice.iter().filter(|choices| (choices[0], choices[5]) == (entry, exit));
             let least = between.map(|choices| total(choices)).fold(f64::INFINITY, f64::min);
-            assert_eq!((solved.cost(entry, exit), total(&solved.choices(entry, exit))), (least, least));
+            assert_eq!((solved.costs()[3 * entry + exit], total(&solved.choices(entry, exit))), (least, least));
         }
     }
 }
