@@ -9,8 +9,9 @@ use std::thread;
 
 use shardwright_base::Error;
 
-use crate::outer::{Goal, OneRound, Outer, RoundSource, Task};
+use crate::outer::{Goal, OneRound, Outer, RoundSource};
 use crate::preference::preferred;
+use crate::task::Task;
 use crate::{AxisRole, Candidate, Found, Limits, Search};
 
 /// A plan whose axes keep to their roles is preferred to one that is at most this share faster.

@@ -36,6 +36,7 @@ mod regularity;
 mod request;
 mod search;
 mod stages;
+mod task;
 mod training;
 
 pub use meshes::meshes;

@@ -1,4 +1,5 @@
-//! The outer branch and bound, over meshes and numbers of micro-batches. It always works on what has the lowest bound.
+//! The outer branch and bound, over meshes and numbers of micro-batches. Until there is a plan, it works on what has the lowest
+//! bound. Then it works on all that could beat that plan at once.
 //!
 //! A *round* is one graph: training has one for each number of micro-batches, and inference has just one. More micro-batches
 //! only save activations, so a mesh goes on to the next round only if it could win with those left out.
@@ -11,8 +12,9 @@ use shardwright_base::parallel::{self, lock};
 use shardwright_ir::{Error, Mesh};
 
 use crate::jobs::Job;
+use crate::task::{State, Task};
 use crate::{Candidate, Found, Limits, Search};
-use shardwright_fit::{Budgets, Finalist, Fit, Multipliers, ROUNDING, Turn};
+use shardwright_fit::{Budgets, Finalist, Multipliers, ROUNDING, Turn};
 
 /// So many jobs take a turn at once. The number is fixed, so that the result does not depend on the threads.
 const WAVE: usize = 4;
@@ -86,28 +88,6 @@ impl Goal<'_> {
     pub(crate) const FASTEST: Self = Self { to_beat: f64::INFINITY, too_slow_to_matter: f64::INFINITY, guess: None };
 }
 
-/// A job of one round.
-pub(crate) struct Task<'r, 'a> {
-    pub(crate) round: usize,
-    pub(crate) search: &'r Search<'a>,
-    pub(crate) job: Job,
-    /// The micro-batches of the next round, if its mesh may go on to that.
-    next_micro_batches: Option<usize>,
-    state: State<'a>,
-    /// The least seconds of its ops alone, once it has been started. With tied axes, no other bound holds for all its plans.
-    pub(crate) compute_bound: f64,
-}
-
-enum State<'a> {
-    /// It has not been started, and none of its plans takes less than this.
-    Waiting(f64),
-    Open(Box<Fit<'a>>),
-    /// Its bound is too high for any of its plans to matter.
-    Closed(f64),
-    /// Its pins cannot be met.
-    Conflict(Error),
-}
-
 /// A mesh that has yet to go on to this round.
 struct Successor {
     round: usize,
@@ -131,43 +111,6 @@ pub(crate) struct Outer<'r, 'a> {
     /// The best plans, each with the position of its task.
     pub(crate) finalists: Vec<(usize, Finalist)>,
     pub(crate) timed_out: bool,
-}
-
-impl<'a> Task<'_, 'a> {
-    pub(crate) fn fit(&self) -> Option<&Fit<'a>> {
-        if let State::Open(fit) = &self.state { Some(fit) } else { None }
-    }
-
-    pub(crate) fn bound(&self) -> f64 {
-        match &self.state {
-            State::Waiting(bound) | State::Closed(bound) => *bound,
-            State::Open(fit) => fit.bound().min(fit.floor_bound()),
-            State::Conflict(_) => f64::INFINITY,
-        }
-    }
-
-    /// Its bound, if more work on it could beat the incumbent.
-    fn promise(&self, incumbent: f64) -> Option<f64> {
-        match &self.state {
-            State::Waiting(bound) => (*bound < incumbent).then_some(*bound),
-            State::Open(fit) => fit.promise(incumbent),
-            State::Closed(_) | State::Conflict(_) => None,
-        }
-    }
-
-    fn take_turn(&mut self, budgets: Budgets, turn: Turn<'_>) -> Result<Option<Finalist>, Error> {
-        self.search.check_not_interrupted()?;
-        if matches!(self.state, State::Waiting(_)) {
-            self.state = self
-                .search
-                .open(&self.job, budgets, self.next_micro_batches)
-                .map_or_else(State::Conflict, |fit| State::Open(Box::new(fit)));
-        }
-        let State::Open(fit) = &mut self.state else { return Ok(None) };
-        self.compute_bound = fit.space.compute_bound();
-        let space = fit.space.clone();
-        fit.advance(turn, &|chain| self.search.lower(&space, &self.job, chain))
-    }
 }
 
 impl<'r, 'a> Outer<'r, 'a> {
@@ -307,7 +250,7 @@ impl<'r, 'a> Outer<'r, 'a> {
         }
         let promising = self.promising();
         let &(lowest, leader) = promising.first()?;
-        // Each gets its first bound. That alone may not say which is best, but it does if there is a plan to beat.
+        // Each task first gets a bound to be ranked by. With a plan to beat, it goes on until it is solved or ruled out.
         let first = Turn { yield_at: if has_a_plan { f64::INFINITY } else { 0.0 }, may_lower: false, ..turn };
         let unbounded =
             promising.iter().filter(|&&(bound, position)| bound == 0.0 && self.tasks[position].fit().is_none());
@@ -335,15 +278,32 @@ impl<'r, 'a> Outer<'r, 'a> {
         let successors: Vec<Successor> = self.successors.extract_if(.., |successor| successor.bound < most).collect();
         let skipped = if !successors.is_empty() && self.is_too_slow_to_matter() { ROUNDS_TO_SKIP } else { 0 };
         for Successor { round, mesh, bound } in successors {
-            let round = (round + skipped).min(self.source.count() - 1);
+            let furthest = (round + skipped).min(self.source.count() - 1);
+            // A mesh has no candidate in a round whose micro-batch is too small for it.
+            let round =
+                (round + 1..=furthest).rfind(|&later| !self.candidates_on(later, &mesh).is_empty()).unwrap_or(round);
             if !self.reached.insert((round, mesh.clone())) {
+                self.lower_waiting_bounds(round, &mesh, bound);
                 continue;
             }
-            let all = self.candidates.entry(round).or_insert_with(|| self.source.candidates(round));
-            let candidates: Vec<Candidate> = all.iter().filter(|candidate| candidate.mesh == mesh).cloned().collect();
+            let candidates = self.candidates_on(round, &mesh);
             // A mark may suit one size of micro-batch and not another.
             if let Some(search) = self.source.search(round) {
                 self.add_tasks(round, search, search.jobs(&candidates, self.is_untied).unwrap_or_default(), bound);
+            }
+        }
+    }
+
+    fn candidates_on(&mut self, round: usize, mesh: &Mesh) -> Vec<Candidate> {
+        let all = self.candidates.entry(round).or_insert_with(|| self.source.candidates(round));
+        all.iter().filter(|candidate| candidate.mesh == *mesh).cloned().collect()
+    }
+
+    /// A mesh with several jobs comes to a round once for each, and only the lowest of their bounds holds for all.
+    fn lower_waiting_bounds(&mut self, round: usize, mesh: &Mesh, bound: f64) {
+        for task in self.tasks.iter_mut().filter(|task| task.round == round && task.job.candidate.mesh == *mesh) {
+            if let State::Waiting(own) = &mut task.state {
+                *own = own.min(bound);
             }
         }
     }
@@ -382,6 +342,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             self.guess.clone_from(&lowest.multipliers);
         }
         self.drop_what_cannot_matter();
+        self.let_go_of_distant_spaces();
         Ok(())
     }
 
@@ -391,13 +352,18 @@ impl<'r, 'a> Outer<'r, 'a> {
         for task in self.tasks.iter_mut().filter(|task| task.fit().is_some() && task.bound() >= most) {
             task.state = State::Closed(task.bound());
         }
-        // Tasks that wait for their first bound would add their spaces to all of these.
+    }
+
+    /// While tasks still wait for their first bounds, their spaces would add to those of all that are far behind.
+    fn let_go_of_distant_spaces(&mut self) {
         let is_starting = self.tasks.iter().any(|task| task.bound() == 0.0);
+        // Past the deadline, tasks take their turns out of order, and one that is let go would start over for ever.
+        if !is_starting || self.incumbent().is_finite() || deadline::has_passed(self.limits.deadline) {
+            return;
+        }
         let lowest = self.tasks.iter().map(Task::bound).filter(|&bound| bound > 0.0).fold(f64::INFINITY, f64::min);
-        for task in self.tasks.iter_mut().filter(|task| is_starting && most.is_infinite() && task.fit().is_some()) {
-            if task.bound() > WORTH_KEEPING * lowest {
-                task.state = State::Waiting(task.bound());
-            }
+        for task in self.tasks.iter_mut().filter(|task| task.fit().is_some() && task.bound() > WORTH_KEEPING * lowest) {
+            task.state = State::Waiting(task.bound());
         }
     }
 

@@ -95,6 +95,42 @@ fn a_batch_that_does_not_fit_is_cut_into_micro_batches() {
 }
 
 #[test]
+fn the_bound_holds_for_every_number_of_micro_batches_that_was_not_built() {
+    let with = |accumulate: Option<usize>| {
+        let mut options = on("h100:16", "dp=16", [128, 1024], |train| train.accumulate = accumulate);
+        options.memory = Some(16 << 30);
+        planned("llama-3.1-8b", &options).1
+    };
+    let searched = with(None);
+    for count in [1, 2, 4, 8] {
+        let fixed = with(Some(count));
+        assert!(searched.lower_bound <= fixed.objective, "{searched}\n{fixed}");
+        assert!(searched.objective <= 1.01 * fixed.objective, "{searched}\n{fixed}");
+    }
+}
+
+#[test]
+fn a_slow_recipe_is_priced_with_the_micro_batches_that_it_needs_to_fit() {
+    // Its mesh has a sequence for each rank with up to 4 micro-batches, and it fits only with 4.
+    let mut options = on("h100:512", "", [2048, 128], |_| ());
+    (options.dp, options.cp, options.tp, options.memory) = (Some(64), Some(1), Some(8), Some((22 << 30) / 10));
+    let report = plan(&open("llama-3.1-8b"), &options).unwrap().report().unwrap();
+    assert!(report.recipes.iter().any(|recipe| recipe.name == "fsdp" && recipe.fits), "{report}");
+}
+
+#[test]
+fn layers_take_turns_with_a_plan_that_two_neighbours_have_no_room_for() {
+    let mut options = on("h100:2048", "", [8192, 4096], |train| train.accumulate = Some(1));
+    options.dp = Some(2048);
+    let (planned, report) = planned("deepseek-v3", &options);
+    let is_whole = |value: &_| planned.plan().node(*value).result.to().splits().is_empty();
+    let experts =
+        planned.graph().parameters().filter(|&value| planned.graph().node(value).path().ends_with("experts.down_proj"));
+    let are_whole: Vec<bool> = experts.map(|value| is_whole(&value)).collect();
+    assert!(are_whole.windows(3).filter(|three| *three == [false, true, false]).count() >= 5, "{report}");
+}
+
+#[test]
 fn gradients_are_reduced_once_a_step_unless_compute_hides_more() {
     let mut options = on("a100-80g:16", "dp=16", [128, 512], |train| train.accumulate = Some(8));
     let (_, overlapped) = planned("llama-3.2-1b", &options);
