@@ -10,6 +10,8 @@
 //! 3. The result is lowered, and counts only on the true peak and the simulated step of its program.
 //! 4. Where a gap is left, `branching` splits the space in two, and each half is solved again.
 //!
+//! In training, the `floor` also bounds the plans that have more micro-batches.
+//!
 //! This crate is internal, and may change in any release.
 
 mod branching;
@@ -142,7 +144,7 @@ pub struct Fit<'a> {
     has_left_room: bool,
     /// The bound on plans with more micro-batches, until it is taken.
     floor: Option<Floor>,
-    /// Those of the latest relaxation that was solved.
+    /// Those of the latest relaxation that was solved or split.
     pub multipliers: Option<Multipliers>,
     /// What it has lowered so far.
     pub attempts: Attempts,

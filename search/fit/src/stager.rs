@@ -10,7 +10,7 @@ use shardwright_space::{Allowed, BlockId, BlockPlan, Chain, Space, TIE_BREAK, Us
 use super::constraints::Prices;
 use super::frontier::anchors;
 use super::pricing::{Oracle, shares};
-use super::relaxation::{Column, Mix, Relaxation};
+use super::relaxation::{Column, Mix, Progress, Relaxation};
 use super::{Fit, Staging, contention};
 
 /// The relaxations of one space's pipelines.
@@ -48,6 +48,19 @@ impl<'f, 'a> Stager<'f, 'a> {
     pub fn bound(&mut self, staging: Staging, enough: f64) -> Result<f64, Error> {
         let (node, is_solved) = self.relax(staging, enough)?;
         Ok(if is_solved || node.bound > enough { node.bound } else { f64::INFINITY })
+    }
+
+    /// As [`bound`](Self::bound), but it also stops once a mix shows that it cannot get there.
+    pub fn try_to_reach(&mut self, staging: Staging, enough: f64) -> Result<f64, Error> {
+        let mut node = self.start(staging, &self.columns);
+        let known = node.columns.len();
+        while node.bound <= enough && !node.is_solved() && node.mix.as_ref().is_none_or(|mix| mix.seconds > enough) {
+            if node.improve(&self.fit.space)? == Progress::Infeasible {
+                return Ok(f64::INFINITY);
+            }
+        }
+        self.remember(&node, known);
+        Ok(node.bound)
     }
 
     /// The least seconds of the main stream's passes, whatever the memory and the collectives in the background.
@@ -120,9 +133,14 @@ impl<'f, 'a> Stager<'f, 'a> {
         let mut node = self.start(staging, &self.columns);
         let known = node.columns.len();
         let is_solved = node.solve(&self.fit.space, most)?;
+        self.remember(&node, known);
+        Ok((node, is_solved))
+    }
+
+    /// Keeps what a relaxation has found, beyond the columns that it started with.
+    fn remember(&mut self, node: &Relaxation, known: usize) {
         self.columns.extend_from_slice(&node.columns[known..]);
         self.latest_usage = node.mix.as_ref().map(|mix| mix.load.total());
-        Ok((node, is_solved))
     }
 }
 
@@ -161,14 +179,9 @@ fn with_equal_layers_alike(space: &Space<'_>, allowed: &Allowed, chain: &Chain) 
 
 /// The chain with this mode in every block that may take it.
 fn in_mode(space: &Space<'_>, allowed: &Allowed, chain: &Chain, mode: Recompute) -> Chain {
-    let mut changed = Chain::new();
-    for (position, (&block, plan)) in space.folded.chain.iter().zip(chain).enumerate() {
-        let is_as_before = position > 0 && space.folded.chain[position - 1] == block && chain[position - 1] == *plan;
-        changed.push(match changed.last() {
-            Some(before) if is_as_before => Arc::clone(before),
-            _ if allowed.modes[block].contains(&mode) => Arc::new(BlockPlan { mode, options: plan.options.clone() }),
-            _ => Arc::clone(plan),
-        });
-    }
-    changed
+    let change = |(&block, plan): (&BlockId, &Arc<BlockPlan>)| {
+        let mode = if allowed.modes[block].contains(&mode) { mode } else { plan.mode };
+        Arc::new(BlockPlan { mode, options: plan.options.clone() })
+    };
+    space.folded.chain.iter().zip(chain).map(change).collect()
 }

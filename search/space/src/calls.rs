@@ -5,7 +5,7 @@
 
 use shardwright_comm::Hop;
 use shardwright_ir::{DType, Route, TensorType};
-use shardwright_passes::{fabric_of, is_bucketed};
+use shardwright_passes::{When, fabric_of, is_bucketed};
 
 use crate::fold::BlockId;
 use crate::{BlockPlan, Space, Usage};
@@ -18,8 +18,8 @@ struct Transfer<'t> {
     dilution: f64,
     /// One second of it on one micro-batch, as it adds to the block's usage.
     unit: Usage,
-    /// Only those that agree in these two can share a call.
-    is_once: bool,
+    /// Only those that agree in these two can share a call. A step's only micro-batch is its first and its last too.
+    when: When,
     is_gather: bool,
 }
 
@@ -33,7 +33,7 @@ struct Collective<'c> {
 
 impl Collective<'_> {
     fn shares_a_call_with(&self, other: &Self) -> bool {
-        self.transfer.is_once == other.transfer.is_once
+        self.transfer.when == other.transfer.when
             && self.transfer.is_gather == other.transfer.is_gather
             && self.hop.kind == other.hop.kind
             && self.hop.axes == other.hop.axes
@@ -67,6 +67,8 @@ impl Space<'_> {
     fn transfers(&self, block: BlockId, plan: &BlockPlan) -> Vec<Transfer<'_>> {
         let Some(training) = self.training.filter(|_| self.overlaps()) else { return Vec::new() };
         let micro_batches = training.accumulation as f64;
+        let [on_the_first, on_the_last] =
+            if training.accumulation > 1 { [When::First, When::Last] } else { [When::Always; 2] };
         let mut transfers = Vec::new();
         for (member, &option) in
             self.blocks[block].members.iter().zip(&plan.options).filter(|(member, _)| member.is_own)
@@ -77,27 +79,20 @@ impl Space<'_> {
             let none = Usage::default();
             if let Some(zero) = &weight.plan.zero {
                 let regather = if member.gathers > 1 { micro_batches } else { 0.0 };
-                let unit = match zero.stage {
-                    3 => Usage { gather: micro_batches, regather, ..none },
-                    _ if ty.dtype() == DType::F32 => Usage { update_gather: 1.0, ..none },
-                    _ => Usage { refresh: 1.0, ..none },
+                let (unit, when) = match zero.stage {
+                    3 => (Usage { gather: micro_batches, regather, ..none }, When::Always),
+                    _ if ty.dtype() == DType::F32 => (Usage { update_gather: 1.0, ..none }, When::Last),
+                    _ => (Usage { refresh: 1.0, ..none }, on_the_first),
                 };
-                transfers.push(Transfer {
-                    route: &zero.gather,
-                    ty: ty.clone(),
-                    dilution,
-                    unit,
-                    is_once: if training.accumulation == 1 { unit.update_gather > 0.0 } else { zero.stage < 3 },
-                    is_gather: true,
-                });
+                transfers.push(Transfer { route: &zero.gather, ty: ty.clone(), dilution, unit, when, is_gather: true });
             }
             if !is_bucketed(ty) {
                 let is_once = weight.stage() < 2;
                 let unit =
                     if is_once { Usage { last_reduce: 1.0, ..none } } else { Usage { reduce: micro_batches, ..none } };
                 let ty = if is_once && training.accumulation > 1 { ty.with_dtype(DType::F32) } else { ty.clone() };
-                let is_once = is_once && training.accumulation > 1;
-                transfers.push(Transfer { route: &weight.plan.result, ty, dilution, unit, is_once, is_gather: false });
+                let when = if is_once { on_the_last } else { When::Always };
+                transfers.push(Transfer { route: &weight.plan.result, ty, dilution, unit, when, is_gather: false });
             }
         }
         transfers

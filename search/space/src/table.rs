@@ -101,6 +101,7 @@ impl Ends {
         ends
     }
 
+    /// Only a producer may be [`UNDECIDED`].
     fn position(&self, option: OptionId) -> usize {
         if option == UNDECIDED { self.distinct.len() - 1 } else { self.of_options[option.index()] as usize }
     }

@@ -63,9 +63,11 @@ impl Usage {
     /// What it costs at these prices.
     pub fn dot(&self, prices: &Self) -> f64 {
         let (amounts, prices) = (self.fields(), prices.fields());
-        // Three sums do not wait for each other, as the terms of one do.
-        let part = |first: usize| (first..first + 5).map(|field| amounts[field] * prices[field]).sum::<f64>();
-        part(0) + part(5) + part(10)
+        // Several short sums do not wait for each other, as the terms of a long one do.
+        let part = |(amounts, prices): (&[f64], &[f64])| {
+            amounts.iter().zip(prices).map(|(amount, price)| amount * price).sum::<f64>()
+        };
+        amounts.chunks(5).zip(prices.chunks(5)).map(part).sum()
     }
 
     /// Whether no field is larger than the other's.

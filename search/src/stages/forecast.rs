@@ -10,6 +10,9 @@ use super::model::Model;
 /// An estimate is about so much off, so whatever is estimated within this share of the best may be better.
 pub(super) const ESTIMATES_ERROR: f64 = 0.08;
 
+/// Bounding shapes together takes about so many rounds of pricing, and each by itself at least one.
+const SHAPES_TO_BOUND_TOGETHER: usize = 4;
+
 /// What the relaxations say of some pipelines.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Forecast {
@@ -82,10 +85,11 @@ impl<'f, 'a> Forecaster<'f, 'a> {
     /// No bound or estimate is worked out further than it takes to show that it cannot matter beside `best`.
     pub(super) fn forecast(&mut self, best: Forecast) -> Result<Forecast, Error> {
         let mut own = Forecast::of(f64::INFINITY);
+        let under_any_shape = self.bound_under_any_shape(best)?;
         for position in 0..self.models.len() {
             let best = best.least(own);
             let formula = self.models[position].for_a_bound();
-            let mut bound = formula.least(self.work);
+            let mut bound = formula.least(self.work).max(self.models[position].plain().step(under_any_shape));
             if bound < best.bound {
                 bound = bound.max(formula.step(self.stager.bound(formula.staging, formula.relaxed(best.bound))?));
             }
@@ -95,6 +99,16 @@ impl<'f, 'a> Forecaster<'f, 'a> {
             own = own.least(Forecast { bound, work, ..self.of_an_estimate(position, estimate) });
         }
         Ok(own)
+    }
+
+    /// The least seconds of all the stages, without their waits. One relaxation often rules out every shape.
+    fn bound_under_any_shape(&mut self, best: Forecast) -> Result<f64, Error> {
+        let could_matter = |model: &&Model<'_>| model.for_a_bound().least(self.work) < best.bound;
+        if best.bound.is_infinite() || self.models.iter().filter(could_matter).count() < SHAPES_TO_BOUND_TOGETHER {
+            return Ok(0.0);
+        }
+        let plain = self.models[0].plain();
+        self.stager.try_to_reach(plain.staging, plain.relaxed(best.estimate * (1.0 + ESTIMATES_ERROR)))
     }
 
     /// An optimistic step with each of some smaller numbers of micro-batches. It is infinite where those would gain nothing.
