@@ -44,7 +44,7 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
     crate::published::bench(targets, &shared)?;
-    experts(targets, &shared)?;
+    largest(targets, &shared)?;
     println!("\nThe solver beside HiGHS, on the reference problems");
     run(&mut against_highs(&shared, &shared.join("problems"))?)?;
     println!("\nThe solver beside HiGHS, on our own problems");
@@ -61,14 +61,12 @@ fn training(targets: &mut Targets) -> Result<()> {
         ("llama-3.1-70b", "--cluster h100:64 --batch 128", None),
         ("llama-3.1-405b", "--cluster h100:512 --batch 1024", None),
         ("llama-3.1-70b", "--cluster h100:64 --batch 128 --pp 4", None),
-        ("llama-3.1-405b", "--cluster h100:16384 --batch 2048 --pp auto", Some((2.0, 512.0))),
     ];
     for (model, flags, target) in cases {
         let flags = format!("--train {flags} --seq 8192");
         let ([seconds, bytes], gap) = (command(model, &flags)?, training_gap(model, &flags)?.context("nothing fits")?);
         println!("{:>21}  gap {gap:.2}%", "");
         if let Some((most, mebibytes)) = target {
-            let model = if flags.contains("--pp") { &format!("{model} with stages") } else { model };
             targets.at_most(&format!("training {model}: seconds over {most}"), seconds / most, 1.0);
             targets.at_most(&format!("training {model}: memory over {mebibytes} MiB"), bytes / MIB / mebibytes, 1.0);
             targets.at_most(&format!("training {model}: gap in %"), gap, 1.0);
@@ -90,21 +88,26 @@ fn training(targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
-/// DeepSeek-V3, beside the time that HiGHS takes for a 7B model on 4 ranks.
-fn experts(targets: &mut Targets, shared: &Path) -> Result<()> {
+/// The largest searches, beside the time that HiGHS takes for a 7B model on 4 ranks.
+fn largest(targets: &mut Targets, shared: &Path) -> Result<()> {
     let mut highs = Command::new(python(&["highspy", "numpy"])?);
     highs.args(["peers/solve_highs.py", "problems/llama7b-4ranks.json"].map(|file| shared.join(file)));
     let highs = crate::run::json(&mut highs)?["seconds"].as_f64().context("HiGHS printed no `seconds`")?;
     println!("{highs:7.3} s {:9}  HiGHS on llama7b-4ranks", "");
     let cases = [
-        ("training", "--train --cluster h100:2048 --batch 8192 --seq 4096 --pp auto", 0.3),
-        ("inference", "--cluster h200:16", 0.03),
+        ("llama-3.1-405b", "--train --cluster h100:16384 --batch 2048 --seq 8192 --pp auto", 0.2, Some(512.0)),
+        ("deepseek-v3", "--train --cluster h100:2048 --batch 8192 --seq 4096 --pp auto", 0.3, None),
+        ("deepseek-v3", "--cluster h200:16", 0.03, None),
     ];
-    for (name, flags, most) in cases {
-        let [seconds, _] = command("deepseek-v3", flags)?;
-        targets.at_most(&format!("deepseek-v3, {name}: seconds over HiGHS's"), seconds / highs, most);
-        let gap = training_gap("deepseek-v3", flags)?.context("nothing fits")?;
-        targets.at_most(&format!("deepseek-v3, {name}: gap in %"), gap, 1.0);
+    for (model, flags, most, mebibytes) in cases {
+        let name = if flags.contains("--train") { format!("training {model} with stages") } else { model.to_owned() };
+        let [seconds, bytes] = command(model, flags)?;
+        targets.at_most(&format!("{name}: seconds over HiGHS's"), seconds / highs, most);
+        if let Some(mebibytes) = mebibytes {
+            targets.at_most(&format!("{name}: memory over {mebibytes} MiB"), bytes / MIB / mebibytes, 1.0);
+        }
+        let gap = training_gap(model, flags)?.context("nothing fits")?;
+        targets.at_most(&format!("{name}: gap in %"), gap, 1.0);
     }
     Ok(())
 }
