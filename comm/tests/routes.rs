@@ -73,6 +73,10 @@ fn no_detour_is_cheaper_and_the_cost_is_that_of_the_steps() {
                 let (route, direct) = (router.route(a, c).unwrap(), router.cost(a, c));
                 assert_eq!((&route.from, route.to()), (&layouts[a], &layouts[c]));
                 assert!((price(&route, &ty, |hop| pricer.hop(hop)) - direct).abs() <= 1e-12 * direct);
+                let summary = |hop: Hop<'_>| (hop.kind, hop.axes.to_vec(), hop.from.resolved(), hop.to.resolved());
+                let mut hops: Vec<_> = router.hops_backwards(&ty, a, c).map(|(hop, _)| summary(hop)).collect();
+                hops.reverse();
+                assert!(route.hops().map(|(from, step)| summary(Hop::new(&ty, from, step))).eq(hops));
                 for b in all() {
                     let names = || [a, b, c].map(|index| layouts[index].text(&ty, &mesh));
                     assert!(direct <= (router.cost(a, b) + router.cost(b, c)) * (1.0 + 1e-12), "{ty} {:?}", names());

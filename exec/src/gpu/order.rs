@@ -171,3 +171,60 @@ impl Order<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use shardwright_comm::Cluster;
+    use shardwright_ir::{
+        Builder, Collective, DType, Demand, Error, Graph, Optimizer, Phase, Pin, Placement, Plan, Reduction, Training,
+    };
+    use shardwright_search::{Candidate, Limits, Search, ZeroPin};
+
+    use super::{Item, Program, entries};
+
+    fn three_weights() -> Result<Graph, Error> {
+        let mut b = Builder::new();
+        let mut x = b.input("x", DType::Bf16, [64, 512])?;
+        for name in ["first", "second", "third"] {
+            let weight = b.parameter(name, DType::Bf16, [512, 512])?;
+            x = b.linear(x, weight, None)?;
+        }
+        let wide = b.cast(x, DType::F32)?;
+        let loss = b.reduce(Reduction::Sum, wide, &[0, 1], false)?;
+        b.output("loss", loss)?;
+        b.finish()
+    }
+
+    fn data_parallel(graph: &Graph, cluster: &Cluster, zero: u8, micro_batches: usize) -> Plan {
+        let mut candidate = Candidate::new("dp=2".parse().unwrap());
+        let axis = candidate.mesh.axis("dp").unwrap();
+        candidate.zero = Some(ZeroPin::new(zero, Some(axis)));
+        candidate
+            .pins
+            .extend(graph.parameters().map(|weight| Pin::new(weight, Demand::Read(axis, Placement::Replicate))));
+        let phases = [Phase::new("micro-batch", Vec::new(), micro_batches)];
+        let search = Search::training(graph, cluster, &phases, Training::new(Optimizer::AdamW, micro_batches), None);
+        search.unwrap().best(&[candidate], &Limits::default()).unwrap().plan
+    }
+
+    #[test]
+    fn gathers_that_are_priced_as_one_call_are_one_even_with_another_between_them() {
+        let graph = three_weights().unwrap();
+        let cluster = Cluster::preset("h100:2").unwrap();
+        let second = graph.parameters().nth(1).unwrap().index();
+        for (micro_batches, expected) in [(1, vec![3]), (2, vec![2, 1])] {
+            let [mut plan, refreshed] = [3, 2].map(|zero| data_parallel(&graph, &cluster, zero, micro_batches));
+            plan.stages[0].nodes[second] = refreshed.stages[0].nodes[second].clone();
+            let program = Program::new(&graph, &plan, &cluster).unwrap();
+            let gathers_weights = |index: usize| {
+                let instruction = &program.instructions()[index];
+                instruction.background && instruction.collective() == Some(Collective::AllGather)
+            };
+            let members = entries(&program, 0).unwrap().into_iter().filter_map(|entry| match entry.item {
+                Item::Exchange(members) if gathers_weights(members[0]) => Some(members.len()),
+                _ => None,
+            });
+            assert_eq!(members.collect::<Vec<_>>(), expected);
+        }
+    }
+}

@@ -45,6 +45,24 @@ fn the_shares_of_instructions_and_the_clocks_of_micro_batches_add_up_to_the_step
 }
 
 #[test]
+fn a_refresh_shares_the_call_of_the_other_gathers_only_in_a_step_of_one_micro_batch() {
+    let first_gather_seconds = |case: &Case| {
+        let program = case.program();
+        let timed = program.instructions().iter().zip(program.seconds(&case.cluster, &[]).unwrap());
+        let gathers = timed.filter(|(instruction, _)| instruction.collective() == Some(Collective::AllGather));
+        gathers.take(2).map(|(_, seconds)| seconds).sum::<f64>()
+    };
+    for micro_batches in [1, 2] {
+        let [mut mixed, refreshed] = [3, 2].map(|zero| Case::data_parallel(zero, Recompute::None, micro_batches));
+        let in_one_call = first_gather_seconds(&mixed);
+        let weight = mixed.graph.parameters().next().unwrap().index();
+        mixed.plan.stages[0].nodes[weight] = refreshed.plan.stages[0].nodes[weight].clone();
+        let ratio = first_gather_seconds(&mixed) / in_one_call;
+        assert!(if micro_batches == 1 { (ratio - 1.0).abs() < 1e-9 } else { ratio > 1.01 }, "{micro_batches}: {ratio}");
+    }
+}
+
+#[test]
 fn a_cluster_that_is_smaller_than_the_mesh_is_refused() {
     let case = Case::tensor_parallel();
     assert!(case.program().step_seconds(&case.cluster.with_devices(2).unwrap(), &case.phases).is_err());

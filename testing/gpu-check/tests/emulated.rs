@@ -19,10 +19,11 @@ fn check(major: u32, settings: &str, arguments: &str) -> (bool, String) {
 }
 
 #[track_caller]
-fn passes(major: u32, settings: &str, arguments: &str, says: &str) {
+fn passes(major: u32, settings: &str, arguments: &str, says: &str) -> String {
     let (has_passed, text) = check(major, settings, arguments);
     assert!(has_passed && text.contains(says), "{settings}\n{text}");
     assert!(!text.contains("emulator: refused") && !text.contains("warning: "), "{settings}\n{text}");
+    text
 }
 
 #[track_caller]
@@ -34,9 +35,8 @@ fn fails(settings: &str, part: &str) {
 #[test]
 fn every_kernel_matches_the_cpu() {
     let settings = "threads=backwards sm=90 driver=13000 nvrtc=13000";
-    let (has_passed, text) = check(13, settings, "kernels");
-    assert!(has_passed && text.contains("NVRTC 13.0") && text.contains(EVERY_KERNEL), "{text}");
-    assert!(!text.contains("emulator: refused") && !text.contains("warning: "), "{text}");
+    let text = passes(13, settings, "kernels", EVERY_KERNEL);
+    assert!(text.contains("NVRTC 13.0"), "{text}");
 }
 
 #[test]
