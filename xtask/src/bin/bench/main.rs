@@ -1,6 +1,7 @@
 //! Measures Shardwright beside its peers in one run, and compares the ratios with the targets.
 #![expect(clippy::print_stdout, clippy::print_stderr, reason = "a program that reports on a terminal")]
 
+mod command;
 mod experts;
 mod networks;
 mod published;

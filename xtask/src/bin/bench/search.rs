@@ -2,17 +2,18 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use shardwright::ir::{DType, Phase};
-use shardwright::{Cluster, Model, Options, Progress, format_bytes};
+use shardwright::{Cluster, Model, Options, Progress};
 use shardwright_models::DecoderShape;
 use shardwright_search::{Candidate, Search};
 
+use crate::command::{RELEASE, Timing, build_the_release, time_plan};
 use crate::shell::{python, run, shared, target, tool};
-use crate::targets::{Targets, median, status_bytes};
+use crate::targets::Targets;
 
 const MIB: f64 = (1u64 << 20) as f64;
 const GIB: f64 = 1024.0 * MIB;
@@ -26,21 +27,10 @@ const LARGE: Shape = (8192, 28672, 64, 8, 128_256, false);
 pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     let folder = target().join("bench");
     fs::create_dir_all(folder.join("problems"))?;
-    let on_64 = "--cluster h100:64 --mesh dp=8,tp=8";
-    let [seconds, _] = command("llama-3.1-8b", on_64)?;
-    targets.at_most("Llama-3.1-8B on dp=8,tp=8: seconds over 0.15", seconds / 0.15, 1.0);
-    let [seconds, bytes] = command("llama-3.1-405b", "--cluster h100:4096")?;
-    targets.at_most("Llama-3.1-405B on 4096, mesh searched: seconds over 5", seconds / 5.0, 1.0);
-    targets.at_most("Llama-3.1-405B on 4096, mesh searched: memory over 1 GiB", bytes / GIB, 1.0);
-    command("llama-3.1-405b", "--cluster h100:4096 --batch 512 --seq 8192")?;
-    command("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=4,c=8 --batch 16")?;
-    command("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=2,c=4,d=4 --batch 16")?;
-    let [shallow, deep] = [32, 320].map(|layers| command(&config(&folder, MEDIUM, layers)?.to_string_lossy(), on_64));
-    let (shallow, deep) = (shallow?, deep?);
-    targets.at_most("ten times the layers: times the seconds", deep[0] / shallow[0], 3.0);
-    targets.at_most("ten times the layers: times the memory", deep[1] / shallow[1], 10.0);
+    let release = peers.then(build_the_release).transpose()?;
+    inference(targets, &folder, release.as_deref())?;
     gaps(targets)?;
-    training(targets)?;
+    training(targets, release.as_deref())?;
 
     let Some(shared) = (if peers { shared("HiGHS") } else { None }) else { return Ok(()) };
     crate::published::bench(targets, &shared)?;
@@ -52,29 +42,70 @@ pub(crate) fn bench(targets: &mut Targets, peers: bool) -> Result<()> {
     run(against_highs(&shared, &folder.join("problems"))?.args(["--budgets", "5"]))
 }
 
-/// Training steps: those with targets, and some whose budget makes the search weigh micro-batches too.
-fn training(targets: &mut Targets) -> Result<()> {
+/// Times a plan, which may take at most this share of the release's time.
+fn beside_the_release(
+    targets: &mut Targets,
+    model: &str,
+    flags: &str,
+    release: Option<&Path>,
+    most: f64,
+) -> Result<Timing> {
+    let timing = time_plan(model, flags, release)?;
+    if let Some(share) = timing.over_the_release {
+        targets.at_most(&format!("{model} {flags}: seconds over {RELEASE}'s"), share, most);
+    }
+    Ok(timing)
+}
+
+fn inference(targets: &mut Targets, folder: &Path, release: Option<&Path>) -> Result<()> {
+    let on_64 = "--cluster h100:64 --mesh dp=8,tp=8";
     let cases = [
-        ("llama-3.1-8b", "--cluster h100:64 --mesh dp=8,tp=8 --batch 16", Some((0.15, 1024.0))),
-        ("llama-3.1-405b", "--cluster h100:4096 --batch 512", Some((1.2, 256.0))),
-        ("llama-3.1-8b", "--cluster h100:8 --batch 512", None),
-        ("llama-3.1-70b", "--cluster h100:64 --batch 128", None),
-        ("llama-3.1-405b", "--cluster h100:512 --batch 1024", None),
-        ("llama-3.1-70b", "--cluster h100:64 --batch 128 --pp 4", None),
+        ("llama-3.1-8b", on_64),
+        ("llama-3.1-405b", "--cluster h100:4096"),
+        ("llama-3.1-405b", "--cluster h100:4096 --batch 512 --seq 8192"),
+        ("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=4,c=8 --batch 16"),
+        ("llama-3.1-70b", "--cluster h100:64 --mesh a=2,b=2,c=4,d=4 --batch 16"),
     ];
-    for (model, flags, target) in cases {
+    for (model, flags) in cases {
+        let timing = beside_the_release(targets, model, flags, release, 1.0)?;
+        targets.at_most(&format!("{model} {flags}: memory over 1 GiB"), timing.bytes / GIB, 1.0);
+    }
+    let with_layers = |layers: usize| time_plan(&config(folder, MEDIUM, layers)?.to_string_lossy(), on_64, None);
+    let shallow = with_layers(32)?;
+    let deep = with_layers(320)?;
+    targets.at_most("ten times the layers: times the seconds", deep.seconds / shallow.seconds, 3.0);
+    targets.at_most("ten times the layers: times the memory", deep.bytes / shallow.bytes, 10.0);
+    Ok(())
+}
+
+/// Training steps: two with further targets, and some whose budget makes the search weigh micro-batches too.
+fn training(targets: &mut Targets, release: Option<&Path>) -> Result<()> {
+    let cases = [
+        ("llama-3.1-8b", "--cluster h100:64 --mesh dp=8,tp=8 --batch 16", 1.0, Some(1024.0)),
+        ("llama-3.1-405b", "--cluster h100:4096 --batch 512", 0.2, Some(256.0)),
+        ("llama-3.1-8b", "--cluster h100:8 --batch 512", 1.0, None),
+        ("llama-3.1-70b", "--cluster h100:64 --batch 128", 1.0, None),
+        ("llama-3.1-405b", "--cluster h100:512 --batch 1024", 1.0, None),
+        ("llama-3.1-70b", "--cluster h100:64 --batch 128 --pp 4", 1.0, None),
+    ];
+    for (model, flags, most, mebibytes) in cases {
         let flags = format!("--train {flags} --seq 8192");
-        let ([seconds, bytes], gap) = (command(model, &flags)?, training_gap(model, &flags)?.context("nothing fits")?);
+        // The release has no stages.
+        let timing = beside_the_release(targets, model, &flags, release.filter(|_| !flags.contains("--pp")), most)?;
+        let gap = training_gap(model, &flags)?.context("nothing fits")?;
         println!("{:>21}  gap {gap:.2}%", "");
-        if let Some((most, mebibytes)) = target {
-            targets.at_most(&format!("training {model}: seconds over {most}"), seconds / most, 1.0);
-            targets.at_most(&format!("training {model}: memory over {mebibytes} MiB"), bytes / MIB / mebibytes, 1.0);
+        if let Some(mebibytes) = mebibytes {
+            targets.at_most(
+                &format!("training {model}: memory over {mebibytes} MiB"),
+                timing.bytes / MIB / mebibytes,
+                1.0,
+            );
             targets.at_most(&format!("training {model}: gap in %"), gap, 1.0);
         }
     }
     let limit = 0.2;
     let flags = format!("--train --cluster h100:512 --batch 1024 --seq 8192 --time-limit {limit}");
-    let [seconds, _] = command("llama-3.1-405b", &flags)?;
+    let seconds = time_plan("llama-3.1-405b", &flags, None)?.seconds;
     targets.at_most("seconds past --time-limit over 0.5", (seconds - limit) / 0.5, 1.0);
     for flags in ["--cluster h100:8 --mesh dp=8", "--cluster h100:64 --mesh dp=8,tp=8"] {
         print!("gap by --memory, training llama-3.1-8b {flags} --batch 16 --seq 8192:");
@@ -101,7 +132,7 @@ fn largest(targets: &mut Targets, shared: &Path) -> Result<()> {
     ];
     for (model, flags, most, mebibytes) in cases {
         let name = if flags.contains("--train") { format!("training {model} with stages") } else { model.to_owned() };
-        let [seconds, bytes] = command(model, flags)?;
+        let Timing { seconds, bytes, .. } = time_plan(model, flags, None)?;
         targets.at_most(&format!("{name}: seconds over HiGHS's"), seconds / highs, most);
         if let Some(mebibytes) = mebibytes {
             targets.at_most(&format!("{name}: memory over {mebibytes} MiB"), bytes / MIB / mebibytes, 1.0);
@@ -125,27 +156,6 @@ fn training_gap(model: &str, flags: &str) -> Result<Option<f64>> {
         .as_f64()
         .zip(plan["lower_bound"].as_f64())
         .map(|(objective, bound)| 100.0 * (objective / bound - 1.0)))
-}
-
-/// The median seconds of `shardwright plan`, and its peak resident bytes.
-fn command(model: &str, flags: &str) -> Result<[f64; 2]> {
-    let mut command = Command::new(target().join("release/shardwright"));
-    command.args(["plan", model]).args(flags.split(' ')).stdout(Stdio::null());
-    let mut times = Vec::new();
-    while times.len() < 3 || (times.len() < 9 && times.iter().sum::<f64>() < 2.0) {
-        let start = Instant::now();
-        run(&mut command)?;
-        times.push(start.elapsed().as_secs_f64());
-    }
-    // Memory is watched in a run of its own, since watching takes a core.
-    let (mut child, mut bytes) = (command.spawn()?, 0.0);
-    while child.try_wait()?.is_none() {
-        bytes = status_bytes(&child.id().to_string(), "VmHWM:").unwrap_or(bytes);
-        std::thread::sleep(Duration::from_micros(200));
-    }
-    let (seconds, name) = (median(times), model.rsplit('/').next().unwrap_or(model));
-    println!("{seconds:7.3} s {:>9}  plan {name} {flags}", format_bytes(bytes as u64));
-    Ok([seconds, bytes])
 }
 
 /// The reported gap of deep models, from budgets that barely hold a plan to ones that do not bind.
