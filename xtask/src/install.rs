@@ -31,6 +31,18 @@ fn fresh(path: PathBuf) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// Cargo takes a crate from git to be unchanged, even at another commit. It would install what an earlier check has built.
+fn forget_our_own_builds() -> Result<()> {
+    let Ok(fingerprints) = fs::read_dir(folder().join("build/debug/.fingerprint")) else { return Ok(()) };
+    for fingerprint in fingerprints {
+        let fingerprint = fingerprint?;
+        if fingerprint.file_name().to_string_lossy().starts_with("shardwright") {
+            fs::remove_dir_all(fingerprint.path())?;
+        }
+    }
+    Ok(())
+}
+
 /// Builds the wheel, and returns it.
 pub(crate) fn wheel() -> Result<PathBuf> {
     let (python, wheels) = (python(&["maturin"])?, fresh(folder().join("wheels"))?);
@@ -76,6 +88,7 @@ fn install_with_pip(source: &OsStr, outside: &Path) -> Result<Value> {
 }
 
 fn check_in(outside: &Path) -> Result<()> {
+    forget_our_own_builds()?;
     let (url, mut texts) = (snapshot()?, Vec::new());
     let in_cargo = |words: &str| {
         let mut command = building(cargo(words));
@@ -106,7 +119,7 @@ fn check_in(outside: &Path) -> Result<()> {
     run(&mut in_cargo("run --quiet --manifest-path own/Cargo.toml"))
 }
 
-/// A git URL of the checkout as it is now. The same files give the same commit, so that its build is reused.
+/// A git URL of the checkout as it is now. The same files give the same commit.
 fn snapshot() -> Result<String> {
     let repository = fresh(folder().join("shardwright.git"))?;
     for words in [
