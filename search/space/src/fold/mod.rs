@@ -124,7 +124,7 @@ impl Folded {
         Self { graph: short, origins, blocks, chain }
     }
 
-    /// How many [repeated](Block::is_repeated) layers the whole graph has.
+    /// How many layers of the whole graph are repeated.
     pub fn repeated_layers(&self) -> usize {
         self.chain.iter().filter(|&&block| self.blocks[block].is_repeated).count()
     }
