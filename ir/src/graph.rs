@@ -1,9 +1,9 @@
 //! The typed graph of a model.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 use smallvec::SmallVec;
@@ -123,6 +123,8 @@ pub struct Graph {
     /// Each time that a module was entered: its path, and the index of the next node.
     pub(crate) calls: Vec<(Arc<str>, usize)>,
     pub(crate) model_type: Option<&'static str>,
+    /// Each node's signature, once any is asked for. Nodes with equal ops and types share one.
+    pub(crate) signatures: OnceLock<Vec<Arc<Signature>>>,
 }
 
 impl Graph {
@@ -192,44 +194,23 @@ impl Graph {
             node => format!("{value} ({} in {})", node.op, node.path),
         }
     }
-
-    /// Carries factors from reshapes and attention into the types around them, since a matmul knows no heads.
-    pub(crate) fn spread_factors(&mut self) {
-        let mut waiting: Vec<ValueId> = self.values().filter(|&value| !self.node(value).op.is_source()).collect();
-        let mut queued = vec![true; self.nodes.node_count()];
-        while let Some(value) = waiting.pop() {
-            queued[value.index()] = false;
-            let signature = self.signature(value);
-            let tensors: SmallVec<[ValueId; 5]> = self.node(value).operands.iter().copied().chain([value]).collect();
-            for factor in 0..signature.factors().len() {
-                let cuts = signature.cuts(factor, &self.types(value));
-                for (tensor, dim, _, inner) in signature.uses(factor) {
-                    let changed = tensors[tensor];
-                    let ty = &mut self.nodes[NodeIndex::new(changed.index())].ty;
-                    if cuts.iter().chain(&[1]).filter(|&cut| ty.add_cut(dim, cut * inner)).count() == 0 {
-                        continue;
-                    }
-                    for neighbour in self.users(changed).map(|user| user.0).chain([changed]) {
-                        if !std::mem::replace(&mut queued[neighbour.index()], true) {
-                            waiting.push(neighbour);
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// Lets equal types be one in memory, which makes comparing them quick.
-    pub(crate) fn share_types(&mut self) {
-        let mut known: HashSet<TensorType> = HashSet::new();
-        for node in self.nodes.node_weights_mut() {
-            node.ty = known.get_or_insert(node.ty.clone()).clone();
-        }
-    }
 }
 
 #[doc(hidden)]
 impl Graph {
+    /// As [`signature`](Self::signature), without making it anew.
+    pub fn shared_signature(&self, value: ValueId) -> &Signature {
+        let of_every_node = || {
+            let mut known = HashMap::new();
+            let shared = |value: ValueId| {
+                let entry = known.entry((self.node(value).op(), self.types(value)));
+                Arc::clone(entry.or_insert_with(|| Arc::new(self.signature(value))))
+            };
+            self.values().map(shared).collect()
+        };
+        &self.signatures.get_or_init(of_every_node)[value.index()]
+    }
+
     /// Whether training leaves any weight as it is.
     pub fn has_frozen_weights(&self) -> bool {
         self.parameters().any(|weight| self.node(weight).is_frozen)

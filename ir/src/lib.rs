@@ -27,6 +27,7 @@ mod context_comm;
 mod dtype;
 mod elements;
 mod error;
+mod factors;
 mod graph;
 mod layout;
 mod mesh;
@@ -58,7 +59,7 @@ pub use graph::{Graph, Node, Output, Phase, RunTimeSize, ValueId};
 pub use layout::HeldIndices;
 pub use layout::{Layout, Placement, Reduction, Shard, Split};
 pub use mesh::{Axis, MAX_AXES, MAX_RANKS, Mesh};
-pub use module::{Module, layer_of};
+pub use module::{LayerFinder, Module, layer_of};
 #[doc(hidden)]
 pub use op::{
     AttentionVariant, CPU_ROWS, ExpertSizes, ExpertWorkspace, Experts, Foreign, Gating, LocalTensor, MAX_GROUPS,

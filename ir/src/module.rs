@@ -88,6 +88,27 @@ pub fn layer_of(path: &str) -> Option<(&str, usize, &str)> {
     None
 }
 
+/// Finds the layers of a graph's paths in order, where most lie in the same layer as the one before.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct LayerFinder<'p> {
+    /// The latest layer's own path, with its prefix and its number.
+    latest: Option<(&'p str, &'p str, usize)>,
+}
+
+impl<'p> LayerFinder<'p> {
+    /// The prefix and the number that [`layer_of`] gives.
+    pub fn layer_of(&mut self, path: &'p str) -> Option<(&'p str, usize)> {
+        let lies_in =
+            |layer: &str| path.strip_prefix(layer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+        if !self.latest.is_some_and(|(layer, ..)| lies_in(layer)) {
+            self.latest =
+                layer_of(path).map(|(prefix, number, rest)| (&path[..path.len() - rest.len()], prefix, number));
+        }
+        self.latest.map(|(_, prefix, number)| (prefix, number))
+    }
+}
+
 /// The root, and then each module down to this one.
 fn lineage(path: &str) -> impl Iterator<Item = &str> {
     let parents = path.match_indices('.').map(|(end, _)| &path[..end]);

@@ -156,7 +156,7 @@ impl TensorType {
     }
 
     /// Records a factor boundary, unless it is known or contradicts a known one.
-    pub(crate) fn add_cut(&mut self, dim: usize, cut: usize) -> bool {
+    pub(crate) fn add_cut(&mut self, dim: usize, cut: usize) {
         let size = self.dims.sizes[dim];
         let inside = size.symbol.is_none() && 1 < cut && cut < size.bound && size.bound.is_multiple_of(cut);
         let new = inside && self.cuts(dim).all(|known| known != cut && (known % cut == 0 || cut.is_multiple_of(known)));
@@ -166,7 +166,6 @@ impl TensorType {
             dims.cuts.sort_unstable();
             self.dims = Shared::new(dims);
         }
-        new
     }
 }
 

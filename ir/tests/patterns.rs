@@ -1,7 +1,7 @@
 //! Patterns against PyTorch's own selections, and the spellings that it lacks.
 
 use serde_json::Value;
-use shardwright_ir::Pattern;
+use shardwright_ir::{LayerFinder, Pattern};
 
 fn matches(pattern: &str, path: &str) -> bool {
     pattern.parse::<Pattern>().unwrap().matches(path)
@@ -56,4 +56,20 @@ fn bad_patterns_are_refused() {
     let error = |text: &str| text.parse::<Pattern>().unwrap_err().to_string();
     assert_eq!(error("a.{5-2}"), "a range in `{5-2}` runs backwards\n  help: put its low end first");
     assert_eq!(error(&"*".repeat(513)), "a pattern has 513 bytes, and the limit is 512");
+}
+
+#[test]
+fn a_layer_is_found_by_its_whole_number_whatever_came_before() {
+    let mut finder = LayerFinder::default();
+    for (path, layer) in [
+        ("layers.1.mlp", Some(("layers.", 1))),
+        ("layers.1", Some(("layers.", 1))),
+        ("layers.1.experts.3", Some(("layers.", 1))),
+        ("layers.10.mlp", Some(("layers.", 10))),
+        ("layers.10x", None),
+        ("layers.01.heads.2", Some(("layers.01.heads.", 2))),
+        ("layers", None),
+    ] {
+        assert_eq!(finder.layer_of(path), layer, "{path}");
+    }
 }

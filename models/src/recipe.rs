@@ -81,7 +81,7 @@ impl Roles {
         inputs.iter().for_each(|input| batch_dims[input.index()] = Some(0));
         let mut batched = Vec::new();
         for value in graph.values().filter(|&value| !graph.node(value).op().is_source()) {
-            let (operands, signature) = (graph.node(value).operands(), graph.signature(value));
+            let (operands, signature) = (graph.node(value).operands(), graph.shared_signature(value));
             let follow = |(index, operand): (usize, &ValueId)| {
                 let factor = signature.dim(index, batch_dims[operand.index()]?).first()?;
                 let leads = |&dim: &usize| signature.dim(operands.len(), dim).first() == Some(factor);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shardwright_ir::{Graph, layer_of};
+use shardwright_ir::{Graph, LayerFinder};
 
 /// Neighbouring nodes. Weights are gathered, and layers are computed again, a block at a time.
 #[derive(Clone, Debug)]
@@ -16,11 +16,12 @@ pub struct Block {
 /// The blocks of a graph, in order. There is at least one.
 pub fn blocks(graph: &Graph) -> Vec<Block> {
     let mut blocks = vec![Block { values: 0..0, is_layer: false }];
+    let mut finder = LayerFinder::default();
     let mut current = None;
     for value in graph.values() {
         let node = graph.node(value);
         if !node.op().is_source() {
-            let layer = layer_of(node.path()).map(|(prefix, number, _)| (prefix, number));
+            let layer = finder.layer_of(node.path());
             if current.is_some_and(|current| current != layer) {
                 blocks.push(Block { values: value.index()..value.index(), is_layer: false });
             }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use shardwright_comm::{Cluster, Hop, Pricer};
 use shardwright_ir::{Axis, Error, Move, Phase};
 
+use crate::price_memo::PriceMemo;
 use crate::{Action, Instruction, Lane, Program, When};
 
 /// What the collectives of one grouped call agree in.
@@ -195,14 +196,12 @@ impl Program {
     /// What a collective must have in common with others to go out in one grouped call with them.
     #[doc(hidden)]
     pub fn call_of<'p>(&'p self, instruction: &'p Instruction) -> Option<GroupedCall<'p>> {
-        let hop = self.hop(instruction)?;
-        // A step's only micro-batch is its first and its last too.
-        let has_one_run = self.step.as_ref().is_some_and(|step| step.training.accumulation == 1);
-        Some(GroupedCall {
-            kind: hop.kind,
-            axes: hop.axes,
-            when: if has_one_run { When::Always } else { instruction.when },
-        })
+        Some(self.call_with(instruction, &self.hop(instruction)?))
+    }
+
+    fn call_with<'p>(&self, instruction: &Instruction, hop: &Hop<'p>) -> GroupedCall<'p> {
+        let micro_batches = self.step.as_ref().map_or(1, |step| step.training.accumulation);
+        GroupedCall { kind: hop.kind, axes: hop.axes, when: instruction.when.among(micro_batches) }
     }
 
     pub(crate) fn pricer<'c>(&self, cluster: &'c Cluster, stage: usize) -> Result<Pricer<'c>, Error> {
@@ -212,16 +211,17 @@ impl Program {
     pub(crate) fn seconds_by(&self, pricer: &Pricer<'_>, instructions: Range<usize>, sizes: &[usize]) -> Vec<f64> {
         let instructions = &self.instructions[instructions];
         let is_cpu = pricer.cluster().is_cpu();
+        let mut prices = PriceMemo::new(self, pricer, sizes);
         let mut seconds = Vec::with_capacity(instructions.len());
         for batch in instructions.chunk_by(|a, b| a.background && a.lane() == b.lane() && !is_cpu) {
-            let call = |one| Some((self.call_of(one)?, self.hop(one)?.bytes(sizes)));
+            let call = |one| self.hop(one).map(|hop| (self.call_with(one, &hop), hop.bytes(sizes)));
             let calls: Vec<_> = if batch.len() > 1 { batch.iter().map(call).collect() } else { Vec::new() };
             for (index, instruction) in batch.iter().enumerate() {
                 let dilution = calls.get(index).copied().flatten().filter(|own| own.1 > 0).map_or(1.0, |(key, own)| {
                     calls.iter().flatten().filter(|call| call.0 == key).map(|call| call.1 as f64).sum::<f64>()
                         / own as f64
                 });
-                seconds.push(self.price(pricer, instruction, sizes, dilution));
+                seconds.push(prices.price(instruction, dilution));
             }
         }
         seconds

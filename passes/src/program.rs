@@ -206,6 +206,12 @@ impl When {
         }
     }
 
+    /// The same for a step of so many micro-batches, whose only one is its first and its last too.
+    #[doc(hidden)]
+    pub fn among(self, micro_batches: usize) -> Self {
+        if micro_batches == 1 { Self::Always } else { self }
+    }
+
     /// How often it runs in so many micro-batches.
     pub fn times(self, micro_batches: usize) -> usize {
         if self == Self::Always { micro_batches } else { micro_batches.min(1) }

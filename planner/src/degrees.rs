@@ -40,7 +40,7 @@ impl Planner<'_> {
         }
     }
 
-    fn check_experts(&self) -> Result<(), Error> {
+    pub(crate) fn check_experts(&self) -> Result<(), Error> {
         let name = &self.round.task.name;
         let ep = self.request.degrees.settings.ep.unwrap_or(1);
         let Some(experts) = self.round.experts() else {

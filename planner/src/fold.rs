@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shardwright_ir::layer_of;
+use shardwright_ir::{LayerFinder, layer_of};
 
 /// Rows that differ only in their layer's number, as one.
 pub struct Folded<T> {
@@ -19,10 +19,7 @@ pub fn fold<'a, T: Ord + Clone>(
     rows: impl Iterator<Item = (&'a str, T)>,
     all: impl Iterator<Item = &'a str>,
 ) -> Vec<Folded<T>> {
-    let mut layers: BTreeMap<&str, BTreeSet<usize>> = BTreeMap::new();
-    for (prefix, number, _) in all.filter_map(layer_of) {
-        layers.entry(prefix).or_default().insert(number);
-    }
+    let layers = layers_by_prefix(all);
     let mut groups: BTreeMap<_, (usize, usize, BTreeSet<usize>)> = BTreeMap::new();
     for (place, (path, row)) in rows.enumerate() {
         let (prefix, number, suffix) = layer_of(path).map_or((path, None, ""), |(a, number, b)| (a, Some(number), b));
@@ -42,6 +39,18 @@ pub fn fold<'a, T: Ord + Clone>(
         Folded { path: format!("{prefix}{middle}{suffix}"), count, row }
     };
     groups.into_iter().map(folded).collect()
+}
+
+fn layers_by_prefix<'a>(paths: impl Iterator<Item = &'a str>) -> BTreeMap<&'a str, BTreeSet<usize>> {
+    let mut layers: BTreeMap<&str, BTreeSet<usize>> = BTreeMap::new();
+    let mut finder = LayerFinder::default();
+    let mut latest = None;
+    for layer @ (prefix, number) in paths.filter_map(|path| finder.layer_of(path)) {
+        if latest.replace(layer) != Some(layer) {
+            layers.entry(prefix).or_default().insert(number);
+        }
+    }
+    layers
 }
 
 /// Paths with their layers folded. `*` stands for every layer among `all`.

@@ -10,6 +10,7 @@ mod advice;
 mod degrees;
 mod deployment;
 mod dims;
+mod experts;
 pub mod fold;
 mod forward;
 mod framework;

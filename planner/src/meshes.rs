@@ -58,7 +58,7 @@ impl Planner<'_> {
         by_default && could_have_roles && !request.asks_for_roles()
     }
 
-    fn goes_by_roles(&self, freedom: Freedom) -> bool {
+    pub(crate) fn goes_by_roles(&self, freedom: Freedom) -> bool {
         let names_ep = self.request.mesh.as_ref().is_some_and(|mesh| self.settings_on(mesh).ep.is_some());
         let is_asked = (self.request.asks_for_roles() || names_ep) && self.request.target == Target::Native;
         is_asked || (self.assumes_roles() && freedom == Freedom::Roles)

@@ -147,6 +147,10 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
         }
     }
 
+    fn at_each_expert_degree(&self, round: usize, mesh: &Mesh) -> Vec<Candidate> {
+        self.get(round).map(|(planner, _)| planner.at_each_expert_degree(mesh)).unwrap_or_default()
+    }
+
     fn explain(&self, conflict: Error) -> Error {
         self.get(0).map_or_else(|error| error, |(planner, _)| planner.failure(Some(conflict)))
     }

@@ -8,7 +8,7 @@ use shardwright_comm::format_bytes;
 use shardwright_ir::{Mesh, Schedule};
 use shardwright_passes::Program;
 use shardwright_passes::stages::MAX_TASKS;
-use shardwright_search::{Arrangement, StageSettings, data_degree};
+use shardwright_search::{Arrangement, StageSettings, data_degree, inner_degrees};
 use shardwright_targets::Target;
 
 use crate::advice::{flag_value, memory_breakdown};
@@ -201,7 +201,6 @@ impl Planner<'_> {
             meshes.retain(|mesh| !has_two(mesh));
             return meshes;
         }
-        let inner_degrees = |mesh: &Mesh| ["cp", "tp"].map(|name| mesh.axis(name).map_or(1, |axis| axis.size()));
         let with_two: Vec<[usize; 2]> = meshes.iter().filter(|mesh| has_two(mesh)).map(inner_degrees).collect();
         meshes.retain(|mesh| has_two(mesh) || !with_two.contains(&inner_degrees(mesh)));
         meshes

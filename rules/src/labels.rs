@@ -55,15 +55,18 @@ impl Labels {
     }
 
     fn spread(&mut self, graph: &Graph, value: ValueId) {
-        let signature = graph.signature(value);
         let operands = graph.node(value).operands();
-        for OpFactor { factor, outer: within } in self.factors(graph, value, &signature) {
+        let is_weight = |tensor: ValueId| *graph.node(graph.storage(tensor)).op() == Op::Parameter;
+        if operands.iter().chain([&value]).all(|&tensor| self.of(tensor).is_some() || is_weight(tensor)) {
+            return;
+        }
+        let signature = graph.shared_signature(value);
+        for OpFactor { factor, outer: within } in self.factors(graph, value, signature) {
             // Where an op sums over the factor, or needs it whole, the other tensors index something else by it.
             let role = signature.factors()[factor].role;
             for (position, dim, outer, _) in signature.uses(factor) {
                 let tensor = operands.get(position).copied().unwrap_or(value);
-                let is_weight = *graph.node(graph.storage(tensor)).op() == Op::Parameter;
-                if !is_weight && (role != Role::Whole || tensor == value) {
+                if !is_weight(tensor) && (role != Role::Whole || tensor == value) {
                     self.values[tensor.index()].get_or_insert(Label { dim, outer: outer * within });
                 }
             }

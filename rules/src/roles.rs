@@ -45,7 +45,7 @@ impl ContextSplit {
     /// The best of them for a graph, which keeps to one kind of split throughout.
     pub fn best_for(graph: &Graph) -> Self {
         let attentions = graph.values().filter(|&value| graph.node(value).op().can_run_as_a_ring());
-        let mut rings = attentions.filter_map(|value| graph.signature(value).ring());
+        let mut rings = attentions.filter_map(|value| graph.shared_signature(value).ring());
         if rings.any(|ring| ring.favours_zigzag) { Self::ZigzagOrRing } else { Self::ChunksOrRing }
     }
 }
@@ -66,8 +66,8 @@ pub struct Roles<'a> {
 }
 
 /// All that the roles need to know of one op.
-struct Labelled {
-    signature: Signature,
+struct Labelled<'g> {
+    signature: &'g Signature,
     batch: Vec<OpFactor>,
     sequence: Vec<OpFactor>,
     is_heavy: bool,
@@ -83,13 +83,13 @@ impl Roles<'_> {
         let offer = |axis: Axis| (axis, self.choices(&op, &types, axis));
         let mut axes: Vec<(Axis, Vec<Choice>)> = mesh.axes().map(offer).collect();
         if let Some(experts) = op.signature.experts() {
-            return self.expert_strategies(&op.signature, experts, &types, &axes);
+            return self.expert_strategies(op.signature, experts, &types, &axes);
         }
-        let mut strategies = combine(&op.signature, &types, &axes);
+        let mut strategies = combine(op.signature, &types, &axes);
         if op.needs_a_whole_sequence() && self.axes.contains(&AxisRole::Context) {
             // An all-to-all cuts the heads that tensor parallelism has left to a rank, so there its axis is the minor one.
             axes.sort_by_key(|(axis, _)| self.axes[axis.index()] == AxisRole::Context);
-            for strategy in combine(&op.signature, &types, &axes) {
+            for strategy in combine(op.signature, &types, &axes) {
                 if !strategies.contains(&strategy) {
                     strategies.push(strategy);
                 }
@@ -141,21 +141,21 @@ impl Roles<'_> {
         })
     }
 
-    fn label(&self, graph: &Graph, value: ValueId) -> Labelled {
-        let signature = graph.signature(value);
+    fn label<'g>(&self, graph: &'g Graph, value: ValueId) -> Labelled<'g> {
+        let signature = graph.shared_signature(value);
         let node = graph.node(value);
         let is_weight = |&position: &usize| *graph.node(graph.storage(node.operands()[position])).op() == Op::Parameter;
         Labelled {
-            batch: self.batch.factors(graph, value, &signature),
-            sequence: self.sequence.factors(graph, value, &signature),
+            batch: self.batch.factors(graph, value, signature),
+            sequence: self.sequence.factors(graph, value, signature),
             is_heavy: node.op().is_heavy() && !is_a_bottleneck(graph, value),
             weights: (0..node.operands().len()).filter(is_weight).collect(),
             signature,
         }
     }
 
-    fn choices(&self, op: &Labelled, types: &[&TensorType], axis: Axis) -> Vec<Choice> {
-        let all = choices(&op.signature, types, axis);
+    fn choices(&self, op: &Labelled<'_>, types: &[&TensorType], axis: Axis) -> Vec<Choice> {
+        let all = choices(op.signature, types, axis);
         let keeps_the_batch = |choice: &Choice| !cuts_any(choice, &op.batch);
         match self.axes[axis.index()] {
             AxisRole::Free => all,
@@ -174,7 +174,7 @@ impl Roles<'_> {
     }
 
     /// Turns the cuts of the sequence into zigzag ones, if those are wanted and the op can follow them.
-    fn in_zigzag(&self, op: &Labelled, mut choices: Vec<Choice>) -> Vec<Choice> {
+    fn in_zigzag(&self, op: &Labelled<'_>, mut choices: Vec<Choice>) -> Vec<Choice> {
         for choice in choices.iter_mut().filter(|_| self.context == ContextSplit::ZigzagOrRing) {
             if let Choice::Split(cuts) = choice
                 && cuts.iter().all(|cut| op.can_zigzag(cut))
@@ -185,7 +185,7 @@ impl Roles<'_> {
         choices
     }
 
-    fn tensor_choices(&self, op: &Labelled, mut choices: Vec<Choice>) -> Vec<Choice> {
+    fn tensor_choices(&self, op: &Labelled<'_>, mut choices: Vec<Choice>) -> Vec<Choice> {
         let splits_sequence = |choice: &Choice| cuts_any(choice, &op.sequence);
         if op.is_heavy && !op.weights.is_empty() {
             keep_if_any(&mut choices, |choice| op.splits_a_weight(choice) && !splits_sequence(choice));
@@ -198,7 +198,7 @@ impl Roles<'_> {
     }
 }
 
-impl Labelled {
+impl Labelled<'_> {
     fn needs_a_whole_sequence(&self) -> bool {
         self.sequence.iter().any(|label| self.signature.factors()[label.factor].role == Role::Whole)
     }

@@ -3,14 +3,16 @@
 //! The plan that is returned, and its lower bound, are settled here and nowhere above.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use shardwright_base::Error;
+use shardwright_base::{Error, deadline};
+use shardwright_ir::Mesh;
 
-use crate::outer::{Goal, OneRound, Outer, RoundSource};
-use crate::preference::preferred;
+use crate::experts::ExpertDegrees;
+use crate::outer::{Goal, OneRound, Outer, REGULAR_MARGIN, RoundSource};
+use crate::preference::{LARGEST_GAP, preferred};
 use crate::task::Task;
 use crate::{AxisRole, Candidate, Found, Limits, Search};
 
@@ -61,6 +63,10 @@ pub trait Rounds<'a>: Sync {
     /// A round's meshes, each with its pins. There are none in a scope that does not apply.
     fn candidates(&self, round: usize, scope: Scope) -> Result<Vec<Candidate>, Error>;
 
+    /// The requested candidates with the dp, cp and tp of one of a round's meshes, each held to one `ep`. There are none unless
+    /// the request leaves that degree to be searched.
+    fn at_each_expert_degree(&self, round: usize, mesh: &Mesh) -> Vec<Candidate>;
+
     /// The error for the user, when the requested pins contradict each other in the first round.
     fn explain(&self, conflict: Error) -> Error;
 }
@@ -70,8 +76,8 @@ pub trait Rounds<'a>: Sync {
 pub struct PricedRecipe {
     /// Its number.
     pub recipe: usize,
-    /// The plan.
-    pub found: Found,
+    /// The plan, which has no bound.
+    pub found: Arc<Found>,
     /// Whether that fits.
     pub fits: bool,
 }
@@ -141,13 +147,17 @@ pub fn choose<'a>(rounds: &dyn Rounds<'a>, limits: &Limits<'_>) -> Result<Option
         recipes.stop();
         best
     })?;
-    Ok(best.map(|Winner { found, roles }| Chosen { best: found, roles, recipes: recipes.into_priced() }))
+    let Some(Winner { found, roles, lower_bound, timed_out }) = best else { return Ok(None) };
+    let best = Arc::unwrap_or_clone(found).bounded(lower_bound, timed_out);
+    Ok(Some(Chosen { best, roles, recipes: recipes.into_priced() }))
 }
 
 /// The plan that one scope comes to, with the roles that its axes were searched with.
 struct Winner {
-    found: Found,
+    found: Arc<Found>,
     roles: Vec<AxisRole>,
+    lower_bound: f64,
+    timed_out: bool,
 }
 
 impl Winner {
@@ -158,7 +168,8 @@ impl Winner {
         let Some(found) = preferred(outer, recipes.fastest_eligible())? else { return Ok(None) };
         let mut candidates = outer.tasks.iter().map(|task| &task.job.candidate);
         let candidate = candidates.find(|candidate| candidate.mesh == *found.program.mesh());
-        Ok(Some(Self { roles: candidate.map(|candidate| candidate.roles.clone()).unwrap_or_default(), found }))
+        let roles = candidate.map(|candidate| candidate.roles.clone()).unwrap_or_default();
+        Ok(Some(Self { found, roles, lower_bound: outer.lower_bound(), timed_out: outer.timed_out }))
     }
 }
 
@@ -170,7 +181,7 @@ fn best_of_any_scope<'a>(
 ) -> Result<Option<Winner>, Error> {
     let requested = Scoped::new(rounds, Scope::Requested, None)?;
     let searched = Outer::run(&requested, limits);
-    let winner = searched.as_ref().map_or(Ok(None), |outer| Winner::of(outer, recipes))?;
+    let winner = searched.as_ref().map_or(Ok(None), |outer| best_with_roles(rounds, outer, recipes))?;
     let to_beat = winner.as_ref().map_or(f64::INFINITY, |winner| winner.found.step_seconds / (1.0 + FREEDOM_MARGIN));
     let leader = searched.as_ref().ok().and_then(Outer::leader);
     let guess = searched.as_ref().ok().and_then(|outer| outer.guess.as_ref());
@@ -184,10 +195,33 @@ fn best_of_any_scope<'a>(
         && let Some(mut free) = Winner::of(&outer, recipes)?
     {
         let bound_with_roles = searched.as_ref().map_or(f64::INFINITY, Outer::lower_bound);
-        free.found.lower_bound = free.found.lower_bound.min(bound_with_roles);
+        free.lower_bound = free.lower_bound.min(bound_with_roles);
         return Ok(Some(free));
     }
     searched.map(|_| winner).map_err(|conflict| rounds.explain(conflict.into()))
+}
+
+/// The first search's plan, unless one with one `ep` for all layers is faster. Where the first has a wide gap, a plan that is
+/// nearly as fast is returned too, since its bound says more.
+fn best_with_roles<'a>(
+    rounds: &dyn Rounds<'a>,
+    first: &Outer<'_, 'a>,
+    recipes: &Recipes<'_, '_>,
+) -> Result<Option<Winner>, Error> {
+    let seconds = first.incumbent();
+    let has_a_wide_gap = seconds > first.lower_bound() * (1.0 + LARGEST_GAP);
+    let to_beat = if has_a_wide_gap { seconds * (1.0 + REGULAR_MARGIN) } else { seconds / (1.0 + REGULAR_MARGIN) };
+    let degrees = ExpertDegrees::new(rounds, first);
+    let limits = Limits { progress: None, ..first.limits };
+    if !deadline::has_passed(limits.deadline)
+        && let Ok(outer) =
+            Outer::run_towards(&degrees, &limits, Goal { to_beat, guess: first.guess.as_ref(), ..Goal::FASTEST })
+        && let Some(mut winner) = Winner::of(&outer, recipes)?
+    {
+        winner.lower_bound = winner.lower_bound.min(first.lower_bound_without(|task| degrees.covers(task)));
+        return Ok(Some(winner));
+    }
+    Winner::of(first, recipes)
 }
 
 /// Where collectives take much of a step, it can pay for one axis to split the batch in some ops and the weights in others.
@@ -229,7 +263,7 @@ impl<'r, 'a> Recipes<'r, 'a> {
 
     /// A recipe may lie outside the roles, or be missed by a search that is cut short. But recipes are priced without the
     /// user's constraints, so that they show what those gain or cost, and may well break them.
-    fn fastest_eligible(&self) -> Option<&Found> {
+    fn fastest_eligible(&self) -> Option<&Arc<Found>> {
         let all: Vec<&PricedRecipe> = (0..self.priced.len()).rev().filter_map(|recipe| self.get(recipe)).collect();
         let eligible = all.into_iter().rev().filter(|priced| priced.fits && self.rounds.is_unconstrained());
         eligible.map(|priced| &priced.found).min_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds))
@@ -251,10 +285,13 @@ fn price(rounds: &dyn Rounds<'_>, recipe: usize, limits: &Limits<'_>) -> Option<
         goal.too_slow_to_matter = FORWARD_PASSES_TO_MATTER * search.rough_bound(&candidates[0].mesh);
     }
     let outer = Outer::run_towards(&scoped, limits, goal).ok()?;
-    if let Some(found) = if outer.has_settled_for_any() { outer.fastest() } else { preferred(&outer, None).ok()? } {
+    if let Some(found) =
+        if outer.has_settled_for_any() { outer.fastest().map(Arc::new) } else { preferred(&outer, None).ok()? }
+    {
         return Some(PricedRecipe { recipe, found, fits: true });
     }
     let unlimited = Limits { memory: Some(u64::MAX), param_memory: None, ..*limits };
     let first_round = OneRound { search, candidates: &candidates };
-    Some(PricedRecipe { recipe, found: Outer::run(&first_round, &unlimited).ok()?.fastest()?, fits: false })
+    let found = Outer::run(&first_round, &unlimited).ok()?.fastest()?;
+    Some(PricedRecipe { recipe, found: Arc::new(found), fits: false })
 }

@@ -56,6 +56,12 @@ pub fn data_degree(mesh: &Mesh) -> usize {
     mesh.ranks() / degree_of(mesh, "cp") / degree_of(mesh, "tp")
 }
 
+/// The degrees `cp` and `tp` of a mesh, by the names of its axes.
+#[doc(hidden)]
+pub fn inner_degrees(mesh: &Mesh) -> [usize; 2] {
+    ["cp", "tp"].map(|name| degree_of(mesh, name))
+}
+
 /// The ranks along the axes that have the role of this name.
 fn degree_of(mesh: &Mesh, name: &str) -> usize {
     mesh.axes().filter(|&axis| role_of(&mesh.name(axis)) == role_of(name)).map(|axis| axis.size()).product()

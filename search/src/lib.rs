@@ -27,6 +27,7 @@
 
 mod choice;
 mod degrees;
+mod experts;
 mod jobs;
 mod meshes;
 mod outer;
@@ -53,7 +54,7 @@ pub use training::{TrainOptions, ZeroStage};
 #[doc(hidden)]
 pub use {
     choice::{Chosen, PricedRecipe, Rounds, Scope, choose},
-    degrees::{FixedDegrees, RoleMeshes, data_degree, role_of},
+    degrees::{FixedDegrees, RoleMeshes, data_degree, inner_degrees, role_of},
     meshes::{MeshChoice, MeshFamily},
     parallelism::{AttentionSplit, ExpertSplit, Parallelism},
     search::LabelledInputs,

@@ -4,7 +4,7 @@
 //! A *round* is one graph: training has one for each number of micro-batches, and inference has just one. More micro-batches
 //! only save activations, so a mesh goes on to the next round only if it could win with those left out.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use hashbrown::{HashMap, HashSet};
 use shardwright_base::deadline;
@@ -105,7 +105,7 @@ pub(crate) struct Outer<'r, 'a> {
     successors: Vec<Successor>,
     reached: HashSet<(usize, Mesh)>,
     is_untied: bool,
-    goal: Goal<'r>,
+    pub(crate) goal: Goal<'r>,
     /// Where a task starts pricing: at the multipliers of the best one that has been solved.
     pub(crate) guess: Option<Multipliers>,
     /// The best plans, each with the position of its task.
@@ -383,7 +383,15 @@ impl<'r, 'a> Outer<'r, 'a> {
 
     /// No plan of any round and any candidate that fits takes less.
     pub(crate) fn lower_bound(&self) -> f64 {
+        self.lower_bound_without(|_| false)
+    }
+
+    /// The same, but for the plans of some open tasks that have not been found.
+    pub(crate) fn lower_bound_without(&self, is_left_out: impl Fn(&Task<'_, '_>) -> bool) -> f64 {
         let of_task = |task: &Task<'_, '_>| {
+            if let Some(fit) = task.fit().filter(|_| is_left_out(task)) {
+                return fit.floor_bound();
+            }
             let bound = if task.job.is_tied() && task.compute_bound > 0.0 { task.compute_bound } else { task.bound() };
             if bound > 0.0 { bound } else { task.search.rough_bound(&task.job.candidate.mesh) }
         };
@@ -401,23 +409,16 @@ impl<'r, 'a> Outer<'r, 'a> {
         Some(&self.tasks[self.finalists[self.fastest_position()?].0])
     }
 
-    /// A plan with the bound that holds over all that was searched.
-    pub(crate) fn with_bound(&self, mut found: Found) -> Found {
-        let bound = self.lower_bound();
-        let is_optimal = bound * (1.0 + 2.0 * ROUNDING) >= found.step_seconds;
-        found.lower_bound = if is_optimal { found.step_seconds } else { bound };
-        found.timed_out = self.timed_out;
-        found
-    }
-
     /// The position of the fastest finalist. Of equals, the one found first wins.
     pub(crate) fn fastest_position(&self) -> Option<usize> {
         let most = self.incumbent() * (1.0 + 1e-9);
         self.finalists.iter().position(|(_, finalist)| finalist.found.step_seconds <= most)
     }
 
+    /// The fastest plan, with the bound that holds over all that was searched.
     pub(crate) fn fastest(mut self) -> Option<Found> {
+        let bound = self.lower_bound();
         let (_, finalist) = self.finalists.swap_remove(self.fastest_position()?);
-        Some(self.with_bound(finalist.found))
+        Some(Arc::unwrap_or_clone(finalist.found).bounded(bound, self.timed_out))
     }
 }

@@ -143,9 +143,9 @@ impl Parallelism {
 }
 
 fn expert_split(graph: &Graph, value: ValueId, node: &NodePlan) -> Option<ExpertSplit> {
-    let signature = graph.signature(value);
+    let signature = graph.shared_signature(value);
     let count = signature.factors()[signature.experts()?].size.bound();
-    let parts = expert_parts(&signature, node.operands.iter().map(Route::to));
+    let parts = expert_parts(signature, node.operands.iter().map(Route::to));
     // The result has a term from each part of the experts, and from each part of one.
     let terms: usize = node.result.from.pending().iter().map(|axis| axis.size()).product();
     Some(ExpertSplit { count, parts, inner_parts: terms / parts })

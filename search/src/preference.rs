@@ -1,5 +1,7 @@
 //! The preference for a regular plan over one that is only slightly faster.
 
+use std::sync::Arc;
+
 use shardwright_base::{Error, deadline, parallel};
 use shardwright_space::Chain;
 
@@ -9,7 +11,7 @@ use crate::outer::{Outer, REGULAR_MARGIN};
 use shardwright_fit::{Chooser, Finalist};
 
 /// The preference for a regular plan never takes a gap past this share of the bound.
-const LARGEST_GAP: f64 = 0.01;
+pub(crate) const LARGEST_GAP: f64 = 0.01;
 /// Of the tasks with equally many axes, so many are searched for a regular plan.
 const REGULAR_TASKS: usize = 3;
 /// Of the regular plans that those propose, so many are lowered before the next number of axes gets its turn.
@@ -17,14 +19,14 @@ const REGULAR_TRIES: usize = 4;
 
 /// Of the plans that are nearly as fast as any, a regular one with the fewest axes and then the least memory; or else the
 /// fastest. It is no slower than the recipe.
-pub(crate) fn preferred(outer: &Outer<'_, '_>, recipe: Option<&Found>) -> Result<Option<Found>, Error> {
+pub(crate) fn preferred(outer: &Outer<'_, '_>, recipe: Option<&Arc<Found>>) -> Result<Option<Arc<Found>>, Error> {
     let Some(position) = outer.fastest_position() else { return Ok(None) };
     let (task, finalist) = &outer.finalists[position];
     let search = outer.tasks[*task].search;
     let fastest = recipe
         .filter(|recipe| recipe.step_seconds < finalist.found.step_seconds * (1.0 - 1e-9))
         .unwrap_or(&finalist.found);
-    let mut most_seconds = fastest.step_seconds * (1.0 + REGULAR_MARGIN);
+    let mut most_seconds = outer.goal.to_beat.min(fastest.step_seconds * (1.0 + REGULAR_MARGIN));
     let largest_gap = outer.lower_bound() * (1.0 + LARGEST_GAP) * (1.0 - 1e-9);
     if fastest.step_seconds <= largest_gap {
         most_seconds = most_seconds.min(largest_gap);
@@ -35,8 +37,8 @@ pub(crate) fn preferred(outer: &Outer<'_, '_>, recipe: Option<&Found>) -> Result
     let known = lowered.filter(|found| found.step_seconds <= most_seconds && search.is_regular(&found.plan));
     // Of equals, the search's own comes before the recipe.
     let known = known.min_by_key(|found| (axes(found), found.memory.peak));
-    let better = find_regular(outer, known, most_seconds)?;
-    Ok(Some(outer.with_bound(better.unwrap_or_else(|| known.unwrap_or(fastest).clone()))))
+    let better = find_regular(outer, known.map(Arc::as_ref), most_seconds)?;
+    Ok(Some(better.unwrap_or_else(|| Arc::clone(known.unwrap_or(fastest)))))
 }
 
 fn axes(found: &Found) -> usize {
@@ -44,7 +46,7 @@ fn axes(found: &Found) -> usize {
 }
 
 /// A regular plan that takes at most so many seconds, and is to be preferred to the one that is known.
-fn find_regular(outer: &Outer<'_, '_>, known: Option<&Found>, most_seconds: f64) -> Result<Option<Found>, Error> {
+fn find_regular(outer: &Outer<'_, '_>, known: Option<&Found>, most_seconds: f64) -> Result<Option<Arc<Found>>, Error> {
     let axes_of = |task: usize| wide_axes(&outer.tasks[task].job.candidate.mesh).count();
     let mut tasks: Vec<usize> = (0..outer.tasks.len()).collect();
     tasks.retain(|&task| outer.tasks[task].fit().is_some_and(|fit| fit.bound() <= most_seconds));
@@ -71,7 +73,7 @@ fn smallest_regular(
     tasks: &[usize],
     most_seconds: f64,
     most_bytes: u64,
-) -> Result<Option<Found>, Error> {
+) -> Result<Option<Arc<Found>>, Error> {
     let mut searches: Vec<(usize, Option<u8>)> = Vec::new();
     for &position in tasks {
         let task = &outer.tasks[position];
@@ -107,7 +109,7 @@ fn smallest_regular(
             .iter()
             .find(|(owner, finalist)| *owner == position && finalist.chain == *chain)
         {
-            Some((_, finalist)) => Ok(finalist.found.clone()),
+            Some((_, finalist)) => Ok(Arc::clone(&finalist.found)),
             None => task.search.lower(&fit.space, &task.job, chain),
         };
         let found = chooser

@@ -8,7 +8,7 @@ use shardwright_comm::{Cluster, Pricer};
 use shardwright_ir::{Axis, ContextComm, Error, Graph, Mesh, Phase, Plan, Recompute, Training, ValueId};
 use shardwright_passes::{Flow, Memory, Program, node_cost};
 use shardwright_rules::{AxisRole, ContextSplit, Labels, RoleSettings, Roles};
-use shardwright_space::{Chain, Demands, Ends, Folded, Kind, Layers, Setting, Space, ZeroRule};
+use shardwright_space::{BufferMemo, Chain, Demands, Ends, Folded, Kind, Layers, Setting, Space, ZeroRule};
 
 use crate::jobs::{self, Job};
 use crate::outer::{OneRound, Outer};
@@ -58,6 +58,7 @@ struct Fold {
     kinds: Vec<Kind>,
     has_stacks: bool,
     folded: Arc<Folded>,
+    buffers: BufferMemo,
     /// Where the batch and the sequence lie in it.
     labels: OnceLock<[Labels; 2]>,
 }
@@ -300,13 +301,13 @@ impl<'a> Search<'a> {
     }
 
     /// The program of a chain, with its time and no bound yet.
-    pub(crate) fn lower(&self, space: &Space<'_>, job: &Job, chain: &Chain) -> Result<Found, Error> {
+    pub(crate) fn lower(&self, space: &Space<'_>, job: &Job, chain: &Chain) -> Result<Arc<Found>, Error> {
         let plan = space.plan(self.graph, self.layers(), &job.candidate.mesh, chain)?;
         let program = Program::new(self.graph, &plan, self.cluster)?;
         let step_seconds = program.step_seconds(self.cluster, self.phases)?;
         let mut found = Found::new(plan, program, step_seconds);
         found.memory = self.restriction.as_ref().and_then(|limit| limit.memory(&found.plan)).unwrap_or(found.memory);
-        Ok(found)
+        Ok(Arc::new(found))
     }
 
     /// A job's smallest plan, if that fits.
@@ -352,7 +353,13 @@ impl<'a> Search<'a> {
         }
         let ends = if self.step.is_some() { Ends::TRAINING } else { Ends::INFERENCE };
         let folded = Arc::new(Folded::new(self.graph, self.layers(), kinds, has_stacks.then_some(ends)));
-        let fold = Arc::new(Fold { kinds: kinds.to_vec(), has_stacks, folded, labels: OnceLock::new() });
+        let fold = Arc::new(Fold {
+            kinds: kinds.to_vec(),
+            has_stacks,
+            folded,
+            buffers: BufferMemo::default(),
+            labels: OnceLock::new(),
+        });
         folds.push(Arc::clone(&fold));
         fold
     }
@@ -406,6 +413,7 @@ impl<'a> Search<'a> {
         let context = if may_ring { ContextSplit::best_for(&fold.folded.graph) } else { ContextSplit::Chunks };
         Space::new(Setting {
             folded: Arc::clone(&fold.folded),
+            buffers: &fold.buffers,
             pricer: Pricer::new(self.cluster, &candidate.mesh, self.phases)?.training(self.step.is_some()),
             demands,
             roles: labels.map(|[batch, sequence]| Roles { axes: &candidate.roles, settings, context, batch, sequence }),

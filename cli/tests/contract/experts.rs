@@ -30,6 +30,27 @@ fn ep_is_kept_to_and_never_beats_the_search() {
 }
 
 #[test]
+fn training_finds_an_ep_that_takes_only_a_part_of_a_node() {
+    let folder = Folder::new();
+    let flags = "plan deepseek-v3 --train --cluster h100:512 --batch 2048 --seq 4096";
+    let free = folder.json(&format!("{flags} -o plan.json"));
+    let seconds = free["step_seconds"].as_f64().unwrap();
+    let by_node = folder.json(&format!("{flags} --ep 8"))["step_seconds"].as_f64().unwrap();
+    assert_eq!(free["degrees"]["ep"], 4);
+    assert!(seconds < by_node / 1.02, "{seconds} s, and {by_node} s with ep 8");
+    assert!(seconds <= 1.01 * free["lower_bound"].as_f64().unwrap());
+    let text = folder.run("plan deepseek-v3 --plan plan.json").stdout;
+    assert!(text.contains("of optimal, with one ep for all layers"), "{text}");
+}
+
+#[test]
+fn long_layers_do_not_hide_the_collectives_beside_short_ones_in_the_bound() {
+    // Its layers take turns between full attention and a window of 128.
+    let plan = Folder::new().json("plan gpt-oss-20b --train --cluster h100:16 --batch 16 --seq 8192");
+    assert!(plan["step_seconds"].as_f64().unwrap() <= 1.01 * plan["lower_bound"].as_f64().unwrap());
+}
+
+#[test]
 fn imbalance_costs_time_only_where_experts_are_split() {
     let folder = Folder::new();
     let seconds = |flags: &str| folder.json(&format!("{MIXTRAL} {flags}"))["step_seconds"].as_f64().unwrap();

@@ -31,8 +31,10 @@ use super::lattice::{Edge, Lattice};
 #[derive(Debug)]
 pub struct Router {
     lattice: Lattice,
-    /// The edges of the lattice, in its order.
-    edges: Vec<Vec<PricedEdge>>,
+    /// The cost of each edge of the lattice, in its order.
+    costs: Vec<Vec<f64>>,
+    /// For each state, the steps that can be taken from it, once any route has reached it.
+    exits: Vec<OnceLock<Vec<Exit>>>,
     layouts: Vec<Layout>,
     /// The state of each given layout.
     states: Vec<usize>,
@@ -43,14 +45,14 @@ pub struct Router {
     most_collectives: u32,
 }
 
-/// An edge with its cost, in as few bytes as the search for routes needs.
+/// A step from a state, in as few bytes as the search for routes needs.
 #[derive(Clone, Copy, Debug)]
-struct PricedEdge {
+struct Exit {
     cost: f64,
-    /// The state that it leads to, if nothing stays pending.
-    to: u32,
-    resolves: u8,
-    occupies: u8,
+    /// The state that it leads to.
+    next: u32,
+    /// Its position among the edges of its layout.
+    edge: u32,
     is_collective: bool,
 }
 
@@ -61,6 +63,14 @@ struct Arrival {
     collectives: u32,
     previous: u32,
     edge: u32,
+}
+
+/// One step of a route: an edge of a layout of the lattice, and the state that it leads to.
+struct Leg {
+    source: usize,
+    edge: usize,
+    state: usize,
+    reduction: Option<Reduction>,
 }
 
 impl Router {
@@ -91,15 +101,11 @@ impl Router {
         }
         let lattice = Lattice::new(ty, mesh, &layouts, is_narrow);
         let shift = if layouts.iter().any(|layout| layout.reduction().is_some()) { lattice.axes.len() } else { 0 };
-        let price = |from: &Layout, edge: &Edge| PricedEdge {
-            cost: cost(&Hop { ty, kind: edge.kind, axes: &edge.axes, from, to: &lattice.layouts[edge.to] }).max(0.0),
-            to: (edge.to << shift | edge.defers) as u32,
-            resolves: edge.resolves as u8,
-            occupies: edge.occupies as u8,
-            is_collective: matches!(edge.kind, Move::Collective(_)),
+        let price = |from: &Layout, edge: &Edge| {
+            cost(&Hop { ty, kind: edge.kind, axes: &edge.axes, from, to: &lattice.layouts[edge.to] }).max(0.0)
         };
         let from_each = lattice.layouts.iter().zip(&lattice.edges);
-        let edges = from_each.map(|(from, edges)| edges.iter().map(|edge| price(from, edge)).collect()).collect();
+        let costs = from_each.map(|(from, edges)| edges.iter().map(|edge| price(from, edge)).collect()).collect();
         let state = |layout: &Layout| {
             let index = lattice.index.get(&layout.resolved());
             let index = index.ok_or_else(|| Error::new(format!("no route reaches {}", layout.text(ty, mesh))))?;
@@ -107,7 +113,8 @@ impl Router {
         };
         let states = layouts.iter().map(state).collect::<Result<_, Error>>()?;
         let trees = vec![Default::default(); layouts.len()];
-        Ok(Self { trees, lattice, edges, layouts, states, shift, most_collectives: u32::MAX })
+        let exits = vec![OnceLock::new(); lattice.layouts.len() << shift];
+        Ok(Self { trees, lattice, costs, exits, layouts, states, shift, most_collectives: u32::MAX })
     }
 
     /// The same router, whose routes have at most one collective.
@@ -130,12 +137,17 @@ impl Router {
 
     /// The cheapest route, and among those one with few steps.
     pub fn route(&self, from: usize, to: usize) -> Option<Route> {
-        let (before, after) = (self.layouts[from].reduction(), self.layouts[to].reduction());
-        let (mut steps, mut state) = (Vec::new(), self.states[to]);
-        if self.changes_reduction(from, to) {
-            state = self.retrace(self.second_tree(from), state, after, &mut steps)?;
+        if self.cost(from, to).is_infinite() {
+            return None;
         }
-        self.retrace(self.tree(from), state, before.or(after), &mut steps)?;
+        let step = |leg: Leg| {
+            let edge = &self.lattice.edges[leg.source][leg.edge];
+            let pending = self.lattice.members(leg.state & ((1 << self.shift) - 1));
+            let to =
+                self.lattice.layouts[edge.to].with_pending(leg.reduction.unwrap_or(Reduction::Sum), pending).ok()?;
+            Some(Step::new(edge.kind, edge.axes.to_vec(), to))
+        };
+        let mut steps: Vec<Step> = self.legs_backwards(from, to).map(step).collect::<Option<_>>()?;
         steps.reverse();
         Some(Route::new(self.layouts[from].clone(), steps))
     }
@@ -148,18 +160,29 @@ impl Router {
         from: usize,
         to: usize,
     ) -> impl Iterator<Item = (Hop<'r>, f64)> {
+        self.legs_backwards(from, to).map(move |Leg { source, edge, .. }| {
+            let Edge { kind, axes, to, .. } = &self.lattice.edges[source][edge];
+            let layouts = &self.lattice.layouts;
+            (Hop { ty, kind: *kind, axes, from: &layouts[source], to: &layouts[*to] }, self.costs[source][edge])
+        })
+    }
+
+    fn legs_backwards(&self, from: usize, to: usize) -> impl Iterator<Item = Leg> {
+        let [before, after] = [from, to].map(|end| self.layouts[end].reduction());
         let mut later_tree = self.changes_reduction(from, to).then(|| self.second_tree(from));
-        let mut state = self.states[to];
+        let mut next = self.states[to];
         std::iter::from_fn(move || {
+            let state = next;
             later_tree = later_tree.filter(|tree| tree[state].steps > 0);
-            let arrival =
-                Some(later_tree.unwrap_or_else(|| self.tree(from))[state]).filter(|arrival| arrival.steps > 0)?;
-            state = arrival.previous as usize;
-            let (source, position) = (state >> self.shift, arrival.edge as usize);
-            let Edge { kind, axes, to, .. } = &self.lattice.edges[source][position];
-            let hop =
-                Hop { ty, kind: *kind, axes, from: &self.lattice.layouts[source], to: &self.lattice.layouts[*to] };
-            Some((hop, self.edges[source][position].cost))
+            let arrival = later_tree.unwrap_or_else(|| self.tree(from))[state];
+            next = arrival.previous as usize;
+            let reduction = if later_tree.is_some() { after } else { before.or(after) };
+            (arrival.steps > 0).then_some(Leg {
+                source: next >> self.shift,
+                edge: arrival.edge as usize,
+                state,
+                reduction,
+            })
         })
     }
 
@@ -196,18 +219,16 @@ impl Router {
             if least != key(&here, state) {
                 continue;
             }
-            let pending = (state & ((1 << self.shift) - 1)) as u8;
-            for (index, edge) in self.edges[state >> self.shift].iter().enumerate() {
-                let left = pending & !edge.resolves;
-                let collectives = here.collectives + u32::from(edge.is_collective);
-                if (edge.resolves & !pending | left & edge.occupies) != 0 || collectives > self.most_collectives {
+            let steps = here.steps + 1;
+            for exit in self.exits(state) {
+                let next = exit.next as usize;
+                let cost = here.cost + exit.cost;
+                if cost > tree[next].cost {
                     continue;
                 }
-                let next = (edge.to | u32::from(left)) as usize;
-                let cost = here.cost + edge.cost;
-                let steps = here.steps + 1;
-                if (cost, steps) < (tree[next].cost, tree[next].steps) {
-                    tree[next] = Arrival { cost, steps, collectives, previous: state as u32, edge: index as u32 };
+                let collectives = here.collectives + u32::from(exit.is_collective);
+                if (cost < tree[next].cost || steps < tree[next].steps) && collectives <= self.most_collectives {
+                    tree[next] = Arrival { cost, steps, collectives, previous: state as u32, edge: exit.edge };
                     queue.push(key(&tree[next], next));
                 }
             }
@@ -215,23 +236,19 @@ impl Router {
         tree
     }
 
-    /// Adds the steps that lead to `end`, last first, and returns the state that they start from.
-    fn retrace(
-        &self,
-        tree: &[Arrival],
-        end: usize,
-        reduction: Option<Reduction>,
-        steps: &mut Vec<Step>,
-    ) -> Option<usize> {
-        let mut state = end;
-        while tree[state].steps > 0 {
-            let previous = tree[state].previous as usize;
-            let edge = &self.lattice.edges[previous >> self.shift][tree[state].edge as usize];
-            let pending = self.lattice.members(state & ((1 << self.shift) - 1));
-            let to = self.lattice.layouts[edge.to].with_pending(reduction.unwrap_or(Reduction::Sum), pending).ok()?;
-            steps.push(Step::new(edge.kind, edge.axes.to_vec(), to));
-            state = previous;
-        }
-        tree[end].cost.is_finite().then_some(state)
+    fn exits(&self, state: usize) -> &[Exit] {
+        let layout = state >> self.shift;
+        let pending = state & ((1 << self.shift) - 1);
+        let exit = |(position, (edge, &cost)): (usize, (&Edge, &f64))| {
+            let left = pending & !edge.resolves;
+            (edge.resolves & !pending == 0 && left & edge.occupies == 0).then_some(Exit {
+                cost,
+                next: (edge.to << self.shift | edge.defers | left) as u32,
+                edge: position as u32,
+                is_collective: matches!(edge.kind, Move::Collective(_)),
+            })
+        };
+        let edges = self.lattice.edges[layout].iter().zip(&self.costs[layout]);
+        self.exits[state].get_or_init(|| edges.enumerate().filter_map(exit).collect())
     }
 }

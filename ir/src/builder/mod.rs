@@ -312,17 +312,16 @@ impl Builder {
             let reads_first = |user: ValueId| user < value && matches!(graph.node(user).op, Op::WindowAttention { .. });
             let mut others = graph.users(state).filter(|&user| user != (value, 0));
             let alone = others.all(|(user, _)| reads_first(user)) && graph.outputs.iter().all(|out| out.value != state);
-            let (writer, target) = (graph.describe(value), graph.describe(state));
-            ensure!(graph.node(state).op == Op::State, "{writer} updates {target} in place, which is not state");
-            ensure!(alone, "{writer} updates {target} in place, so all else must read the updated value");
+            let update = || format!("{} updates {} in place", graph.describe(value), graph.describe(state));
+            ensure!(graph.node(state).op == Op::State, "{}, which is not state", update());
+            ensure!(alone, "{}, so all else must read the updated value", update());
         }
         graph.spread_factors();
-        graph.share_types();
         Ok(graph)
     }
 
     fn qualified(&self, name: &str) -> Arc<str> {
-        if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path).into() }
+        if self.path.is_empty() { name.into() } else { [&self.path, ".", name].concat().into() }
     }
 
     fn owns(&self, values: &[ValueId]) -> Result<(), Error> {
@@ -370,6 +369,7 @@ impl Builder {
         };
         ensure!(node.ty.sizes().iter().all(declared), "a run-time size belongs to another graph");
         let operands = node.operands.clone();
+        self.graph.signatures.take();
         let index = self.graph.nodes.add_node(node);
         for (position, operand) in operands.iter().enumerate() {
             self.graph.nodes.add_edge(NodeIndex::new(operand.index()), index, position);

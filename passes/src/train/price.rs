@@ -50,13 +50,17 @@ pub struct StepPricer<'a> {
     pricer: &'a Pricer<'a>,
     training: Training,
     scratch: Program,
+    /// The scalar that the gradients' squares are added to.
+    squares: Buffer,
 }
 
 impl<'a> StepPricer<'a> {
     /// The pricer must have one phase, which is a micro-batch.
     pub fn new(flow: &'a Flow<'a>, pricer: &'a Pricer<'a>, training: Training) -> Self {
-        let scratch = Program::empty(pricer.mesh(), pricer.cluster().is_cpu());
-        Self { flow, pricer, training, scratch }
+        let mut scratch = Program::empty(pricer.mesh(), pricer.cluster().is_cpu());
+        let squares = scratch.squares(flow.graph().ty(flow.loss()));
+        let squares = scratch.buffers.remove(squares);
+        Self { flow, pricer, training, scratch, squares }
     }
 
     /// How many times larger than a weight's collective is the call that it goes out in. A GPU issues those of a block
@@ -131,6 +135,15 @@ impl<'a> StepPricer<'a> {
         cost
     }
 
+    /// The seconds of that weight's reduction alone.
+    pub fn reduction(&mut self, value: ValueId, plan: &GradientPlan, dilution: f64) -> f64 {
+        let weight = self.declare(value, plan);
+        let mut cost = WeightCost::default();
+        self.price_reduction(&weight, dilution, &mut cost);
+        self.scratch.buffers.clear();
+        if weight.is_reduced_once() { cost.last_reduce } else { cost.reduce }
+    }
+
     fn declare(&mut self, value: ValueId, plan: &GradientPlan) -> Weight {
         let ty = self.flow.graph().ty(value);
         let stage = plan.zero.as_ref().map_or(0, |zero| zero.stage);
@@ -196,7 +209,7 @@ impl<'a> StepPricer<'a> {
 
     fn price_update(&mut self, weight: &Weight, gradient: usize, dilution: f64, cost: &mut WeightCost) {
         let program = &mut self.scratch;
-        let squares = program.squares(self.flow.graph().ty(self.flow.loss()));
+        let squares = program.buffer(&self.squares.ty, &self.squares.layout, None);
         program.emit(weight.value, Action::Square { restart: false, is_counted: true }, &[gradient], squares);
         if let (_, Some(shard)) = program.update(weight, gradient, squares, self.training) {
             program.gather(weight, shard, Some(weight.stored));

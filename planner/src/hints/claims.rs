@@ -156,7 +156,7 @@ impl Site<'_> {
     /// A weight that is stored one way, and that this module reads as it is stored.
     fn weight(&self, weight: ValueId, placement: Placement) -> Vec<Pin> {
         // A whole bias may be read as a pending sum, so that it is added once.
-        let is_bias = |(user, port): (ValueId, usize)| self.graph.signature(user).addend() == Some(port);
+        let is_bias = |(user, port): (ValueId, usize)| self.graph.shared_signature(user).addend() == Some(port);
         let reads = self.reads(weight, placement).filter(|pin| !pin.readers(self.graph).any(is_bias));
         [Pin::new(weight, Demand::Held(self.axis, placement))].into_iter().chain(reads).collect()
     }

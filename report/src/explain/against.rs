@@ -110,7 +110,7 @@ fn does_the_work_of(planned: &Planned, other: &Planned) -> bool {
 
 /// The stages, the schedule and the way of attention, where two plans' reports differ in them.
 fn choices_against(plans: [&Planned; 2], both: &[Explanation; 2]) -> Vec<Change<String>> {
-    let lines = [0, 1].map(|side| answer(plans[side], &both[side].plan));
+    let lines = [0, 1].map(|side| answer(plans[side], &both[side].plan, &plans[side].parallelism()));
     let change = |name: &str| {
         let [this, other] = lines.each_ref().map(|lines| {
             lines.iter().find(|(label, _)| *label == name).map_or_else(|| "-".to_owned(), |(_, line)| line.clone())

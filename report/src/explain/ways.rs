@@ -85,7 +85,7 @@ pub(super) fn pins_for(planned: &Planned, values: &[ValueId], ways: &[Way]) -> V
     for &value in values {
         // A weight that was only held in some way would be converted back to suit the plan. A bias is the
         // exception: its op may need it as a pending sum, so that it is added once.
-        let is_bias = graph.users(value).any(|(user, port)| graph.signature(user).addend() == Some(port));
+        let is_bias = graph.users(value).any(|(user, port)| graph.shared_signature(user).addend() == Some(port));
         let binds_users = *graph.node(value).op() == Op::Parameter && !is_bias;
         for (axis, &way) in planned.program.mesh().axes().zip(ways).filter(|pair| pair.0.size() > 1) {
             let (held, read) = match way {

@@ -45,7 +45,7 @@ pub fn html(planned: &Planned) -> Result<String, Error> {
         }
         None => card("memory", "Memory over the step", memory::section(&ledger, &explanation)?),
     };
-    let mut body = card("answer", "The plan", answer_table(answer(planned, &explanation.plan)));
+    let mut body = card("answer", "The plan", answer_table(answer(planned, &explanation.plan, &planned.parallelism())));
     body += &match &explanation.plan.training {
         // Training is mostly a matter of what fits, so memory comes before layouts.
         Some(training) => {

@@ -19,8 +19,7 @@ pub(crate) type Line = (&'static str, String);
 /// The tokens whose cost is given where a run's are not.
 const BILLION: u64 = 1_000_000_000;
 
-pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
-    let parallelism = planned.parallelism();
+pub(crate) fn answer(planned: &Planned, report: &Report, parallelism: &Parallelism) -> Vec<Line> {
     let cluster = &planned.task.cluster;
     let mut lines = vec![("degrees", degrees(report))];
     if let Some(pipelining) = &planned.plan.pipelining {
@@ -28,7 +27,7 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
         lines.extend(schedule_text(pipelining.schedule, report).map(|text| ("schedule", text)));
     }
     if report.degrees.cp > 1 {
-        lines.extend(attention(&parallelism).map(|text| ("attention", text)));
+        lines.extend(attention(parallelism).map(|text| ("attention", text)));
     }
     lines.extend(experts_text(planned, &parallelism.expert_ways).map(|text| ("experts", text)));
     lines.extend(storage_text(planned).map(|text| ("storage", text)));
@@ -45,7 +44,7 @@ pub(crate) fn answer(planned: &Planned, report: &Report) -> Vec<Line> {
     let fullest = planned.program.stages().map(|stages| format!(", on stage {}", stages.fullest())).unwrap_or_default();
     lines.push(("per rank", format!("{used} (of {}){fullest}", format_bytes(report.budget_bytes))));
     lines.push(("headroom", headroom(cluster, report)));
-    lines.push(("search", quality(planned, report)));
+    lines.push(("search", quality(planned, report, parallelism)));
     lines.extend(report.target.as_ref().map(|target| ("target", target_cost(target, report))));
     lines.extend(report.warnings.iter().map(|warning| ("warning", warning.clone())));
     lines
@@ -173,7 +172,7 @@ pub(crate) fn gap(report: &Report) -> String {
     }
 }
 
-fn quality(planned: &Planned, report: &Report) -> String {
+fn quality(planned: &Planned, report: &Report, parallelism: &Parallelism) -> String {
     let quality = gap(report);
     let under = match (&planned.result.recipe, report.hints.is_empty()) {
         (Some(recipe), true) => format!(" under the recipe {recipe}"),
@@ -182,7 +181,9 @@ fn quality(planned: &Planned, report: &Report) -> String {
         (None, true) => String::new(),
     };
     let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
-    format!("{quality}{under}{stopped}")
+    let has_one_ep = planned.plan.training.is_some() && parallelism.expert_ways.len() == 1;
+    let among = if has_one_ep && planned.program.ranks() > 1 { ", with one ep for all layers" } else { "" };
+    format!("{quality}{under}{among}{stopped}")
 }
 
 fn target_cost(target: &TargetReport, report: &Report) -> String {

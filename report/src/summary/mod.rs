@@ -240,7 +240,7 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         unsplittable: unsplittable(planned),
         text: String::new(),
     };
-    report.text = text::screen(planned, &report, calls.as_ref());
+    report.text = text::screen(planned, &report, &parallelism, calls.as_ref());
     Ok(report)
 }
 
@@ -277,7 +277,7 @@ fn phase_report(planned: &Planned, phase: &Phase, timeline: Option<&Timeline>) -
 fn unsplittable(planned: &Planned) -> Vec<String> {
     let graph = &planned.graph;
     let is_stuck = |value: &ValueId| {
-        let (op, signature) = (graph.node(*value).op(), graph.signature(*value));
+        let (op, signature) = (graph.node(*value).op(), graph.shared_signature(*value));
         let mut long = signature.factors().iter().filter(|factor| factor.size.bound() > 1).peekable();
         !op.reuses_operand() && long.peek().is_some() && long.all(|factor| factor.role == Role::Whole)
     };

@@ -4,6 +4,7 @@ use shardwright_comm::{format_bytes, format_seconds};
 use shardwright_ir::{Layout, Mesh, Op, Split, TensorType};
 use shardwright_planner::fold::{Folded, fold};
 use shardwright_planner::{Planned, RecipeReport};
+use shardwright_search::Parallelism;
 use shardwright_targets::torch::Calls;
 
 use super::Report;
@@ -15,13 +16,13 @@ const MOST_ROWS: usize = 24;
 /// The most ops that are named in a line.
 const MOST_NAMES: usize = 3;
 
-pub(super) fn screen(planned: &Planned, report: &Report, calls: Option<&Calls>) -> String {
+pub(super) fn screen(planned: &Planned, report: &Report, parallelism: &Parallelism, calls: Option<&Calls>) -> String {
     let Planned { task, program, .. } = planned;
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
     text += &format!(" on {}, mesh {}\n", report.cluster, mesh_text(planned));
     text.extend(task.sizes().map(|sizes| format!("{sizes}\n")));
     text += "\n";
-    text += &labelled(&answer(planned, report));
+    text += &labelled(&answer(planned, report, parallelism));
     if program.ranks() > 1 && !report.recipes.is_empty() {
         text += &format!("\n{}", recipes(report));
     }

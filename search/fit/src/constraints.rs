@@ -5,10 +5,7 @@ use std::ops::Range;
 use index_vec::{IndexVec, index_vec};
 use shardwright_space::{BlockId, Chain, Moment, Reach, Space, Usage, add_scaled};
 
-/// With more blocks than this, those in the middle are bounded only together, or the multipliers would be slow to settle.
-const MOST_BLOCKS_APART: usize = 12;
-/// So many blocks at each end are then still bounded apart.
-const ENDS_APART: usize = 3;
+use super::overlap::{BlockSet, Pass, add_overlap};
 
 /// All that a plan of the whole graph adds up to.
 #[derive(Clone, Debug)]
@@ -30,22 +27,10 @@ pub(super) struct Prices {
     pub(super) reaching: [f64; Reach::COUNT],
 }
 
-/// A part of a step in which work in the background can hide behind that of the main stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pass {
-    /// The forward pass of the first micro-batch, and those of the others.
-    FirstForward,
-    LaterForward,
-    /// The backward pass of the last micro-batch, and those of the others.
-    LastBackward,
-    EarlierBackward,
-    Update,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Constraint {
     /// These blocks hold the step up by at least as much as the work beside them outlasts their own.
-    Overlap(Pass, Range<BlockId>),
+    Overlap(Pass, BlockSet),
     /// What is alive at this moment fits the budget.
     Peak(Moment),
     /// The same for the mean over all layers of the stacks, each at one moment of its backward. Only in that mean does a
@@ -193,41 +178,6 @@ impl Prices {
 }
 
 impl Constraint {
-    /// The constraints on overlap that are worth stating for a space.
-    pub(super) fn overlaps(space: &Space<'_>, micro_batches: f64) -> Vec<Self> {
-        if !space.overlaps() {
-            return Vec::new();
-        }
-        let blocks = &space.folded.blocks;
-        let all = BlockId::new(0)..blocks.next_idx();
-        let is_apart = |block: BlockId| {
-            let is_near_an_end = block.index() < ENDS_APART || block.index() + ENDS_APART >= blocks.len();
-            !blocks[block].is_folded && (blocks.len() <= MOST_BLOCKS_APART || is_near_an_end)
-        };
-        // What a folded layer's neighbours hide of it is known only for all of them together.
-        let mut forward: Vec<Range<BlockId>> =
-            blocks.indices().filter(|&block| is_apart(block)).map(|block| block..block + 1).collect();
-        let mut backward = forward.clone();
-        let ids: Vec<BlockId> = blocks.indices().collect();
-        for middle in ids.chunk_by(|&a, &b| is_apart(a) == is_apart(b)).filter(|run| !is_apart(run[0])) {
-            let before = middle[0] - 1;
-            let after = middle[middle.len() - 1] + 1;
-            forward.push(before..after);
-            backward.push(before..after + 1);
-        }
-        let has_several = micro_batches > 1.0;
-        let mut constraints = vec![Self::Overlap(Pass::Update, all)];
-        for range in forward {
-            constraints.extend(has_several.then(|| Self::Overlap(Pass::LaterForward, range.clone())));
-            constraints.push(Self::Overlap(Pass::FirstForward, range));
-        }
-        for range in backward {
-            constraints.extend(has_several.then(|| Self::Overlap(Pass::EarlierBackward, range.clone())));
-            constraints.push(Self::Overlap(Pass::LastBackward, range));
-        }
-        constraints
-    }
-
     /// The coefficients of its left side.
     pub(super) fn coefficients(&self, space: &Space<'_>, micro_batches: f64) -> Prices {
         let mut prices = Prices::zero(space);
@@ -256,42 +206,5 @@ impl Constraint {
             _ => {}
         }
         prices
-    }
-}
-
-/// While a block runs, the weights of the next in time are gathered, and the gradients of the one before are reduced.
-fn add_overlap(space: &Space<'_>, pass: Pass, blocks: &Range<BlockId>, micro_batches: f64, prices: &mut Prices) {
-    let once = if matches!(pass, Pass::FirstForward | Pass::LastBackward) { 1.0 } else { 0.0 };
-    let share = if once > 0.0 { 1.0 / micro_batches } else { 1.0 - 1.0 / micro_batches };
-    // A folded layer's collectives count only if the layers that it stands for run beside each other.
-    let is_beside = |other: &BlockId| {
-        space.folded.blocks.get(*other).is_some_and(|about| !about.is_folded || blocks.contains(other))
-    };
-    for block in space.blocks.indices().filter(|block| blocks.contains(block)) {
-        let later = Some(block + 1).filter(is_beside);
-        let earlier = block.index().checked_sub(1).map(BlockId::new).filter(is_beside);
-        match pass {
-            Pass::FirstForward | Pass::LaterForward => {
-                prices.blocks[block].forward = -share;
-                if let Some(later) = later {
-                    prices.blocks[later].gather = share;
-                    prices.blocks[later].refresh = once;
-                }
-            }
-            Pass::LastBackward | Pass::EarlierBackward => {
-                prices.blocks[block].backward = -share;
-                if let Some(later) = later {
-                    prices.blocks[later].reduce = share;
-                    prices.blocks[later].last_reduce = once;
-                }
-                if let Some(earlier) = earlier {
-                    prices.blocks[earlier].regather = share;
-                }
-            }
-            Pass::Update => {
-                prices.blocks[block].update = -1.0;
-                prices.blocks[block].update_gather = 1.0;
-            }
-        }
     }
 }

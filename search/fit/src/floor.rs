@@ -5,7 +5,7 @@
 use shardwright_ir::Error;
 use shardwright_space::{Allowed, Space};
 
-use super::relaxation::{Progress, Relaxation};
+use super::relaxation::{Mix, Progress, Relaxation};
 use super::{Budgets, Staging, Turn};
 
 /// More micro-batches make a step no faster, but that one sequence needs no packing for a collective. That was seen to save up
@@ -14,6 +14,8 @@ const PACKING_SHARE: f64 = 0.2;
 
 pub(super) struct Floor {
     relaxation: Relaxation,
+    /// The least seconds of the ops alone.
+    of_the_ops: f64,
     /// No such plan that fits takes less.
     pub(super) bound: f64,
     /// Whether more work on it is of no use.
@@ -25,7 +27,8 @@ impl Floor {
     pub(super) fn new(space: &Space<'_>, allowed: Allowed, budgets: Budgets, micro_batches: usize) -> Self {
         let staging = Staging { from_micro_batches: Some(micro_batches), ..Staging::ONE_STAGE };
         let relaxation = Relaxation::staged(space, allowed, budgets, staging);
-        Self { relaxation, bound: space.compute_bound(), is_final: false }
+        let of_the_ops = space.compute_bound();
+        Self { relaxation, of_the_ops, bound: of_the_ops, is_final: false }
     }
 
     /// Raises the bound until it is final, or the turn is over. `root` is the relaxation of the space's own plans.
@@ -59,9 +62,11 @@ impl Floor {
 
     /// The least that is left of so many seconds with more micro-batches.
     fn without_packing(&self, space: &Space<'_>, seconds: f64) -> f64 {
-        let traffic: f64 = self.relaxation.mix.iter().flat_map(|mix| mix.load.total().main_traffic).sum();
+        let could_pack_less =
+            |mix: &&Mix| mix.columns.iter().any(|(_, column)| !space.hands_on_one_sample(&column.chain));
+        let traffic: f64 =
+            self.relaxation.mix.iter().filter(could_pack_less).flat_map(|mix| mix.load.total().main_traffic).sum();
         // A ring's traffic is hidden, and so has less to save.
-        let of_the_ops = space.compute_bound();
-        (seconds - PACKING_SHARE * traffic.min(seconds - of_the_ops)).max(of_the_ops)
+        (seconds - PACKING_SHARE * traffic.min(seconds - self.of_the_ops)).max(self.of_the_ops)
     }
 }

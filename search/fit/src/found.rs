@@ -3,6 +3,8 @@
 use shardwright_ir::Plan;
 use shardwright_passes::{Memory, Program};
 
+use super::ROUNDING;
+
 /// A plan that fits.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -30,5 +32,13 @@ impl Found {
     pub fn new(plan: Plan, program: Program, step_seconds: f64) -> Self {
         let memory = program.memory();
         Self { plan, program, memory, objective: step_seconds, step_seconds, lower_bound: 0.0, timed_out: false }
+    }
+
+    /// The same plan, with a bound on all that it was chosen from. One that differs only by rounding proves it optimal.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn bounded(self, bound: f64, timed_out: bool) -> Self {
+        let is_optimal = bound * (1.0 + 2.0 * ROUNDING) >= self.step_seconds;
+        Self { lower_bound: if is_optimal { self.step_seconds } else { bound }, timed_out, ..self }
     }
 }

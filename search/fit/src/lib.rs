@@ -23,6 +23,7 @@ mod descent;
 mod floor;
 mod found;
 mod frontier;
+mod overlap;
 mod pricing;
 mod realise;
 mod regular;
@@ -87,7 +88,7 @@ impl Budgets {
 }
 
 /// Makes the program of a chain, and simulates it.
-pub type Lower<'l> = &'l dyn Fn(&Chain) -> Result<Found, Error>;
+pub type Lower<'l> = &'l dyn Fn(&Chain) -> Result<Arc<Found>, Error>;
 
 /// A plan that fits, with the choices that it was made from.
 #[derive(Clone, Debug)]
@@ -95,7 +96,7 @@ pub struct Finalist {
     /// The choices.
     pub chain: Chain,
     /// The plan.
-    pub found: Found,
+    pub found: Arc<Found>,
 }
 
 /// How far one turn of a [`Fit`] may go.

@@ -10,7 +10,7 @@ use shardwright_space::{Allowed, BlockId, BlockPlan, Chain, Space, TIE_BREAK, Us
 use super::constraints::Prices;
 use super::frontier::anchors;
 use super::pricing::{Oracle, shares};
-use super::relaxation::{Column, Mix, Progress, Relaxation};
+use super::relaxation::{Column, Mix, Relaxation};
 use super::{Fit, Staging, contention};
 
 /// The relaxations of one space's pipelines.
@@ -46,21 +46,14 @@ impl<'f, 'a> Stager<'f, 'a> {
 
     /// No such pipeline that fits takes less. It stops once it is past `enough`, and is infinite if none fits.
     pub fn bound(&mut self, staging: Staging, enough: f64) -> Result<f64, Error> {
-        let (node, is_solved) = self.relax(staging, enough)?;
-        Ok(if is_solved || node.bound > enough { node.bound } else { f64::INFINITY })
+        Ok(self.relax(staging, |node| node.bound > enough)?.map_or(f64::INFINITY, |node| node.bound))
     }
 
     /// As [`bound`](Self::bound), but it also stops once a mix shows that it cannot get there.
     pub fn try_to_reach(&mut self, staging: Staging, enough: f64) -> Result<f64, Error> {
-        let mut node = self.start(staging, &self.columns);
-        let known = node.columns.len();
-        while node.bound <= enough && !node.is_solved() && node.mix.as_ref().is_none_or(|mix| mix.seconds > enough) {
-            if node.improve(&self.fit.space)? == Progress::Infeasible {
-                return Ok(f64::INFINITY);
-            }
-        }
-        self.remember(&node, known);
-        Ok(node.bound)
+        let is_settled =
+            |node: &Relaxation| node.bound > enough || node.mix.as_ref().is_some_and(|mix| mix.seconds <= enough);
+        Ok(self.relax(staging, is_settled)?.map_or(f64::INFINITY, |node| node.bound))
     }
 
     /// The least seconds of the main stream's passes, whatever the memory and the collectives in the background.
@@ -75,8 +68,8 @@ impl<'f, 'a> Stager<'f, 'a> {
     /// The best mix of plans, unless none fits or it takes more than `most`.
     pub fn estimate(&mut self, staging: Staging, most: f64) -> Result<Option<Estimate>, Error> {
         let space = &*self.fit.space;
-        let (node, is_solved) = self.relax(staging, most)?;
-        let Some(mix) = node.mix.as_ref().filter(|mix| is_solved && !mix.overflows) else { return Ok(None) };
+        let Some(node) = self.relax(staging, |node| node.bound > most)? else { return Ok(None) };
+        let Some(mix) = node.mix.as_ref().filter(|mix| node.bound <= most && !mix.overflows) else { return Ok(None) };
         let estimate = Estimate::of(space, mix);
         let best = self.best.as_ref().and_then(|best| best.mix.as_ref());
         if best.is_none_or(|best| mix.seconds < best.seconds) {
@@ -129,18 +122,18 @@ impl<'f, 'a> Stager<'f, 'a> {
         node
     }
 
-    fn relax(&mut self, staging: Staging, most: f64) -> Result<(Relaxation, bool), Error> {
+    /// A relaxation that is solved or settled, unless no plan fits. Its new columns are kept for the next.
+    fn relax(
+        &mut self,
+        staging: Staging,
+        is_settled: impl Fn(&Relaxation) -> bool,
+    ) -> Result<Option<Relaxation>, Error> {
         let mut node = self.start(staging, &self.columns);
         let known = node.columns.len();
-        let is_solved = node.solve(&self.fit.space, most)?;
-        self.remember(&node, known);
-        Ok((node, is_solved))
-    }
-
-    /// Keeps what a relaxation has found, beyond the columns that it started with.
-    fn remember(&mut self, node: &Relaxation, known: usize) {
+        let could_fit = node.improve_until(&self.fit.space, is_settled)?;
         self.columns.extend_from_slice(&node.columns[known..]);
         self.latest_usage = node.mix.as_ref().map(|mix| mix.load.total());
+        Ok(could_fit.then_some(node))
     }
 }
 

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use shardwright_space::{BlockId, Moment, Reach, Slots, Space, Usage};
 
-use super::constraints::{Constraint, Load, Pass, Prices};
+use super::constraints::{Constraint, Load, Prices};
+use super::overlap::Pass;
 
 /// A number for each direction of a training step.
 #[derive(Clone, Copy, Debug)]
@@ -57,10 +58,6 @@ struct Copies {
     reaching: [f64; Reach::COUNT],
 }
 
-fn own_micro_batches(space: &Space<'_>) -> f64 {
-    space.training.map_or(1, |training| training.accumulation) as f64
-}
-
 impl ByPass {
     /// The same number for both.
     pub const fn both(number: f64) -> Self {
@@ -87,7 +84,7 @@ impl Staging {
     };
 
     pub(super) fn micro_batches(&self, space: &Space<'_>) -> f64 {
-        self.from_micro_batches.map_or_else(|| own_micro_batches(space), |count| count as f64)
+        self.from_micro_batches.map_or(space.micro_batches(), |count| count as f64)
     }
 
     /// Whether a constraint of another relaxation is one of this too, whatever the mesh and the branch.
@@ -102,7 +99,7 @@ impl Staging {
 
     /// A weight's collective on every micro-batch takes as long however small that is.
     fn repeat_collectives(&self, space: &Space<'_>, prices: &mut Prices) {
-        let times = self.micro_batches(space) / own_micro_batches(space);
+        let times = self.micro_batches(space) / space.micro_batches();
         for usage in &mut prices.blocks {
             usage.gather *= times;
             usage.regather *= times;

@@ -26,6 +26,12 @@ pub(super) struct Costs {
     pub(super) links: Vec<Arc<[f64]>>,
 }
 
+/// A buffer with the price of one byte, which is not 0.
+struct PricedBuffer {
+    size: Size,
+    price: f64,
+}
+
 impl Subspace {
     pub(super) fn new(space: &Space<'_>, allowed: &Allowed, block: BlockId, mode: Recompute) -> Self {
         let about = &space.blocks[block];
@@ -65,7 +71,8 @@ impl Subspace {
     }
 
     pub(super) fn costs(&self, space: &Space<'_>, prices: &Prices) -> Costs {
-        Costs { members: self.member_costs(space, prices), links: self.link_costs(space, prices) }
+        let buffers = self.priced_buffers(space, prices);
+        Costs { members: self.member_costs(space, prices, &buffers), links: self.link_costs(space, prices, &buffers) }
     }
 
     /// The part of it that holds its cheapest plans at these prices, with the costs of that.
@@ -74,7 +81,8 @@ impl Subspace {
     pub(super) fn cheapest_part(&self, space: &Space<'_>, prices: &Prices) -> (Self, Costs) {
         let block = &space.blocks[self.block];
         let mut part = self.clone();
-        let mut members = self.member_costs(space, prices);
+        let buffers = self.priced_buffers(space, prices);
+        let mut members = self.member_costs(space, prices, &buffers);
         for ((local, member), costs) in block.members.iter_enumerated().zip(&mut members) {
             let has_bans = self.banned.iter().any(|(link, _)| block.links[*link].from == local);
             if !member.is_private_weight || has_bans {
@@ -87,24 +95,24 @@ impl Subspace {
             (options, *costs) = cheapest.copied().unzip();
             part.options[local] = options.into();
         }
-        let links = part.link_costs(space, prices);
+        let links = part.link_costs(space, prices, &buffers);
         (part, Costs { members, links })
     }
 
-    /// Its buffers that have a price, each with that of one byte.
-    fn priced_buffers(&self, space: &Space<'_>, prices: &Prices) -> impl Iterator<Item = (Size, f64)> {
+    fn priced_buffers(&self, space: &Space<'_>, prices: &Prices) -> Vec<PricedBuffer> {
         let buffers = if prices.are_on_buffers() { space.blocks[self.block].buffers(self.mode) } else { &[] };
-        buffers.iter().map(|buffer| (buffer.size, price_of(buffer, prices))).filter(|&(_, price)| price > 0.0)
+        let priced = buffers.iter().map(|buffer| PricedBuffer { size: buffer.size, price: price_of(buffer, prices) });
+        priced.filter(|buffer| buffer.price > 0.0).collect()
     }
 
-    fn member_costs(&self, space: &Space<'_>, prices: &Prices) -> Vec<Vec<f64>> {
+    fn member_costs(&self, space: &Space<'_>, prices: &Prices, buffers: &[PricedBuffer]) -> Vec<Vec<f64>> {
         let members = &space.blocks[self.block].members;
         let of_member = |(member, options): (&Member, &Arc<[OptionId]>)| {
             let usages = options.iter().map(|&option| space.member_usage(member, option, self.mode));
             usages.map(|usage| usage.map_or(f64::INFINITY, |usage| usage.dot(&prices.blocks[self.block]))).collect()
         };
         let mut costs: Vec<Vec<f64>> = members.iter().zip(&self.options).map(of_member).collect();
-        for (size, price) in self.priced_buffers(space, prices) {
+        for &PricedBuffer { size, price } in buffers {
             let Size::Member(local, size) = size else { continue };
             for (cost, &option) in costs[local.index()].iter_mut().zip(self.options[local].iter()) {
                 *cost += price * space.member_bytes(&members[local], option, size) as f64;
@@ -113,11 +121,11 @@ impl Subspace {
         costs
     }
 
-    fn link_costs(&self, space: &Space<'_>, prices: &Prices) -> Vec<Arc<[f64]>> {
+    fn link_costs(&self, space: &Space<'_>, prices: &Prices, buffers: &[PricedBuffer]) -> Vec<Arc<[f64]>> {
         let links = &space.blocks[self.block].links;
         let mut costs: IndexVec<LinkId, LinkCosts<'_>> =
             links.iter().map(|link| space.link_costs(link, self.mode, &prices.blocks[self.block])).collect();
-        for (size, price) in self.priced_buffers(space, prices) {
+        for &PricedBuffer { size, price } in buffers {
             if let Size::Link(link, size) = size {
                 costs[link].charge(size, price);
             }

@@ -18,7 +18,7 @@ impl Timing {
         let overlaps = space.overlaps();
         Self {
             overlaps,
-            micro_batches: space.training.map_or(1, |training| training.accumulation) as f64,
+            micro_batches: space.micro_batches(),
             traffic_prices: if overlaps {
                 contention::prices_near(&mix.load, mix.uncontended)
             } else {

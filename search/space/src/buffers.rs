@@ -61,7 +61,7 @@ pub enum Size {
 }
 
 /// Moments at which a buffer counts towards a constraint of the whole folded graph.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     pub moments: Range<Moment>,
     /// A folded layer's own moments stand for the mean over its layers, so there each layer counts only its share.
@@ -69,7 +69,7 @@ pub struct Span {
 }
 
 /// Bytes of the arena.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Buffer {
     /// What decides how many they are.
     pub size: Size,
@@ -82,7 +82,7 @@ pub struct Buffer {
 }
 
 /// How far a layer's buffer reaches beyond the layer's own moments. Some constraints count each kind apart.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
     /// It is saved for the backward pass.
     Saved,

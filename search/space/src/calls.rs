@@ -18,7 +18,7 @@ struct Transfer<'t> {
     dilution: f64,
     /// One second of it on one micro-batch, as it adds to the block's usage.
     unit: Usage,
-    /// Only those that agree in these two can share a call. A step's only micro-batch is its first and its last too.
+    /// Only those that agree in these two can share a call.
     when: When,
     is_gather: bool,
 }
@@ -66,9 +66,8 @@ impl Space<'_> {
 
     fn transfers(&self, block: BlockId, plan: &BlockPlan) -> Vec<Transfer<'_>> {
         let Some(training) = self.training.filter(|_| self.overlaps()) else { return Vec::new() };
-        let micro_batches = training.accumulation as f64;
-        let [on_the_first, on_the_last] =
-            if training.accumulation > 1 { [When::First, When::Last] } else { [When::Always; 2] };
+        let micro_batches = self.micro_batches();
+        let [on_the_first, on_the_last] = [When::First, When::Last].map(|when| when.among(training.accumulation));
         let mut transfers = Vec::new();
         for (member, &option) in
             self.blocks[block].members.iter().zip(&plan.options).filter(|(member, _)| member.is_own)

@@ -117,7 +117,7 @@ impl<'b> Builder<'b, '_> {
             Some(roles) => roles.strategies(&folded.graph, value, mesh).into(),
             None => self.rules.strategies(&folded.graph, value, mesh),
         };
-        let addend = folded.graph.signature(value).addend();
+        let addend = folded.graph.shared_signature(value).addend();
         // Deferring a finished value only to pass it through an op gains nothing.
         let defers_nothing_in_vain = |strategy: &&Strategy| {
             mesh.axes().all(|axis| {

@@ -41,6 +41,7 @@ use smallvec::SmallVec;
 pub use self::allowed::Allowed;
 pub use self::buffers::{Buffer, Reach, Size};
 pub use self::fold::{BlockId, Demands, Ends, Folded, Kind, Layers};
+pub use self::liveness::BufferMemo;
 pub use self::plan::Chain;
 use self::pool::{LayoutId, Pool, PoolId};
 pub use self::restriction::{ExtraBytes, Passage, Restriction};
@@ -207,7 +208,7 @@ pub struct BlockSpace {
     /// The modes of recompute that it may take, the fastest first.
     pub modes: SmallVec<[Recompute; 3]>,
     /// For each mode, the buffers that it is certain to have in the arena.
-    buffers: [Vec<Buffer>; 3],
+    buffers: Arc<[Vec<Buffer>; 3]>,
     /// What it costs under any plan.
     overhead: Usage,
     /// Set for a layer of a stack.
@@ -238,6 +239,8 @@ pub struct BlockPlan {
 pub struct Setting<'s, 'a> {
     /// The graph.
     pub folded: Arc<Folded>,
+    /// The buffers of its earlier spaces.
+    pub buffers: &'s BufferMemo,
     /// The cluster, the mesh and the phases.
     pub pricer: Pricer<'a>,
     /// The demands that add options, on the values of the whole graph.
@@ -319,7 +322,7 @@ impl<'a> Space<'a> {
         if !links::add(&mut space, flow.as_ref(), setting.modes)? {
             return Ok(None);
         }
-        liveness::add(&mut space, flow.as_ref());
+        liveness::add(&mut space, flow.as_ref(), setting.buffers);
         space.seconds_per_persistent_byte = space.find_seconds_per_persistent_byte();
         Ok(Some(space))
     }
@@ -335,6 +338,11 @@ impl<'a> Space<'a> {
     /// Whether the graph is so small that its search goes on until it has the optimum.
     pub fn is_small(&self) -> bool {
         self.graph().values().len() <= SMALL_GRAPH
+    }
+
+    /// The micro-batches of a step. Inference has one.
+    pub fn micro_batches(&self) -> f64 {
+        self.training.map_or(1, |training| training.accumulation) as f64
     }
 
     /// Whether weights are gathered, and gradients reduced, while other work goes on.
@@ -379,6 +387,19 @@ impl<'a> Space<'a> {
             self.domains[exit.domain].options.indices().map(|option| self.held_bytes(exit.variable, option)).min()
         };
         self.blocks.iter_enumerated().filter_map(of_block).min()
+    }
+
+    /// Whether there are stacks, and a rank has just one sample of each value that their layers hand on.
+    pub fn hands_on_one_sample(&self, chain: &Chain) -> bool {
+        let samples = |(&block, plan): (&BlockId, &Arc<BlockPlan>)| {
+            let block = &self.blocks[block];
+            let exit = block.stacked.as_ref()?.exit;
+            let domain = &self.domains[block.members[exit].domain];
+            let pool = &self.pools[domain.pools[domain.result_port()]];
+            let layout = &pool.layouts[domain.options[plan.options[exit]].layouts[domain.result_port()]];
+            layout.local_shape(&pool.ty, &[]).first().copied()
+        };
+        self.folded.chain.iter().zip(chain).filter_map(samples).max() == Some(1)
     }
 
     /// What the restriction says, or true if there is none.

@@ -125,7 +125,7 @@ impl Builder<'_, '_> {
                 let is_frozen = self.flow.is_some() && graph.node(value).is_frozen();
                 let is_read_as_it_is = (key.has_gradient || is_frozen) && is_only_reader;
                 key.is_direct = (port == 0 && graph.node(user).op().updates_in_place()) || is_read_as_it_is;
-                key.may_defer = is_read_as_it_is && graph.signature(user).addend() == Some(port);
+                key.may_defer = is_read_as_it_is && graph.shared_signature(user).addend() == Some(port);
                 repeats = self.by_mode(|flow, mode| {
                     u8::from(flow.rereads(user, port, mode)) + u8::from(flow.converts_again(user, port))
                 });

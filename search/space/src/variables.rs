@@ -51,6 +51,7 @@ pub(crate) struct Builder<'b, 'a> {
     pub(crate) pricer: &'b Pricer<'a>,
     /// Set if it trains.
     pub(crate) step_pricer: Option<StepPricer<'b>>,
+    pub(crate) can_fill_a_bucket: bool,
     pub(crate) rules: Rules,
     pub(crate) pool_of: Vec<PoolId>,
     /// For each value, whether it can be held as a pending reduction.
@@ -77,6 +78,7 @@ pub(crate) fn add(space: &mut Space<'_>, context: &Context<'_>) -> Result<(), Er
         space,
         context,
         pricer: &pricer,
+        can_fill_a_bucket: context.can_fill_a_bucket(),
         rules: Rules::new(),
         pool_of,
         may_be_pending: vec![false; graph.values().len()],

@@ -10,7 +10,7 @@ use shardwright_passes::{BUCKET_BYTES, WeightCost, is_bucketed, padded};
 use smallvec::smallvec;
 
 use crate::domains::{Holding, subsets};
-use crate::variables::Builder;
+use crate::variables::{Builder, Context};
 use crate::{VariableOption, WeightOption};
 
 /// A collective of so many bytes has next to no latency for each. Small gradients are priced as a share of one, since
@@ -159,27 +159,14 @@ impl Builder<'_, '_> {
         if !is_bucketed(ty) || plan.result.from.reduction().is_none() {
             return cost;
         }
-        let shared = pricer.weight(value, plan, LARGE_CALL_BYTES / ty.elements().max(1) as f64);
+        let bucket_seconds = pricer.reduction(value, plan, LARGE_CALL_BYTES / ty.elements().max(1) as f64);
         let is_reduced_once = plan.zero.as_ref().is_none_or(|zero| zero.stage < 2);
-        let bucket_seconds = if is_reduced_once { shared.last_reduce } else { shared.reduce };
         *(if is_reduced_once { &mut cost.last_reduce } else { &mut cost.reduce }) = 0.0;
         // A bucket that fills up goes out beside some later block, which may well hide it.
-        if !self.space.overlaps() || !self.can_fill_a_bucket() {
+        if !self.space.overlaps() || !self.can_fill_a_bucket {
             cost.update += bucket_seconds;
         }
         cost
-    }
-
-    fn can_fill_a_bucket(&self) -> bool {
-        let folded = self.context.folded;
-        let bytes_in_f32 = |&value: &ValueId| {
-            let is_small =
-                self.context.flows(value) && folded.graph.is_persistent(value) && is_bucketed(folded.graph.ty(value));
-            if is_small { padded(4 * folded.graph.ty(value).elements() as u64) } else { 0 }
-        };
-        let blocks =
-            folded.blocks.iter().map(|block| block.count as u64 * block.members.iter().map(bytes_in_f32).sum::<u64>());
-        blocks.sum::<u64>() >= BUCKET_BYTES as u64
     }
 
     /// How many times larger than the weight's collective is the call that it goes out in, if all weights of its block are
@@ -215,6 +202,21 @@ impl Builder<'_, '_> {
             }
         }
         chunks
+    }
+}
+
+impl Context<'_> {
+    /// Whether the small gradients are enough to fill a bucket before the backward pass ends.
+    pub(crate) fn can_fill_a_bucket(&self) -> bool {
+        let folded = self.folded;
+        let bytes_in_f32 = |&value: &ValueId| {
+            let is_small =
+                self.flows(value) && folded.graph.is_persistent(value) && is_bucketed(folded.graph.ty(value));
+            if is_small { padded(4 * folded.graph.ty(value).elements() as u64) } else { 0 }
+        };
+        let blocks =
+            folded.blocks.iter().map(|block| block.count as u64 * block.members.iter().map(bytes_in_f32).sum::<u64>());
+        blocks.sum::<u64>() >= BUCKET_BYTES as u64
     }
 }
 

@@ -74,11 +74,11 @@ pub(super) fn rank<T>(items: &mut Vec<T>, forecast: impl Fn(&T) -> Forecast) {
 }
 
 impl<'f, 'a> Forecaster<'f, 'a> {
-    /// `work` is as in a [`Forecast`]. Any lower figure will do, and 0 has it worked out.
-    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize, work: f64) -> Result<Self, Error> {
+    /// `work` is as in a [`Forecast`]. Any lower figure will do. Without one, it is worked out.
+    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize, work: Option<f64>) -> Result<Self, Error> {
         let models: Vec<Model<'f>> = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
         let stager = Stager::new(fit);
-        let work = if work > 0.0 { models[0].plain().relaxed(work) } else { stager.least_work()? };
+        let work = work.map_or_else(|| stager.least_work(), |work| Ok(models[0].plain().relaxed(work)))?;
         Ok(Self { stager, models, work })
     }
 

@@ -122,7 +122,7 @@ impl<'a> Placer<'_, 'a> {
     }
 
     /// Its [forecast](Forecaster::forecast), and its [optimistic steps](Forecaster::optimistic_steps) for some smaller numbers of micro-batches.
-    pub(super) fn forecast(&self, best: Forecast, work: f64, counts: &[usize]) -> Result<TrialForecast, Error> {
+    pub(super) fn forecast(&self, best: Forecast, work: Option<f64>, counts: &[usize]) -> Result<TrialForecast, Error> {
         let segments = self.cuts().len() + 1;
         let shapes = self.shapes(segments)?;
         let fit = self.fit()?;
@@ -138,7 +138,7 @@ impl<'a> Placer<'_, 'a> {
         let cuts = self.cuts();
         let shapes = self.shapes(cuts.len() + 1)?;
         let fit = self.fit()?;
-        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1, work)?.candidates()?;
+        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1, Some(work))?.candidates()?;
         // Estimates know nothing of unequal layers.
         let has_estimates = fit.space.folded.repeated_layers() > 0 && !self.is_small();
         let mut best: Option<Found> = None;
@@ -221,7 +221,7 @@ impl<'a> Placer<'_, 'a> {
         let parameters = self.budgets.parameters.saturating_mul(self.stages as u64);
         let lower = |chain: &Chain| self.search.lower(&fit.space, &self.job, chain);
         let Some(finalist) = fit.smallest(parameters, &lower)? else { return Ok(None) };
-        let mut costs = Costs::new(self.search, finalist.found.plan, &cuts, self.stages)?;
+        let mut costs = Costs::new(self.search, finalist.found.plan.clone(), &cuts, self.stages)?;
         while costs.measure_next_mode(self.search)? {}
         let timetable = Timetable::new(self.shapes(costs.len())?[0])?;
         let balance = Balancer::new(&costs, &timetable, Budgets { memory: 0, ..self.budgets }).best();

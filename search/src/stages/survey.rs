@@ -6,7 +6,7 @@ use shardwright_rules::AxisRole;
 
 use super::forecast::Forecast;
 use super::place::{Placer, TrialForecast};
-use super::{Staged, Trial};
+use super::{Staged, Trial, successes};
 
 /// So many are forecast at once, each against the best of the earlier ones. The number is fixed, so that the result does not
 /// depend on the threads.
@@ -22,7 +22,6 @@ pub(super) struct Survey {
     /// What a trial must come near to matter.
     pub(super) best: Forecast,
     cutoff: Cutoff,
-    wave: usize,
     /// The trials to come, each with an optimistic step, the lowest first.
     waiting: Vec<(f64, Trial)>,
     tried: Vec<Trial>,
@@ -74,32 +73,27 @@ impl Survey {
             forecasts: Vec::new(),
             best: Forecast::of(to_beat),
             cutoff,
-            wave: if to_beat.is_finite() { WAVE_WITH_A_PLAN } else { WAVE },
             waiting,
             tried: Vec::new(),
             works: Vec::new(),
             timed_out: false,
         };
-        let mut first_error = None;
-        while let Some(wave) = survey.next_wave(staged) {
-            let outcomes = parallel::map(&wave, staged.limits.threads, |&trial| survey.forecast(staged, trial));
-            for (trial, outcome) in wave.into_iter().zip(outcomes) {
-                match outcome {
-                    Ok((forecast, replica)) => survey.add(trial, &forecast, replica),
-                    Err(error) => first_error = first_error.or(Some(error)),
-                }
+        let width = if to_beat.is_finite() { WAVE_WITH_A_PLAN } else { WAVE };
+        let mut outcomes = Vec::new();
+        while let Some(wave) = survey.next_wave(staged, width) {
+            let forecasts = parallel::map(&wave, staged.limits.threads, |&trial| survey.forecast(staged, trial));
+            for (trial, outcome) in wave.into_iter().zip(forecasts) {
+                outcomes.push(outcome.map(|(forecast, replica)| survey.add(trial, &forecast, replica)));
             }
         }
-        match first_error {
-            Some(error) if survey.forecasts.is_empty() => Err(error),
-            _ => Ok(survey),
-        }
+        successes(&survey.tried, outcomes)?;
+        Ok(survey)
     }
 
-    fn next_wave(&mut self, staged: &Staged<'_, '_>) -> Option<Vec<Trial>> {
+    fn next_wave(&mut self, staged: &Staged<'_, '_>, width: usize) -> Option<Vec<Trial>> {
         self.waiting.sort_by(|a, b| a.0.total_cmp(&b.0));
         let mut wave = Vec::new();
-        while wave.len() < self.wave && !self.waiting.is_empty() {
+        while wave.len() < width && !self.waiting.is_empty() {
             let (step, trial) = self.waiting.remove(0);
             if step < self.best.estimate && !self.tried.contains(&trial) {
                 self.tried.push(trial);
@@ -115,8 +109,8 @@ impl Survey {
         let placer = staged.placer(trial)?;
         let replica = Replica::of(&placer);
         let known = self.works.iter().filter(|(known, _)| replica.as_ref().is_some_and(|own| known.covers(own)));
-        let work = known.map(|&(_, work)| work).fold(0.0, f64::max);
-        if work >= self.best.estimate {
+        let work = known.map(|&(_, work)| work).reduce(f64::max);
+        if let Some(work) = work.filter(|&work| work >= self.best.estimate) {
             let forecast = Forecast { bound: work, work, ..Forecast::of(f64::INFINITY) };
             return Ok((TrialForecast { forecast, optimistic_steps: Vec::new() }, None));
         }

@@ -8,7 +8,8 @@ use shardwright_space::{BlockId, Space};
 
 use super::{Column, Relaxation};
 use crate::Staging;
-use crate::constraints::{Constraint, Load, Pass, Prices};
+use crate::constraints::{Constraint, Load, Prices};
+use crate::overlap::Pass;
 
 /// The highest multiplier of memory: a mix that overflows its budget by all of it costs so many steps.
 const OVERFLOW_PENALTY: f64 = 1e5;
@@ -116,7 +117,7 @@ impl Relaxation {
         hold_sum(&|row| row.is_on_memory() && row.constraint != Constraint::Parameters, OVERFLOW_PENALTY);
         hold_sum(&|row| row.constraint == Constraint::Parameters, PARAMETER_PENALTY);
         hold_sum(&|row| matches!(row.constraint, Constraint::Traffic(_)), TRAFFIC_PENALTY);
-        let mut stalls = self.stalls(space);
+        let mut stalls = self.stalls();
         for stall in &stalls {
             hold_sum(&|row| row.covers(stall), 1.0);
         }
@@ -144,11 +145,11 @@ impl Relaxation {
     }
 
     /// The blocks that the rows say may hold the step up. Of those that the same rows cover, one stands for all.
-    fn stalls(&self, space: &Space<'_>) -> Vec<Stall> {
+    fn stalls(&self) -> Vec<Stall> {
         let mut stalls: Vec<Stall> = Vec::new();
         for row in &self.rows {
             let Constraint::Overlap(pass, blocks) = &row.constraint else { continue };
-            for block in space.blocks.indices().filter(|block| blocks.contains(block)) {
+            for &block in blocks {
                 let stall = Stall { pass: *pass, block, seconds: 0.0 };
                 let is_alike = |other: &Stall| self.rows.iter().all(|row| row.covers(other) == row.covers(&stall));
                 if !stalls.iter().any(is_alike) {

@@ -22,7 +22,7 @@ use super::cells::local_peak;
 use super::constraints::{Constraint, Load, Prices};
 use super::contention::Contention;
 use super::pricing::{Oracle, Share, shares};
-use super::{Budgets, Staging};
+use super::{Budgets, Staging, overlap};
 
 /// The relaxation is solved once its bound is within this share of its mix.
 const TOLERANCE: f64 = 5e-4;
@@ -104,6 +104,7 @@ impl Relaxation {
     /// The relaxation of a pipeline whose stages all have the space's mesh.
     pub(super) fn staged(space: &Space<'_>, allowed: Allowed, budgets: Budgets, staging: Staging) -> Self {
         let row = |constraint| Row::new(space, &staging, constraint);
+        let overlaps = overlap::constraints(space, staging.micro_batches(space), staging.stages == 1.0);
         Self {
             oracle: Oracle::new(space, &allowed, u64::MAX),
             local_peaks: 0..=u64::MAX,
@@ -117,7 +118,7 @@ impl Relaxation {
             columns: Vec::new(),
             mix: None,
             rows: Vec::new(),
-            waiting: Constraint::overlaps(space, staging.micro_batches(space)).into_iter().map(row).collect(),
+            waiting: overlaps.into_iter().map(row).collect(),
             guessed: None,
             has_guessed: false,
             rounds: 0,
@@ -201,8 +202,17 @@ impl Relaxation {
 
     /// Adds columns until it is solved. Says whether any plan could fit, and take at most so many seconds.
     pub(super) fn solve(&mut self, space: &Space<'_>, most_seconds: f64) -> Result<bool, Error> {
-        while !self.is_solved() {
-            if self.improve(space)? == Progress::Infeasible || self.bound > most_seconds {
+        Ok(self.improve_until(space, |node| node.bound > most_seconds)? && self.bound <= most_seconds)
+    }
+
+    /// Adds columns until it is solved or settled. Says whether any plan could fit.
+    pub(super) fn improve_until(
+        &mut self,
+        space: &Space<'_>,
+        is_settled: impl Fn(&Self) -> bool,
+    ) -> Result<bool, Error> {
+        while !self.is_solved() && !is_settled(self) {
+            if self.improve(space)? == Progress::Infeasible {
                 return Ok(false);
             }
         }

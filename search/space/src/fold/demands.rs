@@ -21,7 +21,11 @@ pub(crate) struct NodeDemand {
 
 /// Demands in the order of their nodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Demands(Vec<NodeDemand>);
+pub struct Demands {
+    all: Vec<NodeDemand>,
+    /// For each node up to the last that has any, where its demands end.
+    ends: Vec<usize>,
+}
 
 impl Demands {
     /// The demands that these pins make.
@@ -35,17 +39,27 @@ impl Demands {
                 demands.push(on(pin.value, Port::Held));
             }
         }
-        demands.sort_by_key(|demand| demand.node);
-        Self(demands)
+        demands.sort_by_cached_key(|demand| demand.node);
+        Self::of_sorted(demands)
+    }
+
+    fn of_sorted(all: Vec<NodeDemand>) -> Self {
+        let mut ends = Vec::new();
+        for (position, demand) in all.iter().enumerate() {
+            ends.resize(demand.node.index(), position);
+            ends.push(position + 1);
+        }
+        Self { all, ends }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.all.is_empty()
     }
 
     pub(crate) fn on(&self, node: ValueId) -> impl Iterator<Item = (Port, &Demand)> {
-        let from_the_node = &self.0[self.0.partition_point(|demand| demand.node < node)..];
-        from_the_node.iter().take_while(move |demand| demand.node == node).map(|demand| (demand.port, &demand.demand))
+        let node = node.index();
+        let own = self.ends.get(node).map_or(0..0, |&end| self.ends[..node].last().copied().unwrap_or(0)..end);
+        self.all[own].iter().map(|demand| (demand.port, &demand.demand))
     }
 
     /// The demands that add options to a search. All others only rule options out.
@@ -54,6 +68,6 @@ impl Demands {
             *graph.node(demand.node).op() == Op::Input
                 || matches!(demand.demand, Demand::Layout(_) | Demand::Reached(..))
         };
-        Self(self.0.iter().filter(adds_options).cloned().collect())
+        Self::of_sorted(self.all.iter().filter(adds_options).cloned().collect())
     }
 }

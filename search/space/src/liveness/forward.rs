@@ -9,7 +9,7 @@ use super::{AllocationId, Lowered, Saved, Trace};
 use crate::buffers::{LinkSize, MemberSize};
 use crate::fold::BlockId;
 use crate::timeline::ForwardMoments;
-use crate::{Moment, Size, VariableId, VariableOption};
+use crate::{Moment, Size, VariableId};
 
 impl Trace<'_, '_> {
     pub(super) fn producer(&self, op: ValueId) -> VariableId {
@@ -53,23 +53,20 @@ impl Trace<'_, '_> {
             Some(holder) if !is_view || self.is_ever_read(op) => self.hold(produced, holder, moments.hold()),
             _ => produced,
         };
-        let keeps =
-            |option: &VariableOption| option.overheads.as_ref().is_some_and(|both| both.forward.saved_bytes > 0);
-        let may_keep = self.space.domain(variable).options.iter().any(keeps);
+        let may_keep = self.needs[variable].kept_bytes;
         let kept = may_keep.then(|| self.write(self.size(variable, MemberSize::Kept), moments.run()));
         self.nodes[op.index()] = Lowered { tensors, held: Some(held), kept };
     }
 
     pub(super) fn make_working_room(&mut self, variable: VariableId, is_backward: bool, moment: Moment) {
-        if self.space.domain(variable).options.iter().any(|option| option.overheads.is_some()) {
+        if self.needs[variable].working_room {
             self.write(self.size(variable, MemberSize::Working { is_backward }), moment);
         }
     }
 
     fn hold(&mut self, produced: AllocationId, holder: VariableId, moment: Moment) -> AllocationId {
         let held = self.convert(produced, holder, 0, false, moment);
-        let may_regather = self.space.domain(holder).options.iter().any(|option| option.regathers);
-        if may_regather && moment < self.space.timeline.turn {
+        if self.needs[holder].regathering && moment < self.space.timeline.turn {
             let size = Size::Link(self.links[&(holder, 0)], LinkSize::Saved);
             self.allocations[held].saved = Some(Saved { size, moments: moment + 1..self.space.timeline.end });
         }

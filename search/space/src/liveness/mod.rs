@@ -10,8 +10,10 @@
 mod backward;
 mod families;
 mod forward;
+mod memo;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use index_vec::IndexVec;
@@ -19,6 +21,8 @@ use shardwright_ir::{Graph, Recompute, ValueId};
 use shardwright_passes::Flow;
 use smallvec::SmallVec;
 
+pub use self::memo::BufferMemo;
+use self::memo::{BlockBuffers, Needs};
 use super::buffers::{LinkSize, MemberSize};
 use super::{Buffer, LinkId, Local, Moment, Reach, Size, Space, VariableId};
 use crate::fold::BlockId;
@@ -69,6 +73,7 @@ struct Trace<'t, 'a> {
     space: &'t Space<'a>,
     graph: &'t Graph,
     flow: Option<&'t Flow<'t>>,
+    needs: &'t IndexVec<VariableId, Needs>,
     allocations: IndexVec<AllocationId, Allocation>,
     conversions: Vec<Conversion>,
     nodes: Vec<Lowered>,
@@ -84,7 +89,14 @@ struct Trace<'t, 'a> {
     sums: Vec<Option<AllocationId>>,
 }
 
-pub(super) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>) {
+pub(super) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>, memo: &BufferMemo) {
+    let buffers = memo.get_or_trace(space, |needs| in_every_mode(space, flow, needs));
+    for (block, buffers) in space.blocks.iter_mut().zip(buffers) {
+        block.buffers = buffers;
+    }
+}
+
+fn in_every_mode(space: &Space<'_>, flow: Option<&Flow<'_>>, needs: &IndexVec<VariableId, Needs>) -> BlockBuffers {
     let numbers = |block: &super::BlockSpace| {
         block.members.iter_enumerated().map(|(local, member)| (member.variable, local)).collect()
     };
@@ -95,6 +107,7 @@ pub(super) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>) {
             links.insert((block.members[link.to].variable, space.tables[link.table].key.port), id);
         }
     }
+    let mut buffers: Vec<[Vec<Buffer>; 3]> = vec![Default::default(); space.blocks.len()];
     for &mode in Recompute::ALL {
         if !space.blocks.iter().any(|block| block.modes.contains(&mode)) {
             continue;
@@ -104,6 +117,7 @@ pub(super) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>) {
             space,
             graph: space.graph(),
             flow,
+            needs,
             allocations: IndexVec::new(),
             conversions: Vec::new(),
             nodes: vec![Lowered::default(); values],
@@ -114,11 +128,11 @@ pub(super) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>) {
             replacements: HashMap::new(),
             sums: vec![None; values],
         };
-        let buffers = trace.run(mode);
-        for (block, buffers) in space.blocks.iter_mut().zip(buffers) {
-            block.buffers[mode as usize] = buffers;
+        for (of_block, in_this_mode) in buffers.iter_mut().zip(trace.run(mode)) {
+            of_block[mode as usize] = in_this_mode;
         }
     }
+    buffers.into_iter().map(Arc::new).collect()
 }
 
 impl Trace<'_, '_> {
