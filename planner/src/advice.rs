@@ -3,6 +3,7 @@
 use shardwright_base::{Error, ErrorKind};
 use shardwright_comm::{Cluster, format_bytes};
 use shardwright_ir::Recompute;
+use shardwright_models::Recipe;
 use shardwright_passes::Memory;
 use shardwright_search::Search;
 use shardwright_targets::{Target, torch};
@@ -14,6 +15,10 @@ use crate::{Request, Task};
 
 /// When nothing fits, clusters of up to so many times the devices are tried for the advice.
 const LARGEST_GROWTH: usize = 1024;
+/// Of a larger cluster's meshes, so many are tried at first. Under a time limit, no more are tried on any cluster.
+const FEW_MESHES: usize = 2;
+/// A budget of fewer bytes than this was surely meant to have a unit.
+const FEWEST_MEANT_BYTES: u64 = 1024;
 
 /// A round, with its position among the numbers of micro-batches.
 struct NumberedRound {
@@ -66,19 +71,26 @@ impl Planner<'_> {
         used.peak <= memory && param_memory.is_none_or(|budget| used.parameters <= budget)
     }
 
+    fn most_meshes(&self) -> usize {
+        if self.request.effort.time_limit.is_some() { FEW_MESHES } else { usize::MAX }
+    }
+
     /// The smallest plan on the first so many meshes of a cluster.
     fn smallest_on(&self, cluster: &Cluster, meshes: usize) -> Option<Memory> {
         let mut candidates = self.requested(cluster, Freedom::Roles).ok()?;
-        candidates.truncate(meshes);
+        candidates.truncate(meshes.min(self.most_meshes()));
         self.search(cluster).ok()?.smallest(&candidates, &self.limits()).ok()
     }
 
     /// Why a search failed, naming the hints without which it would not have. `conflict` is what the search itself said.
     pub(crate) fn failure(&self, conflict: Option<Error>) -> Error {
         let cluster = &self.round.task.cluster;
-        let explained = self
-            .search(cluster)
-            .and_then(|search| Ok(self.blame(conflict, &search, &self.resolved(cluster, Freedom::Roles)?)));
+        let explained = self.search(cluster).and_then(|search| {
+            let mut resolved = self.resolved(cluster, Freedom::Roles)?;
+            // Hints may suit only some of the meshes.
+            resolved.truncate(if self.request.hints.is_empty() { self.most_meshes() } else { usize::MAX });
+            Ok(self.blame(conflict, &search, &resolved))
+        });
         explained.unwrap_or_else(|error| error)
     }
 
@@ -136,16 +148,41 @@ impl Planner<'_> {
         let grow = self.ranks_that_fit(smallest).map(|ranks| format!("{ranks} ranks would fit"));
         let help = match (raise, grow) {
             (Some(raise), Some(grow)) => format!("{grow}, and {raise}"),
-            (raise, grow) => raise.or(grow).unwrap_or_else(|| {
-                let whatever_the_batch = smallest.parameters + smallest.gradients + smallest.optimizer;
-                let can_shrink = flag == "--memory" && whatever_the_batch < *memory;
-                format!("use more or larger devices{}", if can_shrink { ", or a smaller batch or length" } else { "" })
-            }),
+            (raise, grow) => raise.or(grow).unwrap_or_else(|| self.last_resorts(smallest, flag == "--memory")),
         };
         let help =
             self.looser(flag == "--memory").map_or(help.clone(), |looser| format!("{looser}; otherwise, {help}"));
         let help = if blamed.is_empty() { help } else { format!("drop or narrow what is named; otherwise, {help}") };
-        Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}{blamed}")).help(help)
+        let notes: String = self.notes_on_the_cause().map(|note| format!("\n  {note}")).collect();
+        Error::new(ErrorKind::NoFit, format!("no {plan} fits in {cause}{notes}{blamed}")).help(help)
+    }
+
+    /// What the sizes alone do not show.
+    fn notes_on_the_cause(&self) -> impl Iterator<Item = String> {
+        let request = self.request;
+        let budgets = [request.memory, request.param_memory].into_iter().flatten();
+        let bare_number = budgets.min().filter(|bytes| (1..FEWEST_MEANT_BYTES).contains(bytes));
+        let shards_first_dims =
+            request.target == Target::Torch || matches!(request.recipe, Some(Recipe::Fsdp | Recipe::FsdpTp));
+        let experts = self.round.experts().filter(|&experts| shards_first_dims && experts < request.cluster.devices());
+        let notes = [
+            bare_number.map(|bytes| format!("a size with no unit is in bytes; for gibibytes, write {bytes}GiB")),
+            experts.map(|experts| format!("FSDP shards a layer's {experts} experts over at most {experts} ranks")),
+        ];
+        notes.into_iter().flatten()
+    }
+
+    /// The advice where no budget and no larger cluster is known to fit.
+    fn last_resorts(&self, smallest: &Memory, counts_everything: bool) -> String {
+        let whatever_the_batch = smallest.parameters + smallest.gradients + smallest.optimizer;
+        let mut advice = "use more or larger devices".to_owned();
+        if counts_everything && whatever_the_batch < self.round.task.memory {
+            advice += ", or a smaller batch or length";
+        }
+        if self.request.is_local {
+            advice += "; `plan` takes other devices than this machine's, as in --cluster h100:64";
+        }
+        advice
     }
 
     /// The training flags that hold the plan above what the search could reach. Only ZeRO 3 shrinks the weights.
@@ -161,8 +198,26 @@ impl Planner<'_> {
             "a larger --accumulate"
         };
         let others = [recompute, can_cut.then_some(cut)].into_iter().filter(|_| counts_everything);
-        let flags: Vec<&str> = [zero].into_iter().chain(others).flatten().collect();
+        let flags: Vec<&str> = [zero].into_iter().chain(others).chain([self.more_ways_to_split()]).flatten().collect();
         (!flags.is_empty()).then(|| format!("try {}", flags.join(", or ")))
+    }
+
+    /// The flag that would let a language model be split in ways that have not been tried.
+    fn more_ways_to_split(&self) -> Option<&'static str> {
+        let request = self.request;
+        if request.cluster.devices() == 1 || self.round.task.inputs.sequence.is_empty() {
+            return None;
+        }
+        // A plan that is left open has had its stages tried.
+        let lacks_stages =
+            request.stages.degree.is_none() && !request.leaves_the_plan_open() && !self.stage_counts().is_empty();
+        if request.target == Target::Torch {
+            Some("--target native, megatron or torchtitan, which have cp, ep and stages")
+        } else if request.recipe.is_some() {
+            Some("it without --recipe")
+        } else {
+            (lacks_stages && request.hints.is_empty()).then_some("--pp auto")
+        }
     }
 
     /// The least doubling of the cluster on which a plan fits.
@@ -176,11 +231,14 @@ impl Planner<'_> {
         let excess = ((smallest.peak - smallest.arena) / memory.max(&1))
             .max(param_memory.map_or(0, |budget| smallest.parameters / budget.max(1)));
         let first = usize::try_from(excess).ok()?.max(2).checked_next_power_of_two()?;
+        let fits_on = |growth: usize, meshes: usize| {
+            let larger = cluster.with_devices(cluster.devices() * growth).ok();
+            larger.and_then(|larger| self.smallest_on(&larger, meshes)).is_some_and(|least| self.fits(&least))
+        };
         let growths = [first, first.saturating_mul(2), first.saturating_mul(4)];
-        growths.into_iter().filter(|&growth| growth <= LARGEST_GROWTH).find_map(|growth| {
-            let larger = cluster.with_devices(cluster.devices() * growth).ok()?;
-            self.fits(&self.smallest_on(&larger, 2)?).then_some(larger.devices())
-        })
+        let growth = growths.into_iter().find(|&growth| growth <= LARGEST_GROWTH && fits_on(growth, FEW_MESHES))?;
+        let half_would_do = growth > first && fits_on(growth / 2, usize::MAX);
+        Some(cluster.devices() * if half_would_do { growth / 2 } else { growth })
     }
 }
 

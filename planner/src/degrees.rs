@@ -49,7 +49,14 @@ impl Planner<'_> {
             ensure!(!has_imbalance, "--expert-imbalance applies to experts, and {name} has none"; "drop --expert-imbalance");
             return Ok(());
         };
-        ensure!(ep <= experts, "--ep {ep} is more than the {experts} experts of {name}"; "use --ep {experts} or less");
+        ensure!(
+            ep == 1 || self.request.target == Target::Native,
+            "the target {} has no expert parallelism", self.request.target;
+            "drop --ep, or use --target native, megatron or torchtitan"
+        );
+        let ranks = self.request.cluster.devices() / self.request.stages.fixed().unwrap_or(1);
+        let most = (1..=experts).rfind(|&ep| ranks.is_multiple_of(ep)).unwrap_or(1);
+        ensure!(ep <= experts, "--ep {ep} is more than the {experts} experts of {name}"; "use --ep {most}, or another divisor of the ranks");
         let Some(mesh) = &self.request.mesh else { return Ok(()) };
         if let Ok(axis) = mesh.axis("ep") {
             let is_given = self.request.degrees.settings.ep.is_some();
@@ -92,10 +99,21 @@ impl Planner<'_> {
                 .help("add --train, or drop --cp-comm"));
         } else if is_named("cp", &self.hints.axes()) {
             "a hint along `cp`, which frees that axis".to_owned()
+        } else if self.asks_for_a_ring_with_sinks() {
+            format!("the sinks in the attention of {}, which cannot run as a ring", self.round.task.name)
         } else {
             return Ok(());
         };
         Err(Error::bad(format!("--cp-comm conflicts with {obstacle}")).help("drop --cp-comm"))
+    }
+
+    fn asks_for_a_ring_with_sinks(&self) -> bool {
+        let degrees = self.request.degrees;
+        let graph = self.round.graph();
+        let mut attentions = graph.values().filter(|&value| graph.node(value).op().can_run_as_a_ring());
+        degrees.settings.cp_comm == Some(ContextComm::Ring)
+            && degrees.cp != Some(1)
+            && attentions.any(|value| graph.shared_signature(value).ring().is_none())
     }
 
     /// A recipe or a hint overrides an axis's role, and a free axis has none. So only the plan shows what came of the flags.

@@ -37,6 +37,11 @@ pub fn plan_language(
     })
 }
 
+pub(crate) const BALANCE_LOSS_NEEDS_ONE_MICRO_BATCH: &str =
+    "`output_router_logits` turns on a balance loss over the whole batch, which micro-batches would change";
+pub(crate) const WITHOUT_MICRO_BATCHES: &str =
+    "drop --accumulate and --micro-batch, or set `output_router_logits` to false in the config";
+
 /// The experts' balance loss is that of a whole step's tokens, and no sum over its parts.
 fn with_the_batch_whole_if_needed<'r>(
     model: &Model,
@@ -52,8 +57,7 @@ fn with_the_batch_whole_if_needed<'r>(
     if let Some(train) = &mut request.to_mut().train {
         ensure!(
             train.micro_batch_counts(batch, ranks)?.contains(&1),
-            "`output_router_logits` turns on a balance loss over the whole batch, which micro-batches would change";
-            "drop --accumulate and --micro-batch, or set `output_router_logits` to false in the config"
+            "{BALANCE_LOSS_NEEDS_ONE_MICRO_BATCH}"; "{WITHOUT_MICRO_BATCHES}"
         );
         train.accumulate = Some(1);
     }

@@ -2,12 +2,13 @@
 
 use std::sync::OnceLock;
 
-use shardwright_base::{Error, deadline};
+use shardwright_base::{Error, deadline, ensure};
 use shardwright_ir::{self as ir, Mesh, Phase};
 use shardwright_search::{
     Arrangement, Candidate, Chosen, Found, Limits, Pipelines, Search, StageSettings, StagedOutcome, fastest_pipeline,
 };
 
+use crate::language::{BALANCE_LOSS_NEEDS_ONE_MICRO_BATCH, WITHOUT_MICRO_BATCHES};
 use crate::meshes::Freedom;
 use crate::planned::FasterPipeline;
 use crate::round::{Planner, Round};
@@ -67,6 +68,7 @@ impl Searcher<'_> {
         let request = self.planner.request;
         let arranged = self.planner.arrangements(self.first_count)?;
         if arranged.is_empty() {
+            ensure!(!request.has_balance_loss, "{BALANCE_LOSS_NEEDS_ONE_MICRO_BATCH}"; "{WITHOUT_MICRO_BATCHES}");
             return Err(Error::bad("no mesh of a stage has dp x --micro-batch x --accumulate equal to the batch")
                 .help("drop --micro-batch to have it searched"));
         }

@@ -147,8 +147,8 @@ impl<'a> Rounds<'a> for LazyRounds<'a> {
         }
     }
 
-    fn at_each_expert_degree(&self, round: usize, mesh: &Mesh) -> Vec<Candidate> {
-        self.get(round).map(|(planner, _)| planner.at_each_expert_degree(mesh)).unwrap_or_default()
+    fn at_each_expert_degree(&self, round: usize, inner_degrees: &[[usize; 2]]) -> Vec<Candidate> {
+        self.get(round).map(|(planner, _)| planner.at_each_expert_degree(inner_degrees)).unwrap_or_default()
     }
 
     fn explain(&self, conflict: Error) -> Error {

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use shardwright_base::{Error, ErrorKind, ensure};
 use shardwright_comm::format_bytes;
 use shardwright_ir::{Mesh, Schedule};
-use shardwright_passes::Program;
 use shardwright_passes::stages::MAX_TASKS;
+use shardwright_passes::{Memory, Program};
 use shardwright_search::{Arrangement, StageSettings, data_degree, inner_degrees};
 use shardwright_targets::Target;
 
@@ -251,10 +251,18 @@ pub(crate) fn no_fit(task: &Task, smallest: &Program) -> Error {
         "no plan with {stages} stages was found to fit in {budget} per rank on {}\n  the smallest needs {needs}",
         task.cluster
     );
-    let help = if memory.peak <= task.cluster.usable_memory() {
-        format!("{} would fit; or use --pp auto, to have the stages searched", flags.join(" "))
+    let mut help = if memory.peak <= task.cluster.usable_memory() {
+        format!("{} would fit", flags.join(" "))
     } else {
-        "use more or larger devices; or --pp auto, to have the stages searched".to_owned()
+        "use more or larger devices".to_owned()
     };
+    // Other stages could only deal the same weights and state out more evenly.
+    let mean = |bytes: fn(Memory) -> u64| {
+        (0..stages).map(|stage| bytes(smallest.memory_of(stage))).sum::<u64>() / stages as u64
+    };
+    let has_room_for_the_weights = task.param_memory.is_none_or(|budget| mean(|memory| memory.parameters) <= budget);
+    if has_room_for_the_weights && mean(|memory| memory.peak - memory.arena) <= task.memory {
+        help += "; or try --pp auto, to have the stages searched";
+    }
     Error::new(ErrorKind::NoFit, cause).help(help)
 }

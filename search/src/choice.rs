@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use shardwright_base::{Error, deadline};
-use shardwright_ir::Mesh;
+use shardwright_base::Error;
 
 use crate::experts::ExpertDegrees;
 use crate::outer::{Goal, OneRound, Outer, REGULAR_MARGIN, RoundSource};
@@ -63,9 +62,9 @@ pub trait Rounds<'a>: Sync {
     /// A round's meshes, each with its pins. There are none in a scope that does not apply.
     fn candidates(&self, round: usize, scope: Scope) -> Result<Vec<Candidate>, Error>;
 
-    /// The requested candidates with the dp, cp and tp of one of a round's meshes, each held to one `ep`. There are none unless
-    /// the request leaves that degree to be searched.
-    fn at_each_expert_degree(&self, round: usize, mesh: &Mesh) -> Vec<Candidate>;
+    /// A round's requested candidates with some pairs of `cp` and `tp`, each held to one `ep`. There are none unless the request
+    /// leaves that degree to be searched.
+    fn at_each_expert_degree(&self, round: usize, inner_degrees: &[[usize; 2]]) -> Vec<Candidate>;
 
     /// The error for the user, when the requested pins contradict each other in the first round.
     fn explain(&self, conflict: Error) -> Error;
@@ -210,18 +209,18 @@ fn best_with_roles<'a>(
 ) -> Result<Option<Winner>, Error> {
     let seconds = first.incumbent();
     let has_a_wide_gap = seconds > first.lower_bound() * (1.0 + LARGEST_GAP);
-    let to_beat = if has_a_wide_gap { seconds * (1.0 + REGULAR_MARGIN) } else { seconds / (1.0 + REGULAR_MARGIN) };
-    let degrees = ExpertDegrees::new(rounds, first);
+    let to_beat = if has_a_wide_gap { seconds * (1.0 + REGULAR_MARGIN) } else { seconds };
+    let degrees = ExpertDegrees::new(rounds, first, to_beat);
     let limits = Limits { progress: None, ..first.limits };
-    if !deadline::has_passed(limits.deadline)
-        && let Ok(outer) =
-            Outer::run_towards(&degrees, &limits, Goal { to_beat, guess: first.guess.as_ref(), ..Goal::FASTEST })
-        && let Some(mut winner) = Winner::of(&outer, recipes)?
-    {
-        winner.lower_bound = winner.lower_bound.min(first.lower_bound_without(|task| degrees.covers(task)));
-        return Ok(Some(winner));
-    }
-    Winner::of(first, recipes)
+    let goal = Goal { to_beat, guess: first.guess.as_ref(), ..Goal::FASTEST };
+    // It fails where it has no candidate, or none that meets the pins.
+    let Ok(second) = Outer::run_towards(&degrees, &limits, goal) else { return Winner::of(first, recipes) };
+    let (winner, bound_of_the_first) = match Winner::of(&second, recipes)? {
+        Some(winner) => (Some(winner), seconds),
+        None => (Winner::of(first, recipes)?, first.lower_bound()),
+    };
+    let lower_bound = bound_of_the_first.min(second.lower_bound());
+    Ok(winner.map(|winner| Winner { lower_bound, timed_out: first.timed_out || second.timed_out, ..winner }))
 }
 
 /// Where collectives take much of a step, it can pay for one axis to split the batch in some ops and the weights in others.

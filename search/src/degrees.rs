@@ -102,8 +102,10 @@ impl FixedDegrees {
                 .with_help(format!("use --{name} 1 for none")));
         }
         if let Some(ep) = self.settings.ep.filter(|&ep| !ranks.is_multiple_of(ep)) {
-            return Err(Error::new(format!("--ep {ep} does not divide the {ranks} ranks"))
-                .with_help("ep adds no ranks: it regroups those of dp x cp x tp"));
+            let smaller = divisors(ranks).take_while(|&divisor| divisor < ep).last().unwrap_or(1);
+            return Err(Error::new(format!("--ep {ep} does not divide the {ranks} ranks")).with_help(format!(
+                "ep regroups the ranks of dp x cp x tp, and adds none; --ep {smaller} divides them"
+            )));
         }
         let product = self.given().try_fold(1_usize, |product, (_, degree)| product.checked_mul(degree));
         let is_complete = self.given().count() == 3;

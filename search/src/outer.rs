@@ -6,10 +6,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use shardwright_base::deadline;
 use shardwright_base::parallel::{self, lock};
-use shardwright_ir::{Error, Mesh};
+use shardwright_ir::Error;
 
 use crate::jobs::Job;
 use crate::task::{State, Task};
@@ -88,11 +88,15 @@ impl Goal<'_> {
     pub(crate) const FASTEST: Self = Self { to_beat: f64::INFINITY, too_slow_to_matter: f64::INFINITY, guess: None };
 }
 
-/// A mesh that has yet to go on to this round.
+/// A task whose mesh has yet to go on to the next round.
 struct Successor {
-    round: usize,
-    mesh: Mesh,
+    task: usize,
     bound: f64,
+}
+
+/// Whether two rounds' candidates differ only in their micro-batches.
+fn is_the_same_split(earlier: &Candidate, later: &Candidate) -> bool {
+    earlier.mesh == later.mesh && earlier.settings == later.settings
 }
 
 pub(crate) struct Outer<'r, 'a> {
@@ -100,10 +104,9 @@ pub(crate) struct Outer<'r, 'a> {
     pub(crate) limits: Limits<'r>,
     pub(crate) budgets: Budgets,
     pub(crate) tasks: Vec<Task<'r, 'a>>,
-    /// The candidates of each round that has been reached.
+    /// For each round that has been reached, the candidates that have no task yet.
     candidates: HashMap<usize, Vec<Candidate>>,
     successors: Vec<Successor>,
-    reached: HashSet<(usize, Mesh)>,
     is_untied: bool,
     pub(crate) goal: Goal<'r>,
     /// Where a task starts pricing: at the multipliers of the best one that has been solved.
@@ -147,7 +150,6 @@ impl<'r, 'a> Outer<'r, 'a> {
             tasks: Vec::new(),
             candidates: HashMap::new(),
             successors: Vec::new(),
-            reached: HashSet::new(),
             is_untied,
             goal,
             guess: goal.guess.cloned(),
@@ -159,7 +161,6 @@ impl<'r, 'a> Outer<'r, 'a> {
             if let Some(search) = source.search(round).filter(|_| !candidates.is_empty()) {
                 outer.add_tasks(round, search, search.jobs(&candidates, is_untied)?, 0.0);
             }
-            outer.candidates.insert(round, candidates);
         }
         if outer.tasks.is_empty() {
             return Err(Error::new("there is no mesh to search"));
@@ -187,6 +188,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             next_micro_batches,
             state: State::Waiting(bound),
             compute_bound: 0.0,
+            serial_bound: 0.0,
         }));
     }
 
@@ -277,35 +279,45 @@ impl<'r, 'a> Outer<'r, 'a> {
     fn open_successors(&mut self, most: f64) {
         let successors: Vec<Successor> = self.successors.extract_if(.., |successor| successor.bound < most).collect();
         let skipped = if !successors.is_empty() && self.is_too_slow_to_matter() { ROUNDS_TO_SKIP } else { 0 };
-        for Successor { round, mesh, bound } in successors {
-            let furthest = (round + skipped).min(self.source.count() - 1);
+        for Successor { task, bound } in successors {
+            let earlier = self.tasks[task].job.candidate.clone();
+            let source = self.source;
+            let follows = |later: &Candidate| is_the_same_split(&earlier, later);
+            let next = self.tasks[task].round + 1;
+            let furthest = (next + skipped).min(source.count() - 1);
             // A mesh has no candidate in a round whose micro-batch is too small for it.
-            let round =
-                (round + 1..=furthest).rfind(|&later| !self.candidates_on(later, &mesh).is_empty()).unwrap_or(round);
-            if !self.reached.insert((round, mesh.clone())) {
-                self.lower_waiting_bounds(round, &mesh, bound);
-                continue;
-            }
-            let candidates = self.candidates_on(round, &mesh);
+            let has_a_place = |&later: &usize| {
+                self.unopened(later).iter().any(follows)
+                    || self.tasks.iter().any(|task| task.round == later && follows(&task.job.candidate))
+            };
+            let round = (next + 1..=furthest).rfind(has_a_place).unwrap_or(next);
+            self.lower_waiting_bounds(round, follows, bound);
+            let candidates: Vec<Candidate> = self.unopened(round).extract_if(.., |later| follows(later)).collect();
             // A mark may suit one size of micro-batch and not another.
-            if let Some(search) = self.source.search(round) {
+            if let Some(search) = source.search(round) {
                 self.add_tasks(round, search, search.jobs(&candidates, self.is_untied).unwrap_or_default(), bound);
             }
         }
     }
 
-    fn candidates_on(&mut self, round: usize, mesh: &Mesh) -> Vec<Candidate> {
-        let all = self.candidates.entry(round).or_insert_with(|| self.source.candidates(round));
-        all.iter().filter(|candidate| candidate.mesh == *mesh).cloned().collect()
+    fn unopened(&mut self, round: usize) -> &mut Vec<Candidate> {
+        self.candidates.entry(round).or_insert_with(|| self.source.candidates(round))
     }
 
     /// A mesh with several jobs comes to a round once for each, and only the lowest of their bounds holds for all.
-    fn lower_waiting_bounds(&mut self, round: usize, mesh: &Mesh, bound: f64) {
-        for task in self.tasks.iter_mut().filter(|task| task.round == round && task.job.candidate.mesh == *mesh) {
+    fn lower_waiting_bounds(&mut self, round: usize, follows: impl Fn(&Candidate) -> bool, bound: f64) {
+        for task in self.tasks.iter_mut().filter(|task| task.round == round && follows(&task.job.candidate)) {
             if let State::Waiting(own) = &mut task.state {
                 *own = own.min(bound);
             }
         }
+    }
+
+    /// Whether the next round already has a task for all that a successor leads to.
+    fn is_reached(&self, successor: &Successor) -> bool {
+        let Task { round, job, .. } = &self.tasks[successor.task];
+        let follows = |later: &Candidate| is_the_same_split(&job.candidate, later);
+        self.candidates.get(&(round + 1)).is_some_and(|unopened| !unopened.iter().any(follows))
     }
 
     fn take_turns(&mut self, wave: &[(usize, Turn<'_>)]) -> Result<(), Error> {
@@ -334,7 +346,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             let task = &mut self.tasks[position];
             let floor = if let State::Open(fit) = &mut task.state { fit.take_floor() } else { None };
             if let Some(bound) = floor {
-                self.successors.push(Successor { round: task.round + 1, mesh: task.job.candidate.mesh.clone(), bound });
+                self.successors.push(Successor { task: position, bound });
             }
         }
         let solved = self.tasks.iter().filter_map(Task::fit).filter(|fit| fit.multipliers.is_some());
@@ -383,22 +395,11 @@ impl<'r, 'a> Outer<'r, 'a> {
 
     /// No plan of any round and any candidate that fits takes less.
     pub(crate) fn lower_bound(&self) -> f64 {
-        self.lower_bound_without(|_| false)
-    }
-
-    /// The same, but for the plans of some open tasks that have not been found.
-    pub(crate) fn lower_bound_without(&self, is_left_out: impl Fn(&Task<'_, '_>) -> bool) -> f64 {
         let of_task = |task: &Task<'_, '_>| {
-            if let Some(fit) = task.fit().filter(|_| is_left_out(task)) {
-                return fit.floor_bound();
-            }
             let bound = if task.job.is_tied() && task.compute_bound > 0.0 { task.compute_bound } else { task.bound() };
             if bound > 0.0 { bound } else { task.search.rough_bound(&task.job.candidate.mesh) }
         };
-        let unreached = self
-            .successors
-            .iter()
-            .filter(|successor| !self.reached.contains(&(successor.round, successor.mesh.clone())));
+        let unreached = self.successors.iter().filter(|successor| !self.is_reached(successor));
         let unstarted = self.tasks.iter().find(|task| task.bound() == 0.0);
         let tasks = self.tasks.iter().filter(|task| task.bound() > 0.0).chain(unstarted);
         tasks.map(of_task).chain(unreached.map(|successor| successor.bound)).fold(self.incumbent(), f64::min)

@@ -15,7 +15,7 @@ pub struct Parallelism {
     splits: Vec<(Axis, AxisRole)>,
     /// The FLOPs that one device would need for the heavy ops of one forward pass.
     pub forward_flops: f64,
-    /// The part of them that reads no weight, which is attention.
+    /// The part of them that reads no matrix of weights, which is attention.
     pub attention_flops: f64,
     /// The share of all ranks' matmuls that neither repeats another rank's nor waits for a larger shard.
     pub busy_share: f64,
@@ -60,7 +60,10 @@ impl Parallelism {
         let mut flops_on_a_rank = 0.0;
         for value in graph.values().filter(|&value| graph.node(value).op().is_heavy()) {
             let whole = flops(graph, value, None);
-            if !graph.node(value).operands().iter().any(|operand| is_weight[operand.index()]) {
+            // Attention's sinks are weights too, but a vector makes no op a matmul.
+            let is_a_matrix_of_weights =
+                |&operand: &ValueId| is_weight[operand.index()] && graph.ty(operand).dims() > 1;
+            if !graph.node(value).operands().iter().any(is_a_matrix_of_weights) {
                 attention_flops += whole;
                 continue;
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use shardwright_base::parallel::{self, lock};
 use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Axis, ContextComm, Error, Graph, Mesh, Phase, Plan, Recompute, Training, ValueId};
+use shardwright_ir::{Axis, ContextComm, Error, Graph, Layout, Mesh, Phase, Plan, Recompute, Training, ValueId};
 use shardwright_passes::{Flow, Memory, Program, node_cost};
 use shardwright_rules::{AxisRole, ContextSplit, Labels, RoleSettings, Roles};
 use shardwright_space::{BufferMemo, Chain, Demands, Ends, Folded, Kind, Layers, Setting, Space, ZeroRule};
@@ -332,6 +332,17 @@ impl<'a> Search<'a> {
         };
         let heavy = self.graph.values().filter(|&value| self.graph.node(value).op().is_heavy());
         heavy.map(whole).sum::<f64>() / mesh.ranks() as f64
+    }
+
+    /// No rank holds less than an even share of the weights, and of the optimizer's moments in f32.
+    pub(crate) fn least_state_bytes(&self, mesh: &Mesh) -> u64 {
+        let moments = self.step.as_ref().map_or(0, |step| step.training.optimizer.moments());
+        let bytes = |weight: ValueId| {
+            let ty = self.graph.ty(weight);
+            let of_moments = if self.graph.node(weight).is_frozen() { 0 } else { 4 * moments * ty.elements() };
+            Layout::replicated().local_bytes(ty, &[]) + of_moments as u64
+        };
+        self.graph.parameters().map(bytes).sum::<u64>() / mesh.ranks() as u64
     }
 
     /// Whether a plan's equal layers have equal layouts, its weights one ZeRO stage, and its layers that compute again are

@@ -16,6 +16,8 @@ pub(crate) struct Task<'r, 'a> {
     pub(crate) state: State<'a>,
     /// The least seconds of its ops alone, once it has been started. With tied axes, no other bound holds for all its plans.
     pub(crate) compute_bound: f64,
+    /// Its [serial bound](Fit::serial_bound), once it has been started. It stays 0 unless it trains experts with no fixed `ep`.
+    pub(crate) serial_bound: f64,
 }
 
 pub(crate) enum State<'a> {
@@ -59,6 +61,9 @@ impl<'a> Task<'_, 'a> {
                 .map_or_else(State::Conflict, |fit| State::Open(Box::new(fit)));
         }
         let State::Open(fit) = &mut self.state else { return Ok(None) };
+        if self.serial_bound == 0.0 && self.job.candidate.settings.ep.is_none() && fit.space.trains_experts() {
+            self.serial_bound = fit.serial_bound()?;
+        }
         self.compute_bound = fit.space.compute_bound();
         let space = fit.space.clone();
         fit.advance(turn, &|chain| self.search.lower(&space, &self.job, chain))

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardwright::ir::{DType, Op, Precision};
-use shardwright::{Cluster, Error, Options, Planned, TrainOptions, plan};
+use shardwright::{Cluster, Error, Model, Options, Planned, TrainOptions, plan};
 use shardwright_fixtures::{fixture, open};
 use shardwright_models::DecoderShape;
 use tempfile::TempDir;
@@ -31,7 +31,7 @@ fn planned(quantization: Value, side_file: Option<Value>, options: &Options) -> 
     if let Some(file) = side_file {
         fs::write(folder.path().join("hf_quant_config.json"), file.to_string()).unwrap();
     }
-    plan(&open(folder.path().join("config.json").to_str().unwrap()), options)
+    plan(&Model::open(folder.path().join("config.json").to_str().unwrap(), Default::default())?, options)
 }
 
 #[track_caller]
@@ -52,6 +52,7 @@ fn each_format_has_its_bytes_and_its_exceptions() {
         (in_blocks(), [1.0 + 4.0 / 16384.0; 2]),
         (json!({ "quant_method": "fp8", "ignored_layers": ["model.layers.0.self_attn"] }), [2.0, 1.0]),
         (json!({ "quant_method": "awq", "bits": 4, "modules_to_not_convert": ["mlp"] }), [0.5 + 2.5 / 128.0, 2.0]),
+        (json!({ "quant_method": "awq", "w_bit": 4, "q_group_size": 32 }), [0.5 + 2.5 / 32.0; 2]),
         (json!({ "quant_method": "gptq", "bits": 8, "group_size": -1 }), [1.0; 2]),
         (
             json!({ "quant_method": "compressed-tensors", "config_groups": { "a": int4 }, "ignore": ["lm_head", "re:.*self_attn.*"] }),
@@ -63,6 +64,20 @@ fn each_format_has_its_bytes_and_its_exceptions() {
     }
     let nvfp4 = json!({ "quantization": { "quant_algo": "NVFP4", "exclude_modules": ["lm_head", "*.mlp*"] } });
     assert_bytes(planned(Value::Null, Some(nvfp4), &on("b200:1")), [0.5 + 1.0 / 16.0, 2.0]);
+}
+
+#[test]
+fn sparse_weights_are_refused_unless_they_are_stored_dense() {
+    let stored_as = |format: &str| {
+        let groups = json!({ "a": { "weights": { "num_bits": 8, "type": "float" } } });
+        let config = json!({
+            "quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"],
+            "sparsity_config": { "format": format },
+        });
+        planned(config, None, &on("h100:1"))
+    };
+    assert_bytes(stored_as("dense"), [1.0; 2]);
+    assert!(stored_as("sparse-24-bitmask").unwrap_err().to_string().contains("remove `sparsity_config`"));
 }
 
 #[test]

@@ -44,6 +44,53 @@ fn training_finds_an_ep_that_takes_only_a_part_of_a_node() {
 }
 
 #[test]
+fn training_finds_an_ep_at_degrees_that_lose_with_any_other() {
+    let folder = Folder::new();
+    // With ep 8, two layers' gathered experts leave these degrees too little room.
+    let flags = "plan deepseek-v3 --train --cluster h100:256 --batch 256 --seq 4096 --tp 1 --pp 1";
+    let fixed = folder.json(&format!("{flags} --cp 1 --ep 16"))["step_seconds"].as_f64().unwrap();
+    let free = folder.json(flags);
+    assert!(free["step_seconds"].as_f64().unwrap() <= 1.01 * fixed);
+    let hurried = folder.json(&format!("{flags} --cp 1 --time-limit 0.001"));
+    assert_eq!(hurried["timed_out"], true);
+    assert!([free, hurried].iter().all(|plan| plan["lower_bound"].as_f64().unwrap() <= fixed));
+}
+
+#[test]
+fn sinks_do_not_make_context_parallelism_read_as_tensor_parallelism() {
+    let folder = Folder::new();
+    let flags = "plan gpt-oss-20b --train --cluster h100:8 --batch 1 --seq 65536 --cp 8 --tp 1";
+    let plan = folder.json(&format!("{flags} --cp-comm all-to-all"));
+    assert_eq!([&plan["degrees"]["cp"], &plan["degrees"]["tp"]], [8, 1]);
+    folder.fails(&format!("{flags} --cp-comm ring"), 2, "sinks");
+}
+
+#[test]
+fn a_dispatch_that_an_all_to_all_would_beat_is_warned_of() {
+    let folder = Folder::new();
+    let warns = |flags: &str| folder.run(&format!("{MIXTRAL} {flags}")).stdout.contains("about 4x the bytes");
+    assert!(warns("--dp 8 --ep 8") && !warns("--tp 8 --ep 8"));
+}
+
+#[test]
+fn what_pytorch_cannot_do_with_experts_is_named() {
+    let folder = Folder::new();
+    let flags = "plan mixtral-8x7b --train --cluster h100:64 --batch 256 --seq 4096 --target torch";
+    let refusal = folder.fails(flags, 1, "8 experts over at most 8 ranks");
+    assert!(refusal.contains("try --target native"), "{refusal}");
+    folder.fails(&format!("{flags} --ep 8"), 2, "the target torch has no expert parallelism");
+}
+
+#[test]
+fn a_refused_ep_comes_with_one_that_works() {
+    let folder = Folder::new();
+    for ep in [12, 8] {
+        folder.fails(&format!("plan mixtral-8x7b --cluster h100:12 --ep {ep}"), 2, "--ep 6");
+    }
+    assert_eq!(folder.json("plan mixtral-8x7b --cluster h100:12 --ep 6")["degrees"]["ep"], 6);
+}
+
+#[test]
 fn long_layers_do_not_hide_the_collectives_beside_short_ones_in_the_bound() {
     // Its layers take turns between full attention and a window of 128.
     let plan = Folder::new().json("plan gpt-oss-20b --train --cluster h100:16 --batch 16 --seq 8192");

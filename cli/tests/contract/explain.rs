@@ -59,6 +59,7 @@ fn faults_have_their_status_and_name_their_cause() {
         ("explain plan.json --against tiny.json", 2, "tiny.json: not a plan file"),
         ("explain plan.json --model llama-3.2-1b", 2, "does not suit this model"),
         ("explain plan.json --why mlp", 2, "matches no module or weight"),
+        ("explain plan.json --why down_proj", 2, "write `...down_proj`"),
         ("explain plan.json --html ./plan.json", 2, "would overwrite a plan"),
         ("explain plan.json --html missing/report.html", 1, "cannot write"),
     ] {

@@ -110,3 +110,19 @@ fn when_nothing_fits_the_advised_ranks_do() {
     folder.fails(&line(1), 1, "4 ranks would fit");
     folder.json(&line(4));
 }
+
+#[test]
+fn where_nothing_fits_the_advice_is_the_nearest_way_out() {
+    let folder = Folder::new();
+    for (flags, says) in [
+        ("llama-3.1-70b --train --cluster h100:8", "16 ranks would fit"),
+        ("llama-3.1-70b --train --batch 128 --memory 1GiB --ranks 1", "--cluster h100:64"),
+        ("llama-3.1-8b --cluster h100:8 --memory 80", "write 80GiB"),
+        ("llama-3.1-70b --train --cluster h100:32 --batch 32 --tp 1 --zero 1", "--pp auto"),
+    ] {
+        folder.fails(&format!("plan {flags}"), 1, says);
+    }
+    let too_many_weights =
+        folder.fails("plan llama-3.1-70b --cluster l40s:3 --memory 20GiB --pp 3", 1, "larger devices");
+    assert!(!too_many_weights.contains("--pp auto"), "{too_many_weights}");
+}

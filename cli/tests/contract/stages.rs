@@ -300,3 +300,16 @@ fn the_report_says_what_stages_would_gain_on_a_slow_network() {
     assert!(plain["warnings"].to_string().contains(&format!("{gain:.0}% faster")), "{}", plain["warnings"]);
     assert!(advice(&plain) && !advice(&staged));
 }
+
+#[test]
+fn the_timeline_of_a_long_step_skips_no_pass_at_its_ends() {
+    let folder = Folder::new();
+    let flags = "llama-3.1-8b --train --cluster h100:4 --batch 64 --pp 4 --schedule zero-bubble --micro-batch 1";
+    folder.json(&format!("plan {flags} --recompute none -o plan.json"));
+    let text = folder.run("explain plan.json").stdout;
+    let rows: Vec<&str> = text.lines().filter(|line| line.starts_with("1 ") && line.contains(" ~ ")).collect();
+    let start = rows[0].split(' ').find(|word| word.contains('F')).unwrap();
+    let mut passes: Vec<char> = start.chars().filter(|&letter| letter != '.').collect();
+    passes.dedup();
+    assert!(String::from_iter(passes).contains(&"FBW".repeat(6)), "{text}");
+}

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use shardwright::ir::Tensor;
-use shardwright::{Tensors, load_tensors, save_tensors};
+use shardwright::{Job, Model, Options, Tensors, TrainEvent, TrainOptions, TrainSettings, load_tensors, save_tensors};
 
 use crate::Folder;
 
@@ -24,6 +24,40 @@ fn smollm2_generates_the_reference_tokens_over_tcp() {
             assert_eq!(generated["sequences"][index]["ids"], case["greedy_ids"], "on {ranks} ranks");
         }
     }
+}
+
+/// The bytes of this process that are resident and in no file.
+fn anonymous_bytes() -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    1024.0 * line.trim().trim_end_matches(" kB").parse::<f64>().unwrap()
+}
+
+#[test]
+#[ignore = "needs SmolLM2"]
+fn each_stage_grows_by_its_own_peak_bytes() {
+    let Some(job) = Job::current().unwrap() else {
+        let folder = Folder::new();
+        std::fs::write(folder.path("data.jsonl"), "{\"input_ids\": [1, 2, 3, 4, 5, 6, 7, 8]}\n".repeat(3)).unwrap();
+        return folder.as_job("", 3, "real_models::each_stage_grows_by_its_own_peak_bytes").check(0, "");
+    };
+    let model = Model::open("HuggingFaceTB/SmolLM2-135M-Instruct", Default::default()).unwrap();
+    let mut options = Options::default();
+    options.pp = Some("3".parse().unwrap());
+    options.batch = Some(3);
+    options.train = Some(TrainOptions::default());
+    let mut settings = TrainSettings::new(1);
+    settings.data = Some("data.jsonl".into());
+    let mut resident = Vec::new();
+    let trained = shardwright::train(&model, &options, &settings, |event| {
+        if matches!(event, TrainEvent::Planned(_) | TrainEvent::Step(_)) {
+            resident.push(anonymous_bytes());
+        }
+    });
+    let peaks: Vec<f64> = trained.unwrap().plan.stages.iter().map(|stage| stage.peak_bytes as f64).collect();
+    let is_near = |peak: f64| (peak / (resident[1] - resident[0]) - 1.0).abs() <= 0.05;
+    assert!(is_near(peaks[job.rank()]), "rank {} had {resident:?} bytes, and the peaks are {peaks:?}", job.rank());
+    assert!(!peaks.iter().all(|&peak| is_near(peak)), "the stages are too alike to tell apart: {peaks:?}");
 }
 
 #[test]

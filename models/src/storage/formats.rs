@@ -43,7 +43,8 @@ fn of_method(method: &str, fields: &Fields) -> Result<Format> {
         "awq" | "gptq" => {
             exceptions.extend(skipped_by_gptq(fields)?);
             let bits = fields.count("bits", 1, 16)?.or(fields.count("w_bit", 1, 16)?).unwrap_or(4);
-            let group = if fields.has("group_size") { group_size(fields)? } else { Some(128) };
+            let key = ["group_size", "q_group_size"].into_iter().find(|key| fields.has(key));
+            let group = key.map_or(Ok(Some(128)), |key| group_size_at(fields, key))?;
             // Both store a zero point beside each 16-bit scale.
             in_blocks(integers(bits)?, group.map(|group| [1, group]), 16 + bits as u32)
         }
@@ -77,6 +78,11 @@ fn skipped_by_gptq(fields: &Fields) -> Result<Vec<Modules>> {
 }
 
 fn compressed_tensors(fields: &Fields) -> Result<Format> {
+    let sparsity = fields.object("sparsity_config")?.unwrap_or_default();
+    if let Some(format) = sparsity.text("format")?.filter(|&format| format != "dense") {
+        return Err(Error::bad(format!("sparse weights in the format `{format}` are not priced"))
+            .help("remove `sparsity_config` to price them as dense, which takes more memory"));
+    }
     let listed = fields.object("config_groups")?.unwrap_or_default();
     let mut groups = Vec::new();
     for (name, _) in listed.iter() {
@@ -167,13 +173,13 @@ fn in_blocks(plain: Quantization, block: Option<[usize; 2]>, scale_bits: u32) ->
     block.map_or(plain, |block| Quantization { block, scale_bits, ..plain })
 }
 
-/// A size of -1 stands for whole rows.
 fn group_size(fields: &Fields) -> Result<Option<usize>> {
-    if fields.get("group_size").and_then(number) == Some(-1.0) {
-        Ok(None)
-    } else {
-        fields.count("group_size", 1, MAX_WIDTH)
-    }
+    group_size_at(fields, "group_size")
+}
+
+/// A size of -1 stands for whole rows.
+fn group_size_at(fields: &Fields, key: &str) -> Result<Option<usize>> {
+    if fields.get(key).and_then(number) == Some(-1.0) { Ok(None) } else { fields.count(key, 1, MAX_WIDTH) }
 }
 
 fn block(fields: &Fields, key: &str) -> Result<Option<[usize; 2]>> {

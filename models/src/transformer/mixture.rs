@@ -7,7 +7,7 @@ use super::balance::Tally;
 use super::config::needed;
 use super::{Mlp, Transformer};
 use crate::config::{MAX_EXPERTS, MAX_WIDTH, aliased};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::json::Fields;
 use crate::net::Net;
 use crate::recipe::Role;
@@ -88,13 +88,17 @@ impl Mixture {
         let top_groups = needed(config, "topk_group", groups)?;
         let Routing { top, .. } = self.routing;
         let members = self.experts / groups;
-        if !self.experts.is_multiple_of(groups) || members < group_terms || top > top_groups * members {
-            let cause = format!(
-                "{} experts in {groups} groups do not give a token {top} from its {top_groups} best",
-                self.experts
-            );
-            return Err(Error::bad(cause).help("correct `n_group` or `topk_group`"));
-        }
+        let experts = self.experts;
+        let help = "correct `n_group` or `topk_group`";
+        ensure!(experts.is_multiple_of(groups), "{experts} experts cannot be dealt into {groups} equal groups"; "{help}");
+        ensure!(
+            members >= group_terms,
+            "a group is scored by its best {group_terms} experts, but {experts} in {groups} groups leave it {members}"; "{help}"
+        );
+        ensure!(
+            top <= top_groups * members,
+            "{experts} experts in {groups} groups do not give a token {top} from its {top_groups} best"; "{help}"
+        );
         self.routing = Routing { top, groups, top_groups, group_terms };
         Ok(())
     }

@@ -120,7 +120,7 @@ fn a_slow_recipe_is_priced_with_the_micro_batches_that_it_needs_to_fit() {
 
 #[test]
 fn layers_take_turns_with_a_plan_that_two_neighbours_have_no_room_for() {
-    let mut options = on("h100:2048", "", [8192, 4096], |train| train.accumulate = Some(1));
+    let mut options = on("h100:2048", "dp_outer=256,dp=8", [8192, 4096], |train| train.accumulate = Some(1));
     options.dp = Some(2048);
     let (planned, report) = planned("deepseek-v3", &options);
     let is_whole = |value: &_| planned.plan().node(*value).result.to().splits().is_empty();

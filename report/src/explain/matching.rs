@@ -21,6 +21,12 @@ pub(super) fn matching(graph: &Graph, pattern: &Pattern) -> Result<Vec<(String, 
         tensors.extend(stored.into_iter().map(by_name));
     }
     if tensors.is_empty() {
+        let ends_so = |path: &str| path.ends_with(&format!(".{pattern}"));
+        if modules.iter().any(|module| ends_so(&module.path)) || graph.parameters().any(|one| ends_so(by_name(one).1)) {
+            let cause =
+                format!("the pattern `{pattern}` matches no module or weight, since it must match a whole path");
+            return Err(Error::bad(cause).help(format!("write `...{pattern}`")));
+        }
         let weight = graph.parameters().nth(graph.parameters().count() / 2);
         let module = weight.or(graph.values().next_back()).map(|value| module_of(graph, value));
         let example = module.filter(|path| !path.is_empty()).or(weight.map(|weight| graph.node(weight).path()));

@@ -213,6 +213,9 @@ impl Alternative {
     }
 }
 
+/// An alternative that takes less than this share of the plan's step calls for a reason.
+const MUCH_FASTER: f64 = 0.98;
+
 impl fmt::Display for Why {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let figures = ["layout", "step", "vs plan", "per rank", ""];
@@ -232,8 +235,15 @@ impl fmt::Display for Why {
         if let Some(count) = self.micro_batches {
             writeln!(f, "The number of micro-batches stays {count}; ZeRO stages and recompute are free to adapt.")?;
         }
-        let all = self.decisions.iter().flat_map(|decision| &decision.alternatives);
-        if all.into_iter().any(|one| one.ruled_out.is_some() && one.step_seconds.is_some()) {
+        let mut all = self.decisions.iter().flat_map(|decision| &decision.alternatives);
+        let fitting = all.clone().filter(|one| one.ruled_out.is_none()).filter_map(|one| one.step_seconds);
+        if fitting.fold(f64::INFINITY, f64::min) < MUCH_FASTER * self.step_seconds {
+            writeln!(
+                f,
+                "A row need not keep to degrees that were fixed for the plan, such as --ep, and so may beat it."
+            )?;
+        }
+        if all.any(|one| one.ruled_out.is_some() && one.step_seconds.is_some()) {
             writeln!(f, "A row that does not fit shows what it would take with no budget.")?;
         }
         f.write_str(PREDICTED)

@@ -34,7 +34,8 @@ pub(super) fn section(planned: &Planned, timeline: &Timeline) -> String {
             svg.text("faint end", (LEFT - 6.0, top + pitch / 2.0), &format!("stage {stage}"));
         }
         let mut left = LEFT;
-        for run in stages::slices(planned, timeline, stage, slices).chunk_by(|a, b| a == b) {
+        for run in stages::slices(planned, timeline, stage, &(0.0..timeline.seconds()), slices).chunk_by(|a, b| a == b)
+        {
             let width = WIDTH * run.len() as f64 / slices as f64;
             if let Some(task) = run[0] {
                 let (_, colour, name) = WORKS[task.work as usize];

@@ -18,6 +18,8 @@ pub(crate) type Line = (&'static str, String);
 
 /// The tokens whose cost is given where a run's are not.
 const BILLION: u64 = 1_000_000_000;
+/// Beside the commonest ZeRO stage, so many are named.
+const MOST_OTHER_STAGES: usize = 2;
 
 pub(crate) fn answer(planned: &Planned, report: &Report, parallelism: &Parallelism) -> Vec<Line> {
     let cluster = &planned.task.cluster;
@@ -83,7 +85,7 @@ fn trained(Planned { graph, .. }: &Planned) -> Option<String> {
     graph.has_frozen_weights().then(|| format!("{} parameters; the others are frozen", count(elements as u64)))
 }
 
-/// The stage of the most weights, with the axes that carry it.
+/// The stages of the most weights, each with the axes that carry it.
 fn zero(Planned { graph, plan, program, .. }: &Planned) -> String {
     let mut elements: BTreeMap<String, f64> = BTreeMap::new();
     for weight in graph.parameters() {
@@ -93,11 +95,16 @@ fn zero(Planned { graph, plan, program, .. }: &Planned) -> String {
         }
     }
     let total: f64 = elements.values().sum();
-    let Some((stage, most)) = elements.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) else { return "none".to_owned() };
-    match (100.0 * most / total).round() {
-        100.0.. => format!("stage {stage}"),
-        percent => format!("stage {stage}, for {percent}% of the parameters"),
+    let mut percents: Vec<(String, f64)> =
+        elements.into_iter().map(|(stage, count)| (stage, (100.0 * count / total).round())).collect();
+    percents.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let Some(((stage, most), others)) = percents.split_first() else { return "none".to_owned() };
+    if *most >= 100.0 {
+        return format!("stage {stage}");
     }
+    let others = others.iter().filter(|(_, percent)| *percent >= 1.0).take(MOST_OTHER_STAGES);
+    let others: String = others.map(|(stage, percent)| format!("; stage {stage} for {percent}%")).collect();
+    format!("stage {stage} for {most}% of the parameters{others}")
 }
 
 fn micro_batches(planned: &Planned, report: &Report, count: usize) -> Option<String> {
@@ -181,8 +188,12 @@ fn quality(planned: &Planned, report: &Report, parallelism: &Parallelism) -> Str
         (None, true) => String::new(),
     };
     let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
-    let has_one_ep = planned.plan.training.is_some() && parallelism.expert_ways.len() == 1;
-    let among = if has_one_ep && planned.program.ranks() > 1 { ", with one ep for all layers" } else { "" };
+    let has_one_ep = parallelism.expert_ways.len() == 1 && planned.program.ranks() > 1;
+    let searches_each_ep = planned.plan.training.is_some()
+        && planned.plan.pipelining.is_none()
+        && planned.result.recipe.is_none()
+        && report.target.is_none();
+    let among = if has_one_ep && searches_each_ep { ", with one ep for all layers" } else { "" };
     format!("{quality}{under}{among}{stopped}")
 }
 

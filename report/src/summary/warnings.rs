@@ -1,6 +1,7 @@
 //! What a reader should know before acting on a plan's figures.
 
 use shardwright_comm::format_bytes;
+use shardwright_ir::Op;
 use shardwright_passes::Memory;
 use shardwright_passes::stages::Timeline;
 use shardwright_planner::Planned;
@@ -41,6 +42,7 @@ pub(super) fn warnings(
     if !planned.task.cluster.is_cpu() {
         warnings.extend(beyond_measurements(planned, parallelism));
         warnings.extend(slow_attention(planned));
+        warnings.extend(wide_dispatch(planned, parallelism));
     }
     warnings
 }
@@ -95,6 +97,21 @@ fn slow_attention(planned: &Planned) -> Option<String> {
         format!(
             "our own attention kernels make the step {:.0}% longer than tuned ones would on this same plan",
             100.0 * loss
+        )
+    })
+}
+
+/// Along `tp`, the experts' ranks have the same tokens anyway.
+fn wide_dispatch(Planned { graph, .. }: &Planned, parallelism: &Parallelism) -> Option<String> {
+    let group = parallelism.experts?.parts / parallelism.parts(AxisRole::Tensor);
+    let chosen = graph.values().find_map(|value| match graph.node(value).op() {
+        Op::Experts(experts) => Some(experts.top),
+        _ => None,
+    })?;
+    (group >= 2 * chosen).then(|| {
+        format!(
+            "tokens reach the experts by all-gather, which moves about {}x the bytes of a framework's all-to-all",
+            group / chosen
         )
     })
 }

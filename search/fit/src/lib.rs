@@ -178,6 +178,13 @@ impl<'a> Fit<'a> {
         self.open_bound().min(self.closed_bound)
     }
 
+    /// The least seconds of the main stream, whatever the memory and the work in the background.
+    pub fn serial_bound(&self) -> Result<f64, Error> {
+        let mut without_multipliers = Relaxation::new(&self.space, self.allowed.clone(), self.budgets);
+        without_multipliers.improve(&self.space)?;
+        Ok(without_multipliers.bound)
+    }
+
     fn open_bound(&self) -> f64 {
         self.open.iter().map(|node| node.bound).fold(f64::INFINITY, f64::min)
     }

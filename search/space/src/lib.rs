@@ -340,6 +340,12 @@ impl<'a> Space<'a> {
         self.graph().values().len() <= SMALL_GRAPH
     }
 
+    /// Whether it is the training step of a graph with experts.
+    pub fn trains_experts(&self) -> bool {
+        let graph = self.graph();
+        self.training.is_some() && graph.values().any(|value| graph.shared_signature(value).experts().is_some())
+    }
+
     /// The micro-batches of a step. Inference has one.
     pub fn micro_batches(&self) -> f64 {
         self.training.map_or(1, |training| training.accumulation) as f64
