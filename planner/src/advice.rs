@@ -163,11 +163,16 @@ impl Planner<'_> {
         let budgets = [request.memory, request.param_memory].into_iter().flatten();
         let bare_number = budgets.min().filter(|bytes| (1..FEWEST_MEANT_BYTES).contains(bytes));
         let shards_first_dims =
-            request.target == Target::Torch || matches!(request.recipe, Some(Recipe::Fsdp | Recipe::FsdpTp));
+            request.recipe.map_or(request.target == Target::Torch && request.train.is_some(), |recipe| {
+                matches!(recipe, Recipe::Fsdp | Recipe::FsdpTp)
+            });
+        let has_skipped_meshes = request.effort.time_limit.is_some() && request.mesh.is_none();
         let experts = self.round.experts().filter(|&experts| shards_first_dims && experts < request.cluster.devices());
         let notes = [
             bare_number.map(|bytes| format!("a size with no unit is in bytes; for gibibytes, write {bytes}GiB")),
             experts.map(|experts| format!("FSDP shards a layer's {experts} experts over at most {experts} ranks")),
+            has_skipped_meshes
+                .then(|| "that is the smallest on a few meshes; without --time-limit, all are tried".to_owned()),
         ];
         notes.into_iter().flatten()
     }
@@ -205,13 +210,17 @@ impl Planner<'_> {
     /// The flag that would let a language model be split in ways that have not been tried.
     fn more_ways_to_split(&self) -> Option<&'static str> {
         let request = self.request;
-        if request.cluster.devices() == 1 || self.round.task.inputs.sequence.is_empty() {
+        let ranks = request.cluster.devices();
+        let least_bytes = self.search(&request.cluster).ok()?.least_state_bytes(ranks);
+        if ranks == 1 || self.round.task.inputs.sequence.is_empty() || least_bytes > self.round.task.memory {
             return None;
         }
         // A plan that is left open has had its stages tried.
         let lacks_stages =
             request.stages.degree.is_none() && !request.leaves_the_plan_open() && !self.stage_counts().is_empty();
-        if request.target == Target::Torch {
+        if request.target == Target::Torch && self.round.graph().has_frozen_weights() {
+            Some("--target native, which has cp and ep")
+        } else if request.target == Target::Torch {
             Some("--target native, megatron or torchtitan, which have cp, ep and stages")
         } else if request.recipe.is_some() {
             Some("it without --recipe")
@@ -220,7 +229,7 @@ impl Planner<'_> {
         }
     }
 
-    /// The least doubling of the cluster on which a plan fits.
+    /// A doubling of the cluster on which a plan fits, where none was found on half as many ranks.
     fn ranks_that_fit(&self, smallest: &Memory) -> Option<usize> {
         let Task { cluster, memory, param_memory, .. } = &self.round.task;
         // More ranks on one machine share the same memory.

@@ -28,7 +28,6 @@ impl Planner<'_> {
             let cause = format!("--dp splits the batch, and no input of {} starts with a dynamic batch dim", task.name);
             return Err(Error::bad(cause).help("drop --dp, or export the model with a dynamic batch"));
         }
-        self.check_experts()?;
         self.check_sequence_parallelism()?;
         self.check_cp_comm()?;
         match &request.mesh {

@@ -71,6 +71,7 @@ impl<'a> LazyRounds<'a> {
         let deadline = request.effort.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         let progress = |done, total| request.effort.progress.report(done, total);
         let (planner, _) = self.get(0)?;
+        planner.check_experts()?;
         planner.check_stages()?;
         let is_auto = request.stages.degree == Some(PipelineDegree::Auto);
         let has_stages = !planner.stage_counts().is_empty();

@@ -184,7 +184,8 @@ fn best_of_any_scope<'a>(
     let to_beat = winner.as_ref().map_or(f64::INFINITY, |winner| winner.found.step_seconds / (1.0 + FREEDOM_MARGIN));
     let leader = searched.as_ref().ok().and_then(Outer::leader);
     let guess = searched.as_ref().ok().and_then(|outer| outer.guess.as_ref());
-    if leader.is_none_or(|leader| rounds.may_free_the_axes() && could_gain_without_roles(leader, to_beat))
+    let could_gain = |leader| rounds.may_free_the_axes() && could_gain_without_roles(leader, to_beat);
+    if (winner.is_none() || leader.is_some_and(could_gain))
         && let Ok(without_roles) = Scoped::new(rounds, Scope::WithoutRoles, leader.map(|leader| leader.round))
         && let Ok(outer) = Outer::run_towards(
             &without_roles,
@@ -216,6 +217,7 @@ fn best_with_roles<'a>(
     // It fails where it has no candidate, or none that meets the pins.
     let Ok(second) = Outer::run_towards(&degrees, &limits, goal) else { return Winner::of(first, recipes) };
     let (winner, bound_of_the_first) = match Winner::of(&second, recipes)? {
+        // The bound is then on plans with one `ep`. Of the mixed ones, only the one that was found still counts.
         Some(winner) => (Some(winner), seconds),
         None => (Winner::of(first, recipes)?, first.lower_bound()),
     };

@@ -8,7 +8,7 @@ use shardwright_rules::AxisRole;
 use crate::Candidate;
 
 /// The most axes of more than one position that a mesh may have in a search.
-const MAX_AXES: usize = 4;
+pub(crate) const MAX_AXES: usize = 4;
 /// The most ranks in a search. Pricing a collective, and checking one, visit every rank of its group.
 const MAX_RANKS: usize = 1 << 16;
 /// With more axes than this that may do anything, those are tied into two groups, in every way, to keep the tables small.

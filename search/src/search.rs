@@ -334,15 +334,16 @@ impl<'a> Search<'a> {
         heavy.map(whole).sum::<f64>() / mesh.ranks() as f64
     }
 
-    /// No rank holds less than an even share of the weights, and of the optimizer's moments in f32.
-    pub(crate) fn least_state_bytes(&self, mesh: &Mesh) -> u64 {
+    /// The fullest of so many ranks holds at least an even share of the weights, and of the optimizer's moments in f32.
+    #[doc(hidden)]
+    pub fn least_state_bytes(&self, ranks: usize) -> u64 {
         let moments = self.step.as_ref().map_or(0, |step| step.training.optimizer.moments());
         let bytes = |weight: ValueId| {
             let ty = self.graph.ty(weight);
             let of_moments = if self.graph.node(weight).is_frozen() { 0 } else { 4 * moments * ty.elements() };
             Layout::replicated().local_bytes(ty, &[]) + of_moments as u64
         };
-        self.graph.parameters().map(bytes).sum::<u64>() / mesh.ranks() as u64
+        self.graph.parameters().map(bytes).sum::<u64>() / ranks as u64
     }
 
     /// Whether a plan's equal layers have equal layouts, its weights one ZeRO stage, and its layers that compute again are

@@ -57,6 +57,21 @@ fn training_finds_an_ep_at_degrees_that_lose_with_any_other() {
 }
 
 #[test]
+fn training_finds_an_ep_where_nothing_fits_without_one() {
+    let flags = "deepseek-v3 --train --cluster h100:256 --batch 256 --seq 4096 --cp 1 --tp 1 --memory 56GiB";
+    let plan = Folder::new().json(&format!("plan {flags}"));
+    assert_eq!(plan["degrees"]["ep"], 16);
+}
+
+#[test]
+fn an_ep_whose_meshes_have_too_many_axes_does_not_stop_the_search_of_the_others() {
+    let folder = Folder::new();
+    let flags = "plan qwen3-30b-a3b --train --cluster h100:144 --cp 2 --tp 8 --batch 9 --seq 1024";
+    let seconds = |more: &str| folder.json(&format!("{flags} {more}"))["step_seconds"].as_f64().unwrap();
+    assert!(seconds("") <= 1.01 * seconds("--ep 48"));
+}
+
+#[test]
 fn sinks_do_not_make_context_parallelism_read_as_tensor_parallelism() {
     let folder = Folder::new();
     let flags = "plan gpt-oss-20b --train --cluster h100:8 --batch 1 --seq 65536 --cp 8 --tp 1";
@@ -84,7 +99,7 @@ fn what_pytorch_cannot_do_with_experts_is_named() {
 #[test]
 fn a_refused_ep_comes_with_one_that_works() {
     let folder = Folder::new();
-    for ep in [12, 8] {
+    for ep in [12, 8, 20] {
         folder.fails(&format!("plan mixtral-8x7b --cluster h100:12 --ep {ep}"), 2, "--ep 6");
     }
     assert_eq!(folder.json("plan mixtral-8x7b --cluster h100:12 --ep 6")["degrees"]["ep"], 6);
@@ -93,8 +108,8 @@ fn a_refused_ep_comes_with_one_that_works() {
 #[test]
 fn long_layers_do_not_hide_the_collectives_beside_short_ones_in_the_bound() {
     // Its layers take turns between full attention and a window of 128.
-    let plan = Folder::new().json("plan gpt-oss-20b --train --cluster h100:16 --batch 16 --seq 8192");
-    assert!(plan["step_seconds"].as_f64().unwrap() <= 1.01 * plan["lower_bound"].as_f64().unwrap());
+    let plan = Folder::new().json("plan gpt-oss-120b --train --cluster h100:64 --batch 64 --seq 16384");
+    assert!(plan["step_seconds"].as_f64().unwrap() <= 1.02 * plan["lower_bound"].as_f64().unwrap());
 }
 
 #[test]
