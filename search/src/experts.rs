@@ -34,11 +34,16 @@ pub(crate) struct ExpertDegrees<'r, 'a> {
 impl<'r, 'a> ExpertDegrees<'r, 'a> {
     /// Those that could take less than `to_beat`, by the tasks of a first search.
     pub(crate) fn new(rounds: &'r dyn Rounds<'a>, first: &Outer<'_, 'a>, to_beat: f64) -> Self {
+        // All tasks have the same weights, and as many ranks.
+        let has_room_for_the_state = first
+            .tasks
+            .first()
+            .is_some_and(|task| task.search.least_state_bytes(task.job.candidate.mesh.ranks()) <= first.budgets.memory);
         let is_hopeful = |task: &&Task<'_, 'a>| {
-            (task.round == 0 || rounds.fixes_micro_batches())
+            has_room_for_the_state
+                && (task.round == 0 || rounds.fixes_micro_batches())
                 && !matches!(task.state, State::Conflict(_))
                 && task.serial_bound < to_beat
-                && task.search.least_state_bytes(task.job.candidate.mesh.ranks()) <= first.budgets.memory
         };
         let hopeful: Vec<&Task<'_, 'a>> = first.tasks.iter().filter(is_hopeful).collect();
         let mut inner_degrees: Vec<[usize; 2]> = hopeful.iter().copied().map(degrees_of).collect();
