@@ -55,5 +55,5 @@ pub use {
     overlap::{FABRICS, GroupedCall, fabric_of},
     program::Lane,
     time::{OpCost, Overhead, kernel_on, node_cost},
-    train::{BUCKET_BYTES, Flow, StepPricer, WeightCost, gradient_layout, is_bucketed},
+    train::{BUCKET_BYTES, Flow, StepPricer, WeightCost, WeightRoutes, gradient_layout, is_bucketed},
 };

@@ -241,7 +241,8 @@ impl Router {
         let pending = state & ((1 << self.shift) - 1);
         let exit = |(position, (edge, &cost)): (usize, (&Edge, &f64))| {
             let left = pending & !edge.resolves;
-            (edge.resolves & !pending == 0 && left & edge.occupies == 0).then_some(Exit {
+            let may_take = cost.is_finite() && edge.resolves & !pending == 0 && left & edge.occupies == 0;
+            may_take.then_some(Exit {
                 cost,
                 next: (edge.to << self.shift | edge.defers | left) as u32,
                 edge: position as u32,

@@ -19,7 +19,7 @@ use shardwright_ir::{Error, Graph, Plan, Route, Training};
 pub use self::flow::Flow;
 pub(crate) use self::flow::trained_values;
 pub use self::gradients::gradient_layout;
-pub use self::price::{StepPricer, WeightCost};
+pub use self::price::{StepPricer, WeightCost, WeightRoutes};
 pub(crate) use self::update::Sharing;
 pub use self::weight::{BUCKET_BYTES, is_bucketed};
 use self::weight::{Weight, finish};

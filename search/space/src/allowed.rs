@@ -134,7 +134,7 @@ impl Space<'_> {
     /// An exact layout binds the gradient too, unless a ZeRO stage that was asked for splits it further.
     fn mark_binds_gradient(&self, domain: &Domain, option: &VariableOption, has_stage: bool) -> bool {
         match (&option.weight, option.gradients[0]) {
-            (Some(weight), _) => weight.stage() != 2 || has_stage,
+            (Some(weight), _) => weight.stage != 2 || has_stage,
             (None, gradient) => {
                 gradient.is_none_or(|layout| self.pools[domain.pools[0]].layouts[layout].reduction().is_none())
             }
@@ -146,7 +146,7 @@ impl Space<'_> {
         let mut narrowed = allowed.clone();
         for (id, left) in narrowed.options.iter_mut_enumerated() {
             let options = &self.domain(id).options;
-            let stage_of = |option: OptionId| options[option].weight.as_ref().map(|weight| weight.stage());
+            let stage_of = |option: OptionId| options[option].weight.as_ref().map(|weight| weight.stage);
             let can_take_it = |option: OptionId| {
                 let is_read_alike = |other: OptionId| options[other].layouts == options[option].layouts;
                 left.iter().any(|&other| is_read_alike(other) && stage_of(other) == Some(stage))

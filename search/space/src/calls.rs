@@ -76,22 +76,22 @@ impl Space<'_> {
             let ty = &self.pools[self.domains[member.domain].pools[0]].ty;
             let dilution = weight.dilution;
             let none = Usage::default();
-            if let Some(zero) = &weight.plan.zero {
+            if let Some(route) = &weight.routes.gather {
                 let regather = if member.gathers > 1 { micro_batches } else { 0.0 };
-                let (unit, when) = match zero.stage {
+                let (unit, when) = match weight.stage {
                     3 => (Usage { gather: micro_batches, regather, ..none }, When::Always),
                     _ if ty.dtype() == DType::F32 => (Usage { update_gather: 1.0, ..none }, When::Last),
                     _ => (Usage { refresh: 1.0, ..none }, on_the_first),
                 };
-                transfers.push(Transfer { route: &zero.gather, ty: ty.clone(), dilution, unit, when, is_gather: true });
+                transfers.push(Transfer { route, ty: ty.clone(), dilution, unit, when, is_gather: true });
             }
             if !is_bucketed(ty) {
-                let is_once = weight.stage() < 2;
+                let is_once = weight.stage < 2;
                 let unit =
                     if is_once { Usage { last_reduce: 1.0, ..none } } else { Usage { reduce: micro_batches, ..none } };
                 let ty = if is_once && training.accumulation > 1 { ty.with_dtype(DType::F32) } else { ty.clone() };
                 let when = if is_once { on_the_last } else { When::Always };
-                transfers.push(Transfer { route: &weight.plan.result, ty, dilution, unit, when, is_gather: false });
+                transfers.push(Transfer { route: &weight.routes.reduce, ty, dilution, unit, when, is_gather: false });
             }
         }
         transfers

@@ -32,8 +32,8 @@ use std::sync::Arc;
 
 use index_vec::IndexVec;
 use shardwright_comm::Pricer;
-use shardwright_ir::{Error, GradientPlan, Graph, Mesh, Recompute, Training, ValueId};
-use shardwright_passes::{Flow, Overhead, WeightCost};
+use shardwright_ir::{Error, Graph, Mesh, Recompute, Training, ValueId};
+use shardwright_passes::{Flow, Overhead, WeightCost, WeightRoutes};
 use shardwright_rules::Roles;
 use shardwright_solver::Transfer;
 use smallvec::SmallVec;
@@ -122,7 +122,9 @@ impl Overheads {
 /// How a weight is trained, or kept if it is frozen.
 #[derive(Debug)]
 struct WeightOption {
-    plan: GradientPlan,
+    routes: Arc<WeightRoutes>,
+    /// Its ZeRO stage.
+    stage: u8,
     /// The layout that it is stored in, by which pins judge it.
     stored: LayoutId,
     /// The mesh axes that ZeRO splits it along, a bit for each.
@@ -130,12 +132,6 @@ struct WeightOption {
     cost: WeightCost,
     /// How many times larger than its collectives the calls are that they are priced in.
     dilution: f64,
-}
-
-impl WeightOption {
-    fn stage(&self) -> u8 {
-        self.plan.zero.as_ref().map_or(0, |zero| zero.stage)
-    }
 }
 
 /// The options of a variable.

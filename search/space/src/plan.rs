@@ -82,7 +82,7 @@ impl Chosen<'_, '_> {
             node.recompute = plan.mode;
         }
         if let Some(weight) = &option.weight {
-            node.gradient = Some(weight.plan.clone());
+            node.gradient = Some(weight.routes.plan(weight.stage));
         } else if let Some((summed, read)) = self.summed(value).zip(option.gradients[operands.len()]) {
             let mut routes = Vec::new();
             for (port, &operand) in operands.iter().enumerate() {

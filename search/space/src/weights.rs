@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use shardwright_comm::{Hop, Router};
-use shardwright_ir::{
-    Axis, Collective, Error, GradientPlan, Layout, Move, Route, Split, Step, TensorType, ValueId, Zero,
-};
-use shardwright_passes::{BUCKET_BYTES, WeightCost, is_bucketed, padded};
+use shardwright_ir::{Axis, Collective, Error, Layout, Move, Route, Split, Step, TensorType, ValueId};
+use shardwright_passes::{BUCKET_BYTES, WeightCost, WeightRoutes, is_bucketed, padded};
 use smallvec::smallvec;
 
 use crate::domains::{Holding, subsets};
@@ -51,22 +49,25 @@ impl Builder<'_, '_> {
         let arrivals = self.arrivals(holding, self.context.folded.graph.node(value).is_frozen());
         let dilution = self.dilution(value);
         let layouts = [stored, &arrivals].concat();
-        let price = |hop: &Hop<'_>| self.pricer.hop_among(hop, &[], dilution);
+        // Every route here ends with nothing pending, so none gains by making more pending. That spares the router most states.
+        let price = |hop: &Hop<'_>| match hop.kind {
+            Move::Defer => f64::INFINITY,
+            _ => self.pricer.hop_among(hop, &[], dilution),
+        };
         let router = Router::through(self.space.has_narrow_routes, ty, self.pricer.mesh(), layouts, price)?;
         let mut options = Vec::new();
         for (index, terms) in arrivals.iter().enumerate() {
             let Some(read) = stored.iter().position(|layout| *layout == terms.resolved()) else { continue };
             let routes = Routes { router: &router, ty, arrival: stored.len() + index, read };
             let unsplit = self.unsplit_option(value, terms);
-            options.extend(routes.plan(read).map(|plan| self.weight_option(value, &unsplit, plan, 0)));
+            if let Some(reduce) = routes.reduction(read) {
+                self.add_stages(&mut options, value, &unsplit, WeightRoutes { reduce, gather: None }, 0);
+            }
             for shard in self.shards(&routes, stored, &holding.pinned) {
-                let Some((plan, gather)) = routes.plan(shard.position).zip(router.route(shard.position, read)) else {
-                    continue;
-                };
-                for stage in 1..=3 {
-                    let mut plan = plan.clone();
-                    plan.zero = Some(Zero::new(stage, gather.clone()));
-                    options.push(self.weight_option(value, &unsplit, plan, shard.axes));
+                if let Some((reduce, gather)) = routes.reduction(shard.position).zip(router.route(shard.position, read))
+                {
+                    let routes = WeightRoutes { reduce, gather: Some(gather) };
+                    self.add_stages(&mut options, value, &unsplit, routes, shard.axes);
                 }
             }
         }
@@ -128,45 +129,51 @@ impl Builder<'_, '_> {
         }
     }
 
-    fn weight_option(
+    /// Adds an option for each ZeRO stage that takes these routes.
+    fn add_stages(
         &mut self,
+        options: &mut Vec<VariableOption>,
         value: ValueId,
         unsplit: &VariableOption,
-        plan: GradientPlan,
+        routes: WeightRoutes,
         zero_axes: usize,
-    ) -> VariableOption {
-        let mut cost = self.weight_cost(value, &plan);
-        if let Some((limit, training)) = self.space.restriction.as_ref().zip(self.space.training) {
-            cost.persistent_bytes =
-                limit.lasting_bytes(self.context.folded.origin(value), &plan, training.accumulation);
-        }
-        let pool = &mut self.space.pools[self.pool_of[value.index()]];
-        let is_stored_split = plan.zero.as_ref().is_some_and(|zero| zero.stage == 3);
-        let stored = if is_stored_split { pool.intern(plan.result.to()) } else { unsplit.layouts[0] };
-        VariableOption {
-            persistent: cost.persistent_bytes,
-            parameters: cost.stored_bytes,
-            weight: Some(Arc::new(WeightOption { plan, stored, zero_axes, cost, dilution: self.dilution(value) })),
-            ..unsplit.clone()
+    ) {
+        let dilution = self.dilution(value);
+        let Some(costs) = self.step_pricer.as_mut().map(|pricer| pricer.weight(value, &routes, dilution)) else {
+            return;
+        };
+        let routes = Arc::new(routes);
+        for (stage, mut cost) in routes.stages().zip(costs) {
+            self.price_as_in_a_bucket(&mut cost, value, &routes, stage);
+            if let Some((limit, training)) = self.space.restriction.as_ref().zip(self.space.training) {
+                let origin = self.context.folded.origin(value);
+                cost.persistent_bytes = limit.lasting_bytes(origin, &routes.plan(stage), training.accumulation);
+            }
+            let pool = &mut self.space.pools[self.pool_of[value.index()]];
+            let stored = if stage == 3 { pool.intern(routes.reduce.to()) } else { unsplit.layouts[0] };
+            let weight = WeightOption { routes: Arc::clone(&routes), stage, stored, zero_axes, cost, dilution };
+            options.push(VariableOption {
+                persistent: cost.persistent_bytes,
+                parameters: cost.stored_bytes,
+                weight: Some(Arc::new(weight)),
+                ..unsplit.clone()
+            });
         }
     }
 
-    fn weight_cost(&mut self, value: ValueId, plan: &GradientPlan) -> WeightCost {
-        let dilution = self.dilution(value);
+    /// Corrects the cost of a small weight's reduction, which does not go out with its block's.
+    fn price_as_in_a_bucket(&mut self, cost: &mut WeightCost, value: ValueId, routes: &WeightRoutes, stage: u8) {
         let ty = self.context.folded.graph.ty(value);
-        let Some(pricer) = &mut self.step_pricer else { return WeightCost::default() };
-        let mut cost = pricer.weight(value, plan, dilution);
-        if !is_bucketed(ty) || plan.result.from.reduction().is_none() {
-            return cost;
+        if !is_bucketed(ty) || routes.reduce.from.reduction().is_none() {
+            return;
         }
-        let bucket_seconds = pricer.reduction(value, plan, LARGE_CALL_BYTES / ty.elements().max(1) as f64);
-        let is_reduced_once = plan.zero.as_ref().is_none_or(|zero| zero.stage < 2);
+        let is_reduced_once = stage < 2;
         *(if is_reduced_once { &mut cost.last_reduce } else { &mut cost.reduce }) = 0.0;
         // A bucket that fills up goes out beside some later block, which may well hide it.
-        if !self.space.overlaps() || !self.can_fill_a_bucket {
-            cost.update += bucket_seconds;
+        let may_be_hidden = self.space.overlaps() && self.can_fill_a_bucket;
+        if let Some(pricer) = self.step_pricer.as_mut().filter(|_| !may_be_hidden) {
+            cost.update += pricer.reduction(value, routes, stage, LARGE_CALL_BYTES / ty.elements().max(1) as f64);
         }
-        cost
     }
 
     /// How many times larger than the weight's collective is the call that it goes out in, if all weights of its block are
@@ -221,16 +228,14 @@ impl Context<'_> {
 }
 
 impl Routes<'_> {
-    /// The plan that takes the gradient to the optimizer's state, in the layout at this position. It gathers nothing yet.
-    fn plan(&self, state: usize) -> Option<GradientPlan> {
+    /// The route that takes the gradient to the optimizer's state, in the layout at this position.
+    fn reduction(&self, state: usize) -> Option<Route> {
         let terms = &self.router.layouts()[self.arrival];
-        let reduce = if terms.reduction().is_some() && is_bucketed(self.ty) {
-            let shared = Step::new(Move::Collective(Collective::AllReduce), terms.pending().to_vec(), terms.resolved());
-            Route::new(terms.clone(), [vec![shared], self.router.route(self.read, state)?.steps].concat())
-        } else {
-            self.router.route(self.arrival, state)?
-        };
-        Some(GradientPlan::new(Vec::new(), reduce))
+        if terms.reduction().is_none() || !is_bucketed(self.ty) {
+            return self.router.route(self.arrival, state);
+        }
+        let shared = Step::new(Move::Collective(Collective::AllReduce), terms.pending().to_vec(), terms.resolved());
+        Some(Route::new(terms.clone(), [vec![shared], self.router.route(self.read, state)?.steps].concat()))
     }
 }
 

@@ -59,11 +59,10 @@ pub(crate) fn hold_to_stage(
     let most = |option: &VariableOption| option.weight.as_ref().map_or(0, |_| most[&option.layouts[0]]);
     let holds = |option: &VariableOption| {
         let Some(weight) = &option.weight else { return true };
-        let is_at_stage = weight.zero_axes == 0 || weight.stage() == zero.stage;
+        let is_at_stage = weight.zero_axes == 0 || weight.stage == zero.stage;
         // Ops read a weight whole along the axis of stage 0, so one that a mark splits there has to be gathered.
-        let is_gathered = zero.stage == 0
-            && weight.stage() == 3
-            && zero.axis.is_some_and(|axis| weight.zero_axes == 1 << axis.index());
+        let is_gathered =
+            zero.stage == 0 && weight.stage == 3 && zero.axis.is_some_and(|axis| weight.zero_axes == 1 << axis.index());
         (is_at_stage && carried(option) == most(option)) || (is_gathered && is_marked && !must_hold)
     };
     // It is judged among the options that could carry the stage, if any could: ops may have to read the weight whole.
