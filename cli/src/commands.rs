@@ -33,6 +33,8 @@ pub(crate) fn run(command: Command, json: bool) -> Result<ExitCode, Failure> {
             let mut value = if json { json!(report) } else { json!({}) };
             program.iter().for_each(|program| value["program"] = json!(program));
             show(value, program.map_or_else(|| report.to_string(), |program| program.trim_end().to_owned()))?;
+            // The process ends next, which frees a deep model's plan sooner than dropping it does.
+            std::mem::forget((planned, report));
         }
         Command::Size(size) => {
             let (value, text) = size.run()?;

@@ -89,6 +89,7 @@ impl Searcher<'_> {
         Chosen {
             best,
             roles: self.planner.requested_roles(&source.meshes[arrangement], Freedom::Roles),
+            is_bound_for_one_ep: false,
             recipes: Vec::new(),
         }
     }
@@ -143,7 +144,7 @@ impl Searcher<'_> {
         };
         let bound = one_stage.as_ref().map_or(f64::INFINITY, |one| one.best.lower_bound);
         let chosen = match (staged, one_stage) {
-            (Some(staged), Some(one_stage)) => Some(Chosen { recipes: one_stage.recipes, ..staged }),
+            (Some(staged), Some(one_stage)) => Some(Chosen { best: staged.best, roles: staged.roles, ..one_stage }),
             (staged, one_stage) => staged.or(one_stage),
         };
         Ok(chosen.map(|chosen| Chosen { best: outcome.bounded(chosen.best, bound), ..chosen }))

@@ -54,6 +54,8 @@ pub struct SearchResult {
     pub step_seconds: f64,
     /// The least that the objective could be.
     pub lower_bound: f64,
+    /// Whether that holds only for plans that have one `ep` for all layers.
+    pub is_bound_for_one_ep: bool,
     /// Whether the time limit cut it short.
     pub timed_out: bool,
     /// Under another target, the step of the plan that was found without its limits.

@@ -178,7 +178,7 @@ pub(crate) fn plan(
     let Some(Outcome { chosen, faster_pipeline }) = outcome? else {
         return Err(advice::no_plan(request, counts, make));
     };
-    let Chosen { mut best, roles: best_roles, recipes } = chosen;
+    let Chosen { mut best, roles: best_roles, is_bound_for_one_ep, recipes } = chosen;
     let recipes = recipes.into_iter().map(|priced| recipe_report(&priced, &best)).collect();
 
     let count = best.plan.training.map_or(1, |training| training.accumulation);
@@ -198,6 +198,7 @@ pub(crate) fn plan(
         objective: best.objective,
         step_seconds: best.step_seconds,
         lower_bound: best.lower_bound,
+        is_bound_for_one_ep,
         timed_out: best.timed_out,
         native_step_seconds: None,
         faster_pipeline,
@@ -227,17 +228,16 @@ fn name_axes_by_their_work(found: &mut Found, round: &Round) {
     }
 }
 
-fn recipe_report(PricedRecipe { recipe, found, fits }: &PricedRecipe, best: &Found) -> RecipeReport {
+fn recipe_report(priced: &PricedRecipe, best: &Found) -> RecipeReport {
     // Where the plan is a recipe's, the two sums differ only by the order of their terms.
-    let is_close = |own: f64, best: f64| (own - best).abs() <= 1e-9 * best;
-    let has_same_step = is_close(found.step_seconds, best.step_seconds);
-    let has_same_objective = has_same_step && is_close(found.objective, best.objective);
+    let is_the_plan = (priced.step_seconds - best.step_seconds).abs() <= 1e-9 * best.step_seconds;
+    let step_seconds = if is_the_plan { best.step_seconds } else { priced.step_seconds };
     RecipeReport {
-        name: Recipe::ALL[*recipe].to_string(),
-        mesh: found.program.mesh().to_string(),
-        fits: *fits,
-        objective: if has_same_objective { best.objective } else { found.objective },
-        step_seconds: if has_same_step { best.step_seconds } else { found.step_seconds },
-        peak_bytes: found.memory.peak,
+        name: Recipe::ALL[priced.recipe].to_string(),
+        mesh: priced.mesh.to_string(),
+        fits: priced.fits,
+        objective: step_seconds,
+        step_seconds,
+        peak_bytes: priced.peak_bytes,
     }
 }

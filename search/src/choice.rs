@@ -3,15 +3,15 @@
 //! The plan that is returned, and its lower bound, are settled here and nowhere above.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread;
 
 use shardwright_base::Error;
 
 use crate::experts::ExpertDegrees;
-use crate::outer::{Goal, OneRound, Outer, REGULAR_MARGIN, RoundSource};
+use crate::outer::{Goal, Outer, REGULAR_MARGIN, RoundSource};
 use crate::preference::{LARGEST_GAP, preferred};
+use crate::recipes::{PricedRecipe, Recipes};
 use crate::task::Task;
 use crate::{AxisRole, Candidate, Found, Limits, Search};
 
@@ -21,9 +21,6 @@ const FREEDOM_MARGIN: f64 = 9e-3;
 const COLLECTIVES_TO_IGNORE: f64 = 0.02;
 /// The same for a plan that has a use for all three roles.
 const COLLECTIVES_TO_IGNORE_WITH_EVERY_ROLE: f64 = 0.25;
-/// A training step takes about three forward passes of the heavy ops. A recipe that takes over so many is priced by the first of
-/// its plans that fits. For Llama 3.1 405B on 4,096 GPUs, refining those took several lowerings, and gained nothing.
-const FORWARD_PASSES_TO_MATTER: f64 = 15.0;
 
 /// The plans that one branch and bound is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,17 +67,6 @@ pub trait Rounds<'a>: Sync {
     fn explain(&self, conflict: Error) -> Error;
 }
 
-/// A recipe's best plan within the budgets, or else beyond them.
-#[derive(Debug)]
-pub struct PricedRecipe {
-    /// Its number.
-    pub recipe: usize,
-    /// The plan, which has no bound.
-    pub found: Arc<Found>,
-    /// Whether that fits.
-    pub fits: bool,
-}
-
 /// What the search settles on.
 #[derive(Debug)]
 pub struct Chosen {
@@ -88,11 +74,13 @@ pub struct Chosen {
     pub best: Found,
     /// The roles that the axes of its mesh were searched with.
     pub roles: Vec<AxisRole>,
+    /// Whether its bound holds only for plans that have one `ep` for all layers.
+    pub is_bound_for_one_ep: bool,
     /// Each recipe that the meshes have the axes for.
     pub recipes: Vec<PricedRecipe>,
 }
 
-struct Scoped<'r, 'a> {
+pub(crate) struct Scoped<'r, 'a> {
     rounds: &'r dyn Rounds<'a>,
     scope: Scope,
     /// The rounds that are searched, and the candidates of the first.
@@ -101,7 +89,7 @@ struct Scoped<'r, 'a> {
 }
 
 impl<'r, 'a> Scoped<'r, 'a> {
-    fn new(rounds: &'r dyn Rounds<'a>, scope: Scope, only_round: Option<usize>) -> Result<Self, Error> {
+    pub(crate) fn new(rounds: &'r dyn Rounds<'a>, scope: Scope, only_round: Option<usize>) -> Result<Self, Error> {
         let range = only_round.map_or(0..rounds.count(), |round| round..round + 1);
         rounds.search(range.start)?;
         Ok(Self { rounds, scope, first_candidates: rounds.candidates(range.start, scope)?, range })
@@ -140,15 +128,16 @@ pub fn choose<'a>(rounds: &dyn Rounds<'a>, limits: &Limits<'_>) -> Result<Option
     let best = thread::scope(|scope| {
         if limits.threads != Some(1) {
             // A thread that cannot start leaves its work to this one.
-            let _ = thread::Builder::new().spawn_scoped(scope, || recipes.price_in_order());
+            let _ = thread::Builder::new().spawn_scoped(scope, || recipes.price_ahead());
         }
         let best = best_of_any_scope(rounds, limits, &recipes);
         recipes.stop();
         best
     })?;
-    let Some(Winner { found, roles, lower_bound, timed_out }) = best else { return Ok(None) };
+    let Some(Winner { found, roles, lower_bound, is_bound_for_one_ep, timed_out }) = best else { return Ok(None) };
+    let recipes = recipes.into_priced();
     let best = Arc::unwrap_or_clone(found).bounded(lower_bound, timed_out);
-    Ok(Some(Chosen { best, roles, recipes: recipes.into_priced() }))
+    Ok(Some(Chosen { best, roles, is_bound_for_one_ep, recipes }))
 }
 
 /// The plan that one scope comes to, with the roles that its axes were searched with.
@@ -156,6 +145,7 @@ struct Winner {
     found: Arc<Found>,
     roles: Vec<AxisRole>,
     lower_bound: f64,
+    is_bound_for_one_ep: bool,
     timed_out: bool,
 }
 
@@ -164,11 +154,17 @@ impl Winner {
         if outer.finalists.is_empty() {
             return Ok(None);
         }
-        let Some(found) = preferred(outer, recipes.fastest_eligible())? else { return Ok(None) };
+        let Some(found) = preferred(outer, recipes.fastest_eligible().as_ref())? else { return Ok(None) };
         let mut candidates = outer.tasks.iter().map(|task| &task.job.candidate);
         let candidate = candidates.find(|candidate| candidate.mesh == *found.program.mesh());
         let roles = candidate.map(|candidate| candidate.roles.clone()).unwrap_or_default();
-        Ok(Some(Self { found, roles, lower_bound: outer.lower_bound(), timed_out: outer.timed_out }))
+        Ok(Some(Self {
+            found,
+            roles,
+            lower_bound: outer.lower_bound(),
+            is_bound_for_one_ep: false,
+            timed_out: outer.timed_out,
+        }))
     }
 }
 
@@ -218,7 +214,7 @@ fn best_with_roles<'a>(
     let Ok(second) = Outer::run_towards(&degrees, &limits, goal) else { return Winner::of(first, recipes) };
     let (winner, bound_of_the_first) = match Winner::of(&second, recipes)? {
         // The bound is then on plans with one `ep`. Of the mixed ones, only the one that was found still counts.
-        Some(winner) => (Some(winner), seconds),
+        Some(winner) => (Some(Winner { is_bound_for_one_ep: true, ..winner }), seconds),
         None => (Winner::of(first, recipes)?, first.lower_bound()),
     };
     let lower_bound = bound_of_the_first.min(second.lower_bound());
@@ -231,68 +227,4 @@ fn could_gain_without_roles(leader: &Task<'_, '_>, to_beat: f64) -> bool {
     let has_every_role = [AxisRole::Data, AxisRole::Context, AxisRole::Tensor].iter().all(|role| roles.contains(role));
     let ignored = if has_every_role { COLLECTIVES_TO_IGNORE_WITH_EVERY_ROLE } else { COLLECTIVES_TO_IGNORE };
     to_beat > leader.compute_bound * (1.0 + ignored)
-}
-
-/// The recipes' prices. A helper finds them beside the search, which joins in from the other end once it needs them.
-struct Recipes<'r, 'a> {
-    rounds: &'r dyn Rounds<'a>,
-    limits: Limits<'r>,
-    priced: Vec<OnceLock<Option<PricedRecipe>>>,
-    is_stopped: AtomicBool,
-}
-
-impl<'r, 'a> Recipes<'r, 'a> {
-    fn new(rounds: &'r dyn Rounds<'a>, limits: &Limits<'r>) -> Self {
-        let priced = (0..rounds.recipes()).map(|_| OnceLock::new()).collect();
-        Self { rounds, limits: Limits { progress: None, ..*limits }, priced, is_stopped: AtomicBool::new(false) }
-    }
-
-    fn get(&self, recipe: usize) -> Option<&PricedRecipe> {
-        self.priced[recipe].get_or_init(|| price(self.rounds, recipe, &self.limits)).as_ref()
-    }
-
-    fn price_in_order(&self) {
-        for recipe in (0..self.priced.len()).take_while(|_| !self.is_stopped.load(Ordering::Relaxed)) {
-            self.get(recipe);
-        }
-    }
-
-    /// Without a plan, nobody reads the prices.
-    fn stop(&self) {
-        self.is_stopped.store(true, Ordering::Relaxed);
-    }
-
-    /// A recipe may lie outside the roles, or be missed by a search that is cut short. But recipes are priced without the
-    /// user's constraints, so that they show what those gain or cost, and may well break them.
-    fn fastest_eligible(&self) -> Option<&Arc<Found>> {
-        let all: Vec<&PricedRecipe> = (0..self.priced.len()).rev().filter_map(|recipe| self.get(recipe)).collect();
-        let eligible = all.into_iter().rev().filter(|priced| priced.fits && self.rounds.is_unconstrained());
-        eligible.map(|priced| &priced.found).min_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds))
-    }
-
-    fn into_priced(self) -> Vec<PricedRecipe> {
-        self.priced.into_iter().filter_map(|priced| priced.into_inner().flatten()).collect()
-    }
-}
-
-/// A recipe that the mesh has no axes for has no price.
-fn price(rounds: &dyn Rounds<'_>, recipe: usize, limits: &Limits<'_>) -> Option<PricedRecipe> {
-    let scoped = Scoped::new(rounds, Scope::Recipe(recipe), None).ok()?;
-    let (round, candidates) =
-        (0..scoped.count()).map(|round| (round, scoped.candidates(round))).find(|pair| !pair.1.is_empty())?;
-    let search = scoped.search(round)?;
-    let mut goal = Goal::FASTEST;
-    if search.micro_batches().is_some() && !search.cluster.is_cpu() {
-        goal.too_slow_to_matter = FORWARD_PASSES_TO_MATTER * search.rough_bound(&candidates[0].mesh);
-    }
-    let outer = Outer::run_towards(&scoped, limits, goal).ok()?;
-    if let Some(found) =
-        if outer.has_settled_for_any() { outer.fastest().map(Arc::new) } else { preferred(&outer, None).ok()? }
-    {
-        return Some(PricedRecipe { recipe, found, fits: true });
-    }
-    let unlimited = Limits { memory: Some(u64::MAX), param_memory: None, ..*limits };
-    let first_round = OneRound { search, candidates: &candidates };
-    let found = Outer::run(&first_round, &unlimited).ok()?.fastest()?;
-    Some(PricedRecipe { recipe, found: Arc::new(found), fits: false })
 }

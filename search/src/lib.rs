@@ -33,6 +33,7 @@ mod meshes;
 mod outer;
 mod parallelism;
 mod preference;
+mod recipes;
 mod regularity;
 mod request;
 mod search;
@@ -53,10 +54,11 @@ pub use training::{TrainOptions, ZeroStage};
 // What the planner and the targets build on. These are no promise to other crates.
 #[doc(hidden)]
 pub use {
-    choice::{Chosen, PricedRecipe, Rounds, Scope, choose},
+    choice::{Chosen, Rounds, Scope, choose},
     degrees::{FixedDegrees, RoleMeshes, data_degree, inner_degrees, role_of},
     meshes::{MeshChoice, MeshFamily},
     parallelism::{AttentionSplit, ExpertSplit, Parallelism},
+    recipes::PricedRecipe,
     search::LabelledInputs,
     shardwright_rules::{AxisRole, RoleSettings},
     shardwright_space::{ExtraBytes, Passage, Restriction},

@@ -55,6 +55,7 @@ pub fn report(plan: &FrameworkPlan) -> Report {
         step_seconds,
         objective: step_seconds,
         lower_bound: plan.lower_bound,
+        bound_for_one_ep: false,
         timed_out: false,
         target: Some(TargetReport { name: plan.target.to_string(), native_step_seconds: None }),
         phases: vec![PhaseReport {

@@ -46,7 +46,7 @@ pub(crate) fn answer(planned: &Planned, report: &Report, parallelism: &Paralleli
     let fullest = planned.program.stages().map(|stages| format!(", on stage {}", stages.fullest())).unwrap_or_default();
     lines.push(("per rank", format!("{used} (of {}){fullest}", format_bytes(report.budget_bytes))));
     lines.push(("headroom", headroom(cluster, report)));
-    lines.push(("search", quality(planned, report, parallelism)));
+    lines.push(("search", quality(planned, report)));
     lines.extend(report.target.as_ref().map(|target| ("target", target_cost(target, report))));
     lines.extend(report.warnings.iter().map(|warning| ("warning", warning.clone())));
     lines
@@ -179,7 +179,7 @@ pub(crate) fn gap(report: &Report) -> String {
     }
 }
 
-fn quality(planned: &Planned, report: &Report, parallelism: &Parallelism) -> String {
+fn quality(planned: &Planned, report: &Report) -> String {
     let quality = gap(report);
     let under = match (&planned.result.recipe, report.hints.is_empty()) {
         (Some(recipe), true) => format!(" under the recipe {recipe}"),
@@ -188,12 +188,7 @@ fn quality(planned: &Planned, report: &Report, parallelism: &Parallelism) -> Str
         (None, true) => String::new(),
     };
     let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
-    let has_one_ep = parallelism.expert_ways.len() == 1 && planned.program.ranks() > 1;
-    let searches_each_ep = planned.plan.training.is_some()
-        && planned.plan.pipelining.is_none()
-        && planned.result.recipe.is_none()
-        && report.target.is_none();
-    let among = if has_one_ep && searches_each_ep { ", with one ep for all layers" } else { "" };
+    let among = if report.bound_for_one_ep { ", with one ep for all layers" } else { "" };
     format!("{quality}{under}{among}{stopped}")
 }
 

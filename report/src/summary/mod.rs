@@ -1,6 +1,7 @@
 //! What a plan does and costs, as data.
 
 pub(crate) mod answer;
+mod layouts;
 pub(crate) mod stages;
 pub(crate) mod storage;
 pub(crate) mod text;
@@ -20,6 +21,7 @@ use shardwright_search::{AxisRole, Parallelism};
 use shardwright_targets::Target;
 use shardwright_targets::torch::{Applied, Calls};
 
+use self::layouts::WeightLayouts;
 pub use self::stages::StageReport;
 pub(crate) use self::text::{columns, mesh_text};
 pub use self::training::TrainingReport;
@@ -76,6 +78,9 @@ pub struct Report {
     pub objective: f64,
     /// No plan on the meshes tried that fits the budgets and meets the pins has a lower objective.
     pub lower_bound: f64,
+    /// Whether that bound holds only for plans that have one `ep` for all layers.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub bound_for_one_ep: bool,
     /// Whether the time limit cut the search short.
     pub timed_out: bool,
     /// Set if the search kept to what another engine can carry out.
@@ -187,12 +192,7 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
     let timeline = stages::timeline(planned)?.filter(|_| plan.training.is_some());
     let phases = task.phases.iter().map(|phase| phase_report(planned, phase, timeline.as_ref()));
     let phases = phases.collect::<Result<_, _>>()?;
-    let (mut placements, mut layouts) = (BTreeMap::new(), BTreeMap::new());
-    for value in graph.parameters() {
-        let (node, layout) = (graph.node(value), plan.node(value).stored());
-        placements.insert(node.path().into(), layout.placements(mesh).iter().map(ToString::to_string).collect());
-        layouts.insert(node.path().into(), layout.text(node.ty(), mesh));
-    }
+    let WeightLayouts { placements, layouts } = WeightLayouts::of(planned);
     let calls =
         (task.target == Target::Torch).then(|| Applied::new(planned.view()).map(|one| Calls::new(&one))).transpose()?;
     let count = |kind| calls.as_ref().map_or_else(|| program.count(kind), |calls| calls.count(kind));
@@ -222,6 +222,7 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         step_seconds: result.step_seconds,
         objective: result.objective,
         lower_bound: result.lower_bound,
+        bound_for_one_ep: result.is_bound_for_one_ep,
         timed_out: result.timed_out,
         target: (task.target != Target::Native).then_some(target),
         phases,

@@ -154,13 +154,16 @@ pub struct Fit<'a> {
 impl<'a> Fit<'a> {
     /// With `next_micro_batches`, it also bounds the plans that have so many or more.
     pub fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, next_micro_batches: Option<usize>) -> Self {
-        let root = Relaxation::new(&space, allowed.clone(), budgets);
-        let floor = next_micro_batches.map(|count| Floor::new(&space, allowed.clone(), budgets, count));
+        // More micro-batches never need fewer persistent bytes, so there is then no floor either.
+        let has_room = space.least_persistent_bytes(&allowed) <= budgets.memory;
+        let root = has_room.then(|| Relaxation::new(&space, allowed.clone(), budgets));
+        let floor =
+            next_micro_batches.filter(|_| has_room).map(|count| Floor::new(&space, allowed.clone(), budgets, count));
         Self {
             space,
             allowed,
             budgets,
-            open: vec![root],
+            open: root.into_iter().collect(),
             closed_bound: f64::INFINITY,
             solved_nodes: 0,
             gap: f64::INFINITY,

@@ -24,6 +24,9 @@ impl Fit<'_> {
         let space = &*self.space;
         let allowed = stage.map_or_else(|| self.allowed.clone(), |stage| space.at_one_stage(&self.allowed, stage));
         let mut node = Relaxation::new(space, Allowed { keeps_boundaries: true, ..allowed }, self.budgets);
+        if let Some(guess) = &self.multipliers {
+            node.guess(space, guess);
+        }
         if !node.solve(space, most_seconds)? {
             return Ok(Vec::new());
         }

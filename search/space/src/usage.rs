@@ -1,12 +1,13 @@
 //! What a block's decisions add to the step, in terms that add up. Seconds are totals over all micro-batches.
 
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use shardwright_ir::Recompute;
 use shardwright_passes::FABRICS;
 
 use crate::fold::BlockId;
-use crate::{BlockPlan, Member, OptionId, Space, UNDECIDED};
+use crate::{Allowed, BlockPlan, Member, OptionId, Space, UNDECIDED};
 
 /// Seconds and bytes; or else, field by field, a price for each.
 #[derive(Clone, Copy, Debug, Default)]
@@ -191,6 +192,15 @@ impl Space<'_> {
         };
         let scale = self.compute_bound() / self.variables.iter().map(most).sum::<f64>().max(1.0);
         if scale.is_finite() { scale } else { 0.0 }
+    }
+
+    /// No plan with these options keeps fewer bytes from run to run.
+    pub fn least_persistent_bytes(&self, allowed: &Allowed) -> u64 {
+        let least = |(variable, options): (&crate::Variable, &Arc<[OptionId]>)| {
+            let bytes = options.iter().map(|&option| self.domains[variable.domain].options[option].persistent);
+            bytes.min().unwrap_or(0).saturating_mul(self.folded.blocks[variable.block].count as u64)
+        };
+        self.variables.iter().zip(&allowed.options).map(least).fold(0, u64::saturating_add)
     }
 
     /// No plan on this mesh takes less, whether its axes are tied or not, since its ops alone do not.

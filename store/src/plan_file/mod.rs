@@ -257,6 +257,7 @@ impl PlanFile {
             objective,
             step_seconds: if train.is_some() { program.step_seconds(&cluster, &phases)? } else { objective },
             lower_bound: if same { search.lower_bound.min(search.objective).max(0.0) } else { 0.0 },
+            is_bound_for_one_ep: search.bound_for_one_ep && same,
             timed_out: search.timed_out,
             native_step_seconds: search.native_step_seconds.filter(|_| same),
             faster_pipeline: None,

@@ -98,6 +98,8 @@ pub(super) struct Phase {
 pub(super) struct Search {
     pub(super) objective: f64,
     pub(super) lower_bound: f64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) bound_for_one_ep: bool,
     pub(super) timed_out: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) target: Option<String>,

@@ -57,6 +57,7 @@ impl PlanFile {
             search: v1::Search {
                 objective,
                 lower_bound,
+                bound_for_one_ep: result.is_bound_for_one_ep,
                 timed_out,
                 target,
                 native_step_seconds,

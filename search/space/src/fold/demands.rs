@@ -39,7 +39,8 @@ impl Demands {
                 demands.push(on(pin.value, Port::Held));
             }
         }
-        demands.sort_by_cached_key(|demand| demand.node);
+        // Pins come in a few ascending runs, which this sort merges.
+        demands.sort_by_key(|demand| demand.node);
         Self::of_sorted(demands)
     }
 
