@@ -16,7 +16,8 @@ pub fn cores() -> usize {
 /// The threads end with the call. Those of rayon's global pool would be missing from a child that Python forks, which
 /// would then wait for them for ever. If no thread can start, the caller does all the work.
 pub fn map<J: Sync, R: Send>(jobs: &[J], threads: Option<usize>, work: impl Fn(&J) -> R + Sync) -> Vec<R> {
-    let threads = threads.unwrap_or_else(cores).min(jobs.len());
+    // Counting the cores reads several files.
+    let threads = if jobs.len() > 1 { threads.unwrap_or_else(cores).min(jobs.len()) } else { 1 };
     let on_this_thread = || jobs.iter().map(&work).collect();
     if threads <= 1 {
         return on_this_thread();

@@ -33,7 +33,7 @@ mod compile;
 mod emit;
 mod lower;
 mod overlap;
-mod price_memo;
+mod price_kinds;
 mod program;
 mod ring_attention;
 #[doc(hidden)]

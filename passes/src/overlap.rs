@@ -7,7 +7,7 @@ use std::ops::Range;
 use shardwright_comm::{Cluster, Hop, Pricer};
 use shardwright_ir::{Axis, Error, Move, Phase};
 
-use crate::price_memo::PriceMemo;
+use crate::price_kinds::PriceKinds;
 use crate::{Action, Instruction, Lane, Program, When};
 
 /// What the collectives of one grouped call agree in.
@@ -91,13 +91,18 @@ impl Program {
     /// The predicted seconds of a whole step. In training, a phase repeats once for each micro-batch. Fails if the
     /// cluster is smaller than the mesh.
     pub fn step_seconds(&self, cluster: &Cluster, phases: &[Phase]) -> Result<f64, Error> {
-        let phase = |phase: &Phase| {
-            if self.stages.is_none() && self.step.is_none() && !self.instructions.iter().any(|one| one.background) {
-                return Ok(phase.repeats as f64 * self.seconds(cluster, &phase.sizes)?.iter().sum::<f64>());
-            }
-            Ok(self.exposed_seconds(cluster, phase)?.iter().sum::<f64>())
+        if self.stages.is_some() || self.step.is_some() || self.instructions.iter().any(|one| one.background) {
+            return phases.iter().map(|phase| Ok(self.exposed_seconds(cluster, phase)?.iter().sum::<f64>())).sum();
+        }
+        // Nothing overlaps, so a run is the sum of its instructions.
+        let pricer = self.pricer(cluster, 0)?;
+        let mut kinds = PriceKinds::new(self);
+        let of_instructions: Vec<usize> = self.instructions.iter().map(|one| kinds.add(one, 1.0)).collect();
+        let of_phase = |phase: &Phase| {
+            let prices = kinds.prices(&pricer, &phase.sizes);
+            phase.repeats as f64 * of_instructions.iter().map(|&kind| prices[kind]).sum::<f64>()
         };
-        phases.iter().map(phase).sum()
+        Ok(phases.iter().map(of_phase).sum())
     }
 
     /// Each instruction's share of a phase with all its repeats. Over all phases they add up to
@@ -211,8 +216,8 @@ impl Program {
     pub(crate) fn seconds_by(&self, pricer: &Pricer<'_>, instructions: Range<usize>, sizes: &[usize]) -> Vec<f64> {
         let instructions = &self.instructions[instructions];
         let is_cpu = pricer.cluster().is_cpu();
-        let mut prices = PriceMemo::new(self, pricer, sizes);
-        let mut seconds = Vec::with_capacity(instructions.len());
+        let mut kinds = PriceKinds::new(self);
+        let mut of_instructions = Vec::with_capacity(instructions.len());
         for batch in instructions.chunk_by(|a, b| a.background && a.lane() == b.lane() && !is_cpu) {
             let call = |one| self.hop(one).map(|hop| (self.call_with(one, &hop), hop.bytes(sizes)));
             let calls: Vec<_> = if batch.len() > 1 { batch.iter().map(call).collect() } else { Vec::new() };
@@ -221,10 +226,11 @@ impl Program {
                     calls.iter().flatten().filter(|call| call.0 == key).map(|call| call.1 as f64).sum::<f64>()
                         / own as f64
                 });
-                seconds.push(prices.price(instruction, dilution));
+                of_instructions.push(kinds.add(instruction, dilution));
             }
         }
-        seconds
+        let prices = kinds.prices(pricer, sizes);
+        of_instructions.into_iter().map(|kind| prices[kind]).collect()
     }
 
     /// The length of one run whose instructions take these seconds each.

@@ -1,7 +1,8 @@
 //! The layout of each weight, as the report's JSON spells it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
+use hashbrown::HashMap;
 use shardwright_planner::Planned;
 
 /// Two spellings for each weight, by its path.

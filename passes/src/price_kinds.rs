@@ -1,4 +1,4 @@
-//! The prices of a program's instructions so far. Equal layers have equal instructions, so few need working out.
+//! Sorts a program's instructions into kinds that have one price. Equal layers have equal instructions, so there are few.
 
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
@@ -8,35 +8,52 @@ use shardwright_comm::Pricer;
 
 use crate::{Action, Buffer, Instruction, Program};
 
-pub(crate) struct PriceMemo<'p> {
+pub(crate) struct PriceKinds<'p> {
     program: &'p Program,
-    pricer: &'p Pricer<'p>,
-    sizes: &'p [usize],
-    known: HashMap<Key<'p>, f64>,
+    numbers: HashMap<Key<'p>, usize>,
+    /// The first instruction of each kind.
+    firsts: Vec<Key<'p>>,
+    /// With debug assertions, every instruction with the number of its kind.
+    all: Vec<(Key<'p>, usize)>,
 }
 
 /// An instruction, which equals those of its program that are certain to have its price.
+#[derive(Clone, Copy)]
 struct Key<'p> {
     buffers: &'p [Buffer],
     instruction: &'p Instruction,
     dilution: f64,
 }
 
-impl<'p> PriceMemo<'p> {
-    pub(crate) fn new(program: &'p Program, pricer: &'p Pricer<'p>, sizes: &'p [usize]) -> Self {
-        Self { program, pricer, sizes, known: HashMap::new() }
+impl<'p> PriceKinds<'p> {
+    pub(crate) fn new(program: &'p Program) -> Self {
+        Self { program, numbers: HashMap::new(), firsts: Vec::new(), all: Vec::new() }
     }
 
-    /// As [`Program::price`].
-    pub(crate) fn price(&mut self, instruction: &'p Instruction, dilution: f64) -> f64 {
-        let price = || self.program.price(self.pricer, instruction, self.sizes, dilution);
-        if instruction.is_between_stages() || matches!(instruction.action, Action::Wait) {
-            return price();
-        }
+    /// The number of an instruction's kind. Its collective, if any, goes out in a call of `dilution` times its bytes.
+    pub(crate) fn add(&mut self, instruction: &'p Instruction, dilution: f64) -> usize {
         let key = Key { buffers: &self.program.buffers, instruction, dilution };
-        let seconds = *self.known.entry(key).or_insert_with(price);
-        debug_assert_eq!(seconds.to_bits(), price().to_bits(), "the key lacks something that the price depends on");
-        seconds
+        let mut new_kind = || {
+            self.firsts.push(key);
+            self.firsts.len() - 1
+        };
+        let is_alone = instruction.is_between_stages() || matches!(instruction.action, Action::Wait);
+        let number = if is_alone { new_kind() } else { *self.numbers.entry(key).or_insert_with(new_kind) };
+        if cfg!(debug_assertions) {
+            self.all.push((key, number));
+        }
+        number
+    }
+
+    /// The seconds of each kind, when the run-time sizes have these values.
+    pub(crate) fn prices(&self, pricer: &Pricer<'_>, sizes: &[usize]) -> Vec<f64> {
+        let price = |key: &Key<'_>| self.program.price(pricer, key.instruction, sizes, key.dilution);
+        let prices: Vec<f64> = self.firsts.iter().map(price).collect();
+        debug_assert!(
+            self.all.iter().all(|(key, number)| price(key).to_bits() == prices[*number].to_bits()),
+            "the key lacks something that the price depends on"
+        );
+        prices
     }
 }
 
