@@ -34,6 +34,19 @@ pub fn map<J: Sync, R: Send>(jobs: &[J], threads: Option<usize>, work: impl Fn(&
     results.unwrap_or_else(on_this_thread)
 }
 
+/// Does two pieces of work side by side, or one after the other if no thread can start.
+pub fn join<A, B: Send>(first: impl FnOnce() -> A, second: impl Fn() -> B + Sync) -> (A, B) {
+    thread::scope(|scope| {
+        let helper = thread::Builder::new().spawn_scoped(scope, &second);
+        let of_the_first = first();
+        let of_the_second = match helper {
+            Ok(helper) => helper.join().unwrap_or_else(|panic| panic::resume_unwind(panic)),
+            Err(_) => second(),
+        };
+        (of_the_first, of_the_second)
+    })
+}
+
 fn on_a_plain_thread<R: Send>(work: impl FnOnce() -> R + Send) -> Option<R> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, work).ok()?;

@@ -1,5 +1,6 @@
 //! The cache in front of the rules.
 
+use std::hash::Hash;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -31,10 +32,17 @@ impl Default for Rules {
     }
 }
 
+/// Unlike `LruCache::new`, it allocates nothing yet. Each space makes its own, and fills little of it.
+fn empty_cache<K: Hash + Eq, V>() -> LruCache<K, V> {
+    let mut cache = LruCache::unbounded();
+    cache.resize(CAPACITY);
+    cache
+}
+
 impl Rules {
     /// An empty cache.
     pub fn new() -> Self {
-        Self { strategies: LruCache::new(CAPACITY), placed: LruCache::new(CAPACITY) }
+        Self { strategies: empty_cache(), placed: empty_cache() }
     }
 
     /// Every strategy of a node on a mesh, in a fixed order, with the replicated one first.

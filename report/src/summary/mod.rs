@@ -12,7 +12,7 @@ pub(crate) mod warnings;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shardwright_base::Error;
+use shardwright_base::{Error, parallel};
 use shardwright_ir::{Collective, Phase, Pipelining, Plan, Role, ValueId};
 use shardwright_passes::Instruction;
 use shardwright_passes::stages::Timeline;
@@ -186,21 +186,34 @@ pub struct PhaseReport {
 
 /// The plan in figures.
 pub fn report(planned: &Planned) -> Result<Report, Error> {
+    let is_for_torch = planned.task.target == Target::Torch;
+    let calls = is_for_torch.then(|| Applied::new(planned.view()).map(|one| Calls::new(&one))).transpose()?;
+    // Each half walks the whole graph several times, which is a tenth of the time that a deep model takes to plan.
+    let (figures, (weights, tables)) = parallel::join(
+        || figures(planned, calls.as_ref()),
+        || (WeightLayouts::of(planned), text::tables(planned, calls.as_ref())),
+    );
+    let (mut report, parallelism) = figures?;
+    report.placements = weights.placements;
+    report.layouts = weights.layouts;
+    report.text = text::screen(planned, &report, &parallelism, &tables);
+    Ok(report)
+}
+
+/// A report with no text and no layouts yet, and what its plan's axes do.
+fn figures(planned: &Planned, calls: Option<&Calls>) -> Result<(Report, Parallelism), Error> {
     let Planned { graph, task, plan, program, result, .. } = planned;
     let mesh = program.mesh();
     let memory = planned.memory();
     let timeline = stages::timeline(planned)?.filter(|_| plan.training.is_some());
     let phases = task.phases.iter().map(|phase| phase_report(planned, phase, timeline.as_ref()));
     let phases = phases.collect::<Result<_, _>>()?;
-    let WeightLayouts { placements, layouts } = WeightLayouts::of(planned);
-    let calls =
-        (task.target == Target::Torch).then(|| Applied::new(planned.view()).map(|one| Calls::new(&one))).transpose()?;
-    let count = |kind| calls.as_ref().map_or_else(|| program.count(kind), |calls| calls.count(kind));
+    let count = |kind| calls.map_or_else(|| program.count(kind), |calls| calls.count(kind));
     let target = TargetReport { name: task.target.to_string(), native_step_seconds: result.native_step_seconds };
     let parallelism = planned.parallelism();
     let samples_in_a_run = planned.view().batch.filter(|_| plan.training.is_some());
     let rate = throughput::tokens_per_second_per_gpu(planned);
-    let mut report = Report {
+    let report = Report {
         model: task.name.clone(),
         cluster: task.cluster.to_string(),
         parameters: graph.parameters().map(|value| graph.ty(value).elements() as u64).sum(),
@@ -234,15 +247,14 @@ pub fn report(planned: &Planned) -> Result<Report, Error> {
         cache_bytes: memory.cache,
         activation_bytes: memory.arena,
         collectives: Collective::ALL.iter().map(|&kind| (kind.key(), count(kind))).collect(),
-        placements,
-        layouts,
+        placements: BTreeMap::new(),
+        layouts: BTreeMap::new(),
         recipes: result.recipes.clone(),
         hints: result.outcomes.clone(),
         unsplittable: unsplittable(planned),
         text: String::new(),
     };
-    report.text = text::screen(planned, &report, &parallelism, calls.as_ref());
-    Ok(report)
+    Ok((report, parallelism))
 }
 
 /// In a pipeline that trains, the figures are those of the average stage, whose waiting does not count as collectives.

@@ -16,7 +16,12 @@ const MOST_ROWS: usize = 24;
 /// The most ops that are named in a line.
 const MOST_NAMES: usize = 3;
 
-pub(super) fn screen(planned: &Planned, report: &Report, parallelism: &Parallelism, calls: Option<&Calls>) -> String {
+/// The table of tensors, and that of collectives.
+pub(super) fn tables(planned: &Planned, calls: Option<&Calls>) -> String {
+    format!("{}\n{}", tensors(planned), collectives(planned, calls))
+}
+
+pub(super) fn screen(planned: &Planned, report: &Report, parallelism: &Parallelism, tables: &str) -> String {
     let Planned { task, program, .. } = planned;
     let mut text = format!("{}: {} parameters", report.model, count(report.parameters));
     text += &format!(" on {}, mesh {}\n", report.cluster, mesh_text(planned));
@@ -27,7 +32,7 @@ pub(super) fn screen(planned: &Planned, report: &Report, parallelism: &Paralleli
         text += &format!("\n{}", recipes(report));
     }
     text += &hints(report);
-    text += &format!("\n{}\n{}", tensors(planned), collectives(planned, calls));
+    text += &format!("\n{tables}");
     if let ops @ [_, ..] = &report.unsplittable[..] {
         let more = if ops.len() > MOST_NAMES { format!(" and {} more", ops.len() - MOST_NAMES) } else { String::new() };
         let listed = ops[..ops.len().min(MOST_NAMES)].join(", ");
