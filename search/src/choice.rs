@@ -226,5 +226,5 @@ fn could_gain_without_roles(leader: &Task<'_, '_>, to_beat: f64) -> bool {
     let roles = &leader.job.candidate.roles;
     let has_every_role = [AxisRole::Data, AxisRole::Context, AxisRole::Tensor].iter().all(|role| roles.contains(role));
     let ignored = if has_every_role { COLLECTIVES_TO_IGNORE_WITH_EVERY_ROLE } else { COLLECTIVES_TO_IGNORE };
-    to_beat > leader.compute_bound * (1.0 + ignored)
+    to_beat > leader.compute_bound() * (1.0 + ignored)
 }

@@ -4,7 +4,7 @@
 //! values of `ep`, so its bounds say nothing of the others. And its relaxation mixes ways that cannot lie side by side in memory.
 //!
 //! What another `ep` chiefly saves is memory, and the gathers of weights in the background. So degrees are left out only by their
-//! *serial bound*, which counts neither. That is a rule of thumb and no proof, since `ep` also changes the experts' kernels.
+//! *work*, which counts neither. That is a rule of thumb and no proof, since `ep` also changes the experts' kernels.
 
 use std::ops::RangeInclusive;
 
@@ -43,12 +43,12 @@ impl<'r, 'a> ExpertDegrees<'r, 'a> {
             has_room_for_the_state
                 && (task.round == 0 || rounds.fixes_micro_batches())
                 && !matches!(task.state, State::Conflict(_))
-                && task.serial_bound < to_beat
+                && task.least_work() < to_beat
         };
         let hopeful: Vec<&Task<'_, 'a>> = first.tasks.iter().filter(is_hopeful).collect();
         let mut inner_degrees: Vec<[usize; 2]> = hopeful.iter().copied().map(degrees_of).collect();
         inner_degrees.dedup();
-        let quickest = hopeful.iter().min_by(|a, b| a.serial_bound.total_cmp(&b.serial_bound));
+        let quickest = hopeful.iter().min_by(|a, b| a.least_work().total_cmp(&b.least_work()));
         let first_hopeless = quickest.and_then(|task| first_hopeless_ep(rounds, first, task, to_beat));
         Self {
             rounds,
@@ -67,7 +67,7 @@ fn ep_of(candidate: &Candidate) -> usize {
     candidate.settings.ep.unwrap_or(1)
 }
 
-/// The tokens' traffic grows with `ep`, and is least at the degrees of the task with the lowest serial bound. So an `ep` that
+/// The tokens' traffic grows with `ep`, and is least at the degrees of the task with the least work. So an `ep` that
 /// it rules out there is left out everywhere.
 fn first_hopeless_ep(
     rounds: &dyn Rounds<'_>,
@@ -82,8 +82,7 @@ fn first_hopeless_ep(
     candidates.retain(|candidate| wide_axes(&candidate.mesh).count() <= MAX_AXES);
     let jobs = quickest.search.jobs(&candidates, false).ok()?;
     let could_win = parallel::map(&jobs, first.limits.threads, |job| {
-        let bound = quickest.search.open(job, first.budgets, None).and_then(|fit| fit.serial_bound());
-        bound.is_ok_and(|bound| bound < to_beat)
+        quickest.search.begin(job).is_ok_and(|begun| begun.is_none_or(|begun| begun.work.seconds < to_beat))
     });
     let degrees = || jobs.iter().map(|job| ep_of(&job.candidate));
     let last_hopeful = degrees().zip(could_win).filter_map(|(ep, could_win)| could_win.then_some(ep)).max()?;

@@ -37,6 +37,7 @@ mod recipes;
 mod regularity;
 mod request;
 mod search;
+mod spaces;
 mod stages;
 mod task;
 mod training;

@@ -20,6 +20,10 @@ use shardwright_fit::{Budgets, Finalist, Multipliers, ROUNDING, Turn};
 const WAVE: usize = 4;
 /// The same where their order does not matter.
 const WIDE_WAVE: usize = 16;
+/// Of so few tasks, as a recipe has, hardly any is ruled out by a part of its space.
+const FEW_TASKS: usize = 4;
+/// Until there is a plan, the spaces whose bounds are within this share of the lowest are completed side by side.
+const WORTH_COMPLETING: f64 = 0.08;
 /// Until there is a plan, a space is let go once its bound is so many times the lowest. It is built again if it is reached.
 const WORTH_KEEPING: f64 = 1.8;
 /// A job's turn lasts until its bound is this share above that of the best job that waits.
@@ -165,6 +169,10 @@ impl<'r, 'a> Outer<'r, 'a> {
         if outer.tasks.is_empty() {
             return Err(Error::new("there is no mesh to search"));
         }
+        let has_many = outer.tasks.len() > FEW_TASKS;
+        for task in &mut outer.tasks {
+            task.begins_in_part = has_many;
+        }
         while let Some(wave) = outer.next_wave() {
             outer.take_turns(&wave)?;
             if outer.has_settled_for_any() {
@@ -187,8 +195,8 @@ impl<'r, 'a> Outer<'r, 'a> {
             job,
             next_micro_batches,
             state: State::Waiting(bound),
-            compute_bound: 0.0,
-            serial_bound: 0.0,
+            begins_in_part: false,
+            work: None,
         }));
     }
 
@@ -239,8 +247,10 @@ impl<'r, 'a> Outer<'r, 'a> {
             }
             // Any plan comes before a better one, and the most micro-batches are the likeliest to fit.
             self.open_successors(f64::INFINITY);
-            let urgency =
-                |&(_, position): &(f64, usize)| (self.tasks[position].round, self.tasks[position].fit().is_some());
+            let urgency = |&(_, position): &(f64, usize)| {
+                let task = &self.tasks[position];
+                (task.round, task.fit().is_some(), task.is_begun())
+            };
             let likeliest = self.promising().into_iter().rev().max_by_key(urgency)?;
             return Some(vec![(likeliest.1, turn)]);
         }
@@ -255,10 +265,15 @@ impl<'r, 'a> Outer<'r, 'a> {
         // Each task first gets a bound to be ranked by. With a plan to beat, it goes on until it is solved or ruled out.
         let first = Turn { yield_at: if has_a_plan { f64::INFINITY } else { 0.0 }, may_lower: false, ..turn };
         let unbounded =
-            promising.iter().filter(|&&(bound, position)| bound == 0.0 && self.tasks[position].fit().is_none());
+            promising.iter().filter(|&&(bound, position)| bound == 0.0 && !self.tasks[position].has_a_space());
         let wave: Vec<_> = unbounded.take(WIDE_WAVE).map(|&(_, position)| (position, first)).collect();
         if !wave.is_empty() {
             return Some(wave);
+        }
+        if self.tasks[leader].is_begun() && !has_a_plan {
+            let near = promising.iter().take_while(|&&(bound, _)| bound <= lowest * (1.0 + WORTH_COMPLETING));
+            let begun = near.filter(|&&(_, position)| self.tasks[position].is_begun());
+            return Some(begun.take(WIDE_WAVE).map(|&(_, position)| (position, first)).collect());
         }
         let waits_to_lower =
             |position: usize| self.tasks[position].fit().is_some_and(|fit| fit.waits_to_lower(incumbent));
@@ -361,7 +376,7 @@ impl<'r, 'a> Outer<'r, 'a> {
     fn drop_what_cannot_matter(&mut self) {
         let most = self.incumbent() * (1.0 + REGULAR_MARGIN);
         self.finalists.retain(|(_, finalist)| finalist.found.step_seconds <= most);
-        for task in self.tasks.iter_mut().filter(|task| task.fit().is_some() && task.bound() >= most) {
+        for task in self.tasks.iter_mut().filter(|task| task.has_a_space() && task.bound() >= most) {
             task.state = State::Closed(task.bound());
         }
     }
@@ -374,7 +389,7 @@ impl<'r, 'a> Outer<'r, 'a> {
             return;
         }
         let lowest = self.tasks.iter().map(Task::bound).filter(|&bound| bound > 0.0).fold(f64::INFINITY, f64::min);
-        for task in self.tasks.iter_mut().filter(|task| task.fit().is_some() && task.bound() > WORTH_KEEPING * lowest) {
+        for task in self.tasks.iter_mut().filter(|task| task.has_a_space() && task.bound() > WORTH_KEEPING * lowest) {
             task.state = State::Waiting(task.bound());
         }
     }
@@ -396,7 +411,7 @@ impl<'r, 'a> Outer<'r, 'a> {
     /// No plan of any round and any candidate that fits takes less.
     pub(crate) fn lower_bound(&self) -> f64 {
         let of_task = |task: &Task<'_, '_>| {
-            let bound = if task.job.is_tied() && task.compute_bound > 0.0 { task.compute_bound } else { task.bound() };
+            let bound = if task.job.is_tied() && task.work.is_some() { task.compute_bound() } else { task.bound() };
             if bound > 0.0 { bound } else { task.search.rough_bound(&task.job.candidate.mesh) }
         };
         let unreached = self.successors.iter().filter(|successor| !self.is_reached(successor));

@@ -1,23 +1,21 @@
 //! The search for one graph on one cluster.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use shardwright_base::parallel::{self, lock};
+use shardwright_base::parallel;
 use shardwright_comm::{Cluster, Pricer};
-use shardwright_ir::{Axis, ContextComm, Error, Graph, Layout, Mesh, Phase, Plan, Recompute, Training, ValueId};
+use shardwright_fit::{Budgets, Finalist, Fit};
+use shardwright_ir::{Error, Graph, Layout, Mesh, Phase, Plan, Recompute, Training, ValueId};
 use shardwright_passes::{Flow, Memory, Program, node_cost};
-use shardwright_rules::{AxisRole, ContextSplit, Labels, RoleSettings, Roles};
-use shardwright_space::{BufferMemo, Chain, Demands, Ends, Folded, Kind, Layers, Setting, Space, ZeroRule};
+use shardwright_rules::AxisRole;
+use shardwright_space::{Chain, Demands, Layers, Space, ZeroRule};
 
 use crate::jobs::{self, Job};
 use crate::outer::{OneRound, Outer};
+use crate::spaces::{Begun, Cache};
 use crate::stages::{Arrangement, OneGraph, StageSettings, fastest_pipeline, smallest_pipeline};
 use crate::{Candidate, Found, Limits, Problem, Restriction, SearchError};
-use shardwright_fit::{Budgets, Finalist, Fit};
-
-/// So many of the latest spaces are kept for the next search, such as that of a recipe on the same mesh.
-const CACHED_SPACES: usize = 4;
 
 /// Searches for plans of one graph on one cluster. Later searches reuse the tables of earlier ones.
 pub struct Search<'a> {
@@ -27,12 +25,11 @@ pub struct Search<'a> {
     step: Option<Step<'a>>,
     /// Set if its plans are pipelines of so many stages.
     stages: Option<(usize, StageSettings)>,
-    restriction: Option<Arc<dyn Restriction + 'a>>,
+    pub(crate) restriction: Option<Arc<dyn Restriction + 'a>>,
     interrupt: Option<Arc<AtomicBool>>,
-    inputs: LabelledInputs,
+    pub(crate) inputs: LabelledInputs,
     layers: OnceLock<Layers>,
-    folds: Mutex<Vec<Arc<Fold>>>,
-    spaces: Mutex<Vec<(SpaceKey, LazySpace<'a>)>>,
+    pub(crate) cache: Cache<'a>,
 }
 
 /// What training adds to a search.
@@ -53,31 +50,6 @@ pub struct LabelledInputs {
     pub sequence: Vec<ValueId>,
 }
 
-/// The graph, folded for one way that pins tell its layers apart.
-struct Fold {
-    kinds: Vec<Kind>,
-    has_stacks: bool,
-    folded: Arc<Folded>,
-    buffers: BufferMemo,
-    /// Where the batch and the sequence lie in it.
-    labels: OnceLock<[Labels; 2]>,
-}
-
-/// All that a space depends on. Only a restriction goes by the names of the axes.
-#[derive(PartialEq)]
-struct SpaceKey {
-    axes: Vec<Axis>,
-    /// The mesh, if it has a device order or there is a restriction.
-    mesh: Option<Mesh>,
-    kinds: Vec<Kind>,
-    demands: Demands,
-    roles: Vec<AxisRole>,
-    settings: RoleSettings,
-    ties: Vec<Option<bool>>,
-}
-
-type LazySpace<'a> = Arc<OnceLock<Result<Arc<Space<'a>>, Error>>>;
-
 impl<'a> Search<'a> {
     /// A search for the least total time over `phases`.
     pub fn new(graph: &'a Graph, cluster: &'a Cluster, phases: &'a [Phase]) -> Self {
@@ -91,8 +63,7 @@ impl<'a> Search<'a> {
             interrupt: None,
             inputs: LabelledInputs::default(),
             layers: OnceLock::new(),
-            folds: Mutex::default(),
-            spaces: Mutex::default(),
+            cache: Cache::default(),
         }
     }
 
@@ -173,7 +144,7 @@ impl<'a> Search<'a> {
         }
         let budgets = self.budgets(limits);
         let smallest = |job: &Job| {
-            let fit = self.open(job, budgets, None).ok()?;
+            let fit = self.open(job, None, budgets, None).ok()?;
             let finalist = fit.smallest(budgets.parameters, &|chain| self.lower(&fit.space, job, chain)).ok()??;
             let mut memory = finalist.found.memory;
             // That budget counts the weights in the compute type, whatever a framework keeps them in.
@@ -204,7 +175,7 @@ impl<'a> Search<'a> {
     #[doc(hidden)]
     pub fn every_plan(&self, candidate: &Candidate, most: usize) -> Result<Option<Vec<Plan>>, Error> {
         let job = self.jobs(std::slice::from_ref(candidate), true)?.swap_remove(0);
-        let fit = self.open(&job, self.budgets(&Limits::default()), None)?;
+        let fit = self.open(&job, None, self.budgets(&Limits::default()), None)?;
         let plan = |chain: &Chain| fit.space.plan(self.graph, self.layers(), &candidate.mesh, chain);
         fit.space.every_chain(&fit.allowed, most).map(|chains| chains.iter().map(plan).collect()).transpose()
     }
@@ -212,9 +183,7 @@ impl<'a> Search<'a> {
     fn open_unfolded(&self, candidate: &Candidate) -> Result<Fit<'a>, Error> {
         let job = self.jobs(std::slice::from_ref(candidate), false)?.swap_remove(0);
         let demands = Demands::new(self.graph, &candidate.pins);
-        let kinds = self.layers().kinds(self.graph, &demands);
-        let space = self.build(&job, &demands.that_add_options(self.graph), &self.fold(&kinds, false))?;
-        let space = space.ok_or_else(|| Error::new("a graph with no stacks has no layer to solve apart"))?;
+        let space = self.unfolded_space(&job, &demands)?;
         self.fit(Arc::new(space), &job, &demands, self.budgets(&Limits::default()), None)
     }
 }
@@ -234,8 +203,13 @@ impl<'a> Search<'a> {
     }
 
     /// Set if it trains.
+    pub(crate) fn step_training(&self) -> Option<Training> {
+        self.step.as_ref().map(|step| step.training)
+    }
+
+    /// Set if it trains.
     pub(crate) fn micro_batches(&self) -> Option<usize> {
-        self.step.as_ref().map(|step| step.training.accumulation)
+        self.step_training().map(|training| training.accumulation)
     }
 
     /// The modes of recompute that a layer may take, from the fastest to the smallest.
@@ -267,10 +241,11 @@ impl<'a> Search<'a> {
         if is_interrupted { Err(Error::new("the search was interrupted")) } else { Ok(()) }
     }
 
-    /// Starts on a job. Fails if its pins cannot be met.
+    /// Starts on a job, from what has been [begun](Self::begin) of its space. Fails if its pins cannot be met.
     pub(crate) fn open(
         &self,
         job: &Job,
+        begun: Option<Begun<'a>>,
         budgets: Budgets,
         next_micro_batches: Option<usize>,
     ) -> Result<Fit<'a>, Error> {
@@ -278,7 +253,7 @@ impl<'a> Search<'a> {
         let candidate = &job.candidate;
         self.restriction.iter().try_for_each(|restriction| restriction.admits(&candidate.mesh))?;
         let demands = Demands::new(self.graph, &candidate.pins);
-        self.fit(self.space(job, &demands)?, job, &demands, budgets, next_micro_batches)
+        self.fit(self.space(job, &demands, begun)?, job, &demands, budgets, next_micro_batches)
     }
 
     fn fit(
@@ -356,83 +331,5 @@ impl<'a> Search<'a> {
     pub(crate) fn layers(&self) -> &Layers {
         let flow = self.step.as_ref().map(|step| &step.flow);
         self.layers.get_or_init(|| Layers::new(self.graph, flow, self.restriction.as_deref()))
-    }
-
-    fn fold(&self, kinds: &[Kind], has_stacks: bool) -> Arc<Fold> {
-        let mut folds = lock(&self.folds);
-        if let Some(fold) = folds.iter().find(|fold| fold.kinds == kinds && fold.has_stacks == has_stacks) {
-            return Arc::clone(fold);
-        }
-        let ends = if self.step.is_some() { Ends::TRAINING } else { Ends::INFERENCE };
-        let folded = Arc::new(Folded::new(self.graph, self.layers(), kinds, has_stacks.then_some(ends)));
-        let fold = Arc::new(Fold {
-            kinds: kinds.to_vec(),
-            has_stacks,
-            folded,
-            buffers: BufferMemo::default(),
-            labels: OnceLock::new(),
-        });
-        folds.push(Arc::clone(&fold));
-        fold
-    }
-
-    fn space(&self, job: &Job, demands: &Demands) -> Result<Arc<Space<'a>>, Error> {
-        let Candidate { mesh, roles, settings, .. } = &*job.candidate;
-        let kinds = self.layers().kinds(self.graph, demands);
-        let demands = demands.that_add_options(self.graph);
-        let key = SpaceKey {
-            axes: mesh.axes().collect(),
-            mesh: (self.restriction.is_some() || mesh.has_device_order()).then(|| mesh.clone()),
-            kinds: kinds.clone(),
-            demands: demands.clone(),
-            roles: roles.clone(),
-            settings: *settings,
-            ties: job.ties.clone(),
-        };
-        let cell = {
-            let mut spaces = lock(&self.spaces);
-            let known = spaces.iter().position(|(other, _)| *other == key);
-            let entry = known.map_or_else(|| (key, Arc::default()), |position| spaces.remove(position));
-            spaces.insert(0, entry);
-            spaces.truncate(CACHED_SPACES);
-            Arc::clone(&spaces[0].1)
-        };
-        let build = || {
-            // A layer with too many options to be solved apart is left to the general solver, which bounds its tables.
-            for has_stacks in [true, false] {
-                if let Some(space) = self.build(job, &demands, &self.fold(&kinds, has_stacks))? {
-                    return Ok(Arc::new(space));
-                }
-            }
-            Err(Error::new("a graph with no stacks has no layer to solve apart"))
-        };
-        cell.get_or_init(build).clone()
-    }
-
-    fn build(&self, job: &Job, demands: &Demands, fold: &Fold) -> Result<Option<Space<'a>>, Error> {
-        let candidate = &job.candidate;
-        let label = |inputs: &[ValueId], dim: usize| {
-            let inputs: Vec<ValueId> = inputs.iter().filter_map(|&input| fold.folded.find(input)).collect();
-            Labels::new(&fold.folded.graph, &inputs, dim)
-        };
-        let has_roles = candidate.roles.iter().any(|&role| role != AxisRole::Free);
-        let labels = has_roles
-            .then(|| fold.labels.get_or_init(|| [label(&self.inputs.batch, 0), label(&self.inputs.sequence, 1)]));
-        let settings = candidate.settings;
-        let may_ring = self.restriction.is_none()
-            && candidate.roles.contains(&AxisRole::Context)
-            && settings.cp_comm != Some(ContextComm::AllToAll);
-        let context = if may_ring { ContextSplit::best_for(&fold.folded.graph) } else { ContextSplit::Chunks };
-        Space::new(Setting {
-            folded: Arc::clone(&fold.folded),
-            buffers: &fold.buffers,
-            pricer: Pricer::new(self.cluster, &candidate.mesh, self.phases)?.training(self.step.is_some()),
-            demands,
-            roles: labels.map(|[batch, sequence]| Roles { axes: &candidate.roles, settings, context, batch, sequence }),
-            ties: &job.ties,
-            restriction: self.restriction.clone(),
-            training: self.step.as_ref().map(|step| step.training),
-            modes: self.modes(),
-        })
     }
 }

@@ -10,7 +10,7 @@ use super::{Budgets, Staging, Turn};
 
 /// More micro-batches make a step no faster, but that one sequence needs no packing for a collective. That was seen to save up
 /// to a seventh of the collectives' time.
-const PACKING_SHARE: f64 = 0.2;
+pub(super) const PACKING_SHARE: f64 = 0.2;
 
 pub(super) struct Floor {
     relaxation: Relaxation,

@@ -33,6 +33,7 @@ mod stager;
 mod staging;
 mod subspace;
 mod timing;
+mod work;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -50,6 +51,7 @@ pub use self::relaxation::Multipliers;
 use self::relaxation::{Progress, Relaxation};
 pub use self::stager::{Estimate, Layouts, Stager};
 pub use self::staging::{ByPass, Staging};
+pub use self::work::Work;
 
 /// Plans this close, as a share of their time, differ only by rounding and by the breaking of ties.
 pub const ROUNDING: f64 = 1e-6;
@@ -181,13 +183,6 @@ impl<'a> Fit<'a> {
         self.open_bound().min(self.closed_bound)
     }
 
-    /// The least seconds of the main stream, whatever the memory and the work in the background.
-    pub fn serial_bound(&self) -> Result<f64, Error> {
-        let mut without_multipliers = Relaxation::new(&self.space, self.allowed.clone(), self.budgets);
-        without_multipliers.improve(&self.space)?;
-        Ok(without_multipliers.bound)
-    }
-
     fn open_bound(&self) -> f64 {
         self.open.iter().map(|node| node.bound).fold(f64::INFINITY, f64::min)
     }
@@ -202,6 +197,13 @@ impl<'a> Fit<'a> {
     /// No plan with more micro-batches takes less. It is infinite once that bound has been taken.
     pub fn floor_bound(&self) -> f64 {
         self.floor.as_ref().map_or(f64::INFINITY, |floor| floor.bound)
+    }
+
+    /// Tells the floor what is known of the space's work.
+    pub fn raise_floor(&mut self, work: Work) {
+        if let Some(floor) = &mut self.floor {
+            floor.bound = floor.bound.max(work.with_more_micro_batches());
+        }
     }
 
     fn floor_comes_next(&self, incumbent: f64) -> bool {

@@ -5,11 +5,10 @@
 use std::sync::Arc;
 
 use shardwright_ir::{Error, Recompute};
-use shardwright_space::{Allowed, BlockId, BlockPlan, Chain, Space, TIE_BREAK, Usage};
+use shardwright_space::{Allowed, BlockId, BlockPlan, Chain, Space, Usage};
 
-use super::constraints::Prices;
 use super::frontier::anchors;
-use super::pricing::{Oracle, shares};
+use super::pricing::shares;
 use super::relaxation::{Column, Mix, Relaxation};
 use super::{Fit, Staging, contention};
 
@@ -54,15 +53,6 @@ impl<'f, 'a> Stager<'f, 'a> {
         let is_settled =
             |node: &Relaxation| node.bound > enough || node.mix.as_ref().is_some_and(|mix| mix.seconds <= enough);
         Ok(self.relax(staging, is_settled)?.map_or(f64::INFINITY, |node| node.bound))
-    }
-
-    /// The least seconds of the main stream's passes, whatever the memory and the collectives in the background.
-    pub fn least_work(&self) -> Result<f64, Error> {
-        let space = &*self.fit.space;
-        let mut prices = Prices::zero(space);
-        prices.blocks.raw.fill(Usage { forward: 1.0, backward: 1.0, ..Usage::default() });
-        let cheapest = Oracle::new(space, &self.fit.allowed, u64::MAX).cheapest(space, &self.fit.allowed, &prices)?;
-        Ok(cheapest.map_or(0.0, |cheapest| cheapest.least / (1.0 + 2.0 * TIE_BREAK)))
     }
 
     /// The best mix of plans, unless none fits or it takes more than `most`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hashbrown::HashSet;
 use index_vec::IndexVec;
 use shardwright_comm::Hop;
-use shardwright_ir::{Axis, Error, Layout, Op, Output, Reduction, ValueId};
+use shardwright_ir::{Axis, Layout, Op, Output, Reduction, ValueId};
 use shardwright_passes::{OpCost, gradient_layout, node_cost};
 use shardwright_rules::{Label, Strategy};
 use smallvec::{SmallVec, smallvec};
@@ -13,6 +13,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::plan::input_route;
 use crate::pool::PoolId;
 use crate::variables::Builder;
+use crate::weights::UnpricedWeight;
 use crate::{Domain, DomainId, ExtraBytes, Overheads, TIE_BREAK, VariableOption};
 
 /// One port of every variable with this domain.
@@ -192,7 +193,7 @@ impl<'b> Builder<'b, '_> {
     }
 
     /// The domain of a source, or of a value with several users.
-    pub(crate) fn value_domain(&mut self, value: ValueId, holding: Holding) -> Result<DomainId, Error> {
+    pub(crate) fn value_domain(&mut self, value: ValueId, holding: Holding) -> DomainId {
         let source = Some(self.context.folded.graph.node(value).op()).filter(|op| op.is_source());
         let tensor = self.tensor(value);
         let is_under_zero = self.context.flow.is_some_and(|flow| flow.is_under_zero(value));
@@ -206,14 +207,13 @@ impl<'b> Builder<'b, '_> {
             class: self.class(value),
         };
         if let Some(&domain) = self.known.get(&key) {
-            return Ok(domain);
+            return domain;
         }
-        let layouts = self.held_layouts(value, source, &holding);
-        let options = if is_under_zero {
-            self.weight_options(value, &layouts, &holding)?
+        let mut options = Vec::new();
+        if is_under_zero {
+            options = self.unpriced_options(value, &holding);
         } else {
-            let mut options = Vec::new();
-            for layout in &layouts {
+            for layout in &self.held_layouts(value, source, &holding) {
                 let option = self.plain_option(value, layout, source.is_some());
                 if tensor.has_gradient {
                     options.extend(self.with_gradient_sums(value, &option, is_loss, holding.is_boundary));
@@ -221,14 +221,15 @@ impl<'b> Builder<'b, '_> {
                     options.push(option);
                 }
             }
-            options
-        };
+        }
         let options = with_regathering(options, holding.may_regather);
-        Ok(self.remember(key, Domain { pools: smallvec![tensor.pool], options, untied_share: 1.0 }))
+        let domain = self.remember(key, Domain { pools: smallvec![tensor.pool], options, untied_share: 1.0 });
+        self.unpriced.extend(is_under_zero.then_some(UnpricedWeight { value, domain, holding }));
+        domain
     }
 
     /// A value with several users is only worth holding in a layout that it is produced or used in.
-    fn held_layouts(&self, value: ValueId, source: Option<&Op>, holding: &Holding) -> Vec<Layout> {
+    pub(crate) fn held_layouts(&self, value: ValueId, source: Option<&Op>, holding: &Holding) -> Vec<Layout> {
         let used = || holding.ports.iter().flat_map(|&port| self.layouts(port));
         let ty = self.context.folded.graph.ty(value);
         let mut layouts = match (source, &self.context.roles) {
@@ -259,7 +260,7 @@ impl<'b> Builder<'b, '_> {
         is_boundary: bool,
     ) -> Vec<VariableOption> {
         let mesh = self.pricer.mesh();
-        let pool = self.pool_of[value.index()];
+        let pool = self.space.pool_of[value.index()];
         let held = self.space.pools[pool].layouts[option.layouts[0]].clone();
         let is_free =
             |&axis: &Axis| axis.size() > 1 && !held.is_split_on(axis) && !held.is_pending_on(axis) && !is_loss;
@@ -309,7 +310,7 @@ impl<'b> Builder<'b, '_> {
     fn tensor(&self, value: ValueId) -> Tensor {
         let graph = &self.context.folded.graph;
         Tensor {
-            pool: self.pool_of[value.index()],
+            pool: self.space.pool_of[value.index()],
             is_persistent: graph.is_persistent(value),
             is_weight: *graph.node(value).op() == Op::Parameter,
             is_frozen: graph.node(value).is_frozen(),

@@ -18,6 +18,7 @@ mod fold;
 mod index;
 mod links;
 mod liveness;
+mod partial;
 mod plan;
 mod pool;
 mod restriction;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 use index_vec::IndexVec;
 use shardwright_comm::Pricer;
 use shardwright_ir::{Error, Graph, Mesh, Recompute, Training, ValueId};
-use shardwright_passes::{Flow, Overhead, WeightCost, WeightRoutes};
+use shardwright_passes::{Overhead, WeightCost, WeightRoutes};
 use shardwright_rules::Roles;
 use shardwright_solver::Transfer;
 use smallvec::SmallVec;
@@ -42,6 +43,7 @@ pub use self::allowed::Allowed;
 pub use self::buffers::{Buffer, Reach, Size};
 pub use self::fold::{BlockId, Demands, Ends, Folded, Kind, Layers};
 pub use self::liveness::BufferMemo;
+pub use self::partial::PartialSpace;
 pub use self::plan::Chain;
 use self::pool::{LayoutId, Pool, PoolId};
 pub use self::restriction::{ExtraBytes, Passage, Restriction};
@@ -269,6 +271,8 @@ pub struct Space<'a> {
     pub domains: IndexVec<DomainId, Domain>,
     /// The decisions.
     pub variables: IndexVec<VariableId, Variable>,
+    /// For each value, the pool of its type.
+    pool_of: Vec<PoolId>,
     /// For each value, the variable that produces it and the one that holds it. An input has neither, unless it is pinned.
     producers: Vec<Option<VariableId>>,
     holders: Vec<Option<VariableId>>,
@@ -287,40 +291,8 @@ const SMALL_GRAPH: usize = 16;
 
 impl<'a> Space<'a> {
     /// The space, or none if a layer of a stack has too many options to be solved apart from the rest.
-    pub fn new(setting: Setting<'_, 'a>) -> Result<Option<Self>, Error> {
-        let folded = Arc::clone(&setting.folded);
-        let flow = setting.training.map(|_| Flow::new(&folded.graph)).transpose()?;
-        let mut space = Self {
-            timeline: Timeline::new(&folded, flow.is_some()),
-            folded: setting.folded,
-            pricer: setting.pricer,
-            restriction: setting.restriction,
-            training: setting.training,
-            has_narrow_routes: setting.roles.is_some(),
-            pools: IndexVec::new(),
-            domains: IndexVec::new(),
-            variables: IndexVec::new(),
-            producers: vec![None; folded.graph.values().len()],
-            holders: vec![None; folded.graph.values().len()],
-            outputs: vec![None; folded.graph.outputs().len()],
-            tables: IndexVec::new(),
-            blocks: folded.blocks.iter().map(|_| BlockSpace::default()).collect(),
-            seconds_per_persistent_byte: 0.0,
-        };
-        let context = variables::Context {
-            folded: &folded,
-            flow: flow.as_ref(),
-            demands: setting.demands,
-            roles: setting.roles,
-            ties: setting.ties,
-        };
-        variables::add(&mut space, &context)?;
-        if !links::add(&mut space, flow.as_ref(), setting.modes)? {
-            return Ok(None);
-        }
-        liveness::add(&mut space, flow.as_ref(), setting.buffers);
-        space.seconds_per_persistent_byte = space.find_seconds_per_persistent_byte();
-        Ok(Some(space))
+    pub fn new(setting: &Setting<'_, 'a>) -> Result<Option<Self>, Error> {
+        PartialSpace::unordered(setting)?.complete(setting)
     }
 
     fn graph(&self) -> &Graph {
@@ -334,12 +306,6 @@ impl<'a> Space<'a> {
     /// Whether the graph is so small that its search goes on until it has the optimum.
     pub fn is_small(&self) -> bool {
         self.graph().values().len() <= SMALL_GRAPH
-    }
-
-    /// Whether it is the training step of a graph with experts.
-    pub fn trains_experts(&self) -> bool {
-        let graph = self.graph();
-        self.training.is_some() && graph.values().any(|value| graph.shared_signature(value).experts().is_some())
     }
 
     /// The micro-batches of a step. Inference has one.

@@ -10,7 +10,7 @@ use crate::Passage;
 use crate::fold::BlockId;
 use crate::pool::{LayoutId, PoolId};
 use crate::table::{Conversions, End, Table, TableKey};
-use crate::{Link, Local, Member, Space, Stacked, TableId, VariableId, VariableOption};
+use crate::{DomainId, Link, Local, Member, Space, Stacked, TableId, VariableId, VariableOption};
 
 struct Builder<'b, 'a> {
     space: &'b mut Space<'a>,
@@ -21,8 +21,7 @@ struct Builder<'b, 'a> {
     locals: HashMap<VariableId, Local>,
 }
 
-/// Says whether every layer of a stack can be solved apart from the rest.
-pub(crate) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>, modes: &[Recompute]) -> Result<bool, Error> {
+pub(crate) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>, modes: &[Recompute]) -> Result<(), Error> {
     let folded = space.folded.clone();
     let mut builder = Builder { space, flow, known: HashMap::new(), block: BlockId::new(0), locals: HashMap::new() };
     for (block, about) in folded.blocks.iter_enumerated() {
@@ -30,11 +29,29 @@ pub(crate) fn add(space: &mut Space<'_>, flow: Option<&Flow<'_>>, modes: &[Recom
         builder.locals.clear();
         builder.add_members_and_links()?;
         builder.space.blocks[block].modes = if about.is_layer { modes.into() } else { [Recompute::None][..].into() };
-        if about.boundary.is_some() && !builder.add_transfer() {
-            return Ok(false);
+    }
+    Ok(())
+}
+
+/// Makes the tables anew that lead from some domains. Their options have changed, but have no new layouts.
+pub(crate) fn renew_tables(space: &mut Space<'_>, has_changed: impl Fn(DomainId) -> bool) {
+    for table in space.tables.indices() {
+        let key = space.tables[table].key;
+        if has_changed(key.from) {
+            space.tables[table] = space.new_table(key);
         }
     }
-    Ok(true)
+}
+
+/// Gives each layer of a stack its order of elimination. Says whether all can be solved apart from the rest.
+pub(crate) fn add_transfers(space: &mut Space<'_>) -> bool {
+    for block in space.blocks.indices() {
+        space.blocks[block].stacked = space.stacked(block);
+        if space.folded.blocks[block].boundary.is_some() && space.blocks[block].stacked.is_none() {
+            return false;
+        }
+    }
+    true
 }
 
 impl Builder<'_, '_> {
@@ -161,8 +178,7 @@ impl Builder<'_, '_> {
         if !key.is_direct || key.may_defer {
             self.add_router(pool)?;
         }
-        let table =
-            Table { key, value: self.value_conversions(&key, pool), gradient: self.gradient_conversions(&key, pool) };
+        let table = self.space.new_table(key);
         let table = self.space.tables.push(table);
         self.known.insert(key, table);
         Ok(table)
@@ -178,9 +194,16 @@ impl Builder<'_, '_> {
         }
         Ok(())
     }
+}
+
+impl Space<'_> {
+    fn new_table(&self, key: TableKey) -> Table {
+        let pool = self.domains[key.to].pools[key.port];
+        Table { key, value: self.value_conversions(&key, pool), gradient: self.gradient_conversions(&key, pool) }
+    }
 
     fn value_conversions(&self, key: &TableKey, pool: PoolId) -> Conversions {
-        let [from, to] = [key.from, key.to].map(|domain| &self.space.domains[domain]);
+        let [from, to] = [key.from, key.to].map(|domain| &self.domains[domain]);
         let end = |option: &VariableOption, port: usize| End {
             layout: Some(option.layouts[port]),
             regathers: key.is_holding && option.regathers,
@@ -199,7 +222,7 @@ impl Builder<'_, '_> {
     }
 
     fn gradient_conversions(&self, key: &TableKey, pool: PoolId) -> Conversions {
-        let [from, to] = [key.from, key.to].map(|domain| &self.space.domains[domain]);
+        let [from, to] = [key.from, key.to].map(|domain| &self.domains[domain]);
         let end = |option: &VariableOption, port: usize| End {
             layout: option.gradients[port].filter(|_| key.has_gradient),
             ..End::default()
@@ -215,10 +238,10 @@ impl Builder<'_, '_> {
 
     /// The seconds of one conversion, unless the link forbids it.
     fn seconds(&self, key: &TableKey, pool: PoolId, from: LayoutId, to: LayoutId, is_gradient: bool) -> Option<f64> {
-        let pool = &self.space.pools[pool];
-        let mesh = self.space.mesh();
+        let pool = &self.pools[pool];
+        let mesh = self.mesh();
         let [source, target] = [from, to].map(|layout| &pool.layouts[layout]);
-        let is_allowed = self.space.allows(|limit| {
+        let is_allowed = self.allows(|limit| {
             if is_gradient {
                 limit.converts_gradient(key.rule, source, target, mesh)
             } else {
@@ -229,25 +252,20 @@ impl Builder<'_, '_> {
         ((!key.is_direct || from == to || only_defers) && is_allowed).then(|| pool.seconds(from, to))
     }
 
-    fn add_transfer(&mut self) -> bool {
-        let space = &*self.space;
-        let block = &space.blocks[self.block];
+    fn stacked(&self, id: BlockId) -> Option<Stacked> {
+        let boundary = self.folded.blocks[id].boundary?;
+        let block = &self.blocks[id];
         // A layer is solved before the values that it shares are decided, so it must be able to take them in any layout.
         let mut from_shared = block.links.iter().filter(|link| block.members[link.from].is_shared);
-        if from_shared.any(|link| space.tables[link.table].forbids_by_producer()) {
-            return false;
+        if from_shared.any(|link| self.tables[link.table].forbids_by_producer()) {
+            return None;
         }
-        let local = |value: ValueId| self.locals.get(&space.holders[value.index()]?).copied();
-        let stacked = space.folded.blocks[self.block].boundary.and_then(|boundary| {
-            let entry = local(boundary.entry)?;
-            let exit = local(boundary.exit)?;
-            let options =
-                |member: &Member| if member.is_shared { 1 } else { space.domains[member.domain].options.len() };
-            let options: Vec<usize> = block.members.iter().map(options).collect();
-            let edges = block.links.iter().map(|link| [link.from.index(), link.to.index()]);
-            Some(Stacked { entry, exit, transfer: Transfer::new(&options, edges, [entry.index(), exit.index()])? })
-        });
-        self.space.blocks[self.block].stacked = stacked;
-        self.space.blocks[self.block].stacked.is_some()
+        let local = |value: ValueId| block.local(self.holders[value.index()]?);
+        let entry = local(boundary.entry)?;
+        let exit = local(boundary.exit)?;
+        let options = |member: &Member| if member.is_shared { 1 } else { self.domains[member.domain].options.len() };
+        let options: Vec<usize> = block.members.iter().map(options).collect();
+        let edges = block.links.iter().map(|link| [link.from.index(), link.to.index()]);
+        Some(Stacked { entry, exit, transfer: Transfer::new(&options, edges, [entry.index(), exit.index()])? })
     }
 }

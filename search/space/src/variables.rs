@@ -8,7 +8,8 @@ use shardwright_rules::{Roles, Rules};
 
 use crate::domains::{DomainKey, Holding, PortOf};
 use crate::fold::{BlockId, Demands, Folded, Port};
-use crate::pool::{Pool, PoolId};
+use crate::pool::Pool;
+use crate::weights::UnpricedWeight;
 use crate::{DomainId, Space, Variable, VariableId};
 
 /// What does not change while the variables are made.
@@ -53,12 +54,12 @@ pub(crate) struct Builder<'b, 'a> {
     pub(crate) step_pricer: Option<StepPricer<'b>>,
     pub(crate) can_fill_a_bucket: bool,
     pub(crate) rules: Rules,
-    pub(crate) pool_of: Vec<PoolId>,
     /// For each value, whether it can be held as a pending reduction.
     pub(crate) may_be_pending: Vec<bool>,
     /// For each value that layers of a stack hand on, the stack's number.
     stacks: Vec<Option<usize>>,
     pub(crate) known: HashMap<DomainKey<'b>, DomainId>,
+    pub(crate) unpriced: Vec<UnpricedWeight>,
 }
 
 /// The domains of the ops and of the outputs, from which those of the values between them follow.
@@ -67,33 +68,48 @@ struct Users {
     outputs: Vec<Option<DomainId>>,
 }
 
-pub(crate) fn add(space: &mut Space<'_>, context: &Context<'_>) -> Result<(), Error> {
+/// Returns the trained weights, whose options are still to be priced.
+pub(crate) fn add(space: &mut Space<'_>, context: &Context<'_>) -> Vec<UnpricedWeight> {
     let graph = &context.folded.graph;
-    let pricer = space.pricer.clone();
     let mut pools = HashMap::new();
     let mut pool_of = |ty| *pools.entry(ty).or_insert_with(|| space.pools.push(Pool::new(Clone::clone(ty))));
-    let pool_of = graph.values().map(|value| pool_of(graph.ty(value))).collect();
-    let mut builder = Builder {
+    space.pool_of = graph.values().map(|value| pool_of(graph.ty(value))).collect();
+    build(space, context, |builder| {
+        let users = builder.users();
+        for block in context.folded.blocks.indices() {
+            builder.add_block(block, &users);
+        }
+        builder.add_overhead();
+        std::mem::take(&mut builder.unpriced)
+    })
+}
+
+/// Gives those weights their true options.
+pub(crate) fn price_weights(
+    space: &mut Space<'_>,
+    context: &Context<'_>,
+    weights: &[UnpricedWeight],
+) -> Result<(), Error> {
+    build(space, context, |builder| weights.iter().try_for_each(|weight| builder.price_weight(weight)))
+}
+
+fn build<T>(space: &mut Space<'_>, context: &Context<'_>, work: impl FnOnce(&mut Builder<'_, '_>) -> T) -> T {
+    let pricer = space.pricer.clone();
+    let result = work(&mut Builder {
         step_pricer: context.flow.zip(space.training).map(|(flow, training)| StepPricer::new(flow, &pricer, training)),
         space,
         context,
         pricer: &pricer,
         can_fill_a_bucket: context.can_fill_a_bucket(),
         rules: Rules::new(),
-        pool_of,
-        may_be_pending: vec![false; graph.values().len()],
+        may_be_pending: vec![false; context.folded.graph.values().len()],
         stacks: stacks(context.folded),
         known: HashMap::new(),
-    };
-    let users = builder.users();
-    for block in context.folded.blocks.indices() {
-        builder.add_block(block, &users)?;
-    }
-    builder.add_overhead();
-    drop(builder);
+        unpriced: Vec::new(),
+    });
     // It remembers how the groups of ranks lie on the nodes.
     space.pricer = pricer;
-    Ok(())
+    result
 }
 
 fn stacks(folded: &Folded) -> Vec<Option<usize>> {
@@ -126,11 +142,11 @@ impl Builder<'_, '_> {
         Users { ops, outputs }
     }
 
-    fn add_block(&mut self, block: BlockId, users: &Users) -> Result<(), Error> {
+    fn add_block(&mut self, block: BlockId, users: &Users) {
         let folded = self.context.folded;
         for &value in &folded.blocks[block].members {
             let producer = users.ops[value.index()].map(|domain| self.add_variable(value, domain, block));
-            let holder = self.holder_domain(value, users)?.map(|domain| self.add_variable(value, domain, block));
+            let holder = self.holder_domain(value, users).map(|domain| self.add_variable(value, domain, block));
             self.space.producers[value.index()] = producer.or(holder);
             self.space.holders[value.index()] = holder.or(producer);
         }
@@ -144,7 +160,6 @@ impl Builder<'_, '_> {
             let value = folded.graph.outputs()[output].value;
             self.space.outputs[output] = users.outputs[output].map(|domain| self.add_variable(value, domain, block));
         }
-        Ok(())
     }
 
     fn add_variable(&mut self, value: ValueId, domain: DomainId, block: BlockId) -> VariableId {
@@ -152,10 +167,10 @@ impl Builder<'_, '_> {
     }
 
     /// The domain of the variable that holds a value, unless the value is simply held as it is produced.
-    fn holder_domain(&mut self, value: ValueId, users: &Users) -> Result<Option<DomainId>, Error> {
+    fn holder_domain(&mut self, value: ValueId, users: &Users) -> Option<DomainId> {
         let graph = &self.context.folded.graph;
         if self.context.is_sliced(value) || !(graph.node(value).op().is_source() || self.has_holder(value)) {
-            return Ok(None);
+            return None;
         }
         // All values that a stack hands on have one domain, so that its layers can follow each other in any order.
         let stack = self.stacks[value.index()];
@@ -176,7 +191,7 @@ impl Builder<'_, '_> {
         holding.ports.sort_unstable();
         holding.ports.dedup();
         holding.may_regather = self.may_regather(value);
-        self.value_domain(values[0], holding).map(Some)
+        Some(self.value_domain(values[0], holding))
     }
 
     fn has_holder(&self, value: ValueId) -> bool {

@@ -9,11 +9,18 @@ use smallvec::smallvec;
 
 use crate::domains::{Holding, subsets};
 use crate::variables::{Builder, Context};
-use crate::{VariableOption, WeightOption};
+use crate::{DomainId, VariableOption, WeightOption};
 
 /// A collective of so many bytes has next to no latency for each. Small gradients are priced as a share of one, since
 /// their bucket may go out beside any others.
 const LARGE_CALL_BYTES: f64 = (1_u64 << 32) as f64;
+
+/// A weight that is trained or frozen, with the domain that it shares with its equals.
+pub(crate) struct UnpricedWeight {
+    pub(crate) value: ValueId,
+    pub(crate) domain: DomainId,
+    pub(crate) holding: Holding,
+}
 
 /// A layout that ZeRO could split a weight into.
 #[derive(Clone, Copy)]
@@ -38,8 +45,21 @@ struct Routes<'r> {
 }
 
 impl Builder<'_, '_> {
+    /// An option for each layout that a weight's gradient arrives in. They stand in until it is priced.
+    pub(crate) fn unpriced_options(&mut self, value: ValueId, holding: &Holding) -> Vec<VariableOption> {
+        let arrivals = self.arrivals(holding, self.context.folded.graph.node(value).is_frozen());
+        arrivals.iter().map(|arrival| self.unsplit_option(value, arrival)).collect()
+    }
+
+    pub(crate) fn price_weight(&mut self, weight: &UnpricedWeight) -> Result<(), Error> {
+        let UnpricedWeight { value, domain, ref holding } = *weight;
+        let stored = self.held_layouts(value, Some(self.context.folded.graph.node(value).op()), holding);
+        self.space.domains[domain].options = self.weight_options(value, &stored, holding)?.into();
+        Ok(())
+    }
+
     /// `stored` are the layouts that the weight or its shards may have.
-    pub(crate) fn weight_options(
+    fn weight_options(
         &mut self,
         value: ValueId,
         stored: &[Layout],
@@ -123,7 +143,7 @@ impl Builder<'_, '_> {
     fn unsplit_option(&mut self, value: ValueId, arrival: &Layout) -> VariableOption {
         let read = self.plain_option(value, &arrival.resolved(), true);
         VariableOption {
-            gradients: smallvec![Some(self.space.pools[self.pool_of[value.index()]].intern(arrival))],
+            gradients: smallvec![Some(self.space.pools[self.space.pool_of[value.index()]].intern(arrival))],
             addition: self.step_pricer.as_mut().map_or(0.0, |pricer| pricer.addition(value, arrival)),
             ..read
         }
@@ -149,7 +169,7 @@ impl Builder<'_, '_> {
                 let origin = self.context.folded.origin(value);
                 cost.persistent_bytes = limit.lasting_bytes(origin, &routes.plan(stage), training.accumulation);
             }
-            let pool = &mut self.space.pools[self.pool_of[value.index()]];
+            let pool = &mut self.space.pools[self.space.pool_of[value.index()]];
             let stored = if stage == 3 { pool.intern(routes.reduce.to()) } else { unsplit.layouts[0] };
             let weight = WeightOption { routes: Arc::clone(&routes), stage, stored, zero_axes, cost, dilution };
             options.push(VariableOption {

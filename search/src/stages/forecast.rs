@@ -1,6 +1,6 @@
 //! What the relaxations say of the pipelines of one mesh, number of stages and number of micro-batches, before any is lowered.
 
-use shardwright_fit::{Fit, Stager};
+use shardwright_fit::{Fit, Stager, Work};
 use shardwright_ir::{Error, Schedule};
 use shardwright_passes::stages::Shape;
 use shardwright_space::Chain;
@@ -78,7 +78,10 @@ impl<'f, 'a> Forecaster<'f, 'a> {
     pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize, work: Option<f64>) -> Result<Self, Error> {
         let models: Vec<Model<'f>> = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
         let stager = Stager::new(fit);
-        let work = work.map_or_else(|| stager.least_work(), |work| Ok(models[0].plain().relaxed(work)))?;
+        let work = match work {
+            Some(work) => models[0].plain().relaxed(work),
+            None => Work::of(&fit.space, &fit.allowed)?.seconds,
+        };
         Ok(Self { stager, models, work })
     }
 

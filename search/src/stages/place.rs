@@ -13,6 +13,7 @@ use super::costs::Costs;
 use super::cuts::possible_cuts;
 use super::forecast::{ESTIMATES_ERROR, Forecast, Forecaster};
 use crate::jobs::Job;
+use crate::spaces::Begun;
 use crate::{Found, Search};
 use shardwright_fit::{Budgets, Fit};
 
@@ -49,6 +50,12 @@ pub(super) struct TrialForecast {
     pub(super) forecast: Forecast,
     /// For each smaller number of micro-batches.
     pub(super) optimistic_steps: Vec<f64>,
+}
+
+impl TrialForecast {
+    pub(super) fn ruled_out_by(work: f64) -> Self {
+        Self { forecast: Forecast { bound: work, work, ..Forecast::of(f64::INFINITY) }, optimistic_steps: Vec::new() }
+    }
 }
 
 /// A timetable, by its position, with its best cuts.
@@ -110,10 +117,10 @@ impl<'a> Placer<'_, 'a> {
     }
 
     /// The whole graph on one stage's mesh, with the memory of all the stages.
-    fn fit(&self) -> Result<Fit<'a>, Error> {
+    fn fit(&self, begun: Option<Begun<'a>>) -> Result<Fit<'a>, Error> {
         let together = |bytes: u64| bytes.saturating_mul(self.stages as u64);
         let budgets = Budgets { memory: together(self.budgets.memory), parameters: together(self.budgets.parameters) };
-        self.search.open(&self.job, budgets, None)
+        self.search.open(&self.job, begun, budgets, None)
     }
 
     /// No pipeline on so many ranks takes less, whatever its stages.
@@ -125,7 +132,12 @@ impl<'a> Placer<'_, 'a> {
     pub(super) fn forecast(&self, best: Forecast, work: Option<f64>, counts: &[usize]) -> Result<TrialForecast, Error> {
         let segments = self.cuts().len() + 1;
         let shapes = self.shapes(segments)?;
-        let fit = self.fit()?;
+        let begun = if work.is_none() && best.estimate.is_finite() { self.search.begin(&self.job)? } else { None };
+        let work = work.or(begun.as_ref().map(|begun| begun.work.seconds / self.stages as f64));
+        if let Some(work) = work.filter(|&work| work >= best.estimate * (1.0 + ESTIMATES_ERROR)) {
+            return Ok(TrialForecast::ruled_out_by(work));
+        }
+        let fit = self.fit(begun)?;
         let mut forecaster = Forecaster::new(&fit, &shapes, segments, work)?;
         Ok(TrialForecast {
             forecast: forecaster.forecast(best)?,
@@ -137,7 +149,7 @@ impl<'a> Placer<'_, 'a> {
     pub(super) fn fastest(&self, work: f64, to_beat: f64) -> Result<Option<Found>, Error> {
         let cuts = self.cuts();
         let shapes = self.shapes(cuts.len() + 1)?;
-        let fit = self.fit()?;
+        let fit = self.fit(None)?;
         let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1, Some(work))?.candidates()?;
         // Estimates know nothing of unequal layers.
         let has_estimates = fit.space.folded.repeated_layers() > 0 && !self.is_small();
@@ -217,7 +229,7 @@ impl<'a> Placer<'_, 'a> {
     /// The pipeline with the lowest peak that is found. It does not depend on the budget for memory.
     pub(super) fn smallest(&self) -> Result<Option<Found>, Error> {
         let cuts = self.cuts();
-        let fit = self.fit()?;
+        let fit = self.fit(None)?;
         let parameters = self.budgets.parameters.saturating_mul(self.stages as u64);
         let lower = |chain: &Chain| self.search.lower(&fit.space, &self.job, chain);
         let Some(finalist) = fit.smallest(parameters, &lower)? else { return Ok(None) };

@@ -111,8 +111,7 @@ impl Survey {
         let known = self.works.iter().filter(|(known, _)| replica.as_ref().is_some_and(|own| known.covers(own)));
         let work = known.map(|&(_, work)| work).reduce(f64::max);
         if let Some(work) = work.filter(|&work| work >= self.best.estimate) {
-            let forecast = Forecast { bound: work, work, ..Forecast::of(f64::INFINITY) };
-            return Ok((TrialForecast { forecast, optimistic_steps: Vec::new() }, None));
+            return Ok((TrialForecast::ruled_out_by(work), None));
         }
         let later_counts = &staged.source.arrangements()[trial.arrangement].micro_batches[trial.round + 1..];
         Ok((placer.forecast(self.best, work, later_counts)?, replica))
