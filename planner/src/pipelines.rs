@@ -1,9 +1,10 @@
 //! Hands a request's arrangements of stages to the search for pipelines.
 
+use std::ptr;
 use std::sync::OnceLock;
 
 use shardwright_base::{Error, deadline, ensure};
-use shardwright_ir::{self as ir, Mesh, Phase};
+use shardwright_ir::{self as ir, Phase};
 use shardwright_search::{
     Arrangement, Candidate, Chosen, Found, Limits, Pipelines, Search, StageSettings, StagedOutcome, fastest_pipeline,
 };
@@ -13,7 +14,7 @@ use crate::meshes::Freedom;
 use crate::planned::FasterPipeline;
 use crate::round::{Planner, Round};
 use crate::rounds::{Lazy, LazyRounds, Make};
-use crate::stages::no_fit;
+use crate::stages::{Arranged, no_fit};
 
 /// A pipeline is preferred to one stage only if it is faster by more than this share, since fewer tools can run it.
 const STAGES_MARGIN: f64 = 5e-3;
@@ -31,16 +32,17 @@ pub(crate) struct Searcher<'s> {
     pub(crate) limits: &'s Limits<'s>,
 }
 
-struct Source<'a> {
+/// Some arrangements, as the search takes them.
+struct Source<'r, 'a> {
+    arranged: Vec<Arranged>,
     arrangements: Vec<Arrangement>,
-    meshes: Vec<Mesh>,
-    settings: &'a StageSettings,
+    settings: &'r StageSettings,
     /// Every number of micro-batches of any arrangement, ascending, and the round of each.
-    counts: &'a [usize],
-    rounds: LazyRounds<'a>,
+    counts: &'r [usize],
+    rounds: &'r LazyRounds<'a>,
 }
 
-impl<'a> Pipelines<'a> for Source<'a> {
+impl<'a> Pipelines<'a> for Source<'_, 'a> {
     fn arrangements(&self) -> &[Arrangement] {
         &self.arrangements
     }
@@ -54,17 +56,24 @@ impl<'a> Pipelines<'a> for Source<'a> {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> Source<'_, 'a> {
+    /// Other arrangements, which have no further numbers of micro-batches.
+    fn with(&self, arranged: Vec<Arranged>) -> Self {
+        Self { arrangements: arranged.iter().map(|one| one.arrangement.clone()).collect(), arranged, ..*self }
+    }
+
     fn candidate(&self, arrangement: usize, micro_batches: usize) -> Result<(&Search<'a>, Candidate), Error> {
         let (planner, search) = self.rounds.get(self.counts.partition_point(|&count| count < micro_batches))?;
-        let resolved = planner.resolve(&self.meshes[arrangement])?;
-        Ok((search, planner.candidate(&resolved, Freedom::Roles, |_| true)?))
+        let Arranged { mesh, ep, .. } = &self.arranged[arrangement];
+        let mut candidate = planner.candidate(&planner.resolve(mesh)?, Freedom::Roles, |_| true)?;
+        candidate.settings.ep = ep.or(candidate.settings.ep);
+        Ok((search, candidate))
     }
 }
 
 impl Searcher<'_> {
     /// Lends the arrangements, with rounds that are built once they are needed.
-    fn with_source<T>(&self, search: impl FnOnce(&Source<'_>) -> Result<T, Error>) -> Result<T, Error> {
+    fn with_source<T>(&self, search: impl FnOnce(&Source<'_, '_>) -> Result<T, Error>) -> Result<T, Error> {
         let request = self.planner.request;
         let arranged = self.planner.arrangements(self.first_count)?;
         if arranged.is_empty() {
@@ -72,39 +81,84 @@ impl Searcher<'_> {
             return Err(Error::bad("no mesh of a stage has dp x --micro-batch x --accumulate equal to the batch")
                 .help("drop --micro-batch to have it searched"));
         }
-        let (arrangements, meshes): (Vec<_>, Vec<_>) =
-            arranged.into_iter().map(|one| (one.arrangement, one.mesh)).unzip();
+        let arrangements: Vec<Arrangement> = arranged.iter().map(|one| one.arrangement.clone()).collect();
         if request.mesh.is_none() {
-            self.planner.hints.check_axes_are_searched(&meshes[0])?;
+            self.planner.hints.check_axes_are_searched(&arranged[0].mesh)?;
         }
         let mut counts: Vec<usize> = arrangements.iter().flat_map(|one| &one.micro_batches).copied().collect();
         counts.sort_unstable();
         counts.dedup();
         let places: Vec<Lazy<Round>> = counts.iter().map(|_| OnceLock::new()).collect();
         let rounds = LazyRounds::new(request, &counts, self.make, &places);
-        search(&Source { arrangements, meshes, settings: &request.stages.settings, counts: &counts, rounds })
+        search(&Source { arranged, arrangements, settings: &request.stages.settings, counts: &counts, rounds: &rounds })
     }
 
-    fn chosen(&self, source: &Source<'_>, arrangement: usize, best: Found) -> Chosen {
-        Chosen {
-            best,
-            roles: self.planner.requested_roles(&source.meshes[arrangement], Freedom::Roles),
-            is_bound_for_one_ep: false,
-            recipes: Vec::new(),
+    /// The fastest pipeline that takes less than `to_beat`.
+    ///
+    /// The source's meshes have the axes for only a few values of `ep`. So the others are tried after it: first at a few
+    /// degrees, and then the best of them at all degrees that could win.
+    fn search(&self, source: &Source<'_, '_>, to_beat: f64) -> Result<StagedOutcome, Error> {
+        let mut outcome = fastest_pipeline(source, self.limits, to_beat)?;
+        let mut by_work: Vec<(f64, &Arranged)> = outcome.works.iter().copied().zip(&source.arranged).collect();
+        by_work.sort_by(|a, b| a.0.total_cmp(&b.0));
+
+        let mut first_tried: Vec<&Arranged> = Vec::new();
+        for &(_, one) in by_work.iter().filter(|&&(work, _)| work < outcome.incumbent(to_beat)) {
+            let has_least_work = first_tried.iter().all(|other| other.arrangement.stages != one.arrangement.stages);
+            if has_least_work || outcome.best_arrangement.is_some_and(|best| ptr::eq(one, &source.arranged[best])) {
+                first_tried.push(one);
+            }
         }
+        let Some(ep) = self.try_other_eps(source, &first_tried, |_| true, to_beat, &mut outcome) else {
+            return Ok(outcome);
+        };
+        let hopeful = by_work.iter().filter(|&&(work, _)| work < outcome.incumbent(to_beat)).map(|&(_, one)| one);
+        let others: Vec<&Arranged> =
+            hopeful.filter(|&one| !first_tried.iter().any(|&tried| ptr::eq(tried, one))).collect();
+        self.try_other_eps(source, &others, |other| (ep / 2..=ep * 2).contains(&other), to_beat, &mut outcome);
+        Ok(outcome)
+    }
+
+    /// Searches the degrees of some arrangements with each wanted `ep` that needs a new mesh. Returns the `ep` that wins, if any.
+    fn try_other_eps(
+        &self,
+        source: &Source<'_, '_>,
+        degrees: &[&Arranged],
+        is_wanted: impl Fn(usize) -> bool,
+        to_beat: f64,
+        outcome: &mut StagedOutcome,
+    ) -> Option<usize> {
+        let mut arranged: Vec<Arranged> =
+            degrees.iter().flat_map(|one| self.planner.arranged_at_each_expert_degree(one)).collect();
+        let is_new = |one: &Arranged| source.arranged.iter().all(|known| known.mesh != one.mesh);
+        arranged.retain(|one| one.ep.is_some_and(|ep| ep > 1 && is_wanted(ep)) && is_new(one));
+        if arranged.is_empty() {
+            return None;
+        }
+        // It fails only where no arrangement can be searched, as when each has too many axes.
+        let source = source.with(arranged);
+        let later = fastest_pipeline(&source, self.limits, outcome.incumbent(to_beat)).ok()?;
+        let ep = later.best_arrangement.and_then(|best| source.arranged[best].ep);
+        outcome.extend(later);
+        ep
+    }
+
+    fn chosen(&self, best: Found) -> Chosen {
+        let roles = self.planner.requested_roles(best.program.mesh(), Freedom::Roles);
+        Chosen { best, roles, is_bound_for_one_ep: false, recipes: Vec::new() }
     }
 
     /// The fastest pipeline, where the user has asked for one.
     pub(crate) fn fastest(&self) -> Result<Chosen, Error> {
         self.with_source(|source| {
-            let mut outcome = fastest_pipeline(source, self.limits, f64::INFINITY)?;
+            let mut outcome = self.search(source, f64::INFINITY)?;
             if let Some(smallest) = outcome.or_smallest(source, self.limits)? {
                 return Err(no_fit(&self.planner.round.task, &smallest.program));
             }
             let unmet =
                 || Error::bad("no pipeline meets all the hints together").help("drop some of them, or drop --pp");
-            let (arrangement, found) = outcome.best.take().ok_or_else(unmet)?;
-            Ok(self.chosen(source, arrangement, outcome.bounded(found, f64::INFINITY)))
+            let found = outcome.best.take().ok_or_else(unmet)?;
+            Ok(self.chosen(outcome.bounded(found, f64::INFINITY)))
         })
     }
 
@@ -121,7 +175,7 @@ impl Searcher<'_> {
             return None;
         }
         let to_beat = plan.step_seconds / (1.0 + NOTABLE_GAIN);
-        let (_, found) = self.with_source(|source| Ok(fastest_pipeline(source, self.limits, to_beat)?)).ok()?.best?;
+        let found = self.with_source(|source| self.search(source, to_beat)).ok()?.best?;
         Some(FasterPipeline { stages: found.program.stage_count(), step_seconds: found.step_seconds })
     }
 
@@ -130,18 +184,14 @@ impl Searcher<'_> {
     /// A model that cannot be cut has no pipelines, which is an error only if the user has said more about them.
     pub(crate) fn beside(&self, one_stage: Option<Chosen>) -> Result<Option<Chosen>, Error> {
         let to_beat = one_stage.as_ref().map_or(f64::INFINITY, |one| one.best.step_seconds / (1.0 + STAGES_MARGIN));
-        let search = |source: &Source<'_>| -> Result<(StagedOutcome, Option<Chosen>), Error> {
-            let mut outcome = fastest_pipeline(source, self.limits, to_beat)?;
-            let staged = outcome.best.take().map(|(arrangement, found)| self.chosen(source, arrangement, found));
-            Ok((outcome, staged))
-        };
         let asked = &self.planner.request.stages;
         let is_detailed =
             asked.degree.is_some() && (asked.settings.schedule.is_some() || asked.settings.virtual_stages.is_some());
-        let (outcome, staged) = match self.with_source(search) {
+        let mut outcome = match self.with_source(|source| self.search(source, to_beat)) {
             Err(_) if !is_detailed => return Ok(one_stage),
             searched => searched?,
         };
+        let staged = outcome.best.take().map(|found| self.chosen(found));
         let bound = one_stage.as_ref().map_or(f64::INFINITY, |one| one.best.lower_bound);
         let chosen = match (staged, one_stage) {
             (Some(staged), Some(one_stage)) => Some(Chosen { best: staged.best, roles: staged.roles, ..one_stage }),

@@ -72,9 +72,12 @@ impl StageRequest {
 }
 
 /// An arrangement, with the mesh of its stages.
+#[derive(Clone)]
 pub(crate) struct Arranged {
     pub(crate) arrangement: Arrangement,
     pub(crate) mesh: Mesh,
+    /// Set if it holds all layers to an `ep` that the user has left open.
+    pub(crate) ep: Option<usize>,
 }
 
 impl Planner<'_> {
@@ -174,7 +177,7 @@ impl Planner<'_> {
                     micro_batches.retain(|&count| count * stages <= MAX_TASKS / 4);
                 }
                 if !micro_batches.is_empty() {
-                    all.push(Arranged { arrangement: Arrangement { stages, micro_batches }, mesh });
+                    all.push(Arranged { arrangement: Arrangement { stages, micro_batches }, mesh, ep: None });
                 }
             }
         }

@@ -128,7 +128,7 @@ impl<'a> Search<'a> {
         if let Some(pipelines) = self.pipelines(candidates) {
             let mut outcome = fastest_pipeline(&pipelines, limits, f64::INFINITY)?;
             outcome.or_smallest(&pipelines, limits)?;
-            let (_, found) = outcome.best.take().ok_or(SearchError::NoFit)?;
+            let found = outcome.best.take().ok_or(SearchError::NoFit)?;
             return Ok(outcome.bounded(found, f64::INFINITY));
         }
         let round = OneRound { search: self, candidates };

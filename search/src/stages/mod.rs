@@ -67,8 +67,10 @@ pub trait Pipelines<'a>: Sync {
 /// What the search for pipelines comes to.
 #[derive(Debug)]
 pub struct StagedOutcome {
-    /// The fastest that fits and beats what it had to, with the position of its arrangement.
-    pub best: Option<(usize, Found)>,
+    /// The fastest that fits and beats what it had to.
+    pub best: Option<Found>,
+    /// The position of its arrangement in the first source.
+    pub best_arrangement: Option<usize>,
     /// No pipeline that fits takes less, of the arrangements and numbers of micro-batches that were tried, if its equal layers
     /// have equal layouts and the chunks of each stage as many of them, and at least one.
     pub lower_bound: f64,
@@ -76,6 +78,8 @@ pub struct StagedOutcome {
     least_work: f64,
     /// Whether the deadline cut the search short.
     pub timed_out: bool,
+    /// For each arrangement, the least seconds of its passes with any micro-batch that was tried, shared out evenly.
+    pub works: Vec<f64>,
 }
 
 /// An arrangement with one of its numbers of micro-batches, by their positions.
@@ -93,8 +97,14 @@ struct Staged<'s, 'a> {
 /// The fastest pipeline that takes less than `to_beat`. Fails if no arrangement can be searched at all.
 pub fn fastest_pipeline(source: &dyn Pipelines<'_>, limits: &Limits<'_>, to_beat: f64) -> Result<StagedOutcome, Error> {
     let staged = Staged { source, limits };
-    let mut outcome =
-        StagedOutcome { best: None, lower_bound: f64::INFINITY, least_work: f64::INFINITY, timed_out: false };
+    let mut outcome = StagedOutcome {
+        best: None,
+        best_arrangement: None,
+        lower_bound: f64::INFINITY,
+        least_work: f64::INFINITY,
+        timed_out: false,
+        works: vec![f64::INFINITY; source.arrangements().len()],
+    };
     let mut placed = Vec::new();
     for cutoff in [Cutoff::BestEstimate, Cutoff::Incumbent] {
         let mut survey = Survey::run(&staged, outcome.incumbent(to_beat), cutoff)?;
@@ -107,6 +117,9 @@ pub fn fastest_pipeline(source: &dyn Pipelines<'_>, limits: &Limits<'_>, to_beat
         outcome.lower_bound = outcome.lower_bound.min(least.bound);
         outcome.least_work = outcome.least_work.min(least.work);
         outcome.timed_out |= survey.timed_out;
+        for (trial, forecast) in &survey.forecasts {
+            outcome.works[trial.arrangement] = outcome.works[trial.arrangement].min(forecast.work);
+        }
 
         survey.forecasts.retain(|(trial, _)| !placed.contains(trial));
         rank(&mut survey.forecasts, |&(_, forecast)| forecast);
@@ -189,7 +202,8 @@ impl<'s, 'a> Staged<'s, 'a> {
             for (&&(trial, _), found) in trials.iter().zip(parallel::map(&trials, self.limits.threads, fastest)) {
                 placed.push(trial);
                 if let Some(found) = found?.filter(|found| found.step_seconds < outcome.incumbent(to_beat)) {
-                    outcome.best = Some((trial.arrangement, found));
+                    outcome.best = Some(found);
+                    outcome.best_arrangement = Some(trial.arrangement);
                 }
             }
         }
@@ -219,8 +233,17 @@ impl<'a> Pipelines<'a> for OneGraph<'_, 'a> {
 }
 
 impl StagedOutcome {
-    fn incumbent(&self, to_beat: f64) -> f64 {
-        self.best.as_ref().map_or(to_beat, |(_, found)| found.step_seconds)
+    /// The seconds that a further pipeline must beat, if this search had to beat so many.
+    pub fn incumbent(&self, to_beat: f64) -> f64 {
+        self.best.as_ref().map_or(to_beat, |found| found.step_seconds)
+    }
+
+    /// Takes in a search of further arrangements, which had to beat this one's incumbent.
+    pub fn extend(&mut self, later: Self) {
+        self.best = later.best.or(self.best.take());
+        self.lower_bound = self.lower_bound.min(later.lower_bound);
+        self.least_work = self.least_work.min(later.least_work);
+        self.timed_out |= later.timed_out;
     }
 
     /// Where nothing was found, the smallest pipeline may still fit. Returns that one if it does not.
@@ -233,7 +256,7 @@ impl StagedOutcome {
         if !search.budgets(limits).hold(&found) {
             return Ok(Some(found));
         }
-        self.best = Some((arrangement, found));
+        self.best = Some(found);
         Ok(None)
     }
 

@@ -47,6 +47,7 @@ struct Replica {
     /// The micro-batches of all of them.
     micro_batches: usize,
     inner_axes: Vec<(AxisRole, usize)>,
+    ep: Option<usize>,
 }
 
 impl Replica {
@@ -54,11 +55,19 @@ impl Replica {
         let candidate = &placer.job.candidate;
         let mut axes = candidate.roles.iter().zip(candidate.mesh.axes()).map(|(&role, axis)| (role, axis.size()));
         let (_, count) = axes.next().filter(|(role, _)| *role == AxisRole::Data)?;
-        Some(Self { count, micro_batches: count * placer.search.micro_batches()?, inner_axes: axes.collect() })
+        Some(Self {
+            count,
+            micro_batches: count * placer.search.micro_batches()?,
+            inner_axes: axes.collect(),
+            ep: candidate.settings.ep,
+        })
     }
 
     fn covers(&self, other: &Self) -> bool {
-        self.count >= other.count && self.micro_batches == other.micro_batches && self.inner_axes == other.inner_axes
+        self.count >= other.count
+            && self.micro_batches == other.micro_batches
+            && self.inner_axes == other.inner_axes
+            && self.ep == other.ep
     }
 }
 
