@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use shardwright_base::{Error, ensure};
+use shardwright_ir::MAX_ELEMENTS;
 use shardwright_models::{Checkpoint, Model};
 
 use crate::inputs::Tensors;
@@ -29,12 +30,20 @@ pub fn plan_language(
         let whole = TrainingSizes::new(model, request, inputs)?;
         let request = &*with_the_batch_whole_if_needed(model, request, whole.batch)?;
         let train = request.train.as_ref().unwrap_or(train);
-        rounds::plan(request, &train.micro_batch_counts(whole.batch, request.cluster.devices())?, |count| {
+        let counts = train.micro_batch_counts(whole.batch, request.cluster.devices())?;
+        rounds::plan(request, within_the_limit_of_a_tensor(&counts, model, whole), |count| {
             let sizes = TrainingSizes { micro_batches: count, ..whole };
             let task = Task::new(model.name(), Workload::Train(sizes), micro_batches(count), request);
             Ok(Round::of_model(sizes.decoder(model, checkpoint)?, task))
         })
     })
+}
+
+/// The numbers of micro-batches from the first whose logits a graph can hold. If none can, building the last says why.
+fn within_the_limit_of_a_tensor<'c>(counts: &'c [usize], model: &Model, whole: TrainingSizes) -> &'c [usize] {
+    let logits = |count: usize| (whole.batch / count).saturating_mul(whole.seq).saturating_mul(model.vocabulary());
+    let too_few = counts.partition_point(|&count| logits(count) > MAX_ELEMENTS);
+    &counts[too_few.min(counts.len().saturating_sub(1))..]
 }
 
 pub(crate) const BALANCE_LOSS_NEEDS_ONE_MICRO_BATCH: &str =

@@ -99,23 +99,23 @@ impl Searcher<'_> {
     /// degrees, and then the best of them at all degrees that could win.
     fn search(&self, source: &Source<'_, '_>, to_beat: f64) -> Result<StagedOutcome, Error> {
         let mut outcome = fastest_pipeline(source, self.limits, to_beat)?;
-        let mut by_work: Vec<(f64, &Arranged)> = outcome.works.iter().copied().zip(&source.arranged).collect();
+        let mut by_work: Vec<(f64, &Arranged)> = outcome.latest.works.iter().copied().zip(&source.arranged).collect();
         by_work.sort_by(|a, b| a.0.total_cmp(&b.0));
 
         let mut first_tried: Vec<&Arranged> = Vec::new();
-        for &(_, one) in by_work.iter().filter(|&&(work, _)| work < outcome.incumbent(to_beat)) {
+        for &(_, one) in by_work.iter().filter(|&&(work, _)| work < outcome.incumbent()) {
             let has_least_work = first_tried.iter().all(|other| other.arrangement.stages != one.arrangement.stages);
-            if has_least_work || outcome.best_arrangement.is_some_and(|best| ptr::eq(one, &source.arranged[best])) {
+            if has_least_work || outcome.latest.winner.is_some_and(|best| ptr::eq(one, &source.arranged[best])) {
                 first_tried.push(one);
             }
         }
-        let Some(ep) = self.try_other_eps(source, &first_tried, |_| true, to_beat, &mut outcome) else {
+        let Some(ep) = self.try_other_eps(source, &first_tried, |_| true, &mut outcome) else {
             return Ok(outcome);
         };
-        let hopeful = by_work.iter().filter(|&&(work, _)| work < outcome.incumbent(to_beat)).map(|&(_, one)| one);
+        let hopeful = by_work.iter().filter(|&&(work, _)| work < outcome.incumbent()).map(|&(_, one)| one);
         let others: Vec<&Arranged> =
             hopeful.filter(|&one| !first_tried.iter().any(|&tried| ptr::eq(tried, one))).collect();
-        self.try_other_eps(source, &others, |other| (ep / 2..=ep * 2).contains(&other), to_beat, &mut outcome);
+        self.try_other_eps(source, &others, |other| (ep / 2..=ep * 2).contains(&other), &mut outcome);
         Ok(outcome)
     }
 
@@ -125,7 +125,6 @@ impl Searcher<'_> {
         source: &Source<'_, '_>,
         degrees: &[&Arranged],
         is_wanted: impl Fn(usize) -> bool,
-        to_beat: f64,
         outcome: &mut StagedOutcome,
     ) -> Option<usize> {
         let mut arranged: Vec<Arranged> =
@@ -135,12 +134,10 @@ impl Searcher<'_> {
         if arranged.is_empty() {
             return None;
         }
-        // It fails only where no arrangement can be searched, as when each has too many axes.
         let source = source.with(arranged);
-        let later = fastest_pipeline(&source, self.limits, outcome.incumbent(to_beat)).ok()?;
-        let ep = later.best_arrangement.and_then(|best| source.arranged[best].ep);
-        outcome.extend(later);
-        ep
+        // It fails only where no arrangement can be searched, as when each has too many axes.
+        outcome.search(&source, self.limits).ok()?;
+        source.arranged[outcome.latest.winner?].ep
     }
 
     fn chosen(&self, best: Found) -> Chosen {

@@ -63,5 +63,5 @@ pub use {
     search::LabelledInputs,
     shardwright_rules::{AxisRole, RoleSettings},
     shardwright_space::{ExtraBytes, Passage, Restriction},
-    stages::{Arrangement, Pipelines, StageSettings, StagedOutcome, fastest_pipeline, matching_cuts},
+    stages::{Arrangement, Pipelines, Searched, StageSettings, StagedOutcome, fastest_pipeline, matching_cuts},
 };

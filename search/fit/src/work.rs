@@ -8,7 +8,7 @@ use super::floor::PACKING_SHARE;
 use super::pricing::Oracle;
 
 /// Bounds on a step that even a partial space gives.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
     /// The least seconds of the ops alone. With tied axes, no other bound holds for all plans.
     pub of_the_ops: f64,

@@ -1,6 +1,6 @@
 //! What the relaxations say of the pipelines of one mesh, number of stages and number of micro-batches, before any is lowered.
 
-use shardwright_fit::{Fit, Stager, Work};
+use shardwright_fit::{Fit, Stager};
 use shardwright_ir::{Error, Schedule};
 use shardwright_passes::stages::Shape;
 use shardwright_space::Chain;
@@ -74,15 +74,10 @@ pub(super) fn rank<T>(items: &mut Vec<T>, forecast: impl Fn(&T) -> Forecast) {
 }
 
 impl<'f, 'a> Forecaster<'f, 'a> {
-    /// `work` is as in a [`Forecast`]. Any lower figure will do. Without one, it is worked out.
-    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize, work: Option<f64>) -> Result<Self, Error> {
+    /// `work` is as in a [`Forecast`]. Any lower figure will do.
+    pub(super) fn new(fit: &'f Fit<'a>, shapes: &[Shape], segments: usize, work: f64) -> Self {
         let models: Vec<Model<'f>> = shapes.iter().map(|&shape| Model::new(&fit.space, shape, segments)).collect();
-        let stager = Stager::new(fit);
-        let work = match work {
-            Some(work) => models[0].plain().relaxed(work),
-            None => Work::of(&fit.space, &fit.allowed)?.seconds,
-        };
-        Ok(Self { stager, models, work })
+        Self { stager: Stager::new(fit), work: models[0].plain().relaxed(work), models }
     }
 
     /// No bound or estimate is worked out further than it takes to show that it cannot matter beside `best`.
@@ -114,14 +109,10 @@ impl<'f, 'a> Forecaster<'f, 'a> {
         self.stager.try_to_reach(plain.staging, plain.relaxed(best.estimate * (1.0 + ESTIMATES_ERROR)))
     }
 
-    /// An optimistic step with each of some smaller numbers of micro-batches. It is infinite where those would gain nothing.
-    pub(super) fn optimistic_steps(&self, counts: &[usize]) -> Vec<f64> {
-        let Some(usage) = &self.stager.latest_usage else { return vec![f64::INFINITY; counts.len()] };
-        let step = |count: usize| {
-            self.models.iter().map(|model| model.optimistic_step(usage, count)).fold(f64::INFINITY, f64::min)
-        };
-        let own = step(self.models[0].shape.micro_batches);
-        counts.iter().map(|&count| step(count)).map(|step| if step < own { step } else { f64::INFINITY }).collect()
+    /// An optimistic step with so many micro-batches, if any relaxation has been solved.
+    pub(super) fn optimistic_step(&self, count: usize) -> Option<f64> {
+        let usage = self.stager.latest_usage.as_ref()?;
+        self.models.iter().map(|model| model.optimistic_step(usage, count)).reduce(f64::min)
     }
 
     fn of_an_estimate(&self, model: usize, seconds: f64) -> Forecast {

@@ -69,8 +69,6 @@ pub trait Pipelines<'a>: Sync {
 pub struct StagedOutcome {
     /// The fastest that fits and beats what it had to.
     pub best: Option<Found>,
-    /// The position of its arrangement in the first source.
-    pub best_arrangement: Option<usize>,
     /// No pipeline that fits takes less, of the arrangements and numbers of micro-batches that were tried, if its equal layers
     /// have equal layouts and the chunks of each stage as many of them, and at least one.
     pub lower_bound: f64,
@@ -78,7 +76,19 @@ pub struct StagedOutcome {
     least_work: f64,
     /// Whether the deadline cut the search short.
     pub timed_out: bool,
-    /// For each arrangement, the least seconds of its passes with any micro-batch that was tried, shared out evenly.
+    /// The least seconds of the ops alone in any of them, shared out evenly.
+    least_ops: f64,
+    to_beat: f64,
+    /// What the latest source came to.
+    pub latest: Searched,
+}
+
+/// What the search of one source says of its arrangements, by their positions.
+#[derive(Debug, Default)]
+pub struct Searched {
+    /// The arrangement of the best pipeline, if that is one of these.
+    pub winner: Option<usize>,
+    /// For each, the least seconds of its passes with any micro-batch that was tried, shared out evenly.
     pub works: Vec<f64>,
 }
 
@@ -96,40 +106,16 @@ struct Staged<'s, 'a> {
 
 /// The fastest pipeline that takes less than `to_beat`. Fails if no arrangement can be searched at all.
 pub fn fastest_pipeline(source: &dyn Pipelines<'_>, limits: &Limits<'_>, to_beat: f64) -> Result<StagedOutcome, Error> {
-    let staged = Staged { source, limits };
     let mut outcome = StagedOutcome {
         best: None,
-        best_arrangement: None,
         lower_bound: f64::INFINITY,
         least_work: f64::INFINITY,
+        least_ops: f64::INFINITY,
+        to_beat,
         timed_out: false,
-        works: vec![f64::INFINITY; source.arrangements().len()],
+        latest: Searched::default(),
     };
-    let mut placed = Vec::new();
-    for cutoff in [Cutoff::BestEstimate, Cutoff::Incumbent] {
-        let mut survey = Survey::run(&staged, outcome.incumbent(to_beat), cutoff)?;
-        let mut least = survey.forecasts.iter().fold(Forecast::of(f64::INFINITY), |least, one| least.least(one.1));
-        if survey.timed_out {
-            // All arrangements have as many ranks, so one rough bound serves for those that were skipped.
-            let trial = survey.forecasts.first().map_or(Trial { arrangement: 0, round: 0 }, |&(trial, _)| trial);
-            least = Forecast::of(staged.placer(trial)?.rough_bound());
-        }
-        outcome.lower_bound = outcome.lower_bound.min(least.bound);
-        outcome.least_work = outcome.least_work.min(least.work);
-        outcome.timed_out |= survey.timed_out;
-        for (trial, forecast) in &survey.forecasts {
-            outcome.works[trial.arrangement] = outcome.works[trial.arrangement].min(forecast.work);
-        }
-
-        survey.forecasts.retain(|(trial, _)| !placed.contains(trial));
-        rank(&mut survey.forecasts, |&(_, forecast)| forecast);
-        placed.extend(staged.place(&survey.forecasts, to_beat, &mut outcome)?);
-        // Where the best estimate does not come true, what it ruled out gets another chance.
-        let has_come_true = outcome.incumbent(to_beat) <= survey.best.estimate * (1.0 + ESTIMATES_ERROR);
-        if has_come_true || (outcome.best.is_some() && outcome.timed_out) {
-            break;
-        }
-    }
+    outcome.search(source, limits)?;
     Ok(outcome)
 }
 
@@ -162,6 +148,11 @@ impl<'s, 'a> Staged<'s, 'a> {
         (0..self.source.arrangements().len()).map(|arrangement| Trial { arrangement, round: 0 }).collect()
     }
 
+    /// A trial's number of micro-batches, and then its arrangement's smaller ones.
+    fn counts_from(&self, trial: Trial) -> &[usize] {
+        &self.source.arrangements()[trial.arrangement].micro_batches[trial.round..]
+    }
+
     fn placer(&self, trial: Trial) -> Result<Placer<'s, 'a>, Error> {
         let Arrangement { stages, micro_batches } = &self.source.arrangements()[trial.arrangement];
         let (search, candidate) = self.source.round(trial.arrangement, micro_batches[trial.round])?;
@@ -176,16 +167,11 @@ impl<'s, 'a> Staged<'s, 'a> {
     }
 
     /// Places some trials, of which the most promising come first, and returns those.
-    fn place(
-        &self,
-        forecasts: &[(Trial, Forecast)],
-        to_beat: f64,
-        outcome: &mut StagedOutcome,
-    ) -> Result<Vec<Trial>, Error> {
+    fn place(&self, forecasts: &[(Trial, Forecast)], outcome: &mut StagedOutcome) -> Result<Vec<Trial>, Error> {
         let mut waiting = forecasts.iter();
         let mut placed = Vec::new();
         loop {
-            let to_beat = outcome.incumbent(to_beat);
+            let to_beat = outcome.incumbent();
             let could_win =
                 |(_, forecast): &&(Trial, Forecast)| forecast.least_estimate() < to_beat * (1.0 + ESTIMATES_ERROR);
             let trials: Vec<&(Trial, Forecast)> = waiting.by_ref().filter(could_win).take(WAVE).collect();
@@ -201,9 +187,9 @@ impl<'s, 'a> Staged<'s, 'a> {
                 |&&(trial, forecast): &&(Trial, Forecast)| self.placer(trial)?.fastest(forecast.work, to_beat);
             for (&&(trial, _), found) in trials.iter().zip(parallel::map(&trials, self.limits.threads, fastest)) {
                 placed.push(trial);
-                if let Some(found) = found?.filter(|found| found.step_seconds < outcome.incumbent(to_beat)) {
+                if let Some(found) = found?.filter(|found| found.step_seconds < outcome.incumbent()) {
                     outcome.best = Some(found);
-                    outcome.best_arrangement = Some(trial.arrangement);
+                    outcome.latest.winner = Some(trial.arrangement);
                 }
             }
         }
@@ -233,17 +219,48 @@ impl<'a> Pipelines<'a> for OneGraph<'_, 'a> {
 }
 
 impl StagedOutcome {
-    /// The seconds that a further pipeline must beat, if this search had to beat so many.
-    pub fn incumbent(&self, to_beat: f64) -> f64 {
-        self.best.as_ref().map_or(to_beat, |found| found.step_seconds)
+    /// The seconds that a further pipeline must beat.
+    pub fn incumbent(&self) -> f64 {
+        self.best.as_ref().map_or(self.to_beat, |found| found.step_seconds)
     }
 
-    /// Takes in a search of further arrangements, which had to beat this one's incumbent.
-    pub fn extend(&mut self, later: Self) {
-        self.best = later.best.or(self.best.take());
-        self.lower_bound = self.lower_bound.min(later.lower_bound);
-        self.least_work = self.least_work.min(later.least_work);
-        self.timed_out |= later.timed_out;
+    /// Searches a source for a faster pipeline. Fails if none of its arrangements can be searched at all.
+    pub fn search(&mut self, source: &dyn Pipelines<'_>, limits: &Limits<'_>) -> Result<(), Error> {
+        let staged = Staged { source, limits };
+        self.latest = Searched { winner: None, works: vec![f64::INFINITY; source.arrangements().len()] };
+        let mut placed = Vec::new();
+        for cutoff in [Cutoff::BestEstimate, Cutoff::Incumbent] {
+            let mut survey = Survey::run(&staged, self.incumbent(), self.least_ops, cutoff)?;
+            self.take_bounds(&staged, &survey)?;
+            survey.forecasts.retain(|(trial, _)| !placed.contains(trial));
+            rank(&mut survey.forecasts, |&(_, forecast)| forecast);
+            placed.extend(staged.place(&survey.forecasts, self)?);
+            // Where the best estimate does not come true, what it ruled out gets another chance.
+            let has_come_true = self.incumbent() <= survey.best.estimate * (1.0 + ESTIMATES_ERROR);
+            if has_come_true || (self.best.is_some() && self.timed_out) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_bounds(&mut self, staged: &Staged<'_, '_>, survey: &Survey) -> Result<(), Error> {
+        let mut least = Forecast::of(f64::INFINITY);
+        for &(trial, forecast) in &survey.forecasts {
+            least = least.least(forecast);
+            let work = &mut self.latest.works[trial.arrangement];
+            *work = work.min(forecast.work);
+        }
+        if survey.timed_out {
+            // All arrangements have as many ranks, so one rough bound serves for those that were skipped.
+            let trial = survey.forecasts.first().map_or(Trial { arrangement: 0, round: 0 }, |&(trial, _)| trial);
+            least = Forecast::of(staged.placer(trial)?.rough_bound());
+        }
+        self.lower_bound = self.lower_bound.min(least.bound);
+        self.least_work = self.least_work.min(least.work);
+        self.least_ops = survey.least_ops;
+        self.timed_out |= survey.timed_out;
+        Ok(())
     }
 
     /// Where nothing was found, the smallest pipeline may still fit. Returns that one if it does not.

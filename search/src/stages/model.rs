@@ -53,6 +53,17 @@ impl Formula {
     }
 }
 
+/// About the smallest bubble of any of these shapes with so many micro-batches, as a share of a stage's work.
+pub(super) fn least_bubble(shapes: &[Shape], micro_batches: usize) -> f64 {
+    let of_shape = |shape: &Shape| {
+        let [p, v, m] = [shape.stages, shape.virtual_stages, micro_batches].map(|count| count as f64);
+        // Under zero-bubble only the forward passes wait, which are a third of the work.
+        let waiting = if shape.schedule == Some(Schedule::ZeroBubble) { 1.0 / 3.0 } else { 1.0 / v };
+        (p / m - 1.0).max(0.0) + waiting * (p.min(m) - 1.0) / m
+    };
+    shapes.iter().map(of_shape).fold(f64::INFINITY, f64::min)
+}
+
 /// The share of its two neighbours that the innermost layer of so many has.
 fn neighbours(layers: usize) -> f64 {
     (layers.clamp(1, 3) - 1) as f64 / 2.0

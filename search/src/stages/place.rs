@@ -12,10 +12,11 @@ use super::balance::{Balance, Balancer, Bounds};
 use super::costs::Costs;
 use super::cuts::possible_cuts;
 use super::forecast::{ESTIMATES_ERROR, Forecast, Forecaster};
+use super::model::least_bubble;
 use crate::jobs::Job;
 use crate::spaces::Begun;
 use crate::{Found, Search};
-use shardwright_fit::{Budgets, Fit};
+use shardwright_fit::{Budgets, Fit, Work};
 
 /// The numbers of chunks on a stage that are tried. NVIDIA's published runs have up to 12.
 const VIRTUAL_STAGES: [usize; 7] = [2, 3, 4, 6, 8, 12, 16];
@@ -48,14 +49,10 @@ pub(super) struct Placer<'p, 'a> {
 
 pub(super) struct TrialForecast {
     pub(super) forecast: Forecast,
-    /// For each smaller number of micro-batches.
+    /// The work of one rank.
+    pub(super) work: Work,
+    /// For its own number of micro-batches and then for each smaller one, if kernels were as efficient in all.
     pub(super) optimistic_steps: Vec<f64>,
-}
-
-impl TrialForecast {
-    pub(super) fn ruled_out_by(work: f64) -> Self {
-        Self { forecast: Forecast { bound: work, work, ..Forecast::of(f64::INFINITY) }, optimistic_steps: Vec::new() }
-    }
 }
 
 /// A timetable, by its position, with its best cuts.
@@ -128,21 +125,43 @@ impl<'a> Placer<'_, 'a> {
         self.search.rough_bound(&self.job.candidate.mesh) / self.stages as f64
     }
 
-    /// Its [forecast](Forecaster::forecast), and its [optimistic steps](Forecaster::optimistic_steps) for some smaller numbers of micro-batches.
-    pub(super) fn forecast(&self, best: Forecast, work: Option<f64>, counts: &[usize]) -> Result<TrialForecast, Error> {
+    /// Its [forecast](Forecaster::forecast), and its optimistic steps for some numbers of micro-batches. `known` is the work of
+    /// one rank, or less.
+    pub(super) fn forecast(
+        &self,
+        best: Forecast,
+        known: Option<Work>,
+        counts: &[usize],
+    ) -> Result<TrialForecast, Error> {
         let segments = self.cuts().len() + 1;
         let shapes = self.shapes(segments)?;
-        let begun = if work.is_none() && best.estimate.is_finite() { self.search.begin(&self.job)? } else { None };
-        let work = work.or(begun.as_ref().map(|begun| begun.work.seconds / self.stages as f64));
-        if let Some(work) = work.filter(|&work| work >= best.estimate * (1.0 + ESTIMATES_ERROR)) {
-            return Ok(TrialForecast::ruled_out_by(work));
+        let by_work_alone = |work: Work| TrialForecast {
+            forecast: Forecast { bound: work.seconds, work: work.seconds, ..Forecast::of(f64::INFINITY) },
+            work,
+            optimistic_steps: counts.iter().map(|&count| work.seconds * (1.0 + least_bubble(&shapes, count))).collect(),
+        };
+        if let Some(known) = known.filter(|known| known.seconds >= best.estimate) {
+            return Ok(by_work_alone(known));
+        }
+        let begun = if known.is_none() && best.estimate.is_finite() { self.search.begin(&self.job)? } else { None };
+        let work = known.or(begun.as_ref().map(|begun| self.on_one_rank(begun.work)));
+        if let Some(work) = work.filter(|work| work.seconds >= best.estimate * (1.0 + ESTIMATES_ERROR)) {
+            return Ok(by_work_alone(work));
         }
         let fit = self.fit(begun)?;
-        let mut forecaster = Forecaster::new(&fit, &shapes, segments, work)?;
-        Ok(TrialForecast {
-            forecast: forecaster.forecast(best)?,
-            optimistic_steps: forecaster.optimistic_steps(counts),
-        })
+        let work = work.map_or_else(|| Work::of(&fit.space, &fit.allowed).map(|work| self.on_one_rank(work)), Ok)?;
+        let mut forecaster = Forecaster::new(&fit, &shapes, segments, work.seconds);
+        let forecast = forecaster.forecast(best)?;
+        let optimistic_steps: Option<Vec<f64>> =
+            counts.iter().map(|&count| forecaster.optimistic_step(count)).collect();
+        let optimistic_steps = optimistic_steps.unwrap_or_else(|| by_work_alone(work).optimistic_steps);
+        Ok(TrialForecast { forecast, work, optimistic_steps })
+    }
+
+    /// The share of the whole graph's work that falls into a step. In inference one stage works at a time.
+    fn on_one_rank(&self, work: Work) -> Work {
+        let concurrent = self.search.micro_batches().map_or(1, |_| self.stages) as f64;
+        Work { of_the_ops: work.of_the_ops / concurrent, seconds: work.seconds / concurrent }
     }
 
     /// The fastest pipeline that is found to fit, if it takes less than `to_beat`.
@@ -150,7 +169,7 @@ impl<'a> Placer<'_, 'a> {
         let cuts = self.cuts();
         let shapes = self.shapes(cuts.len() + 1)?;
         let fit = self.fit(None)?;
-        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1, Some(work))?.candidates()?;
+        let candidates = Forecaster::new(&fit, &shapes, cuts.len() + 1, work).candidates()?;
         // Estimates know nothing of unequal layers.
         let has_estimates = fit.space.folded.repeated_layers() > 0 && !self.is_small();
         let mut best: Option<Found> = None;

@@ -1,6 +1,7 @@
 //! Forecasts each arrangement with its smallest micro-batch, and then with those others that could win.
 
 use shardwright_base::{deadline, parallel};
+use shardwright_fit::Work;
 use shardwright_ir::Error;
 use shardwright_rules::AxisRole;
 
@@ -22,13 +23,42 @@ pub(super) struct Survey {
     /// What a trial must come near to matter.
     pub(super) best: Forecast,
     cutoff: Cutoff,
-    /// The trials to come, each with an optimistic step, the lowest first.
-    waiting: Vec<(f64, Trial)>,
+    /// The least seconds of one rank's ops in any trial, which is the one with the largest kernels.
+    pub(super) least_ops: f64,
+    waiting: Vec<Waiting>,
     tried: Vec<Trial>,
     /// The least work of each kind of replica so far.
-    works: Vec<(Replica, f64)>,
+    works: Vec<(Replica, Work)>,
     /// Whether the deadline left trials waiting.
     pub(super) timed_out: bool,
+}
+
+/// A trial to come, with what one that has more micro-batches says of it.
+struct Waiting {
+    trial: Trial,
+    /// An optimistic step, if its kernels were as efficient as those of the earlier trial.
+    step: f64,
+    /// It must come out below the earlier trial's own.
+    earlier_step: f64,
+    earlier_work: Work,
+    /// Its micro-batches, as a share of the earlier trial's.
+    share: f64,
+}
+
+impl Waiting {
+    /// Its optimistic step. What the earlier trial's ops take beyond the least is put down to small kernels, and taken to be
+    /// paid once for each micro-batch.
+    fn optimistic_step(&self, least_ops: f64) -> f64 {
+        let Work { of_the_ops, seconds } = self.earlier_work;
+        let saving = (of_the_ops - least_ops).max(0.0) * (1.0 - self.share);
+        let step = self.step * (1.0 - saving / seconds.max(f64::MIN_POSITIVE));
+        if step < self.earlier_step { step } else { f64::INFINITY }
+    }
+
+    /// One that is to be tried if it could take less than so many seconds, whatever the kernels.
+    fn at(trial: Trial, step: f64) -> Self {
+        Self { trial, step, earlier_step: f64::INFINITY, earlier_work: Work::default(), share: 1.0 }
+    }
 }
 
 /// What a trial's estimate is held against.
@@ -73,8 +103,9 @@ impl Replica {
 
 impl Survey {
     /// Fails if no trial can be made.
-    pub(super) fn run(staged: &Staged<'_, '_>, to_beat: f64, cutoff: Cutoff) -> Result<Self, Error> {
-        let mut waiting: Vec<(f64, Trial)> = staged.first_trials().into_iter().map(|trial| (0.0, trial)).collect();
+    pub(super) fn run(staged: &Staged<'_, '_>, to_beat: f64, least_ops: f64, cutoff: Cutoff) -> Result<Self, Error> {
+        let mut waiting: Vec<Waiting> =
+            staged.first_trials().into_iter().map(|trial| Waiting::at(trial, 0.0)).collect();
         // The first are the likeliest to fit, and the last to be fast. A low estimate early on shortens all later forecasts.
         let first_wave = WAVE.min(waiting.len());
         waiting[first_wave..].reverse();
@@ -82,6 +113,7 @@ impl Survey {
             forecasts: Vec::new(),
             best: Forecast::of(to_beat),
             cutoff,
+            least_ops,
             waiting,
             tried: Vec::new(),
             works: Vec::new(),
@@ -92,7 +124,7 @@ impl Survey {
         while let Some(wave) = survey.next_wave(staged, width) {
             let forecasts = parallel::map(&wave, staged.limits.threads, |&trial| survey.forecast(staged, trial));
             for (trial, outcome) in wave.into_iter().zip(forecasts) {
-                outcomes.push(outcome.map(|(forecast, replica)| survey.add(trial, &forecast, replica)));
+                outcomes.push(outcome.map(|(forecast, replica)| survey.add(staged, trial, &forecast, replica)));
             }
         }
         successes(&survey.tried, outcomes)?;
@@ -100,15 +132,16 @@ impl Survey {
     }
 
     fn next_wave(&mut self, staged: &Staged<'_, '_>, width: usize) -> Option<Vec<Trial>> {
-        self.waiting.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let step = |waiting: &Waiting| waiting.optimistic_step(self.least_ops);
+        self.waiting.sort_by(|a, b| step(a).total_cmp(&step(b)));
         let mut wave = Vec::new();
-        while wave.len() < width && !self.waiting.is_empty() {
-            let (step, trial) = self.waiting.remove(0);
-            if step < self.best.estimate && !self.tried.contains(&trial) {
-                self.tried.push(trial);
-                wave.push(trial);
+        for waiting in self.waiting.iter().take_while(|waiting| step(waiting) < self.best.estimate) {
+            if wave.len() < width && !self.tried.contains(&waiting.trial) {
+                self.tried.push(waiting.trial);
+                wave.push(waiting.trial);
             }
         }
+        self.waiting.retain(|waiting| !wave.contains(&waiting.trial));
         let is_late = self.best.estimate.is_finite() && deadline::has_passed(staged.limits.deadline);
         self.timed_out = is_late && !wave.is_empty();
         Some(wave).filter(|wave| !is_late && !wave.is_empty())
@@ -118,26 +151,30 @@ impl Survey {
         let placer = staged.placer(trial)?;
         let replica = Replica::of(&placer);
         let known = self.works.iter().filter(|(known, _)| replica.as_ref().is_some_and(|own| known.covers(own)));
-        let work = known.map(|&(_, work)| work).reduce(f64::max);
-        if let Some(work) = work.filter(|&work| work >= self.best.estimate) {
-            return Ok((TrialForecast::ruled_out_by(work), None));
-        }
-        let later_counts = &staged.source.arrangements()[trial.arrangement].micro_batches[trial.round + 1..];
-        Ok((placer.forecast(self.best, work, later_counts)?, replica))
+        let work = known.map(|&(_, work)| work).max_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        Ok((placer.forecast(self.best, work, staged.counts_from(trial))?, replica))
     }
 
-    fn add(&mut self, trial: Trial, own: &TrialForecast, replica: Option<Replica>) {
+    fn add(&mut self, staged: &Staged<'_, '_>, trial: Trial, own: &TrialForecast, replica: Option<Replica>) {
         let forecast = own.forecast;
         let estimate = forecast.least_estimate();
-        let mut earlier = self.forecasts.iter().filter(|(other, _)| other.arrangement == trial.arrangement);
-        let has_improved = earlier.all(|(_, earlier)| estimate < earlier.least_estimate());
-        for (round, &step) in (trial.round + 1..).zip(&own.optimistic_steps) {
-            // Larger kernels also run faster, which the optimistic step does not foresee.
-            let is_followed = round == trial.round + 1 && has_improved;
-            let step = if is_followed { step.min(estimate / (1.0 + WORTH_FOLLOWING)) } else { step };
-            self.waiting.push((step, Trial { round, ..trial }));
+        let counts = staged.counts_from(trial);
+        for (later, (&step, &count)) in own.optimistic_steps.iter().zip(counts).enumerate().skip(1) {
+            self.waiting.push(Waiting {
+                trial: Trial { round: trial.round + later, ..trial },
+                step,
+                earlier_step: own.optimistic_steps[0],
+                earlier_work: own.work,
+                share: count as f64 / counts[0] as f64,
+            });
         }
-        self.works.extend(replica.map(|replica| (replica, forecast.work)));
+        let mut earlier = self.forecasts.iter().filter(|(other, _)| other.arrangement == trial.arrangement);
+        if counts.len() > 1 && earlier.all(|(_, earlier)| estimate < earlier.least_estimate()) {
+            self.waiting
+                .push(Waiting::at(Trial { round: trial.round + 1, ..trial }, estimate / (1.0 + WORTH_FOLLOWING)));
+        }
+        self.least_ops = self.least_ops.min(own.work.of_the_ops);
+        self.works.extend(replica.map(|replica| (replica, own.work)));
         let best = self.best.least(forecast);
         self.best =
             if self.cutoff == Cutoff::BestEstimate { best } else { Forecast { bound: best.bound, ..self.best } };
