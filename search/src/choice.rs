@@ -212,13 +212,20 @@ fn best_with_roles<'a>(
     let goal = Goal { to_beat, guess: first.guess.as_ref(), ..Goal::FASTEST };
     // It fails where it has no candidate, or none that meets the pins.
     let Ok(second) = Outer::run_towards(&degrees, &limits, goal) else { return Winner::of(first, recipes) };
-    let (winner, bound_of_the_first) = match Winner::of(&second, recipes)? {
+    let put_off = second.leader().map(|best| degrees.put_off(best));
+    let goal = Goal { to_beat: second.incumbent() / (1.0 + REGULAR_MARGIN), guess: second.guess.as_ref(), ..goal };
+    let third = put_off.as_ref().and_then(|degrees| Outer::run_towards(degrees, &limits, goal).ok());
+    let fastest = third.as_ref().filter(|third| !third.finalists.is_empty()).unwrap_or(&second);
+    let (winner, bound_of_the_first) = match Winner::of(fastest, recipes)? {
         // The bound is then on plans with one `ep`. Of the mixed ones, only the one that was found still counts.
         Some(winner) => (Some(Winner { is_bound_for_one_ep: true, ..winner }), seconds),
         None => (Winner::of(first, recipes)?, first.lower_bound()),
     };
-    let lower_bound = bound_of_the_first.min(second.lower_bound());
-    Ok(winner.map(|winner| Winner { lower_bound, timed_out: first.timed_out || second.timed_out, ..winner }))
+    let with_one_ep = || [&second].into_iter().chain(&third);
+    let bounds = with_one_ep().map(Outer::bound_of_its_tasks);
+    let lower_bound = bounds.chain([fastest.incumbent()]).fold(bound_of_the_first, f64::min);
+    let timed_out = first.timed_out || with_one_ep().any(|outer| outer.timed_out);
+    Ok(winner.map(|winner| Winner { lower_bound, timed_out, ..winner }))
 }
 
 /// Where collectives take much of a step, it can pay for one axis to split the batch in some ops and the weights in others.

@@ -17,7 +17,7 @@ use crate::outer::{Outer, RoundSource};
 use crate::task::{State, Task};
 use crate::{Candidate, Search};
 
-/// Meshes with more axes than this take three quarters of the time, and were seen to gain at most 3%.
+/// Meshes with more axes than this would take as long as all others, so most are tried only at the `ep` that wins without them.
 const FEW_AXES: usize = 3;
 
 /// Candidates that each hold all layers to one `ep`.
@@ -27,8 +27,10 @@ pub(crate) struct ExpertDegrees<'r, 'a> {
     inner_degrees: Vec<[usize; 2]>,
     /// The values of `ep` that could win.
     expert_degrees: RangeInclusive<usize>,
-    /// The `cp` and `tp` of the first search's plan. If there is one, meshes with any others must have few axes.
+    /// The `cp` and `tp` of the first search's plan. If there is one, meshes with many axes and other degrees are put off.
     leading_degrees: Option<[usize; 2]>,
+    /// Whether these are the meshes that were put off.
+    were_put_off: bool,
 }
 
 impl<'r, 'a> ExpertDegrees<'r, 'a> {
@@ -55,7 +57,14 @@ impl<'r, 'a> ExpertDegrees<'r, 'a> {
             inner_degrees,
             expert_degrees: 1..=first_hopeless.map_or(usize::MAX, |ep| ep - 1),
             leading_degrees: first.leader().map(degrees_of),
+            were_put_off: false,
         }
+    }
+
+    /// The meshes that it puts off, at the `ep` of a task.
+    pub(crate) fn put_off(&self, best: &Task<'_, '_>) -> Self {
+        let ep = ep_of(&best.job.candidate);
+        Self { inner_degrees: self.inner_degrees.clone(), expert_degrees: ep..=ep, were_put_off: true, ..*self }
     }
 }
 
@@ -109,9 +118,11 @@ impl<'a> RoundSource<'a> for ExpertDegrees<'_, 'a> {
     fn candidates(&self, round: usize) -> Vec<Candidate> {
         let mut candidates = self.rounds.at_each_expert_degree(round, &self.inner_degrees);
         candidates.retain(|candidate| {
-            let may_have_many = self.leading_degrees.is_none_or(|leading| leading == inner_degrees(&candidate.mesh));
-            let most_axes = if may_have_many { MAX_AXES } else { FEW_AXES };
-            self.expert_degrees.contains(&ep_of(candidate)) && wide_axes(&candidate.mesh).count() <= most_axes
+            let axes = wide_axes(&candidate.mesh).count();
+            let has_other_degrees =
+                self.leading_degrees.is_some_and(|leading| leading != inner_degrees(&candidate.mesh));
+            let is_put_off = axes > FEW_AXES && has_other_degrees;
+            self.expert_degrees.contains(&ep_of(candidate)) && axes <= MAX_AXES && is_put_off == self.were_put_off
         });
         candidates
     }

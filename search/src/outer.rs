@@ -410,6 +410,11 @@ impl<'r, 'a> Outer<'r, 'a> {
 
     /// No plan of any round and any candidate that fits takes less.
     pub(crate) fn lower_bound(&self) -> f64 {
+        self.bound_of_its_tasks().min(self.incumbent())
+    }
+
+    /// The same, but it may be above the seconds that the search had to beat.
+    pub(crate) fn bound_of_its_tasks(&self) -> f64 {
         let of_task = |task: &Task<'_, '_>| {
             let bound = if task.job.is_tied() && task.work.is_some() { task.compute_bound() } else { task.bound() };
             if bound > 0.0 { bound } else { task.search.rough_bound(&task.job.candidate.mesh) }
@@ -417,7 +422,7 @@ impl<'r, 'a> Outer<'r, 'a> {
         let unreached = self.successors.iter().filter(|successor| !self.is_reached(successor));
         let unstarted = self.tasks.iter().find(|task| task.bound() == 0.0);
         let tasks = self.tasks.iter().filter(|task| task.bound() > 0.0).chain(unstarted);
-        tasks.map(of_task).chain(unreached.map(|successor| successor.bound)).fold(self.incumbent(), f64::min)
+        tasks.map(of_task).chain(unreached.map(|successor| successor.bound)).fold(f64::INFINITY, f64::min)
     }
 
     /// The task of the fastest plan.

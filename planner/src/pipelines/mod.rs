@@ -1,6 +1,7 @@
 //! Hands a request's arrangements of stages to the search for pipelines.
 
-use std::ptr;
+mod experts;
+
 use std::sync::OnceLock;
 
 use shardwright_base::{Error, deadline, ensure};
@@ -94,50 +95,10 @@ impl Searcher<'_> {
     }
 
     /// The fastest pipeline that takes less than `to_beat`.
-    ///
-    /// The source's meshes have the axes for only a few values of `ep`. So the others are tried after it: first at a few
-    /// degrees, and then the best of them at all degrees that could win.
     fn search(&self, source: &Source<'_, '_>, to_beat: f64) -> Result<StagedOutcome, Error> {
         let mut outcome = fastest_pipeline(source, self.limits, to_beat)?;
-        let mut by_work: Vec<(f64, &Arranged)> = outcome.latest.works.iter().copied().zip(&source.arranged).collect();
-        by_work.sort_by(|a, b| a.0.total_cmp(&b.0));
-
-        let mut first_tried: Vec<&Arranged> = Vec::new();
-        for &(_, one) in by_work.iter().filter(|&&(work, _)| work < outcome.incumbent()) {
-            let has_least_work = first_tried.iter().all(|other| other.arrangement.stages != one.arrangement.stages);
-            if has_least_work || outcome.latest.winner.is_some_and(|best| ptr::eq(one, &source.arranged[best])) {
-                first_tried.push(one);
-            }
-        }
-        let Some(ep) = self.try_other_eps(source, &first_tried, |_| true, &mut outcome) else {
-            return Ok(outcome);
-        };
-        let hopeful = by_work.iter().filter(|&&(work, _)| work < outcome.incumbent()).map(|&(_, one)| one);
-        let others: Vec<&Arranged> =
-            hopeful.filter(|&one| !first_tried.iter().any(|&tried| ptr::eq(tried, one))).collect();
-        self.try_other_eps(source, &others, |other| (ep / 2..=ep * 2).contains(&other), &mut outcome);
+        self.try_other_expert_degrees(source, &mut outcome);
         Ok(outcome)
-    }
-
-    /// Searches the degrees of some arrangements with each wanted `ep` that needs a new mesh. Returns the `ep` that wins, if any.
-    fn try_other_eps(
-        &self,
-        source: &Source<'_, '_>,
-        degrees: &[&Arranged],
-        is_wanted: impl Fn(usize) -> bool,
-        outcome: &mut StagedOutcome,
-    ) -> Option<usize> {
-        let mut arranged: Vec<Arranged> =
-            degrees.iter().flat_map(|one| self.planner.arranged_at_each_expert_degree(one)).collect();
-        let is_new = |one: &Arranged| source.arranged.iter().all(|known| known.mesh != one.mesh);
-        arranged.retain(|one| one.ep.is_some_and(|ep| ep > 1 && is_wanted(ep)) && is_new(one));
-        if arranged.is_empty() {
-            return None;
-        }
-        let source = source.with(arranged);
-        // It fails only where no arrangement can be searched, as when each has too many axes.
-        outcome.search(&source, self.limits).ok()?;
-        source.arranged[outcome.latest.winner?].ep
     }
 
     fn chosen(&self, best: Found) -> Chosen {
