@@ -66,7 +66,17 @@ mod tests {
     use std::thread;
     use std::time::Duration;
 
-    use super::map;
+    use super::{join, map};
+
+    #[test]
+    fn two_pieces_of_work_run_side_by_side() {
+        let barrier = std::sync::Barrier::new(2);
+        let after_the_other = |result: usize| {
+            barrier.wait();
+            result
+        };
+        assert_eq!(join(|| after_the_other(1), || after_the_other(2)), (1, 2));
+    }
 
     #[test]
     fn results_keep_the_order_of_the_jobs_on_any_number_of_threads() {

@@ -41,6 +41,22 @@ fn training_finds_an_ep_that_takes_only_a_part_of_a_node() {
     assert!(seconds <= 1.01 * free["lower_bound"].as_f64().unwrap());
     let text = folder.run("plan deepseek-v3 --plan plan.json").stdout;
     assert!(text.contains("of optimal, with one ep for all layers"), "{text}");
+    assert_eq!(free["bound_for_one_ep"], true);
+}
+
+#[test]
+fn the_bound_is_not_said_to_be_for_one_ep_where_each_was_not_searched() {
+    let folder = Folder::new();
+    let flags = "plan mixtral-8x7b --train --cluster h100:32 --mesh a=4,b=8 --batch 32 --seq 2048";
+    let text = folder.run(flags).stdout;
+    assert!(text.contains("optimal") && !text.contains("one ep"), "{text}");
+    assert!(folder.json(flags).get("bound_for_one_ep").is_none());
+}
+
+#[test]
+fn training_finds_an_ep_whose_mesh_has_four_axes() {
+    let plan = Folder::new().json("plan gpt-oss-120b --train --pp 1 --cluster h200:128 --batch 128 --seq 4096 --cp 4");
+    assert_eq!(plan["degrees"], json!({"dp": 16, "cp": 4, "tp": 2, "ep": 4, "pp": 1}));
 }
 
 #[test]

@@ -90,6 +90,31 @@ fn more_freedom_is_no_slower() {
 }
 
 #[test]
+fn more_freedom_is_no_slower_in_a_pipeline() {
+    let folder = Folder::new();
+    for (flags, limit) in [
+        // Its kernels are so small at one sequence that these degrees look hopeless there.
+        ("llama-3.1-70b --pp 8 --cluster b200:256 --batch 128 --seq 1024", "--cp 4"),
+        // The best ep takes two nodes, and needs a larger micro-batch or degrees other than those with the least work.
+        ("gpt-oss-120b --pp 2 --cluster h100:128 --batch 256 --seq 1024", "--micro-batch 4 --ep 16"),
+        ("gpt-oss-120b --pp 2 --cluster b200:128 --batch 64 --seq 4096", "--tp 1 --cp 2"),
+        // A chunk of one layer sends its gradient on before it accumulates those of its weights.
+        ("qwen3-30b-a3b --pp 16 --cluster a100-80g:16 --batch 4 --seq 1024", "--schedule interleaved"),
+    ] {
+        let free = seconds(&folder, &format!("{flags} --train"));
+        let limited = seconds(&folder, &format!("{flags} --train {limit}"));
+        assert!(free <= MOST_SLOWDOWN * limited, "{flags}: {free} s, but {limited} s with {limit}");
+    }
+}
+
+#[test]
+fn a_batch_whose_logits_no_one_graph_can_hold_is_planned_in_micro_batches() {
+    let folder = Folder::new();
+    let flags = "llama-3.1-8b --train --cluster h100:64 --batch 32768 --seq 8192 --tp 1 --cp 1";
+    assert!(seconds(&folder, flags) <= MOST_SLOWDOWN * seconds(&folder, &format!("{flags} --micro-batch 1")));
+}
+
+#[test]
 fn a_budget_that_full_recompute_fits_is_not_refused_without_it() {
     let folder = Folder::new();
     let flags =

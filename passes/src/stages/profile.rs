@@ -22,6 +22,10 @@ pub struct Segment {
     pub hidden_forward: f64,
     /// The same for their gathers, accumulation and reduction in the backward pass.
     pub hidden_backward: f64,
+    /// The seconds among `forward` that its weights' gathers take, which a chunk that begins with it spends before its message.
+    pub exposed_forward: f64,
+    /// The same among `weight_gradients`, which that chunk spends beside the messages of its backward pass.
+    pub exposed_backward: f64,
     /// Those of the seconds above that fall on one micro-batch alone.
     pub once: Once,
     /// The bytes of its weights.
@@ -72,7 +76,9 @@ pub fn profile(
         let alone = program.seconds(cluster, &phase.sizes)?;
         for (((instruction, owners), share), alone) in program.instructions.iter().zip(&owners).zip(shares).zip(alone) {
             let whole = instruction.when.times(phase.repeats) as f64 * alone;
-            let hidden = if instruction.lane() == Lane::Weights { (whole - share).max(0.0) } else { 0.0 };
+            let is_in_the_background = instruction.lane() == Lane::Weights;
+            let hidden = if is_in_the_background { (whole - share).max(0.0) } else { 0.0 };
+            let exposed = if is_in_the_background { share } else { 0.0 };
             let is_for_a_weight =
                 graph.node(instruction.value).op().is_source() || gives_only_weight_gradients(graph, instruction);
             for &owner in owners {
@@ -84,8 +90,14 @@ pub fn profile(
                     Part::Update => &mut segment.update,
                 } += share;
                 match instruction.part {
-                    Part::Forward => segment.hidden_forward += hidden,
-                    Part::Backward => segment.hidden_backward += hidden,
+                    Part::Forward => {
+                        segment.hidden_forward += hidden;
+                        segment.exposed_forward += exposed;
+                    }
+                    Part::Backward => {
+                        segment.hidden_backward += hidden;
+                        segment.exposed_backward += exposed;
+                    }
                     Part::Recompute | Part::Update => {}
                 }
                 let once = &mut segment.once;

@@ -148,10 +148,11 @@ impl<'b> Balancer<'b> {
         if by_memory.score.is_better_than(&by_time.score) { by_memory } else { by_time }
     }
 
-    /// Moves single segments from chunk to chunk while the played timetable gets shorter. Even stages can still wait for each other's uneven chunks.
+    /// Moves single segments from chunk to chunk while the played timetable gets shorter. Even stages can still wait for
+    /// each other's uneven chunks, and one more layer costs more on some stages than on others.
     pub(super) fn refine(&self, mut balance: Balance) -> Result<Balance, Error> {
         let shape = self.timetable.shape;
-        if shape.virtual_stages == 1 || shape.chunks().pow(2) * shape.micro_batches > MOST_WORK_TO_REFINE {
+        if shape.schedule.is_none() || shape.chunks().pow(2) * shape.micro_batches > MOST_WORK_TO_REFINE {
             return Ok(balance);
         }
         let mut seconds = self.estimate(&balance)?;
@@ -350,8 +351,12 @@ impl<'b> Balancer<'b> {
     }
 
     fn receiving(&self, chunk: usize, bounds: &[usize]) -> f64 {
-        let gradients = self.timetable.shape.schedule.map_or(0.0, |_| self.costs.messages[bounds[chunk + 1]].seconds);
-        self.costs.messages[bounds[chunk]].seconds + gradients
+        let gradients = self.timetable.shape.schedule.map_or(0.0, |_| self.transfer_before(chunk + 1, bounds));
+        self.transfer_before(chunk, bounds) + gradients
+    }
+
+    fn transfer_before(&self, chunk: usize, bounds: &[usize]) -> f64 {
+        self.costs.messages[bounds[chunk]].seconds_before(chunk)
     }
 
     fn sum(&self, segments: Range<usize>, modes: &[usize], measure: impl Fn(&Segment) -> f64) -> f64 {
@@ -387,13 +392,13 @@ impl<'b> Balancer<'b> {
         let sum =
             |chunk: usize, measure: fn(&Segment) -> f64| self.sum(bounds[chunk]..bounds[chunk + 1], modes, measure);
         let receiving = |bound: usize, seconds: f64| Timing {
-            transfer: share * self.costs.messages[bounds[bound]].seconds,
+            transfer: share * self.transfer_before(bound, bounds),
             ..Timing::of(seconds)
         };
         // The first segment's gathers come before the chunk's message, and its reductions after the chunk's own.
         let first = self.first_segment(chunk, bounds, modes);
-        let first_gathers = of_a_run(first.once.forward, first.once.forward);
-        let first_reductions = of_a_run(first.once.weight_gradients, first.once.weight_gradients);
+        let first_gathers = of_a_run(first.exposed_forward, first.once.forward);
+        let first_reductions = of_a_run(first.exposed_backward, first.once.weight_gradients);
         let gathers = of_a_run(first.hidden_forward, first.once.hidden_forward) + first_gathers;
         let reductions = of_a_run(first.hidden_backward, first.once.hidden_backward) + first_reductions;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use shardwright_comm::Pricer;
-use shardwright_ir::{Collective, Error, Graph, NodePlan, Plan, Recompute};
+use shardwright_ir::{Collective, Error, Graph, Layout, NodePlan, Plan, Recompute, TensorType, ValueId};
 use shardwright_passes::stages::{Segment, profile};
 use shardwright_passes::{Program, blocks, padded};
 
@@ -23,10 +23,18 @@ pub(super) struct Costs {
     pub(super) messages: Vec<Message>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(super) struct Message {
     pub(super) bytes: u64,
-    pub(super) seconds: f64,
+    /// Its seconds over the link to each stage from the one before. An empty message has none.
+    seconds: Arc<[f64]>,
+}
+
+impl Message {
+    /// Its seconds between a chunk and the one before it, in either direction.
+    pub(super) fn seconds_before(&self, chunk: usize) -> f64 {
+        chunk.checked_rem(self.seconds.len()).map_or(0.0, |stage| self.seconds[stage])
+    }
 }
 
 impl Costs {
@@ -76,7 +84,6 @@ impl Costs {
     }
 }
 
-/// A message is priced over the slowest link between any two stages.
 fn messages(search: &Search<'_>, plan: &Plan, cuts: &[usize], stages: usize) -> Result<Vec<Message>, Error> {
     let graph = search.graph;
     let segment_of = |node: usize| cuts.partition_point(|&cut| cut <= node);
@@ -90,16 +97,23 @@ fn messages(search: &Search<'_>, plan: &Plan, cuts: &[usize], stages: usize) -> 
         }
     }
     let pricer = Pricer::new(search.cluster, plan.mesh(), search.phases)?;
-    let message = |values: &Vec<_>| {
+    // Nearly all cuts lie between equal layers, and have equal messages.
+    let mut known = HashMap::new();
+    let message = |values: &Vec<ValueId>| {
         if values.is_empty() {
             return Message::default();
         }
-        let bytes = |sizes: &[usize]| -> u64 {
-            values.iter().map(|&value| padded(plan.node(value).result.to().local_bytes(graph.ty(value), sizes))).sum()
+        let tensors: Vec<_> = values.iter().map(|&value| (graph.ty(value), plan.node(value).result.to())).collect();
+        let price = |tensors: &Vec<(&TensorType, &Layout)>| {
+            let bytes =
+                |sizes: &[usize]| tensors.iter().map(|(ty, layout)| padded(layout.local_bytes(ty, sizes))).sum();
+            let to_stage = |stage: usize| {
+                let ends = [(stage + stages - 1) % stages, stage];
+                pricer.over_phases(|sizes| pricer.between_stages(Collective::Permute, &ends, bytes(sizes)))
+            };
+            Message { bytes: bytes(&[]), seconds: (0..stages).map(to_stage).collect() }
         };
-        let seconds =
-            pricer.over_phases(|sizes| pricer.between_stages(Collective::Permute, &[0, stages - 1], bytes(sizes)));
-        Message { bytes: bytes(&[]), seconds }
+        known.entry(tensors).or_insert_with_key(price).clone()
     };
     Ok(crossing.iter().map(message).collect())
 }
