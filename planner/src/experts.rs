@@ -1,8 +1,9 @@
 //! The requests that fix `ep`, where the user has left it to the search.
 
-use shardwright_search::{Candidate, inner_degrees};
+use shardwright_ir::Mesh;
+use shardwright_search::{Candidate, MeshChoice, inner_degrees};
 
-use crate::meshes::Freedom;
+use crate::meshes::{Freedom, is_named};
 use crate::request::Request;
 use crate::round::Planner;
 use crate::stages::Arranged;
@@ -13,7 +14,8 @@ impl Planner<'_> {
         let cluster = &self.round.task.cluster;
         let requests = inner_degrees.iter().flat_map(|&inner| self.with_each_ep(inner, cluster.devices()));
         let candidates = |request| Planner { request: &request, ..*self }.requested(cluster, Freedom::Roles);
-        requests.flat_map(|request| candidates(request).unwrap_or_default()).collect()
+        let all = requests.flat_map(|request| candidates(request).unwrap_or_default());
+        all.filter(|candidate| self.keeps_hinted_axes_whole(&candidate.mesh)).collect()
     }
 
     /// The arrangements with the stages and the degrees of one, each held to one `ep`.
@@ -26,7 +28,15 @@ impl Planner<'_> {
             let ep = request.degrees.settings.ep;
             all.extend(meshes.into_iter().flatten().map(|mesh| Arranged { mesh, ep, ..arranged.clone() }));
         }
+        all.retain(|one| self.keeps_hinted_axes_whole(&one.mesh));
         all
+    }
+
+    /// An `ep` may cut a searched axis in two, and a hint on that axis would then mean only its inner part.
+    fn keeps_hinted_axes_whole(&self, mesh: &Mesh) -> bool {
+        let hinted = self.hints.axes();
+        let is_cut = |name: &str| is_named(name, &hinted) && mesh.axis(&format!("{name}_outer")).is_ok();
+        self.request.mesh.is_some() || !MeshChoice::AXES.into_iter().any(is_cut)
     }
 
     /// The request with this `cp` and `tp`, and with each `ep` that suits a stage of so many ranks. There is none unless that

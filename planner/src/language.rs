@@ -31,7 +31,10 @@ pub fn plan_language(
         let request = &*with_the_batch_whole_if_needed(model, request, whole.batch)?;
         let train = request.train.as_ref().unwrap_or(train);
         let counts = train.micro_batch_counts(whole.batch, request.cluster.devices())?;
-        rounds::plan(request, within_the_limit_of_a_tensor(&counts, model, whole), |count| {
+        // With a given size of micro-batch each count has meshes of its own, which must not be dropped in silence.
+        let may_skip = train.micro_batch.is_none();
+        let counts = if may_skip { within_the_limit_of_a_tensor(&counts, model, whole) } else { &counts };
+        rounds::plan(request, counts, |count| {
             let sizes = TrainingSizes { micro_batches: count, ..whole };
             let task = Task::new(model.name(), Workload::Train(sizes), micro_batches(count), request);
             Ok(Round::of_model(sizes.decoder(model, checkpoint)?, task))

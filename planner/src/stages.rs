@@ -139,7 +139,7 @@ impl Planner<'_> {
         ensure!(
             ranks.is_multiple_of(stages),
             "--pp {stages} does not divide the {ranks} ranks";
-            "dp x cp x tp x pp is the number of ranks"
+            "dp x cp x tp x pp is the number of ranks; use one of its divisors, or --pp auto"
         );
         let within = format!("on each of {stages} stages");
         Ok(request.degrees.check(ranks / stages).map_err(|error| error.within(within))?)

@@ -45,12 +45,12 @@ impl<'r, 'a> ExpertDegrees<'r, 'a> {
             has_room_for_the_state
                 && (task.round == 0 || rounds.fixes_micro_batches())
                 && !matches!(task.state, State::Conflict(_))
-                && task.least_work() < to_beat
+                && task.work_bound() < to_beat
         };
         let hopeful: Vec<&Task<'_, 'a>> = first.tasks.iter().filter(is_hopeful).collect();
         let mut inner_degrees: Vec<[usize; 2]> = hopeful.iter().copied().map(degrees_of).collect();
         inner_degrees.dedup();
-        let quickest = hopeful.iter().min_by(|a, b| a.least_work().total_cmp(&b.least_work()));
+        let quickest = hopeful.iter().min_by(|a, b| a.work_bound().total_cmp(&b.work_bound()));
         let first_hopeless = quickest.and_then(|task| first_hopeless_ep(rounds, first, task, to_beat));
         Self {
             rounds,

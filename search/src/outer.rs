@@ -20,7 +20,7 @@ use shardwright_fit::{Budgets, Finalist, Multipliers, ROUNDING, Turn};
 const WAVE: usize = 4;
 /// The same where their order does not matter.
 const WIDE_WAVE: usize = 16;
-/// Of so few tasks, as a recipe has, hardly any is ruled out by a part of its space.
+/// With at most so many tasks, spaces are built whole at once, since hardly any would be ruled out.
 const FEW_TASKS: usize = 4;
 /// Until there is a plan, the spaces whose bounds are within this share of the lowest are completed side by side.
 const WORTH_COMPLETING: f64 = 0.08;

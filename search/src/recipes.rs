@@ -73,8 +73,8 @@ impl<'r, 'a> Recipes<'r, 'a> {
         });
     }
 
-    /// Recipes are priced without the user's constraints, so that they show what those gain or cost, and may well break them.
     fn keep_if_fastest(&self, plan: RecipePlan) {
+        // Recipes are priced without the user's constraints, so that they show what those gain or cost, and may well break them.
         if !plan.fits || !self.rounds.is_unconstrained() {
             return;
         }
@@ -102,7 +102,8 @@ impl<'r, 'a> Recipes<'r, 'a> {
         self.is_stopped.store(true, Ordering::Relaxed);
     }
 
-    /// It could beat the search's own, since a recipe may lie outside the roles, or be missed by a search that is cut short.
+    /// Prices all that are left, and gives the fastest plan that may be returned. That could beat the search's own, since a
+    /// recipe may lie outside the roles, or be missed by a search that is cut short.
     pub(crate) fn fastest_eligible(&self) -> Option<Arc<Found>> {
         for recipe in 0..self.priced.len() {
             self.price(recipe);

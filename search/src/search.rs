@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use shardwright_base::parallel;
 use shardwright_comm::{Cluster, Pricer};
 use shardwright_fit::{Budgets, Finalist, Fit};
-use shardwright_ir::{Error, Graph, Layout, Mesh, Phase, Plan, Recompute, Training, ValueId};
+use shardwright_ir::{DType, Error, Graph, Layout, Mesh, Phase, Plan, Recompute, Training, ValueId};
 use shardwright_passes::{Flow, Memory, Program, node_cost};
 use shardwright_rules::AxisRole;
 use shardwright_space::{Chain, Demands, Layers, Space, ZeroRule};
@@ -309,14 +309,19 @@ impl<'a> Search<'a> {
         heavy.map(whole).sum::<f64>() / mesh.ranks() as f64
     }
 
-    /// The fullest of so many ranks holds at least an even share of the weights, and of the optimizer's moments in f32.
+    /// The fullest of so many ranks holds at least an even share of the weights, of their gradients, and of the optimizer's
+    /// state in f32. A framework may keep less, so under a restriction only the weights and the moments count.
     #[doc(hidden)]
     pub fn least_state_bytes(&self, ranks: usize) -> u64 {
-        let moments = self.step.as_ref().map_or(0, |step| step.training.optimizer.moments());
         let bytes = |weight: ValueId| {
             let ty = self.graph.ty(weight);
-            let of_moments = if self.graph.node(weight).is_frozen() { 0 } else { 4 * moments * ty.elements() };
-            Layout::replicated().local_bytes(ty, &[]) + of_moments as u64
+            let own = Layout::replicated().local_bytes(ty, &[]);
+            let Some(step) = self.step.as_ref().filter(|step| step.flow.flows(weight)) else { return own };
+            let one_copy_in_f32 = 4 * ty.elements() as u64;
+            let moments = step.training.optimizer.moments() as u64 * one_copy_in_f32;
+            let master = if ty.dtype() == DType::F32 { 0 } else { one_copy_in_f32 };
+            let gradient_and_master = if self.restriction.is_some() { 0 } else { own + master };
+            own + moments + gradient_and_master
         };
         self.graph.parameters().map(bytes).sum::<u64>() / ranks as u64
     }

@@ -18,7 +18,7 @@ pub(crate) struct Task<'r, 'a> {
     pub(crate) state: State<'a>,
     /// Whether its first turn builds only a part of its space.
     pub(crate) begins_in_part: bool,
-    /// Its bounds that leave memory out, as far as it has been started. Only a partial space counts the conversions in them.
+    /// Set once it has been started. If its space was built whole at once, this counts the ops and no conversions.
     pub(crate) work: Option<Work>,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Task<'_, 'a> {
     }
 
     /// The least seconds of its forward and backward passes that are known.
-    pub(crate) fn least_work(&self) -> f64 {
+    pub(crate) fn work_bound(&self) -> f64 {
         self.work.map_or(0.0, |work| work.seconds)
     }
 

@@ -40,7 +40,7 @@ fn training_finds_an_ep_that_takes_only_a_part_of_a_node() {
     assert!(seconds < by_node / 1.02, "{seconds} s, and {by_node} s with ep 8");
     assert!(seconds <= 1.01 * free["lower_bound"].as_f64().unwrap());
     let text = folder.run("plan deepseek-v3 --plan plan.json").stdout;
-    assert!(text.contains("of optimal, with one ep for all layers"), "{text}");
+    assert!(text.contains("of optimal, among plans with the same ep in all layers"), "{text}");
     assert_eq!(free["bound_for_one_ep"], true);
 }
 
@@ -49,8 +49,17 @@ fn the_bound_is_not_said_to_be_for_one_ep_where_each_was_not_searched() {
     let folder = Folder::new();
     let flags = "plan mixtral-8x7b --train --cluster h100:32 --mesh a=4,b=8 --batch 32 --seq 2048";
     let text = folder.run(flags).stdout;
-    assert!(text.contains("optimal") && !text.contains("one ep"), "{text}");
+    assert!(text.contains("optimal") && !text.contains("same ep"), "{text}");
     assert!(folder.json(flags).get("bound_for_one_ep").is_none());
+}
+
+#[test]
+fn no_searched_ep_cuts_an_axis_that_a_hint_names() {
+    let folder = Folder::new();
+    let flags = "plan qwen3-30b-a3b --train --batch 128 --seq 4096 --dp 32 --mark model.layers.*.mlp=(dp,None,None)";
+    for stages in ["--cluster h100:32 --pp 1", "--cluster h100:64 --pp 2 --zero 1"] {
+        assert_eq!(folder.json(&format!("{flags} {stages}"))["mesh"], json!([{"name": "dp", "size": 32}]), "{stages}");
+    }
 }
 
 #[test]

@@ -8,12 +8,12 @@ use shardwright_search::StagedOutcome;
 use super::{Searcher, Source};
 use crate::stages::Arranged;
 
-/// With the best pipeline's number of stages, each `ep` is tried at so many degrees. With any other, it is tried at one. In a
-/// sweep of 60 requests, the best `ep` was never found only at a later one.
+/// Each `ep` is tried at so many pairs of `cp` and `tp` for the best pipeline's number of stages, and at one for any other.
+/// With one throughout, three of 90 seeded requests were 7 to 14% slower.
 const DEGREES_TO_TRY: usize = 4;
 
 impl Searcher<'_> {
-    /// `outcome` is that of the source.
+    /// Adds the pipelines with other values of `ep` to the outcome of a source's search.
     pub(super) fn try_other_expert_degrees(&self, source: &Source<'_, '_>, outcome: &mut StagedOutcome) {
         let works = outcome.latest.works.clone();
         let winner = outcome.latest.winner;
@@ -51,7 +51,7 @@ impl Searcher<'_> {
             return None;
         }
         let further = source.with(arranged);
-        // It fails only where no arrangement can be searched, as when each has too many axes.
+        // The user did not ask for these meshes, so their errors, such as too many axes, leave the outcome as it is.
         outcome.search(&further, self.limits).ok()?;
         further.arranged[outcome.latest.winner?].ep
     }

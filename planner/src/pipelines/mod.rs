@@ -58,7 +58,7 @@ impl<'a> Pipelines<'a> for Source<'_, 'a> {
 }
 
 impl<'a> Source<'_, 'a> {
-    /// Other arrangements, which have no further numbers of micro-batches.
+    /// The same rounds with other arrangements, whose numbers of micro-batches must be among `counts`.
     fn with(&self, arranged: Vec<Arranged>) -> Self {
         Self { arrangements: arranged.iter().map(|one| one.arrangement.clone()).collect(), arranged, ..*self }
     }

@@ -118,7 +118,11 @@ fn header_tiles(explanation: &Explanation, has_pins: bool) -> String {
     let gap = match 100.0 * (plan.objective / plan.lower_bound - 1.0) {
         // A plan that was edited, or priced by another release, has lost its bound.
         f64::INFINITY => ("unknown".to_owned(), "gap to optimal"),
-        gap if gap > 0.0 => (format!("{:.2}%", (gap * 100.0).ceil() / 100.0), "at most from optimal"),
+        gap if gap > 0.0 => {
+            let label =
+                if plan.bound_for_one_ep { "at most from the best with one ep" } else { "at most from optimal" };
+            (format!("{:.2}%", (gap * 100.0).ceil() / 100.0), label)
+        }
         _ => ("optimal".to_owned(), if has_pins { "under its pins" } else { "by the search's bound" }),
     };
     tiles([

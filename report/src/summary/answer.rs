@@ -188,7 +188,13 @@ fn quality(planned: &Planned, report: &Report) -> String {
         (None, true) => String::new(),
     };
     let stopped = if report.timed_out { "; stopped at the time limit" } else { "" };
-    let among = if report.bound_for_one_ep { ", with one ep for all layers" } else { "" };
+    let among = if report.degrees.pp > 1 && report.training.is_some() {
+        ", among pipelines that treat equal layers alike"
+    } else if report.bound_for_one_ep {
+        ", among plans with the same ep in all layers"
+    } else {
+        ""
+    };
     format!("{quality}{under}{among}{stopped}")
 }
 

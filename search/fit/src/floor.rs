@@ -16,6 +16,8 @@ pub(super) struct Floor {
     relaxation: Relaxation,
     /// The least seconds of the ops alone.
     of_the_ops: f64,
+    /// The bound that was known before any pricing.
+    known: f64,
     /// No such plan that fits takes less.
     pub(super) bound: f64,
     /// Whether more work on it is of no use.
@@ -28,7 +30,13 @@ impl Floor {
         let staging = Staging { from_micro_batches: Some(micro_batches), ..Staging::ONE_STAGE };
         let relaxation = Relaxation::staged(space, allowed, budgets, staging);
         let of_the_ops = space.compute_bound();
-        Self { relaxation, of_the_ops, bound: of_the_ops, is_final: false }
+        Self { relaxation, of_the_ops, known: of_the_ops, bound: of_the_ops, is_final: false }
+    }
+
+    /// Takes in a bound that is known otherwise.
+    pub(super) fn raise(&mut self, bound: f64) {
+        self.known = self.known.max(bound);
+        self.bound = self.bound.max(bound);
     }
 
     /// Raises the bound until it is final, or the turn is over. `root` is the relaxation of the space's own plans.
@@ -67,6 +75,6 @@ impl Floor {
         let traffic: f64 =
             self.relaxation.mix.iter().filter(could_pack_less).flat_map(|mix| mix.load.total().main_traffic).sum();
         // A ring's traffic is hidden, and so has less to save.
-        (seconds - PACKING_SHARE * traffic.min(seconds - self.of_the_ops)).max(self.of_the_ops)
+        (seconds - PACKING_SHARE * traffic.min(seconds - self.of_the_ops)).max(self.known)
     }
 }

@@ -156,7 +156,7 @@ pub struct Fit<'a> {
 impl<'a> Fit<'a> {
     /// With `next_micro_batches`, it also bounds the plans that have so many or more.
     pub fn new(space: Arc<Space<'a>>, allowed: Allowed, budgets: Budgets, next_micro_batches: Option<usize>) -> Self {
-        // More micro-batches never need fewer persistent bytes, so there is then no floor either.
+        // If the persistent bytes alone are over the budget, nothing is searched. More micro-batches never need fewer.
         let has_room = space.least_persistent_bytes(&allowed) <= budgets.memory;
         let root = has_room.then(|| Relaxation::new(&space, allowed.clone(), budgets));
         let floor =
@@ -202,7 +202,7 @@ impl<'a> Fit<'a> {
     /// Tells the floor what is known of the space's work.
     pub fn raise_floor(&mut self, work: Work) {
         if let Some(floor) = &mut self.floor {
-            floor.bound = floor.bound.max(work.with_more_micro_batches());
+            floor.raise(work.with_more_micro_batches());
         }
     }
 

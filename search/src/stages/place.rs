@@ -142,6 +142,9 @@ impl<'a> Placer<'_, 'a> {
             work,
             optimistic_steps: counts.iter().map(|&count| work.seconds * (1.0 + least_bubble(&shapes, count))).collect(),
         };
+        if self.search.least_state_bytes(self.stages * self.job.candidate.mesh.ranks()) > self.budgets.memory {
+            return Ok(by_work_alone(Work { of_the_ops: f64::INFINITY, seconds: f64::INFINITY }));
+        }
         if let Some(known) = known.filter(|known| known.seconds >= best.estimate) {
             return Ok(by_work_alone(known));
         }
@@ -154,6 +157,10 @@ impl<'a> Placer<'_, 'a> {
         let work = work.map_or_else(|| Work::of(&fit.space, &fit.allowed).map(|work| self.on_one_rank(work)), Ok)?;
         let mut forecaster = Forecaster::new(&fit, &shapes, segments, work.seconds);
         let forecast = forecaster.forecast(best)?;
+        if forecast.bound.is_infinite() {
+            // Nothing fits, and larger micro-batches need more memory.
+            return Ok(TrialForecast { forecast, work, optimistic_steps: Vec::new() });
+        }
         let optimistic_steps: Option<Vec<f64>> =
             counts.iter().map(|&count| forecaster.optimistic_step(count)).collect();
         let optimistic_steps = optimistic_steps.unwrap_or_else(|| by_work_alone(work).optimistic_steps);

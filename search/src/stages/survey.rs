@@ -38,7 +38,7 @@ struct Waiting {
     trial: Trial,
     /// An optimistic step, if its kernels were as efficient as those of the earlier trial.
     step: f64,
-    /// It must come out below the earlier trial's own.
+    /// The earlier trial's own optimistic step. This one is tried only if it could take less.
     earlier_step: f64,
     earlier_work: Work,
     /// Its micro-batches, as a share of the earlier trial's.
@@ -50,6 +50,9 @@ impl Waiting {
     /// paid once for each micro-batch.
     fn optimistic_step(&self, least_ops: f64) -> f64 {
         let Work { of_the_ops, seconds } = self.earlier_work;
+        if seconds.is_infinite() {
+            return f64::INFINITY;
+        }
         let saving = (of_the_ops - least_ops).max(0.0) * (1.0 - self.share);
         let step = self.step * (1.0 - saving / seconds.max(f64::MIN_POSITIVE));
         if step < self.earlier_step { step } else { f64::INFINITY }
