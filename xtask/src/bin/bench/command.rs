@@ -14,6 +14,9 @@ use crate::targets::{median, status_bytes};
 /// The release that the search's speed is held against.
 pub(crate) const RELEASE: &str = "880ff6a";
 
+/// A short command runs so often. On a virtual machine, several runs in a row can take twice as long, for want of fresh pages.
+const MOST_RUNS: usize = 61;
+
 /// The medians of some runs of one command.
 pub(crate) struct Timing {
     pub(crate) seconds: f64,
@@ -47,7 +50,7 @@ pub(crate) fn time_plan(model: &str, flags: &str, release: Option<&Path>) -> Res
     let mut ours = plan(&target().join("release/shardwright"));
     let mut times = Vec::new();
     let mut times_of_the_release = Vec::new();
-    while times.len() < 3 || (times.len() < 9 && times.iter().sum::<f64>() < 2.0) {
+    while times.len() < 3 || (times.len() < MOST_RUNS && times.iter().sum::<f64>() < 2.0) {
         times.push(seconds_of(&mut ours)?);
         if let Some(release) = release {
             times_of_the_release.push(seconds_of(&mut plan(release))?);
