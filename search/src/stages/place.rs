@@ -28,10 +28,9 @@ const NODES_TO_MEASURE: usize = 6000;
 /// A shape is balanced if it is estimated within this share of the best. With few layers to a chunk and a large head, estimates
 /// were seen to be a fifth too high.
 const WORTH_BALANCING: f64 = 0.25;
-/// A proposal within this share of the best is refined on the played timetable, which was seen to gain 8% with a large head.
+/// A proposal within this share of the best is refined on the played timetable. With a large head, the program of one was seen
+/// to take 8% less than it was first estimated to.
 const GAIN_OF_REFINING: f64 = 0.1;
-/// The same with fewer micro-batches than stages, where it was seen to gain 16%.
-const GAIN_WITH_FEW_MICRO_BATCHES: f64 = 0.2;
 /// So many proposals of one schedule are lowered, from the best estimate on. The estimates of a schedule err alike.
 const MOST_LOWERED: usize = 2;
 /// How often a pipeline is balanced again, with room for what its program needed beyond its sums.
@@ -235,9 +234,7 @@ impl<'a> Placer<'_, 'a> {
             let timetable = &timetables[timetable];
             let schedule = timetable.shape.schedule;
             let has_had_its_turn = lowered.iter().filter(|&&other| other == schedule).count() == MOST_LOWERED;
-            let has_few = timetable.shape.micro_batches < self.stages && schedule.is_some();
-            let gain = if has_few { GAIN_WITH_FEW_MICRO_BATCHES } else { GAIN_OF_REFINING };
-            if !self.is_small() && (estimate >= to_beat * (1.0 + gain) || has_had_its_turn) {
+            if !self.is_small() && (estimate >= to_beat * (1.0 + GAIN_OF_REFINING) || has_had_its_turn) {
                 continue;
             }
             let balancer = Balancer::new(&costs, timetable, self.budgets);
