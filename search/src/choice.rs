@@ -4,9 +4,8 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
 
-use shardwright_base::Error;
+use shardwright_base::{Error, parallel};
 
 use crate::experts::ExpertDegrees;
 use crate::outer::{Goal, Outer, REGULAR_MARGIN, RoundSource};
@@ -125,15 +124,12 @@ impl<'a> RoundSource<'a> for Scoped<'_, 'a> {
 /// The plan to return for a request, or none if nothing fits.
 pub fn choose<'a>(rounds: &dyn Rounds<'a>, limits: &Limits<'_>) -> Result<Option<Chosen>, Error> {
     let recipes = Recipes::new(rounds, limits);
-    let best = thread::scope(|scope| {
-        if limits.threads != Some(1) {
-            // A thread that cannot start leaves its work to this one.
-            let _ = thread::Builder::new().spawn_scoped(scope, || recipes.price_ahead());
-        }
+    let search = || {
         let best = best_of_any_scope(rounds, limits, &recipes);
         recipes.stop();
         best
-    })?;
+    };
+    let best = if limits.threads == Some(1) { search() } else { parallel::join(search, || recipes.price_ahead()).0 }?;
     let Some(Winner { found, roles, lower_bound, is_bound_for_one_ep, timed_out }) = best else { return Ok(None) };
     let recipes = recipes.into_priced();
     let best = Arc::unwrap_or_clone(found).bounded(lower_bound, timed_out);

@@ -142,7 +142,8 @@ impl<'a> Placer<'_, 'a> {
             optimistic_steps: counts.iter().map(|&count| work.seconds * (1.0 + least_bubble(&shapes, count))).collect(),
         };
         if self.search.least_state_bytes(self.stages * self.job.candidate.mesh.ranks()) > self.budgets.memory {
-            return Ok(by_work_alone(Work { of_the_ops: f64::INFINITY, seconds: f64::INFINITY }));
+            let work = Work { of_the_ops: f64::INFINITY, seconds: f64::INFINITY };
+            return Ok(TrialForecast { forecast: Forecast::of(f64::INFINITY), work, optimistic_steps: Vec::new() });
         }
         if let Some(known) = known.filter(|known| known.seconds >= best.estimate) {
             return Ok(by_work_alone(known));

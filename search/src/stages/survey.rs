@@ -50,9 +50,6 @@ impl Waiting {
     /// paid once for each micro-batch.
     fn optimistic_step(&self, least_ops: f64) -> f64 {
         let Work { of_the_ops, seconds } = self.earlier_work;
-        if seconds.is_infinite() {
-            return f64::INFINITY;
-        }
         let saving = (of_the_ops - least_ops).max(0.0) * (1.0 - self.share);
         let step = self.step * (1.0 - saving / seconds.max(f64::MIN_POSITIVE));
         if step < self.earlier_step { step } else { f64::INFINITY }
